@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from evenkeel.jobs.data import spelling
 from evenkeel.jobs.data.spelling import Notation, mask
-from evenkeel.jobs.spec.models import FeatureKind
+from evenkeel.jobs.spec.features import FeatureKind
 from evenkeel.monitor.collectives import Array
 
 MAX_LIST_ITEMS = 100_000

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evenkeel.jobs.spec.models import FeatureKind
+from evenkeel.jobs.spec.features import FeatureKind
 from evenkeel.monitor.collectives import Array
 
 PADDING_ROW, UNKNOWN_ROW, FIRST_ID_ROW = 0, 1, 2

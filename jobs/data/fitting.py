@@ -28,7 +28,7 @@ from evenkeel.jobs.data.tables import Table, Tables
 from evenkeel.jobs.data.vetting import label_rule, usual_length, vet
 from evenkeel.jobs.data.weighing import weigh
 from evenkeel.jobs.spec.data import DataSpec
-from evenkeel.jobs.spec.models import FeatureSpec
+from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.phrases import counted
 

@@ -13,7 +13,7 @@ from evenkeel.jobs.data.features import FIRST_ID_ROW, Feature, signed_log
 from evenkeel.jobs.data.parts import Part
 from evenkeel.jobs.data.quantiles import equal_boundaries
 from evenkeel.jobs.data.spelling import mask
-from evenkeel.jobs.spec.models import FeatureSpec
+from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.monitor.collectives import Array
 
 # Each part of a table, with how many training rows each of its rows stands in: for a side table, those it joins.

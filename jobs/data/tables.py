@@ -12,7 +12,7 @@ from evenkeel.jobs.data.files import column_names, matching_files
 from evenkeel.jobs.data.parts import CachedFile, Part, cached_file
 from evenkeel.jobs.data.readers.chunk import column_hint, folded
 from evenkeel.jobs.spec.data import DataSpec, Files, Source
-from evenkeel.jobs.spec.models import FeatureSpec
+from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.errors import InputError
 

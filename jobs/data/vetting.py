@@ -10,7 +10,7 @@ from evenkeel.jobs.data.parts import LISTED_FLAWS, Flaw, Part
 from evenkeel.jobs.data.remaps import Remaps
 from evenkeel.jobs.data.tables import Table, Tables, source_of, weight_column
 from evenkeel.jobs.spec.data import Source
-from evenkeel.jobs.spec.models import MAX_LIST_WIDTH
+from evenkeel.jobs.spec.features import MAX_LIST_WIDTH
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.errors import InputError
 from evenkeel.monitor.phrases import counted, list_rows

@@ -1,6 +1,6 @@
 """Names that stand for many columns: `seen_*`, and `x1..x9` for a run of the header."""
 
-from evenkeel.jobs.spec.models import FeatureSpec
+from evenkeel.jobs.spec.features import FeatureSpec
 
 WILDCARD, RANGE = "*", ".."
 

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
+from evenkeel.jobs.spec.data import JobPath
 from evenkeel.monitor.settings import Section
 
 _DEFAULT_RATES = {"adam": 1e-3, "adagrad": 0.05, "sgd": 0.1}
@@ -89,6 +90,8 @@ class TrainSpec(Section):
     """The score that picks the best model, finds plateaus and stops early."""
     early_stopping: EarlyStoppingSpec | None = None
     """Finish once the score stops improving."""
+    init_from: JobPath | None = None
+    """Another run's folder, whose weights, slots, vocabularies and normalisation this run starts from."""
 
     def last_step(self, steps_per_epoch: int) -> int:
         by_epochs = self.epochs and self.epochs * steps_per_epoch

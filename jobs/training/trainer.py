@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Callable
 from dataclasses import asdict
 
 import keras
@@ -47,6 +48,10 @@ class Trainer:
             name: self._optimizer.slots_for(weights) for name, (weights, _) in self._groups.items()
         }
         self.scoreboard = Scoreboard()
+        self.prime: Callable[[Arrays], None] = lambda arrays: None
+        """Collective. May write other first values over the fresh `arrays`."""
+        self.earlier_steps = 0
+        """The updates that primed slots have seen, for Adam's correction."""
         self.outputs: Array = np.empty(0, np.float32)
         """The model's outputs for the rows of the last `compute`."""
         self._sparse: list[SparseGradient] = []
@@ -121,7 +126,8 @@ class Trainer:
         if not weight:
             return
         sparse = self.embeddings.merged(exchange.sparse_by_rank())
-        self._optimizer.begin(step, rate, weight, [exchange.dense, *(gradient.sums for gradient in sparse)])
+        sums = [exchange.dense, *(gradient.sums for gradient in sparse)]
+        self._optimizer.begin(self.earlier_steps + step, rate, weight, sums)
         self._broken_values = self.embeddings.update(sparse)
         for name, (weights, gradients) in self._groups.items():
             self._broken_values += self._optimizer.update(
@@ -168,6 +174,7 @@ class Trainer:
         self.embeddings.reset(self.job.seed)
         for slots in self._slots.values():
             self._optimizer.reset(slots)
+        self.prime(self.arrays())
         self._start_from(Scoreboard())
 
     def learning_rate(self, step: int) -> float:
