@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-Ending = Literal["finished", "diverged", "failed", "stopped"]
+Ending = Literal["finished", "diverged", "failed", "rejected", "stopped"]
 
-EXIT_STATUS: dict[Ending, int] = {"finished": 0, "diverged": 3, "failed": 4, "stopped": 75}
+EXIT_STATUS: dict[Ending, int] = {"finished": 0, "diverged": 3, "failed": 4, "rejected": 5, "stopped": 75}
 EXIT_BAD_INPUT = 2
 
 
