@@ -84,8 +84,18 @@ class Source(Files):
     """What each of these rows counts for in the loss and the metrics."""
     weight_column: str | None = None
     """A column with each row's own weight, which `weight` multiplies."""
-    label: Literal[0, 1] | None = None
-    """The label of all these rows, for files that have no label column."""
+    label: int | Annotated[str, Field(min_length=1)] | None = None
+    """The label of all these rows, for files that have no label column: 0, 1 or the name of a class."""
+    labelled: bool = True
+    """If false, these rows have no label, and only a classifier's domain head learns from them."""
+    domain: str | None = Field(None, min_length=1)
+    """The `domain` feature of all these rows, for files that have no such column."""
+
+    @model_validator(mode="after")
+    def _label_needs_labels(self) -> "Source":
+        if self.label is not None and not self.labelled:
+            raise ValueError("set either `label` or `labelled: false`")
+        return self
 
 
 class Join(Files):
@@ -128,7 +138,7 @@ class Validation(Section):
 
 class Label(Section):
     column: str
-    """Holds 0 and 1, -1 and 1, or words such as `yes` and `false`."""
+    """Holds 0 and 1, -1 and 1, words such as `yes` and `false`, or for a classifier any classes."""
     at_least: float | None = None
     """Turns a rating into a label: this value and higher ones are positive."""
     positive: str | None = None
@@ -184,7 +194,7 @@ class DataSpec(Section):
     reweight: Reweight | None = None
     """Weigh one class's training rows so that chosen columns no longer tell the classes apart."""
     balance: bool = False
-    """Weigh the training rows so that each class has half of the weight."""
+    """Weigh the training rows so that each class has the same weight."""
     leading_zeros: Literal["keep", "ignore"] | None = None
     """Whether the ids `007` and `7` differ. Unless set they do, and files that disagree are refused."""
     order: Literal["shuffled", "files"] = "shuffled"

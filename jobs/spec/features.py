@@ -4,30 +4,52 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from evenkeel.jobs.spec.data import Names
+from evenkeel.jobs.spec.data import JobPath, Names
 from evenkeel.monitor.settings import Section
 
-FeatureKind = Literal["id", "ids", "number", "numbers"]
+FeatureKind = Literal["id", "ids", "number", "numbers", "text"]
+Tokens = Literal["words", "characters", "trigrams"]
 
 MAX_LIST_WIDTH = 10_000
 MAX_BUCKETS = 1000
+TEXT_VOCABULARY_SIZE = 30_000
+
+_WITH_A_TABLE: tuple[FeatureKind, ...] = ("id", "ids", "text")
+_TABLE_OPTIONS = ("dim", "hash_buckets", "min_count", "vocabulary_size", "pretrained", "tokens", "lowercase")
 
 _OPTIONS: dict[str, tuple[FeatureKind, ...]] = {
     "separator": ("ids", "numbers"),
-    "table": ("id", "ids"),
+    "table": _WITH_A_TABLE,
     "columns": ("ids", "numbers"),
-    "hash_buckets": ("id", "ids"),
-    "min_count": ("id", "ids"),
+    "hash_buckets": _WITH_A_TABLE,
+    "min_count": _WITH_A_TABLE,
+    "vocabulary_size": _WITH_A_TABLE,
+    "pretrained": _WITH_A_TABLE,
     "buckets": ("number",),
-    "max_length": ("ids",),
-    "pooling": ("ids",),
+    "max_length": ("ids", "text"),
+    "pooling": ("ids", "text"),
+    "encoder": ("ids", "text"),
+    "tokens": ("text",),
+    "lowercase": ("text",),
+    "history": ("ids",),
     "normalize": ("number", "numbers"),
 }
 
 
+class History(Section):
+    of: str
+    """The feature or column whose ids are listed, such as the item."""
+    by: str
+    """The feature or column that says whose history it is, such as the user."""
+    time: str
+    """A column of numbers or ISO dates. A row sees only rows of earlier times."""
+    rows: Literal["positive", "all"] = "positive"
+    """Which rows count."""
+
+
 class FeatureSpec(Section):
     kind: FeatureKind
-    """One id, a list of ids, one number, or a list of numbers of a fixed length."""
+    """One id, a list of ids, one number, a list of numbers of a fixed length, or a text."""
     column: str | None = None
     """The column that holds it, if that is not the feature's name."""
     columns: Names | None = Field(None, min_length=1, max_length=MAX_LIST_WIDTH)
@@ -46,12 +68,24 @@ class FeatureSpec(Section):
     """Hash the ids into this many rows, and keep no vocabulary."""
     min_count: int = Field(1, ge=1)
     """An id that the training rows hold less often is the unknown id."""
+    vocabulary_size: int | None = Field(None, ge=1, le=2_000_000_000)
+    """Keep only so many ids, the most frequent. 30,000 for text unless set."""
+    pretrained: JobPath | None = None
+    """Vectors to start its embeddings from: GloVe, word2vec or fastText text, or Parquet."""
+    tokens: Tokens = "words"
+    """What a text is cut into. `trigrams` are each three letters in a row of `#word#`."""
+    lowercase: bool = True
+    """Whether a text is read in lower case."""
+    history: History | None = None
+    """Builds the list from the earlier training rows of the same user."""
     buckets: int | list[float] | None = None
     """Turns a number into an id: how many buckets of equally many rows, or their rising boundaries."""
     max_length: int = Field(100, ge=1, le=MAX_LIST_WIDTH)
-    """A longer list keeps its last items."""
+    """A longer list keeps its last items, and a longer text its first tokens."""
     pooling: Literal["mean", "sum", "none"] = "mean"
     """How a list's embeddings become one. An empty list gives zeros."""
+    encoder: Literal["mean", "lstm"] = "mean"
+    """What reads a list or a text: `pooling`, or an LSTM, to which the order matters."""
     normalize: Literal["standard", "minmax", "log", "none"] = "standard"
     """`log` is a signed log, then `standard`. Statistics come from training rows alone."""
 
@@ -73,24 +107,38 @@ class FeatureSpec(Section):
     @model_validator(mode="after")
     def _options_fit_the_kind(self) -> "FeatureSpec":
         for option, kinds in _OPTIONS.items():
-            if self.kind not in kinds and getattr(self, option) != type(self).model_fields[option].default:
+            if self.kind not in kinds and self.sets(option):
                 raise ValueError(f"`{option}` is for {' and '.join(kinds)} features, and this is {self.kind}")
         if self.dim and not self.has_ids:
             raise ValueError("`dim` is for ids, and for a number with `buckets`")
         if self.buckets and self.normalize != "standard":
             raise ValueError("set either `buckets` or `normalize`")
-        if self.hash_buckets and self.min_count > 1:
-            raise ValueError("`min_count` needs a vocabulary, and `hash_buckets` keeps none")
+        for option in ("min_count", "vocabulary_size", "pretrained"):
+            if self.hash_buckets and self.sets(option):
+                raise ValueError(f"`{option}` needs a vocabulary, and `hash_buckets` keeps none")
+        if self.encoder == "lstm" and self.pooling == "sum":
+            raise ValueError("set either `encoder` or `pooling`")
+        if self.history and self.columns:
+            raise ValueError("set either `history` or `columns`")
         if self.columns and (self.column or self.separator):
             raise ValueError(
                 "`columns` takes one item from each column, so it needs no `column` or `separator`"
             )
         return self
 
+    def sets(self, option: str) -> bool:
+        """To other than its default. A run's own job file spells out every default."""
+        return bool(getattr(self, option) != type(self).model_fields[option].default)
+
+    @property
+    def most_ids(self) -> int | None:
+        """In the vocabulary that it owns."""
+        return self.vocabulary_size or (TEXT_VOCABULARY_SIZE if self.kind == "text" else None)
+
     @property
     def has_ids(self) -> bool:
         """As the model sees it."""
-        return self.kind in ("id", "ids") or self.buckets is not None
+        return self.kind in _WITH_A_TABLE or self.buckets is not None
 
 
 Features = Annotated[dict[str, FeatureSpec], Field(min_length=1)]
@@ -101,14 +149,35 @@ def filled_in(declared: dict[str, FeatureSpec], default_dim: int | None) -> dict
     for name, feature in declared.items():
         update: dict[str, Any] = {"column": feature.column or name}
         if feature.has_ids:
-            table = feature.table or name
-            update |= {"table": table, "dim": feature.dim or declared[table].dim or default_dim}
+            table = feature.table or _table_of_items(feature, declared) or name
+            owner = declared.get(table, feature)
+            update |= {"table": table, "dim": feature.dim or owner.dim or default_dim}
+            if feature.kind == "text":
+                update |= {
+                    key: getattr(owner, key)
+                    for key in ("tokens", "lowercase")
+                    if owner.sets(key) and not feature.sets(key)
+                }
         filled[name] = feature.model_copy(update=update)
     return filled
 
 
+def id_feature(name: str, features: dict[str, FeatureSpec]) -> str | None:
+    """The id feature of that name, or else the first that reads that column."""
+    ids = {own: feature for own, feature in features.items() if feature.kind == "id"}
+    return name if name in ids else next((own for own, f in ids.items() if f.column == name), None)
+
+
+def _table_of_items(feature: FeatureSpec, declared: dict[str, FeatureSpec]) -> str | None:
+    """A history that says nothing of a table of its own shares that of its items."""
+    if not feature.history or any(feature.sets(option) for option in _TABLE_OPTIONS if option != "dim"):
+        return None
+    items = id_feature(feature.history.of, declared)
+    return items and (declared[items].table or items)
+
+
 def check_shared_tables(declared: dict[str, FeatureSpec], inputs: dict[str, FeatureSpec]) -> None:
-    owners = [name for name, f in declared.items() if f.kind in ("id", "ids") and f.table in (None, name)]
+    owners = [name for name, f in inputs.items() if f.kind in _WITH_A_TABLE and f.table == name]
     for name, feature in declared.items():
         if feature.table and feature.table not in owners:
             choice = ", ".join(owners) or "none"
@@ -116,11 +185,9 @@ def check_shared_tables(declared: dict[str, FeatureSpec], inputs: dict[str, Feat
                 f"{name} shares the table of {feature.table!r}, but those with a table are: {choice}"
             )
     for name, feature in inputs.items():
-        for option, unset in (("dim", None), ("hash_buckets", None), ("min_count", 1)):
-            if feature.table and getattr(feature, option) not in (
-                unset,
-                getattr(inputs[feature.table], option),
-            ):
+        owner = inputs[feature.table or name]
+        for option in _TABLE_OPTIONS:
+            if feature.sets(option) and getattr(feature, option) != getattr(owner, option):
                 raise ValueError(
                     f"{name} shares the table of {feature.table}, so set `{option}` on {feature.table} alone"
                 )
