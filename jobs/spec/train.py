@@ -24,6 +24,8 @@ class OptimizerSpec(_Kinded):
     """Else 0.001 for Adam, 0.05 for Adagrad and 0.1 for SGD."""
     weight_decay: float = Field(0.0, ge=0)
     """Each update shrinks weights by the learning rate times this. Biases and scales do not decay."""
+    embedding_l2: float = Field(0.0, ge=0, le=1e3)
+    """Each row's gradient gains that of this times its embeddings' squared norm. The loss shown leaves it out."""
     clip_norm: float | None = Field(None, gt=0)
     """The greatest norm of a step's whole gradient."""
     beta_1: float = Field(0.9, ge=0, lt=1)
@@ -86,8 +88,8 @@ class TrainSpec(Section):
     """The learning rate over time."""
     evaluate_every_steps: int | None = Field(None, ge=1)
     """Else once an epoch, and at least ten steps apart. The last step is always evaluated."""
-    best_by: Literal["auc", "logloss"] = "auc"
-    """The score that picks the best model, finds plateaus and stops early."""
+    best_by: str = "auc"
+    """The score that picks the best model, finds plateaus and stops early. Without an AUC, `logloss` does."""
     early_stopping: EarlyStoppingSpec | None = None
     """Finish once the score stops improving."""
     init_from: JobPath | None = None

@@ -1,0 +1,120 @@
+"""The section of the two-tower model."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+
+from evenkeel.jobs.spec.data import listed
+from evenkeel.jobs.spec.features import Features, FeatureSpec
+from evenkeel.jobs.spec.models.base import Labels, ModelSection, pooled
+from evenkeel.monitor.settings import Section
+
+_USUAL_TOP_K = [10, 100]
+_COSINE_TEMPERATURE = 0.1
+
+
+class Negatives(Section):
+    batch: bool = False
+    """The items of the step's other rows, on all ranks."""
+    sampled: int = Field(0, ge=0, le=65_536)
+    """How many items each step draws from the catalogue, each as likely as any other."""
+    file: int = Field(0, ge=0, le=100)
+    """How many of the same user's negative rows each positive row is set against."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_word(cls, value: Any) -> Any:
+        shorthands = {"batch": {"batch": True}, "sampled": {"sampled": 100}, "file": {"file": 4}}
+        return shorthands.get(value, value) if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> "Negatives":
+        if not (self.batch or self.sampled or self.file):
+            raise ValueError("set at least one of batch, sampled and file")
+        return self
+
+
+class DssmSpec(ModelSection):
+    kind: Literal["dssm"]
+    """Two towers, whose outputs are compared."""
+    user: Features
+    """The features of the user tower."""
+    item: Features
+    """The features of the item tower."""
+    embedding_dim: int = Field(32, ge=1, le=4096)
+    """The width of embeddings that set no `dim`."""
+    layers: list[PositiveInt] = [128, 64]
+    """The widths of each tower's layers. All but the last end in a ReLU. With none, a tower sums its embeddings."""
+    similarity: Literal["cosine", "dot"] = "cosine"
+    """How the towers' outputs are compared."""
+    biases: bool = True
+    """Whether each tower adds a learned bias for its user or item."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """The share of each layer's inputs that a training step drops."""
+    layer_norm: bool = False
+    """Whether each hidden layer is normalised before its ReLU."""
+    loss: Literal["logistic", "softmax", "pairwise"] = "logistic"
+    """`logistic` predicts each row's label. The others rank a positive row's item above negatives."""
+    negatives: Negatives | None = None
+    """What a positive row is set against. Else `batch` for softmax and pairwise, and nothing for logistic."""
+    temperature: float | None = Field(None, ge=1e-3, le=1e3)
+    """Divides the similarity. Else logistic learns a scale, and the others use 0.1 for cosine and 1 for dot."""
+    log_q: bool = True
+    """Whether the loss corrects for how likely each item is to be among the negatives."""
+    top_k: Annotated[list[PositiveInt], BeforeValidator(listed)] | None = Field(None, max_length=10)
+    """Where recall and NDCG cut the ranked catalogue. Else 10 and 100 with negatives, and no ranking without."""
+    user_id: str | None = None
+    """The feature that names a user. Else the tower's first `id`, else all of its features together."""
+    item_id: str | None = None
+    """The feature that names an item in recommendations. Else the tower's first `id`, else its first feature."""
+
+    def declared(self) -> dict[str, FeatureSpec]:
+        for name in self.user.keys() & self.item.keys():
+            if self.user[name] != self.item[name]:
+                raise ValueError(f"{name} differs between the towers; give one another name, and a `column`")
+        return pooled(self.user | self.item)
+
+    def default_dim(self) -> int:
+        return self.embedding_dim
+
+    def labels(self) -> Labels:
+        return "clicks" if self.rivals else "binary"
+
+    @property
+    def rivals(self) -> Negatives | None:
+        return self.negatives or (None if self.loss == "logistic" else Negatives(batch=True))
+
+    @property
+    def fixed_scale(self) -> float | None:
+        if self.temperature is None and self.loss == "logistic":
+            return None
+        return 1 / (self.temperature or (_COSINE_TEMPERATURE if self.similarity == "cosine" else 1))
+
+    @property
+    def cuts(self) -> list[int]:
+        return sorted(set(_USUAL_TOP_K * bool(self.rivals) if self.top_k is None else self.top_k))
+
+    @property
+    def user_names(self) -> list[str]:
+        """The features that tell users apart."""
+        named = self.user_id or _first_id(self.user)
+        return [named] if named else list(self.user)
+
+    @property
+    def item_name(self) -> str:
+        return self.item_id or _first_id(self.item) or next(iter(self.item))
+
+    @model_validator(mode="after")
+    def _choices_fit_together(self) -> "DssmSpec":
+        for side, name, features in (("user", self.user_id, self.user), ("item", self.item_id, self.item)):
+            if name and name not in features:
+                raise ValueError(f"{side}_id is {name}, and the {side} tower has: {', '.join(features)}")
+        if self.loss == "logistic" and self.negatives and self.negatives.file:
+            raise ValueError(
+                "the logistic loss trains on the file's negative rows anyway; remove negatives.file"
+            )
+        return self
+
+
+def _first_id(features: dict[str, FeatureSpec]) -> str | None:
+    return next((name for name, feature in features.items() if feature.kind == "id"), None)

@@ -1,0 +1,84 @@
+"""The sections of the models that write text."""
+
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt, model_validator
+
+from evenkeel.jobs.spec.features import FeatureSpec
+from evenkeel.jobs.spec.models.base import Labels, ModelSection
+from evenkeel.monitor.settings import Section
+
+TEXT, INPUT, TARGET = "text", "input", "target"
+
+
+class Tokens(Section):
+    tokens: Literal["characters", "words"] = "characters"
+    """What the model reads or writes at a time."""
+    vocabulary_size: int = Field(10_000, ge=1, le=1_000_000)
+    """How many of the most frequent tokens it knows."""
+    lowercase: bool = False
+    """Whether capitals become small letters."""
+
+    def feature(self, column: str, max_length: int) -> FeatureSpec:
+        own = self.model_dump(include=set(Tokens.model_fields))
+        return FeatureSpec(kind="text", column=column, max_length=max_length, encoder="lstm", **own)
+
+
+class Sentences(Tokens):
+    column: str
+    """The column that holds the text."""
+    max_length: int = Field(50, ge=1, le=2000)
+    """A longer text keeps its first tokens."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"column": value} if isinstance(value, str | int) else value
+
+
+class _Recurrent(ModelSection):
+    cell: Literal["lstm", "gru"] = "lstm"
+    """The recurrent unit."""
+    embedding_dim: int = Field(32, ge=1, le=4096)
+    """The width of a token's embedding."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """The share of each recurrent layer's outputs that a training step drops."""
+
+    def default_dim(self) -> int:
+        return self.embedding_dim
+
+    def labels(self) -> Labels:
+        return "none"
+
+
+class LanguageModelSpec(_Recurrent, Tokens):
+    kind: Literal["language_model"]
+    """Predicts each token of plain text files from the ones before it."""
+    window: int = Field(100, ge=2, le=2000)
+    """The tokens of a row. Each window starts from a blank state."""
+    layers: list[PositiveInt] = Field([256], min_length=1)
+    """The widths of the recurrent layers."""
+
+    def declared(self) -> dict[str, FeatureSpec]:
+        return {TEXT: self.feature(TEXT, self.window)}
+
+    def windowed(self) -> str:
+        return TEXT
+
+
+class Seq2SeqSpec(_Recurrent):
+    kind: Literal["seq2seq"]
+    """Writes a target text for an input text, with attention."""
+    input: Sentences
+    """What the encoder reads: a column, or a mapping."""
+    target: Sentences
+    """What the decoder writes: a column, or a mapping."""
+    units: int = Field(128, ge=2, le=8192)
+    """The width of the decoder, and of the encoder's two directions together."""
+
+    def declared(self) -> dict[str, FeatureSpec]:
+        sides = {INPUT: self.input, TARGET: self.target}
+        return {name: side.feature(side.column, side.max_length) for name, side in sides.items()}
+
+    def targets(self) -> set[str]:
+        return {TARGET}
