@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 
 from evenkeel.jobs.data import spelling
 from evenkeel.jobs.data.spelling import Notation, mask
-from evenkeel.jobs.spec.features import FeatureKind
+from evenkeel.jobs.data.text.tokens import Tokenizer
+from evenkeel.jobs.spec.features import MAX_LIST_WIDTH, FeatureKind, Tokens
 from evenkeel.monitor.collectives import Array
 
 MAX_LIST_ITEMS = 100_000
@@ -37,10 +38,24 @@ class Column:
     positive: str = ""
     """The positive class, where labels are names."""
     strip_zeros: bool = False
+    keeps_none: bool = False
+    """Whether `none` is a name, as it may be of a class, and not a missing value."""
+    tokens: Tokens | Literal[""] = ""
+    """Where the ids of a list are the tokens of a text."""
+    lowercase: bool = False
+    window: int = 0
+    """How many tokens make a row, where rows are stretches of whole files."""
 
     @cached_property
     def key(self) -> str:
-        return json.dumps(astuple(self))
+        """Without the defaults, so that a new field leaves stored keys as they are."""
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        return json.dumps({name: value for name, value in own.items() if value})
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        assert self.tokens
+        return Tokenizer(self.tokens, self.lowercase, keeps_lines=bool(self.window))
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -69,6 +84,8 @@ def convert(
     cells = found[column.name]
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
+    if column.tokens:
+        return _convert_text(cells, column), []
     if column.kind in ("ids", "numbers"):
         return _convert_lists(cells, column, notation)
     bad = []
@@ -117,6 +134,9 @@ def _ids(cells: pa.Array, column: Column) -> tuple[pa.DictionaryArray, Array]:
         cells if spelling.is_numeric(cells.type) else cells.cast(pa.string()), null_encoding="encode"
     )
     names, is_rounded = spelling.canonical_ids(encoded.dictionary, strip_zeros=column.strip_zeros)
+    if column.keeps_none and pa.types.is_string(encoded.dictionary.type):
+        spelt = pc.utf8_trim_whitespace(encoded.dictionary)
+        names = pc.if_else(pc.equal(pc.ascii_lower(spelt), "none"), spelt, names)
     if column.missing:
         missing, _ = spelling.canonical_ids(pa.array(column.missing), strip_zeros=column.strip_zeros)
         names = pc.if_else(pc.is_in(names, missing), None, names)
@@ -136,6 +156,29 @@ def _convert_lists(cells: pa.Array, column: Column, notation: Notation) -> tuple
     items, rows = _items(cells, column.separator, keeps_commas)
     values, bad = _convert_items(items, column, notation)
     return _as_lists(values, rows, len(cells)), [own._replace(rows=np.unique(rows[own.rows])) for own in bad]
+
+
+def _convert_text(cells: pa.Array, column: Column) -> pa.ListArray:
+    """A text is never a number or a word for a missing value, unless the feature's `missing` lists it."""
+    if column.window and _is_list(cells.type):
+        tokens, rows = _flattened(cells)
+    else:
+        if _is_list(cells.type):
+            cells = pc.binary_join(cells.cast(pa.list_(pa.string())), " ")
+        texts = cells.cast(pa.string())
+        if column.missing:
+            texts = pc.if_else(
+                pc.is_in(pc.utf8_trim_whitespace(texts), pa.array(column.missing)), None, texts
+            )
+        tokens, rows = column.tokenizer.cut(texts)
+        is_in_reach = _places_in_lists(rows) < MAX_LIST_WIDTH
+        tokens, rows = tokens.filter(is_in_reach), rows[is_in_reach]
+    return _as_lists(pc.dictionary_encode(tokens), rows, len(cells))
+
+
+def _places_in_lists(rows: Array) -> Array:
+    lengths = np.bincount(rows)
+    return np.asarray(np.arange(len(rows)) - np.repeat(np.cumsum(lengths) - lengths, lengths))
 
 
 def _gather(

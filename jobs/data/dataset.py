@@ -8,19 +8,19 @@ from pathlib import Path
 from evenkeel.jobs.data.cache import Cache, map_columns
 from evenkeel.jobs.data.features import Feature, Layout
 from evenkeel.jobs.data.fitting import fit
+from evenkeel.jobs.data.labels import LabelRule, refuse_needless_keys
 from evenkeel.jobs.data.order import Order
 from evenkeel.jobs.data.parts import Flaw
 from evenkeel.jobs.data.remaps import Remaps
 from evenkeel.jobs.data.row_set import Fitted, RowSet
 from evenkeel.jobs.data.selection import split_of
 from evenkeel.jobs.data.tables import open_tables
-from evenkeel.jobs.data.vetting import LabelRule
 from evenkeel.jobs.data.weighing import Weighing
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.storage import write_record
 
-FEATURES_FORMAT = 1
+FEATURES_FORMAT = 2
 FEATURES_FILE = "features.json"
 
 
@@ -37,7 +37,8 @@ class Dataset:
 
     def __init__(self, job: Job, on_file: Callable[[Path], None] = lambda path: None) -> None:
         cache, specs = Cache(job.data.cache), job.model.inputs()
-        self.tables = tables = open_tables(job.data, specs, cache, on_file)
+        refuse_needless_keys(job)
+        self.tables = tables = open_tables(job, cache, on_file)
         key = {
             "files": [
                 [(str(f.path), f.folder.name, f.options.model_dump()) for f in t.files] for t in tables.all
@@ -46,17 +47,21 @@ class Dataset:
             "data": job.data.model_dump(exclude={"order", "cache"}),
             "sets": list(tables.sets),
             "seed": job.seed,
+            "labels": job.model.labels(),
         }
-        self._folder, self._index = cache.entry(
-            "fitted", key, lambda to: fit(to, tables, specs, job.data, job.seed)
-        )
+        self._folder, self._index = cache.entry("fitted", key, lambda to: fit(to, tables, job))
         split = split_of(self._folder, tables, job.data, job.seed)
 
         self.layout = Layout([Feature(**feature) for feature in self._index["features"]])
         self.order = Order(split, job.train.batch_size, shuffled=job.data.order == "shuffled")
         self.last_step = job.train.last_step(self.order.steps_per_epoch)
+        label = self._index["label"]
+        rule = LabelRule(tables.label, label["at_least"], label["negative"], tuple(label["names"]))
+        self.classes = rule.classes
+        """Their names. Of two, the positive one is last. Empty if the model has no labels."""
         self.class_rows: list[int] = self._index["class_rows"]
-        """How many training rows are negative, and how many positive."""
+        """How many training rows each class has."""
+        self.unlabelled_rows: int = self._index["unlabelled_rows"]
         self.positive_share: float = self._index["positive_share"]
         self.missing: dict[str, int] = self._index["missing"]
         self.first_missing: dict[str, str] = self._index["first_missing"]
@@ -64,7 +69,7 @@ class Dataset:
         self.set_aside: int = self._index["set_aside"]
         self.flaws = [Flaw(*flaw) for flaw in self._index["flaws"]]
 
-        fitted = Fitted(tables, self.layout, Remaps(self._folder), LabelRule(**self._index["label"]))
+        fitted = Fitted(tables, self.layout, Remaps(self._folder), rule)
         held, *others = (
             RowSet(table, fitted, Weighing(), self._set_aside_rows(number))
             for number, table in enumerate(tables.labelled)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evenkeel.jobs.spec.features import FeatureKind
+from evenkeel.jobs.spec.features import FeatureKind, Tokens
 from evenkeel.monitor.collectives import Array
 
 PADDING_ROW, UNKNOWN_ROW, FIRST_ID_ROW = 0, 1, 2
@@ -15,10 +15,13 @@ PADDING_ROW, UNKNOWN_ROW, FIRST_ID_ROW = 0, 1, 2
 class Feature:
     name: str
     kind: FeatureKind
+    """As the model sees it: a text is `ids`, and a number with buckets an `id`."""
+    tokens: Tokens | None = None
+    """What a text is cut into."""
     width: int = 1
     table: str | None = None
     vocabulary_size: int | None = None
-    """Rows of the table: padding, the unknown id, then the ids in sorted order."""
+    """Rows of the table: padding, the unknown id, then the ids of the vocabulary."""
     is_hashed: bool = False
     """Then an id's row is `FIRST_ID_ROW` plus its hash, modulo the rows that are left."""
     boundaries: Sequence[float] | None = None
@@ -81,6 +84,7 @@ class Rows:
     ids: Array
     numbers: Array
     labels: Array
+    """The number of each row's class, or -1 for a row without a label."""
     weights: Array
 
     @classmethod

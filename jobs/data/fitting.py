@@ -13,6 +13,7 @@ from evenkeel.jobs.data import joins, leading_zeros
 from evenkeel.jobs.data.cache import write_columns
 from evenkeel.jobs.data.cells import Column
 from evenkeel.jobs.data.features import FIRST_ID_ROW, UNKNOWN_ROW, Feature
+from evenkeel.jobs.data.labels import label_rule
 from evenkeel.jobs.data.parts import Part
 from evenkeel.jobs.data.remaps import Remaps, hashed_into, positions_in
 from evenkeel.jobs.data.selection import select
@@ -24,19 +25,18 @@ from evenkeel.jobs.data.statistics import (
     longest_list,
     missing_cells,
 )
-from evenkeel.jobs.data.tables import Table, Tables
-from evenkeel.jobs.data.vetting import label_rule, usual_length, vet
+from evenkeel.jobs.data.tables import Table, Tables, source_of
+from evenkeel.jobs.data.vetting import usual_length, vet
 from evenkeel.jobs.data.weighing import weigh
-from evenkeel.jobs.spec.data import DataSpec
 from evenkeel.jobs.spec.features import FeatureSpec
+from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.phrases import counted
 
 
-def fit(
-    folder: Path, tables: Tables, specs: dict[str, FeatureSpec], data: DataSpec, seed: int
-) -> dict[str, Any]:
+def fit(folder: Path, tables: Tables, job: Job) -> dict[str, Any]:
     """Write vocabularies, remaps and lists of rows into the folder, and return its index."""
+    specs, data, seed = job.model.inputs(), job.data, job.seed
     if data.leading_zeros is None:
         _compare_spellings(tables, specs)
     remaps = Remaps(folder)
@@ -54,7 +54,11 @@ def fit(
     training = partial(
         _main_uses, tables.train, select(folder, tables, data, seed, rule, vettings["train"].rows)
     )
-    weighed = weigh(tables, data, rule, training)
+    weighed = weigh(tables, data, rule, training, needs_negatives=job.model.labels() != "clicks")
+    if rule.column and any(source_of(p).reads_labels and not p.has(rule.column) for p in tables.train.parts):
+        remarks.append(
+            f"The training files have no column {rule.column.name}, so every row counts as a click."
+        )
     by_table: dict[str, Uses] = {"train": training}
     for number, side in enumerate(tables.sides):
         counts, unmatched = joins.side_counts(tables, number, remaps, training)
@@ -67,10 +71,11 @@ def fit(
         "features": [asdict(feature) for feature in features],
         "columns": {name: asdict(column) for name, column in columns.items()},
         "vocabularies": fitter.vocabularies,
-        "label": asdict(rule),
-        "label_column": asdict(tables.label),
+        "label": {"at_least": rule.at_least, "negative": rule.negative, "names": rule.names},
+        "label_column": rule.column and asdict(rule.column),
         "weighing": asdict(weighed.weighing),
         "class_rows": weighed.rows,
+        "unlabelled_rows": weighed.unlabelled,
         "positive_share": weighed.positive_share,
         "missing": fitter.missing,
         "first_missing": fitter.first_missing,
@@ -109,24 +114,27 @@ class _Fitter:
             return fit_buckets(name, spec, column, uses)
         if spec.table is None:
             return fit_numbers(name, spec, column, width, uses)
-        if spec.kind == "ids":
+        if column.kind == "ids":
             longest = longest_list(column, uses)
             width = min(longest, spec.max_length)
             if longest > width:
                 self.remarks.append(
-                    f"{name} has lists of up to {longest:,} ids; each keeps its last {width:,}."
+                    f"{name} has texts of up to {longest:,} tokens; each keeps its first {width:,}."
+                    if column.tokens
+                    else f"{name} has lists of up to {longest:,} ids; each keeps its last {width:,}."
                 )
         if spec.table not in self._sizes:
             self._sizes[spec.table] = self._write_table(spec.table)
         return Feature(
             name=name,
-            kind=spec.kind,
+            kind="id" if spec.kind == "id" else "ids",
+            tokens=column.tokens or None,
             width=width,
             table=spec.table,
             vocabulary_size=FIRST_ID_ROW + self._sizes[spec.table],
             is_hashed=self._specs[spec.table].hash_buckets is not None,
             dim=spec.dim,
-            pooling=spec.pooling,
+            pooling="none" if spec.encoder == "lstm" else spec.pooling,
         )
 
     def _write_table(self, owner: str) -> int:
@@ -138,7 +146,7 @@ class _Fitter:
             vocabulary = Vocabulary()
             for name in sharing:
                 vocabulary.learn(self._columns[name], self._specs[name].max_length, self._uses[name])
-            ids = vocabulary.ids(spec.min_count)
+            ids = vocabulary.ids(spec.min_count, spec.most_ids, pa.array([], pa.string()))
             self.vocabularies[owner] = f"vocabulary-{len(self.vocabularies)}.arrow"
             write_columns(self._folder / self.vocabularies[owner], {"id": ids})
             size, look_up = len(ids), positions_in(ids, FIRST_ID_ROW, UNKNOWN_ROW)
@@ -164,7 +172,7 @@ def _compare_spellings(tables: Tables, specs: dict[str, FeatureSpec]) -> None:
                 (file, column)
                 for table in tables.all
                 for name, column in table.columns.items()
-                if specs[name].table == owner
+                if specs[name].table == owner and not column.tokens
                 for file in table.files
             ]
         )

@@ -1,9 +1,9 @@
 """Each input file, read once into memory-mapped parts that depend on no vocabulary and no other file."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,11 +19,13 @@ from evenkeel.jobs.data.files import file_key
 from evenkeel.jobs.data.readers import reader_for
 from evenkeel.jobs.data.readers.chunk import Chunk
 from evenkeel.jobs.data.spelling import Notation
+from evenkeel.jobs.data.text import windows
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.errors import InputError
 
 LISTED_FLAWS = 1000
+MOST_SET_ASIDE_SHARE = 0.01
 _LINE, _IS_BAD = "line", "is bad"
 _CONVERTING_THREADS = 2
 
@@ -59,6 +61,9 @@ class Part:
     @property
     def is_bad(self) -> Array:
         return np.asarray(self._batch[_IS_BAD])
+
+    def has(self, column: Column) -> bool:
+        return column in self._arrays or self._batch.schema.get_field_index(column.key) >= 0
 
     def place(self, row: int) -> str:
         return f"{self.file.path}, line {self.lines[row]}"
@@ -116,42 +121,78 @@ class CachedFile:
         return [Part(self.folder / f"{n}.arrow", rows, self) for n, rows in enumerate(self.index["rows"])]
 
 
-def cached_file(cache: Cache, path: Path, options: Files, columns: Sequence[Column]) -> CachedFile:
-    columns = sorted(set(columns))
-    key = [file_key(path, options), [column.key for column in columns]]
-    return CachedFile(
-        path, options, *cache.entry("files", key, lambda to: _read_into(to, path, options, columns))
-    )
+def cached_file(
+    cache: Cache,
+    path: Path,
+    options: Files,
+    columns: Sequence[Column],
+    constants: Mapping[str, str] | None = None,
+) -> CachedFile:
+    """`constants` are columns that the file need not have, with what all their cells hold."""
+    columns, constants = sorted(set(columns)), dict(constants or {})
+
+    def read_into(folder: Path) -> dict[str, Any]:
+        before = file_key(path, options)
+        with ThreadPoolExecutor(1, "evenkeel-hash") as pool:
+            fingerprint = pool.submit(content_hash, path)
+            index = store_chunks(folder, chunks_of(path, options, columns, constants), columns, path, options)
+        if file_key(path, options) != before:
+            raise InputError(f"{path} changed while it was read. Wait until it is written whole.")
+        return index | {"fingerprint": fingerprint.result()}
+
+    key = [file_key(path, options), [column.key for column in columns], constants]
+    return CachedFile(path, options, *cache.entry("files", key, read_into))
 
 
-def _read_into(folder: Path, path: Path, options: Files, columns: Sequence[Column]) -> dict[str, Any]:
-    before = file_key(path, options)
-    wanted = list(dict.fromkeys(name for column in columns for name in column.sources))
+def chunks_of(
+    path: Path, options: Files, columns: Sequence[Column], constants: Mapping[str, str]
+) -> Iterator[Chunk]:
+    wanted = list(dict.fromkeys(name for c in columns for name in c.sources if name not in constants))
+    if windowed := next((column for column in columns if column.window), None):
+        if others := [name for name in wanted if name != windowed.name]:
+            raise InputError(f"{path} is read as plain text, so it has no column {others[0]}.")
+        chunks = windows.read(path, options, windowed)
+    else:
+        chunks = reader_for(path, options).read(path, options, wanted)
+    for chunk in chunks:
+        filled = {name: pa.repeat(value, len(chunk.lines)) for name, value in constants.items()}
+        yield replace(chunk, columns=chunk.columns | filled)
+
+
+def store_chunks(
+    folder: Path,
+    chunks: Iterator[Chunk],
+    columns: Sequence[Column],
+    path: Path,
+    options: Files,
+    most_flaws: int = LISTED_FLAWS,
+) -> dict[str, Any]:
+    """Writes a part for each chunk, and returns the index of a `CachedFile`."""
     rows: list[int] = []
     flaws: list[_LineFlaw] = []
     malformed = 0
     with ThreadPoolExecutor(_CONVERTING_THREADS, "evenkeel-prepare") as pool:
-        fingerprint = pool.submit(_content_hash, path)
         pending: deque[Future[list[_LineFlaw]]] = deque()
-        for chunk in reader_for(path, options).read(path, options, wanted):
+        for chunk in chunks:
             malformed += len(chunk.malformed)
-            pending.append(pool.submit(_store, chunk, columns, path, options, folder / f"{len(rows)}.arrow"))
+            to = folder / f"{len(rows)}.arrow"
+            pending.append(pool.submit(_store, chunk, columns, path, options, to, most_flaws))
             rows += [len(chunk.lines)] * bool(len(chunk.lines))
             if len(pending) > _CONVERTING_THREADS:
-                flaws += pending.popleft().result()[: LISTED_FLAWS - len(flaws)]
+                flaws += pending.popleft().result()[: most_flaws - len(flaws)]
         for stored in pending:
-            flaws += stored.result()[: LISTED_FLAWS - len(flaws)]
-    if file_key(path, options) != before:
-        raise InputError(f"{path} changed while it was read. Wait until it is written whole.")
-    return {"rows": rows, "flaws": flaws, "malformed": malformed, "fingerprint": fingerprint.result()}
+            flaws += stored.result()[: most_flaws - len(flaws)]
+    return {"rows": rows, "flaws": flaws, "malformed": malformed}
 
 
-def _store(chunk: Chunk, columns: Sequence[Column], path: Path, options: Files, to: Path) -> list[_LineFlaw]:
+def _store(
+    chunk: Chunk, columns: Sequence[Column], path: Path, options: Files, to: Path, most_flaws: int
+) -> list[_LineFlaw]:
     """Writes the chunk as a part, unless it has no rows. Returns its first flaws."""
     flaws: list[_LineFlaw] = [(line, None, why) for line, why in chunk.malformed.items()]
     if not len(chunk.lines):
         return flaws
-    is_bad, stored = np.zeros(len(chunk.lines), bool), {}
+    is_bad, stored = np.isin(chunk.lines, list(chunk.malformed)), {}
     for column in columns:
         try:
             stored[column.key], bad = cells.convert(
@@ -168,7 +209,7 @@ def _store(chunk: Chunk, columns: Sequence[Column], path: Path, options: Files, 
                 f"a list of more than {cells.MAX_LIST_ITEMS:,} items."
             ) from None
         for rows, source, problem in bad:
-            for row in rows[~is_bad[rows]][:LISTED_FLAWS].tolist():
+            for row in rows[~is_bad[rows]][:most_flaws].tolist():
                 flaws.append(
                     (int(chunk.lines[row]), source, f"{_shown(chunk.columns[source][row])} {problem}")
                 )
@@ -185,7 +226,7 @@ def _shown(cell: pa.Scalar) -> str:
     return f"{value[0] if isinstance(value, list) and len(value) == 1 else value!r:.60}"
 
 
-def _content_hash(path: Path) -> str:
+def content_hash(path: Path) -> str:
     content = xxhash.xxh3_128()
     with path.open("rb") as file:
         while block := file.read(1 << 20):

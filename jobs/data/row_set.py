@@ -8,11 +8,11 @@ import numpy as np
 from evenkeel.jobs.data.cells import Column
 from evenkeel.jobs.data.features import PADDING_ROW, UNKNOWN_ROW, Layout, Rows
 from evenkeel.jobs.data.joins import NO_MATCH
+from evenkeel.jobs.data.labels import LabelRule
 from evenkeel.jobs.data.parts import Part
 from evenkeel.jobs.data.remaps import Remaps
 from evenkeel.jobs.data.statistics import numbers_of
 from evenkeel.jobs.data.tables import Table, Tables
-from evenkeel.jobs.data.vetting import LabelRule, labels_of
 from evenkeel.jobs.data.weighing import Weighing
 from evenkeel.monitor.collectives import Array
 
@@ -46,7 +46,7 @@ class RowSet:
         joined = np.empty((len(self._tables.sides), len(keys)), np.int64)
         for number, own, positions in self._table.pieces(keys):
             part = self._table.parts[number]
-            rows.labels[positions] = labels = labels_of(part, self._tables.label, self._rule, own)
+            rows.labels[positions] = labels = self._rule.of(part, own)
             rows.weights[positions] = self._weighing.weights(part, own, labels)
             self._fill(rows, positions, self._table, number, own)
             for join in range(len(joined)):
@@ -78,7 +78,10 @@ class RowSet:
                     return side.columns[feature].name, f"(no row in {side.files[0].path.name})"
                 table, (number, row) = side, side.find(side_row)
         column = table.columns[feature]
-        return column.name, _spelt(table.parts[number].cell(column, row))[:80]
+        cell = table.parts[number].cell(column, row)
+        if column.tokens and cell:
+            cell = column.tokenizer.join(cell).replace("\n", " ")
+        return column.name, _spelt(cell)[:80]
 
     def _side_rows(self, join: int, number: int, own: Array) -> Array:
         codes = self._table.parts[number].values(self._tables.keys[join])[own]
@@ -95,16 +98,17 @@ class RowSet:
             elif feature.kind == "id":
                 values = self._remaps.of(table, name)[number][part.values(column)[own]][:, None]
             else:
-                values = _last_ids(part, column, self._remaps.of(table, name)[number], feature.width, own)
+                values = _listed_ids(part, column, self._remaps.of(table, name)[number], feature.width, own)
             rows.cells(self._layout, name)[positions] = values
 
 
-def _last_ids(part: Part, column: Column, remap: Array, width: int, rows: Array) -> Array:
+def _listed_ids(part: Part, column: Column, remap: Array, width: int, rows: Array) -> Array:
     codes, offsets = part.values(column), part.offsets(column)
     if not len(codes):
         return np.full((len(rows), width), PADDING_ROW, np.int32)
     ends = offsets[rows + 1]
-    items = np.maximum(offsets[rows], ends - width)[:, None] + np.arange(width)
+    starts = offsets[rows] if column.tokens else np.maximum(offsets[rows], ends - width)
+    items = starts[:, None] + np.arange(width)
     ids: Array = remap.take(codes.take(items, mode="clip"))
     ids[items >= ends[:, None]] = PADDING_ROW
     return ids

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from evenkeel.jobs.data.hashing import fingerprints
+from evenkeel.jobs.data.labels import LabelRule
 from evenkeel.jobs.data.order import Split, mix
 from evenkeel.jobs.data.parts import Part
 from evenkeel.jobs.data.quantiles import quantiles
 from evenkeel.jobs.data.tables import Tables
-from evenkeel.jobs.data.vetting import LabelRule, labels_of
 from evenkeel.jobs.spec.data import DataSpec
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.errors import InputError
@@ -59,7 +59,8 @@ def select(
 ) -> list[Array]:
     """For each part, one bit a row: whether it trains. Lists the rows too, if they cannot be computed."""
     is_held = _holder(tables, data, seed, set_aside)
-    keeping = np.array([data.downsample.negatives, data.downsample.positives])
+    # The last is for rows without a label.
+    keeping = np.array([data.downsample.negatives, data.downsample.positives, 1])
     bits, kept, held = [], 0, 0
     with (folder / _KEPT).open("wb") as kept_file, (folder / _HELD).open("wb") as held_file:
         for part, span in tables.train.spans():
@@ -67,7 +68,7 @@ def select(
             is_kept = is_sound & ~is_out
             if keeping.min() < 1:
                 draws = _uniform(np.arange(span.start, span.stop), seed, _SAMPLING_STREAM)
-                is_kept &= draws < keeping[labels_of(part, tables.label, rule).astype(int)]
+                is_kept &= draws < keeping[rule.of(part).astype(int)]
             if _needs_lists(data):
                 kept_file.write((span.start + np.flatnonzero(is_kept)).tobytes())
                 held_file.write((span.start + np.flatnonzero(is_sound & is_out)).tobytes())
@@ -88,8 +89,7 @@ def select(
 
 
 def _needs_lists(data: DataSpec) -> bool:
-    is_sampled = min(data.downsample.negatives, data.downsample.positives) < 1
-    return bool(data.validation.by_time or data.validation.by_group or is_sampled)
+    return bool(data.validation.by_time or data.validation.by_group or data.downsample.drops_rows)
 
 
 def _random_split(tables: Tables, data: DataSpec, seed: int) -> Split:

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from evenkeel.jobs.data import id_sets
 from evenkeel.jobs.data.cells import Column
@@ -36,7 +37,9 @@ class Vocabulary:
                 lengths = np.diff(offsets)
                 counts = np.repeat(counts, lengths)
                 if lengths.max() > max_length:
-                    counts[np.arange(len(counts)) < np.repeat(offsets[1:] - max_length, lengths)] = 0
+                    firsts = offsets[:-1] if column.tokens else offsets[1:] - max_length
+                    places = np.arange(len(counts)) - np.repeat(firsts, lengths)
+                    counts[(places < 0) | (places >= max_length)] = 0
             dictionary = part.dictionary(column)
             counts = np.bincount(part.values(column), counts, len(dictionary))
             is_seen = (counts > 0) & mask(dictionary.is_valid())
@@ -45,10 +48,24 @@ class Vocabulary:
             if sum(map(len, self._ids[1:])) > max(len(self._ids[0]), _LEAST_IDS_A_MERGE):
                 self._merge()
 
-    def ids(self, min_count: int) -> pa.Array:
-        """Sorted, so that the order depends neither on the files' format nor on how they are cut."""
+    def ids(self, min_count: int, most: int | None, inherited: pa.Array) -> pa.Array:
+        """The inherited ids, then the new ones.
+
+        Those are sorted, so that the order depends neither on the files' format nor on how they are cut.
+        Of equally frequent ids, the first in that order get the last places.
+        """
         self._merge()
-        return id_sets.in_order(self._ids[0].filter(self._counts[0] >= min_count))
+        ids, counts = self._ids[0], self._counts[0]
+        is_new = counts >= min_count
+        if len(inherited):
+            is_new &= id_sets.Finder(inherited).find(ids) < 0
+        ids, counts = ids.filter(is_new), counts[is_new]
+        if most is not None and len(ids) > (room := max(most - len(inherited), 0)):
+            ranked = pc.sort_indices(
+                pa.table({"count": counts, "id": ids}), [("count", "descending"), ("id", "ascending")]
+            )
+            ids = ids.take(ranked[:room])
+        return pa.concat_arrays([inherited, id_sets.in_order(ids)])
 
     def _merge(self) -> None:
         ids, counts = id_sets.summed(pa.concat_arrays(self._ids), np.concatenate(self._counts))

@@ -1,7 +1,7 @@
 """The files of a job as tables: which column comes from where, and which part holds which row."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +11,9 @@ from evenkeel.jobs.data.cells import Column
 from evenkeel.jobs.data.files import column_names, matching_files
 from evenkeel.jobs.data.parts import CachedFile, Part, cached_file
 from evenkeel.jobs.data.readers.chunk import column_hint, folded
-from evenkeel.jobs.spec.data import DataSpec, Files, Source
+from evenkeel.jobs.spec.data import Files, Label, Source
 from evenkeel.jobs.spec.features import FeatureSpec
+from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.errors import InputError
 
@@ -54,7 +55,7 @@ class Tables:
     sides: list[Table]
     keys: list[Column]
     """The column that joins each side table."""
-    label: Column
+    label: Column | None
     split: Column | None
     """The time or the group that decides which rows are held out."""
     reweighted: list[Column]
@@ -77,41 +78,50 @@ def weight_column(source: Source) -> Column | None:
     return Column(source.weight_column, "number") if source.weight_column else None
 
 
-def open_tables(
-    data: DataSpec, features: dict[str, FeatureSpec], cache: Cache, on_file: Callable[[Path], None]
-) -> Tables:
+def open_tables(job: Job, cache: Cache, on_file: Callable[[Path], None]) -> Tables:
+    data, windowed = job.data, job.model.windowed()
     strip_zeros = data.leading_zeros == "ignore"
-    columns = {name: _column_of(name, feature, strip_zeros) for name, feature in features.items()}
+    columns = {
+        name: _column_of(name, feature, strip_zeros, is_windowed=name == windowed)
+        for name, feature in job.model.inputs().items()
+    }
     keys = [Column(join.key, "id", strip_zeros=strip_zeros) for join in data.join]
-    label = Column(data.label.column, "label", positive=data.label.positive or "")
-    if any(source.label is None for source in data.train):
-        for name, column in columns.items():
-            if folded(label.name) in map(folded, column.sources):
-                raise InputError(
-                    f"The feature {name} reads the label's column, {label.name}. Remove the feature."
-                )
+    label = _label_column(job, columns)
     split = None
     if by := data.validation.by_time or data.validation.by_group:
         split = Column(by, "time") if data.validation.by_time else Column(by, "id", strip_zeros=strip_zeros)
     reweighted = [Column(name, "number") for name in (data.reweight.columns if data.reweight else ())]
-    own, *joined = _assign(columns, [data.train[0], *data.join], [*keys, label], cache)
+    assigned: list[dict[str, Column]]
+    if windowed:
+        assigned = [columns, *({} for _ in data.join)]
+    else:
+        wanted = names_of([*columns.values(), *keys, *([label] if label else [])])
+        paths = [matching_files(source)[0] for source in (data.train[0], *data.join)]
+        constants = constants_of(data.train[0], columns)
+        wanted = [name for name in wanted if name not in constants]
+        headers = [
+            column_names(cache, path, source, wanted)
+            for path, source in zip(paths, (data.train[0], *data.join), strict=True)
+        ]
+        headers[0] += constants
+        assigned = assign(columns, headers, paths)
+    own, *joined = assigned
 
     def table(
         name: str, sources: Sequence[Files], supplied: dict[str, Column], others: list[Column]
     ) -> Table:
-        files = []
+        files, common = [], [*supplied.values(), *others]
+        may_lack = job.model.labels() == "clicks" and data.label == Label(column="label")
+        has_labels = label and (not may_lack or _any_has(label, sources, common, cache))
         for source in sources:
-            wanted: list[Column | None] = [*supplied.values(), *others]
+            wanted: list[Column | None] = [*common]
             if isinstance(source, Source):
-                wanted += [label if source.label is None else None, weight_column(source)]
+                wanted += [label if has_labels and source.reads_labels else None, weight_column(source)]
             for path in matching_files(source):
                 on_file(path)
-                files.append(cached_file(cache, path, source, [column for column in wanted if column]))
-        opened = Table(name, files, supplied)
-        if not opened.rows:
-            flaws = "".join(f" Line {flaw.line} {flaw.problem}." for flaw in files[0].flaws[:1])
-            raise InputError(f"{files[0].path} has no rows.{flaws}")
-        return opened
+                needed = [column for column in wanted if column]
+                files.append(cached_file(cache, path, source, needed, constants_of(source, supplied)))
+        return filled_table(name, files, supplied)
 
     return Tables(
         train=table("train", data.train, own, [*keys, *reweighted, *([split] if split else [])]),
@@ -126,8 +136,51 @@ def open_tables(
     )
 
 
-def _column_of(name: str, feature: FeatureSpec, strip_zeros: bool) -> Column:
-    return Column(
+def filled_table(name: str, files: list[CachedFile], columns: dict[str, Column]) -> Table:
+    table = Table(name, files, columns)
+    if not table.rows:
+        flaws = "".join(f" Line {flaw.line} {flaw.problem}." for flaw in files[0].flaws[:1])
+        raise InputError(f"{files[0].path} has no rows.{flaws}")
+    return table
+
+
+def names_of(columns: Iterable[Column]) -> list[str]:
+    return list(dict.fromkeys(name for column in columns for name in column.sources))
+
+
+def constants_of(source: Files, columns: dict[str, Column]) -> dict[str, str]:
+    domain = source.domain if isinstance(source, Source) else None
+    return {columns["domain"].name: domain} if domain and "domain" in columns else {}
+
+
+def _any_has(label: Column, sources: Sequence[Files], others: list[Column], cache: Cache) -> bool:
+    """Every file is asked, so that one shard without labels is an error and not a log of clicks."""
+    wanted = names_of([*others, label])
+    return any(
+        folded(label.name) in map(folded, column_names(cache, path, source, wanted))
+        for source in sources
+        if isinstance(source, Source) and source.reads_labels
+        for path in matching_files(source)
+    )
+
+
+def _label_column(job: Job, features: dict[str, Column]) -> Column | None:
+    label, labels = job.data.label, job.model.labels()
+    if labels == "none":
+        return None
+    if any(source.reads_labels for source in job.data.train):
+        for name, column in features.items():
+            if folded(label.column) in map(folded, column.sources):
+                raise InputError(
+                    f"The feature {name} reads the label's column, {label.column}. Remove the feature."
+                )
+    if labels == "classes" and label.at_least is None and label.positive is None:
+        return Column(label.column, "id", strip_zeros=job.data.leading_zeros == "ignore", keeps_none=True)
+    return Column(label.column, "label", positive=label.positive or "")
+
+
+def _column_of(name: str, feature: FeatureSpec, strip_zeros: bool, *, is_windowed: bool = False) -> Column:
+    column = Column(
         feature.column or name,
         feature.kind,
         separator=feature.separator or "",
@@ -135,17 +188,20 @@ def _column_of(name: str, feature: FeatureSpec, strip_zeros: bool) -> Column:
         gathered=tuple(feature.columns or ()),
         strip_zeros=strip_zeros and feature.kind in ("id", "ids"),
     )
+    if feature.kind != "text":
+        return column
+    if is_windowed and feature.tokens == "trigrams":
+        raise InputError(f"{name}: running text is read as `words` or `characters`, not as `trigrams`.")
+    window = feature.max_length * is_windowed
+    return replace(column, kind="ids", tokens=feature.tokens, lowercase=feature.lowercase, window=window)
 
 
-def _assign(
-    columns: dict[str, Column], sources: list[Files], others: list[Column], cache: Cache
+def assign(
+    columns: dict[str, Column], headers: list[list[str]], paths: list[Path]
 ) -> list[dict[str, Column]]:
-    """Give each feature to the first source that has its column."""
-    wanted = [name for column in (*columns.values(), *others) for name in column.sources]
-    paths = [matching_files(source)[0] for source in sources]
-    headers = [column_names(cache, path, source, wanted) for path, source in zip(paths, sources, strict=True)]
+    """Give each feature to the first table that has its column."""
     holders = {folded(name): n for n, names in reversed(list(enumerate(headers))) for name in names}
-    assigned: list[dict[str, Column]] = [{} for _ in sources]
+    assigned: list[dict[str, Column]] = [{} for _ in headers]
     for name, column in columns.items():
         first = column.sources[0]
         if folded(first) not in holders:

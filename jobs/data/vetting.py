@@ -6,29 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from evenkeel.jobs.data.cells import Column
-from evenkeel.jobs.data.parts import LISTED_FLAWS, Flaw, Part
+from evenkeel.jobs.data.labels import Check, LabelRule
+from evenkeel.jobs.data.parts import LISTED_FLAWS, MOST_SET_ASIDE_SHARE, Flaw, Part
 from evenkeel.jobs.data.remaps import Remaps
-from evenkeel.jobs.data.tables import Table, Tables, source_of, weight_column
+from evenkeel.jobs.data.tables import Table, Tables, weight_column
 from evenkeel.jobs.spec.data import Source
 from evenkeel.jobs.spec.features import MAX_LIST_WIDTH
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.errors import InputError
-from evenkeel.monitor.phrases import counted, list_rows
-
-MOST_SET_ASIDE_SHARE = 0.01
-
-
-@dataclass(frozen=True)
-class LabelRule:
-    at_least: float | None
-    negative: float
-    """Without a threshold, the value that is not 1: 0 or -1."""
-
-    def labels(self, raw: Array) -> Array:
-        return np.asarray(raw >= np.float32(1 if self.at_least is None else self.at_least), np.float32)
-
-    def is_unfit(self, raw: Array) -> Array:
-        return np.asarray((raw != 1) & (raw != self.negative) if self.at_least is None else np.isnan(raw))
+from evenkeel.monitor.phrases import list_rows
 
 
 @dataclass(frozen=True)
@@ -38,33 +24,6 @@ class Vetting:
     count: int
     """Those, and the lines that are no row at all."""
     flaws: list[Flaw]
-
-
-def labels_of(part: Part, column: Column, rule: LabelRule, rows: Array | slice = slice(None)) -> Array:
-    if (label := source_of(part).label) is None:
-        return rule.labels(part.values(column)[rows])
-    return np.full(len(part.lines[rows]), label, np.float32)
-
-
-def label_rule(tables: Tables, at_least: float | None) -> LabelRule:
-    parts = [part for part in tables.train.parts if source_of(part).label is None]
-    raws = [part.values(tables.label) for part in parts]
-    zeros, minus_ones = (sum(int((raw == value).sum()) for raw in raws) for value in (0, -1))
-    rule = LabelRule(at_least, -1.0 if minus_ones > zeros else 0.0)
-    others, first = 0, ""
-    for part, raw in zip(parts, raws, strict=True):
-        rows = np.flatnonzero(rule.is_unfit(raw) & ~np.isnan(raw))
-        others += len(rows)
-        if len(rows) and not first:
-            first = f"{part.place(rows[0])}: the label is {raw[rows[0]]:g}"
-    if others > MOST_SET_ASIDE_SHARE * tables.train.rows:
-        low, high = (extreme.reduce([extreme.reduce(raw) for raw in raws]) for extreme in (np.fmin, np.fmax))
-        name = tables.label.name
-        raise InputError(
-            f"{first}. The column {name} holds values from {low:g} to {high:g}, and in {counted(others, 'row')} "
-            f"not 0 and 1, or -1 and 1. Say which are positive: label: {{column: {name}, at_least: {high:g}}}"
-        )
-    return rule
 
 
 def usual_length(table: Table, column: Column) -> int:
@@ -132,16 +91,13 @@ def _vet_table(
 
 def _own_checks(
     table: Table, part: Part, tables: Tables, rule: LabelRule, widths: dict[str, int]
-) -> list[tuple[Column, Array, str]]:
-    checks, label, source = [], tables.label, part.file.options
+) -> list[Check]:
+    checks, source = [], part.file.options
     if table is tables.train and tables.split and tables.split.kind == "time":
         checks.append((tables.split, np.isnan(part.values(tables.split)), "the time is missing"))
     if isinstance(source, Source) and (weight := weight_column(source)):
         checks.append((weight, ~(part.values(weight) >= 0), "the weight is missing or negative"))
-    if isinstance(source, Source) and source.label is None:
-        raw = part.values(label)
-        checks.append((label, np.isnan(raw), "the label is missing"))
-        checks.append((label, rule.is_unfit(raw), f"the label is neither {rule.negative:g} nor 1"))
+    checks += rule.checks(part)
     for name, column in table.columns.items():
         if column.kind == "numbers":
             lengths = np.diff(part.offsets(column))

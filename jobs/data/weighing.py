@@ -6,11 +6,11 @@ from functools import cached_property, partial
 import numpy as np
 
 from evenkeel.jobs.data.cells import Column
+from evenkeel.jobs.data.labels import NO_LABEL, LabelRule
 from evenkeel.jobs.data.parts import Part
 from evenkeel.jobs.data.quantiles import equal_boundaries
 from evenkeel.jobs.data.statistics import Uses, rounded, values_of
 from evenkeel.jobs.data.tables import Tables, source_of, weight_column
-from evenkeel.jobs.data.vetting import LabelRule, labels_of
 from evenkeel.jobs.spec.data import DataSpec
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.errors import InputError
@@ -22,7 +22,7 @@ _CLASSES = ("negative", "positive")
 class Weighing:
     """Without arguments it corrects nothing, which is how validation rows are weighed."""
 
-    by_class: list[float] = field(default_factory=lambda: [1.0, 1.0])
+    by_class: list[float] = field(default_factory=list)
     reweighted_label: int = 0
     boundaries: dict[str, list[float]] = field(default_factory=dict)
     by_cell: list[float] = field(default_factory=list)
@@ -30,7 +30,9 @@ class Weighing:
 
     def weights(self, part: Part, rows: Array | slice, labels: Array) -> Array:
         source = source_of(part)
-        weights: Array = np.where(labels > 0, *(source.weight * factor for factor in self.by_class[::-1]))
+        # A row without a label takes the last factor, and so does any row if there is no other.
+        factors = np.array([*self.by_class, 1.0])
+        weights: Array = source.weight * factors[np.minimum(labels.astype(np.int64), len(self.by_class))]
         if column := weight_column(source):
             weights *= part.values(column)[rows]
         if self.by_cell:
@@ -57,31 +59,50 @@ class Weighing:
 class Weighed:
     weighing: Weighing
     rows: list[int]
-    """Negative and positive training rows."""
+    """The training rows of each class."""
+    unlabelled: int
     positive_share: float
-    """By weight, after all corrections."""
+    """Of the last class, by weight, after all corrections."""
     remarks: list[str]
 
 
-def weigh(tables: Tables, data: DataSpec, rule: LabelRule, uses: Uses) -> Weighed:
-    weighing, remarks = Weighing([1 / data.downsample.negatives, 1 / data.downsample.positives]), []
+def weigh(tables: Tables, data: DataSpec, rule: LabelRule, uses: Uses, *, needs_negatives: bool) -> Weighed:
+    classes = rule.classes
+    if len(classes) > 2 and (data.reweight or data.downsample.drops_rows):
+        raise InputError(
+            f"data.reweight and data.downsample are for two classes, and there are {len(classes):,}. "
+            "data.balance works for any number."
+        )
+    kept = (
+        [data.downsample.negatives, data.downsample.positives] if len(classes) == 2 else [1.0] * len(classes)
+    )
+    weighing, remarks = Weighing([1 / share for share in kept]), []
     if data.reweight:
         boundaries = {
             column.name: equal_boundaries(partial(values_of, column, uses), data.reweight.bins)
             for column in tables.reweighted
         }
         weighing = replace(weighing, reweighted_label=data.reweight.label, boundaries=boundaries)
-    rows, histograms = _tally(weighing, tables, rule, uses)
-    totals = histograms.sum(axis=1)
+    rows, histograms = _tally(weighing, rule, uses)
+    rows, unlabelled, totals = rows[:-1], int(rows[-1]), histograms[:-1].sum(axis=1)
+    if not rows.any():
+        raise InputError("No training row has a label. Remove `labelled: false` from a source.")
     if not totals.sum():
         raise InputError("All training rows have a weight of 0.")
-    if not totals.all():
-        absent = _CLASSES[int(totals.argmin())]
-        if data.balance or data.reweight or (tables.label.positive and absent == "positive"):
+    if rule.column is None:
+        return Weighed(weighing, [], int(rows.sum()), 0.0, [])
+    if len(classes) > 2 and not totals.all():
+        remarks.append(
+            f"No training row is of the class {classes[totals.argmin()]}, so it cannot be learned."
+        )
+    elif not totals.all():
+        absent = (rule.names or _CLASSES)[int(totals.argmin())]
+        if data.balance or data.reweight or (rule.column.positive and absent == "positive"):
             raise InputError(
                 f"No training row is {absent}. Check data.label against {tables.train.files[0].path}."
             )
-        remarks.append(f"No training row is {absent}, so there is little to learn. Check data.label.")
+        if needs_negatives or not totals[1]:
+            remarks.append(f"No training row is {absent}, so there is little to learn. Check data.label.")
     if data.reweight:
         own, target = histograms[data.reweight.label], histograms[1 - data.reweight.label]
         if not (covered := target[own > 0].sum()):
@@ -96,20 +117,24 @@ def weigh(tables: Tables, data: DataSpec, rule: LabelRule, uses: Uses) -> Weighe
                 f"data.reweight: {uncovered:.1%} of the {other} weight lies in cells that the other class lacks."
             )
     if data.balance:
-        weighing = replace(weighing, by_class=rounded(totals.mean() / totals * weighing.by_class))
-    share = 0.5 if data.balance else rounded(totals / totals.sum())[1]
-    return Weighed(weighing, rows.tolist(), share, remarks)
+        each = totals[totals > 0].mean()
+        factors = each / np.where(totals > 0, totals, each)
+        weighing = replace(weighing, by_class=rounded(factors * weighing.by_class))
+        totals = np.sign(totals)
+    return Weighed(weighing, rows.tolist(), unlabelled, rounded(totals / totals.sum())[-1], remarks)
 
 
-def _tally(weighing: Weighing, tables: Tables, rule: LabelRule, uses: Uses) -> tuple[Array, Array]:
-    """For each class, its rows, and its weight in each cell."""
+def _tally(weighing: Weighing, rule: LabelRule, uses: Uses) -> tuple[Array, Array]:
+    """For each class, and last for the rows without a label: the rows, and the weight in each cell."""
     size = int(np.prod([len(boundaries) + 2 for boundaries in weighing.boundaries.values()]))
-    rows, weights = np.zeros(2, np.int64), np.zeros(2 * size)
+    groups = max(len(rule.classes), 1) + 1
+    rows, weights = np.zeros(groups, np.int64), np.zeros(groups * size)
     for part, counts in uses():
         own = np.flatnonzero(counts)
-        labels = labels_of(part, tables.label, rule, own).astype(np.int64)
-        rows += np.bincount(labels, minlength=2)
+        labels = rule.of(part, own).astype(np.int64)
+        group = np.where(labels == NO_LABEL, groups - 1, labels)
+        rows += np.bincount(group, minlength=groups)
         weights += np.bincount(
-            labels * size + weighing.cells(part, own), weighing.weights(part, own, labels), 2 * size
+            group * size + weighing.cells(part, own), weighing.weights(part, own, labels), groups * size
         )
-    return rows, weights.reshape(2, size)
+    return rows, weights.reshape(groups, size)

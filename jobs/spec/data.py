@@ -97,6 +97,10 @@ class Source(Files):
             raise ValueError("set either `label` or `labelled: false`")
         return self
 
+    @property
+    def reads_labels(self) -> bool:
+        return self.labelled and self.label is None
+
 
 class Join(Files):
     key: str
@@ -161,6 +165,10 @@ class Downsample(Section):
     """The share of the negative training rows to keep."""
     positives: float = Field(1.0, ge=1e-6, le=1)
     """The share of the positive training rows to keep."""
+
+    @property
+    def drops_rows(self) -> bool:
+        return min(self.negatives, self.positives) < 1
 
 
 class Reweight(Section):

@@ -1,0 +1,31 @@
+"""A `Tokenizer` in TensorFlow's core ops, for a SavedModel that takes raw text."""
+
+import tensorflow as tf
+
+from evenkeel.jobs.data.text.tokens import TOKEN_END, WORD_EDGE, Tokenizer, folding
+
+
+def cut(tokenizer: Tokenizer, texts: tf.Tensor) -> tf.RaggedTensor:
+    """From [rows] of UTF-8 text to [rows, tokens]. It makes no variable or table that an export must track."""
+    texts = _folded(texts, folding(tokenizer.lowercase))
+    for pattern, replacement in tokenizer.replacements():
+        texts = tf.strings.regex_replace(texts, pattern, replacement)
+    pieces = tf.strings.split(texts, TOKEN_END)
+    tokens = tf.ragged.boolean_mask(pieces, tf.strings.length(pieces) > 0)
+    if tokenizer.tokens != "trigrams":
+        return tokens
+    letters = tf.strings.unicode_split(WORD_EDGE + tokens.values + WORD_EDGE, "UTF-8")
+    return tokens.with_values(tf.strings.ngrams(letters, 3, separator="")).merge_dims(1, 2)
+
+
+def _folded(texts: tf.Tensor, table: dict[int, str]) -> tf.Tensor:
+    """`tf.strings.lower` follows another version of Unicode than Python does, and stops at a zero byte."""
+    codes = tf.strings.unicode_decode(texts, "UTF-8")
+    changing = tf.constant(list(table))
+    places = tf.minimum(tf.searchsorted(changing, codes.values), len(table) - 1)
+    letters = tf.where(
+        tf.gather(changing, places) == codes.values,
+        tf.gather(tf.constant(list(table.values())), places),
+        tf.strings.unicode_encode(codes.values[:, None], "UTF-8"),
+    )
+    return tf.strings.unsorted_segment_join(letters, codes.value_rowids(), codes.nrows())

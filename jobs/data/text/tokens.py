@@ -1,0 +1,102 @@
+"""Cuts text into tokens, and joins them again.
+
+The rules are data: a table of code points and a list of RE2 replacements. `in_tensorflow` runs the same ones.
+"""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evenkeel.jobs.data.spelling import mask
+from evenkeel.jobs.spec.features import Tokens
+from evenkeel.monitor.collectives import Array
+
+TOKEN_END, WORD_EDGE, LINE_END = "\x1f", "#", "\n"
+
+# No later code point has a case or a decomposition.
+_LAST_FOLDED = 0x2FA1D
+# Accents, skin tones, and the vowels and finals of a Hangul syllable.
+_MARKS = r"[\pM\x{1F3FB}-\x{1F3FF}\x{1160}-\x{11FF}]*"
+_WORD = rf"(?:[^\PL\p{{Han}}]|[^\PN\p{{Han}}]|\pM)+|\n|[^ ]{_MARKS}"
+_CHARACTER = rf"\n|.{_MARKS}"
+_WIDE = "\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff"
+_NEEDLESS_SPACE = re.compile(
+    rf" (?=[\n.,;:!?%)\]}}\u201d{_WIDE}])|(?<=[\n(\[{{\u201c{_WIDE}]) | (?=['\u2019-] \w)|(?<= ['\u2019-]) (?=\w)"
+)
+
+
+@cache
+def folding(lowercase: bool) -> dict[int, str]:
+    """Each code point that changes. Decomposing needs no context, which composing would."""
+    folded = (
+        (code, unicodedata.normalize("NFD", chr(code).lower() if lowercase else chr(code)))
+        for code in range(_LAST_FOLDED + 1)
+    )
+    return {code: text for code, text in folded if text != chr(code)}
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    tokens: Tokens
+    lowercase: bool = True
+    keeps_lines: bool = False
+    """Then a line's end is a token, and a text is not trimmed."""
+
+    def replacements(self) -> list[tuple[str, str]]:
+        """After these, `TOKEN_END` follows each word or character."""
+        steps = [(r"[\r\x{AD}\x{200B}\x{FEFF}]", ""), (r"[\x00-\x08\x0b-\x1f\x7f-\x9f\pZ]", " ")]
+        if not self.keeps_lines:
+            steps += [(r"[\t\n]", " "), (r"^ +| +$", "")]
+        if self.tokens == "characters":
+            return [*steps, (_CHARACTER, rf"\0{TOKEN_END}")]
+        return [*steps, (r"\t", " "), (_WORD, rf"\0{TOKEN_END}"), (" ", "")]
+
+    def folded(self, texts: pa.Array) -> pa.Array:
+        is_wide = ~mask(pc.string_is_ascii(texts))
+        plain = pc.ascii_lower(texts) if self.lowercase else texts
+        if not is_wide.any():
+            return plain
+        table = folding(self.lowercase)
+        wide = [text.translate(table) for text in texts.filter(is_wide).to_pylist()]
+        return pc.replace_with_mask(plain, pa.array(is_wide), pa.array(wide, pa.string()))
+
+    def cut(self, texts: pa.Array) -> tuple[pa.Array, Array]:
+        """The tokens of all texts, and for each the text that it is of."""
+        texts = self.folded(texts.fill_null(""))
+        for pattern, replacement in self.replacements():
+            texts = pc.replace_substring_regex(texts, pattern, replacement)
+        tokens, rows = _flattened(pc.split_pattern(texts, TOKEN_END))
+        is_token = pc.binary_length(tokens).to_numpy() > 0
+        tokens, rows = tokens.filter(is_token), rows[is_token]
+        if self.tokens != "trigrams":
+            return tokens, rows
+        words = pc.dictionary_encode(tokens)
+        each = pa.array(map(_trigrams, words.dictionary.to_pylist()), pa.list_(pa.string()))
+        trigrams, of_word = _flattened(each.take(words.indices))
+        return trigrams, rows[of_word]
+
+    def split(self, text: str) -> list[str]:
+        return list(self.cut(pa.array([text], pa.string()))[0].to_pylist())
+
+    def join(self, tokens: Sequence[str]) -> str:
+        """Words lost their spacing when they were cut, so they get the usual one."""
+        if self.tokens == "characters":
+            return unicodedata.normalize("NFC", "".join(tokens))
+        if self.tokens == "trigrams":
+            tokens = "".join(token[1:-1] + " " * token.endswith(WORD_EDGE) for token in tokens).split()
+        return unicodedata.normalize("NFC", _NEEDLESS_SPACE.sub("", " ".join(tokens)))
+
+
+def _trigrams(word: str) -> list[str]:
+    edged = f"{WORD_EDGE}{word}{WORD_EDGE}"
+    return [edged[start : start + 3] for start in range(len(word))]
+
+
+def _flattened(lists: pa.Array) -> tuple[pa.Array, Array]:
+    return lists.flatten(), np.repeat(np.arange(len(lists)), pc.list_value_length(lists).to_numpy())

@@ -1,0 +1,43 @@
+"""A plain text file as rows of equally many tokens, for a language model."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evenkeel.jobs.data.cells import Column
+from evenkeel.jobs.data.readers import format_of, text
+from evenkeel.jobs.data.readers.chunk import Chunk
+from evenkeel.jobs.data.spelling import mask
+from evenkeel.jobs.data.text.tokens import LINE_END
+from evenkeel.jobs.spec.data import Files
+from evenkeel.monitor.collectives import Array
+from evenkeel.monitor.errors import InputError
+
+_BLOCK_CHARACTERS = 1 << 21
+
+
+def read(path: Path, options: Files, column: Column) -> Iterator[Chunk]:
+    """Windows do not overlap, and the last one of a file is short."""
+    if (found := format_of(path, options)) in ("parquet", "hdf5", "excel", "tfrecord"):
+        raise InputError(f"{path} is in the format {found}, and this model reads plain text.")
+    tokens, starts = pa.array([], pa.string()), np.empty(0, np.int64)
+    with text.opened(path, options.encoding) as lines:
+        for first, block in lines.numbered_blocks(_BLOCK_CHARACTERS):
+            if "\0" in block:
+                raise InputError(f"{path} is not plain text: it holds a zero byte.")
+            more, _ = column.tokenizer.cut(pa.array([block.rstrip("\x1a")], pa.string()))
+            ends_line = mask(pc.equal(more, LINE_END))
+            tokens = pa.concat_arrays([tokens, more])
+            starts = np.concatenate([starts, first + np.cumsum(ends_line) - ends_line])
+            whole = len(tokens) - len(tokens) % column.window
+            yield _windows(tokens[:whole], starts[:whole], column)
+            tokens, starts = tokens[whole:], starts[whole:]
+    yield _windows(tokens, starts, column)
+
+
+def _windows(tokens: pa.Array, lines: Array, column: Column) -> Chunk:
+    offsets = np.append(np.arange(0, len(tokens), column.window), len(tokens)).astype(np.int32)
+    return Chunk(lines[offsets[:-1]], {column.name: pa.ListArray.from_arrays(offsets, tokens)})
