@@ -1,7 +1,7 @@
 """What the guard asks of the loop that it guards."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from evenkeel.monitor.checkpoints.files import Arrays, Notes
 from evenkeel.monitor.collectives import Array
@@ -73,6 +73,14 @@ class Attempt(Protocol):
 
     def exhibits(self) -> dict[str, Arrays]:
         """What it takes to run this again elsewhere: `batch`, and `weights` if they can be had."""
+
+
+@runtime_checkable
+class Coupled(Protocol):
+    """An attempt whose rows read other ranks' rows. Its `measure` then reads only the rows that it is given."""
+
+    def repeat(self) -> Health:
+        """Run the step again just as it ran."""
 
 
 class Test(Protocol):

@@ -22,7 +22,7 @@ class Model:
     def __init__(self, job: Job, data: Dataset) -> None:
         keras.utils.set_random_seed(job.seed)
         self.spec, self._layout = job.train.optimizer, data.layout
-        self.towers = build_model(job.model, data.layout.features, data.positive_share).model
+        self.towers = build_model(job.model, data.layout, data.classes, data.positive_share).model
         self.dense = [variable.value for variable in self.towers.trainable_variables]
         self._looked_up = [feature for feature in data.layout.features.values() if feature.table]
         shapes = {f.table: (f.vocabulary_size, f.dim) for f in self._looked_up}

@@ -1,16 +1,22 @@
 """The user's own Keras model, from a file with `build(features)`."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from evenkeel.jobs.data.features import Feature
-from evenkeel.jobs.models import Blueprint
+from evenkeel.jobs.data.features import Feature, Layout
+from evenkeel.jobs.metrics.binary import Auc, Decisions, LogLoss
+from evenkeel.jobs.metrics.keras_metrics import KerasMetrics
+from evenkeel.jobs.metrics.tally import MeanLoss, Scoring, Tally
+from evenkeel.jobs.models.binary import Binary, logit_loss, probability_loss
+from evenkeel.jobs.models.blueprint import Blueprint, Tensors
 from evenkeel.jobs.models.user_errors import blamed_on
 from evenkeel.jobs.spec.models import CustomSpec
 from evenkeel.monitor.errors import InputError
@@ -37,23 +43,61 @@ class Input:
         return vars(self)[field]
 
 
-def build(spec: CustomSpec, features: Mapping[str, Feature], positive_share: float) -> Blueprint:
+def build(spec: CustomSpec, layout: Layout, classes: Sequence[str], positive_share: float) -> Blueprint:
     with blamed_on(spec.file):
         module = _load(Path(spec.file))
         if not callable(getattr(module, "build", None)):
             raise InputError(f"{spec.file} has no function build(features).")
-        model = module.build({name: _described(feature) for name, feature in features.items()})
+        described = {name: _described(feature) for name, feature in layout.features.items()}
+        model = module.build(described)
         if not isinstance(model, keras.Layer):
             raise InputError(
                 f"{spec.file}: build returned {type(model).__name__}; it must return a keras.Model."
             )
-        return Blueprint(
-            model=model,
-            output=spec.output,
-            loss=_loss_by_row(getattr(module, "loss", None)),
-            metrics=_named_metrics(getattr(module, "metrics", None)),
-            source_file=spec.file,
+        # A subclassed model makes its weights at the first call.
+        model({name: tf.ones((2, *own.shape), own.dtype) for name, own in described.items()})
+        own_loss, metrics = getattr(module, "loss", None), _named_metrics(getattr(module, "metrics", None))
+    is_logit = spec.output == "logit"
+
+    def tallies(scoring: Scoring) -> list[Tally]:
+        users = KerasMetrics(metrics, is_logit, spec.file)
+        own = [MeanLoss("loss")] * (own_loss is not None)
+        return [Auc(is_logit), LogLoss(is_logit), *own, users, Decisions(is_logit)]
+
+    usual_loss = logit_loss if is_logit else probability_loss
+    return Blueprint(
+        model=model,
+        objective=Binary(
+            partial(_outputs, model, list(described), spec.file),
+            usual_loss if own_loss is None else partial(_losses, own_loss, spec.file),
+        ),
+        tallies=tallies,
+        output=spec.output,
+        is_log_loss=own_loss is None,
+        source_file=spec.file,
+    )
+
+
+def _outputs(model: Any, names: list[str], file: str, inputs: Tensors, training: bool) -> Any:
+    outputs, rows = (
+        model({name: inputs[name] for name in names}, training=training),
+        inputs[names[0]].shape[0],
+    )
+    if not tf.is_tensor(outputs) or not any(outputs.shape.is_compatible_with(s) for s in ([rows], [rows, 1])):
+        found = f"shape {tuple(outputs.shape)}" if tf.is_tensor(outputs) else f"a {type(outputs).__name__}"
+        raise InputError(f"{file}: the model must return one number a row. For {rows} rows it gave {found}.")
+    return tf.reshape(tf.cast(outputs, tf.float32), [-1 if rows is None else rows])
+
+
+def _losses(loss: Any, file: str, labels: Any, outputs: Any) -> Any:
+    by_row = loss.call if isinstance(loss, keras.losses.Loss) else loss
+    losses = tf.cast(by_row(labels[:, None], outputs[:, None]), tf.float32)
+    if losses.shape.num_elements() not in (None, labels.shape[0]):
+        raise InputError(
+            f"{file}: loss must return one number a row, not their mean. "
+            f"For {labels.shape[0]} rows it gave shape {tuple(losses.shape)}."
         )
+    return tf.reshape(losses, tf.shape(labels))
 
 
 def _load(path: Path) -> ModuleType:
@@ -75,11 +119,6 @@ def _described(feature: Feature) -> Input:
         shape=feature.shape,
         dtype="int32" if feature.has_ids and feature.dim is None else "float32",
     )
-
-
-def _loss_by_row(loss: Any) -> Callable[[Any, Any], Any] | None:
-    by_row: Callable[[Any, Any], Any] | None = loss.call if isinstance(loss, keras.losses.Loss) else loss
-    return by_row
 
 
 def _named_metrics(metrics: Any) -> dict[str, Any]:

@@ -24,6 +24,13 @@ def blamed_on(file: str | None) -> Iterator[None]:
         raise InputError(_told(error, file)) from None
 
 
+def raise_unless_about_nan(error: Exception, file: str | None) -> None:
+    """A model's own `check_numerics` must not end a run that the guard can save."""
+    if not any(sign in str(error) for sign in ("had NaN", "had Inf")):
+        with blamed_on(file):
+            raise error
+
+
 def _told(error: Exception, file: str) -> str:
     line = _line_of(error, file)
     text = error.msg if isinstance(error, SyntaxError) else str(error)

@@ -1,12 +1,15 @@
 """One rank's share of a step, as diagnosis handles it after a fault."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from evenkeel.jobs.data.features import Rows
+from evenkeel.jobs.models.batches import Batch, chained
 from evenkeel.jobs.training.origin import first_nonfinite
-from evenkeel.jobs.training.trainer import Trainer, padded
+from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor import Health
 from evenkeel.monitor.checkpoints.files import Arrays
 from evenkeel.monitor.collectives import Array
@@ -17,18 +20,34 @@ _ROWS_THAT_TRY_EVERY_COLUMN = 4
 _ROWS_FOR_AN_EAGER_RUN = 16
 
 
-@dataclass(slots=True)
+@dataclass
 class StepAttempt:
     trainer: Trainer
     step: int
-    rows: Rows
+    own: Rows
+    left_out: Array
+
+    @cached_property
+    def rows(self) -> Rows:
+        """A row that the step only borrows an item from can be guilty too."""
+        rank, own = self.trainer.ranks.rank, self.own
+        return (
+            chained(own, self.trainer.batcher.borrowed(self.step, own, self.left_out, rank))
+            if len(own)
+            else own
+        )
 
     @property
     def size(self) -> int:
         return len(self.rows)
 
+    def repeat(self) -> Health:
+        return self._health(self._batch(), len(self.own)) if len(self.own) else Health()
+
     def measure(self, rows: Array, beside: Array) -> Health:
-        return self._measure(self.rows[rows], self.rows[beside])
+        """More rows than a batch holds go in turns, and the worst turn counts."""
+        turns = np.array_split(rows, max(1, -(-len(rows) // self.trainer.capacity)))
+        return max((self._measure(self.rows[turn], self.rows[beside]) for turn in turns), key=_badness)
 
     def name(self, rows: Array, healthy: Array, fails: Test) -> list[Culprit]:
         data, culprits = self.trainer.data, []
@@ -44,30 +63,37 @@ class StepAttempt:
         return culprits
 
     def locate(self, rows: Array, beside: Array) -> str | None:
-        size = max(len(rows), min(_ROWS_FOR_AN_EAGER_RUN, self.trainer.capacity))
-        batch = padded(self.rows[rows], size, self.rows[beside])
         trainer = self.trainer
+        size = max(len(rows), min(_ROWS_FOR_AN_EAGER_RUN, trainer.capacity))
+        batch = trainer.batcher.trial(self.step, self.rows[rows], self.rows[beside], size)
         return first_nonfinite(
             trainer.network, trainer.embeddings.look_up(batch.ids), batch, trainer.seed_of(self.step)
         )
 
     def exhibits(self) -> dict[str, Arrays]:
-        if not self.size:
+        if not len(self.own):
             return {}
-        trainer, batch = self.trainer, padded(self.rows, self.trainer.capacity)
+        trainer, batch = self.trainer, self._batch()
         seed = np.array([trainer.seed_of(self.step)])
-        weights = {"dense": trainer.network.dense, "state": trainer.network.state}
+        weights = {"dense": trainer.weights.dense, "state": trainer.weights.state}
         return {
-            "batch": {field: getattr(batch, field) for field in Rows.__slots__} | {"seed": seed},
+            "batch": {field: getattr(batch, field) for field in Batch.__slots__} | {"seed": seed},
             "weights": {name: array.copy() for name, array in weights.items()}
             | {"embedded": trainer.embeddings.look_up(batch.ids)},
         }
 
+    def _batch(self) -> Batch:
+        return self.trainer.batcher.batch(self.step, self.own, self.left_out)
+
+    def _health(self, batch: Batch, live: int) -> Health:
+        return self.trainer.examine(self.trainer.forward_backward(self.step, batch), batch, live)[0]
+
     def _measure(self, rows: Rows, beside: Rows) -> Health:
         if not len(rows):
             return Health()
-        batch = padded(rows, self.trainer.capacity, beside)
-        return self.trainer.examine(self.trainer.forward_backward(self.step, batch), batch, len(rows))[0]
+        return self._health(
+            self.trainer.batcher.trial(self.step, rows, beside, self.trainer.capacity), len(rows)
+        )
 
     def _suspect(self, row: int, features: list[str], healthy: Array, fails: Test) -> str | None:
         """The one feature that cures the row when a healthy row lends its value, or else spoils a healthy row."""
@@ -83,3 +109,8 @@ class StepAttempt:
         if len(suspects) > 1:
             suspects = [feature for feature in suspects if fails_with(donor, row, feature)]
         return suspects[0] if len(suspects) == 1 else None
+
+
+def _badness(health: Health) -> float:
+    is_finite = math.isfinite(health.loss + health.gradient_norm) and not health.nonfinite_predictions
+    return health.loss if is_finite else math.inf

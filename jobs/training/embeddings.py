@@ -1,11 +1,13 @@
 """The sparse tables, behind a narrow interface: look up, take gradients, merge, update."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from evenkeel.jobs.data.features import FIRST_ID_ROW, Layout
+from evenkeel.jobs.models.inputs import embedded_columns, embedded_width
 from evenkeel.jobs.training import kernels
 from evenkeel.jobs.training.optimizer import Optimizer
 from evenkeel.monitor.checkpoints.files import Arrays
@@ -55,21 +57,11 @@ class _Table:
     everyones: _Merger
 
 
-def embedded_columns(layout: Layout) -> dict[str, slice]:
-    """Where each looked-up feature lies in the matrix of embeddings."""
-    columns, start = {}, 0
-    for name, feature in layout.features.items():
-        if feature.dim:
-            columns[name] = slice(start, start + math.prod(feature.shape))
-            start = columns[name].stop
-    return columns
-
-
 class Embeddings:
     def __init__(self, layout: Layout, optimizer: Optimizer, capacity: int, ranks: int) -> None:
         self._optimizer = optimizer
         columns = embedded_columns(layout)
-        self.width = max((span.stop for span in columns.values()), default=0)
+        self.width = embedded_width(layout)
         self._tables: list[_Table] = []
         for name in dict.fromkeys(layout.features[name].table for name in columns):
             sharing = [f for f in layout.features.values() if f.table == name]
@@ -84,13 +76,16 @@ class Embeddings:
             self._tables.append(_Table(str(name), weights, optimizer.slots_for(weights), uses, *mergers))
         self.dims = [table.weights.shape[1] for table in self._tables]
 
-    def reset(self, seed: int) -> None:
+    def reset(self, seed: int, pretrained: Mapping[str, tuple[Array, Array]]) -> None:
         """Padding and the unknown id start at zero: an id that training never saw then says nothing."""
         for number, table in enumerate(self._tables):
             np.random.default_rng([seed, number]).random(dtype=np.float32, out=table.weights)
             table.weights[:] -= 0.5
             table.weights[:] *= _FIRST_DEVIATION * math.sqrt(12)
             table.weights[:FIRST_ID_ROW] = 0
+            if table.name in pretrained:
+                rows, vectors = pretrained[table.name]
+                table.weights[rows] = vectors
             self._optimizer.reset(table.slots)
 
     def arrays(self) -> Arrays:

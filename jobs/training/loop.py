@@ -47,16 +47,16 @@ class Loop:
         """Measure a step on all ranks without changing anything. None if the guard found a fault."""
         trainer, guard = self._trainer, self._guard
         started = perf_counter()
-        rows = self._feed.rows(step)
-        rows = rows[:0] if guard.skips(step) else rows.without(guard.quarantined(step))
+        rows, left_out = self._feed.rows(step), guard.quarantined(step)
+        rows = rows[:0] if guard.skips(step) else rows.without(left_out)
         fed = perf_counter()
-        health = trainer.compute(step, rows)
+        health = trainer.compute(step, rows, left_out)
         computed = perf_counter()
         slots = trainer.share(
             guard.slot(health, Seconds(fed - started, computed - fed + self._updated, self._waited))
         )
         self._waited = perf_counter() - computed
-        return rows if guard.clears(slots, StepAttempt(trainer, step, rows)) else None
+        return rows if guard.clears(slots, StepAttempt(trainer, step, rows, left_out)) else None
 
     def _is_over(self) -> bool:
         trainer = self._trainer

@@ -14,8 +14,8 @@ import tensorflow as tf
 # What tf.debugging.enable_check_numerics stands on. That stops at the first infinity, even one a mask removes.
 from tensorflow.python.framework import op_callbacks
 
-from evenkeel.jobs.data.features import Rows
-from evenkeel.jobs.training.network import Network, batch_of
+from evenkeel.jobs.models.batches import Batch
+from evenkeel.jobs.training.network import Network
 from evenkeel.monitor.collectives import Array
 
 _log = logging.getLogger("evenkeel")
@@ -64,10 +64,10 @@ class _Tracer:
         return place
 
 
-def first_nonfinite(network: Network, embedded: Array, rows: Rows, seed: int) -> str | None:
+def first_nonfinite(network: Network, embedded: Array, batch: Batch, seed: int) -> str | None:
     """None if the batch is healthy when run eagerly, or cannot be run so."""
     tracer = _Tracer(network.blueprint.source_file)
-    arguments = [tf.constant(array) for array in network.arguments(batch_of(embedded, rows), seed)]
+    arguments = [tf.constant(array) for array in network.arguments(embedded, batch, seed)]
     op_callbacks.add_op_callback(tracer)
     try:
         results = network.forward_backward(*arguments)

@@ -17,7 +17,7 @@ class TrialRun:
         self.trainer.reset()
 
     def measure(self, step: int, left_out: Array) -> Array:
-        health = self.trainer.rehearse(step, self.feed.rows(step).without(left_out))
+        health = self.trainer.rehearse(step, self.feed.rows(step).without(left_out), left_out)
         return self.trainer.share((*health, *[0.0] * (Guard.slot_width - len(health))))
 
     def apply(self, step: int, rate: float) -> None:

@@ -6,10 +6,10 @@ import numpy as np
 import tensorflow as tf
 
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.data.feed import Feed
+from evenkeel.jobs.models.batches import Batch
 from evenkeel.jobs.spec.loading import load_stored_job
-from evenkeel.jobs.training.network import Pass, batch_of
+from evenkeel.jobs.training.network import Pass
 from evenkeel.jobs.training.origin import first_nonfinite
 from evenkeel.jobs.training.rehearsal import TrialRun
 from evenkeel.jobs.training.trainer import Trainer
@@ -39,39 +39,40 @@ class Replay:
         self._job = load_stored_job(folder.job)
         batch = dict(dossier.exhibits["batch"])
         self._seed = int(batch.pop("seed")[0])
-        self._rows = Rows(**batch)
+        # A batch that holds nothing but its rows may be stored without a context.
+        self._batch = Batch(**{"context": np.empty((len(batch["keys"]), 0), np.float32)} | batch)
         data = Dataset(self._job)
         weights = dossier.exhibits.get("weights") or self._weights_from_checkpoint(folder, data)
-        self._trainer = Trainer(self._job, data, Solo(), len(self._rows))
-        network = self._trainer.network
-        fits = self._rows.ids.shape[1] == data.layout.id_width
-        if not fits or (network.dense.shape, network.state.shape) != (
+        self._trainer = Trainer(self._job, data, Solo(), len(self._batch))
+        own = self._trainer.weights
+        fits = self._batch.ids.shape[1] == data.layout.id_width
+        if not fits or (own.dense.shape, own.state.shape) != (
             weights["dense"].shape,
             weights["state"].shape,
         ):
             raise InputError(
                 "The model or the data has changed shape since the incident, so its weights do not fit."
             )
-        network.dense[:], network.state[:] = weights["dense"], weights["state"]
+        own.dense[:], own.state[:] = weights["dense"], weights["state"]
         self._embedded = weights["embedded"]
 
     def run(self) -> Replayed:
         """Compiled, as in training."""
         network = self._trainer.network
-        result = network.gradients(self._embedded, self._rows, self._seed)
-        health = self._trainer.examine(result, self._rows, int(np.count_nonzero(self._rows.weights)))[0]
-        health = health._replace(nonfinite_weights=int(np.count_nonzero(~np.isfinite(network.dense))))
+        result = network.gradients(self._embedded, self._batch, self._seed)
+        health = self._trainer.examine(result, self._batch, int(np.count_nonzero(self._batch.weights)))[0]
+        health = health._replace(nonfinite_weights=int(np.count_nonzero(~np.isfinite(network.weights.dense))))
         inspector = Inspector(self._job.recovery.detectors, lambda event: None)
         inspector.detectors.restore(self._dossier.context["detectors"])
         fault = inspector.judge([health])
         is_nonfinite = fault is not None and fault.kind == "nonfinite"
-        origin = first_nonfinite(network, self._embedded, self._rows, self._seed) if is_nonfinite else None
+        origin = first_nonfinite(network, self._embedded, self._batch, self._seed) if is_nonfinite else None
         return Replayed(health, fault, origin)
 
     def run_eagerly(self) -> Pass:
         """Op by op, so that breakpoints in the model see real tensors."""
         network = self._trainer.network
-        arguments = network.arguments(batch_of(self._embedded, self._rows), self._seed)
+        arguments = network.arguments(self._embedded, self._batch, self._seed)
         return Pass(*network.forward_backward(*map(tf.constant, arguments)))
 
     def _weights_from_checkpoint(self, folder: RunFolder, data: Dataset) -> dict[str, Array]:
@@ -99,5 +100,5 @@ class Replay:
                 )
                 trial.apply(earlier, trainer.learning_rate(earlier) * ledger.rate_factor(earlier))
         feed.close()
-        embedded = trainer.embeddings.look_up(self._rows.ids)
-        return {"dense": trainer.network.dense, "state": trainer.network.state, "embedded": embedded}
+        embedded = trainer.embeddings.look_up(self._batch.ids)
+        return {"dense": trainer.weights.dense, "state": trainer.weights.state, "embedded": embedded}

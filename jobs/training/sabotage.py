@@ -10,11 +10,12 @@ import numpy as np
 
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.injections import Injection
+from evenkeel.jobs.models.batches import NO_KEYS, Batch
 from evenkeel.jobs.training.network import Pass
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor import Health
 from evenkeel.monitor.checkpoints.files import Arrays, Notes
-from evenkeel.monitor.collectives import from_rank_zero
+from evenkeel.monitor.collectives import Array, from_rank_zero
 from evenkeel.monitor.storage import read_record, write_record
 
 INJECTED_FORMAT = 1
@@ -37,7 +38,7 @@ class SabotagedTrainer(Trainer):
         self._surge = range(0)
         self._slow_steps = 0
 
-    def compute(self, step: int, rows: Rows) -> Health:
+    def compute(self, step: int, rows: Rows, left_out: Array = NO_KEYS) -> Health:
         for injection in self._take_due(step, len(rows)):
             if injection.kind == "lr-surge":
                 self._surge = range(step, step + _SURGE_STEPS)
@@ -46,9 +47,9 @@ class SabotagedTrainer(Trainer):
         if self._slow_steps:
             self._slow_steps -= 1
             time.sleep(_SLOW_SECONDS)
-        return super().compute(step, rows)
+        return super().compute(step, rows, left_out)
 
-    def forward_backward(self, step: int, batch: Rows) -> Pass:
+    def forward_backward(self, step: int, batch: Batch) -> Pass:
         result = super().forward_backward(step, batch)
         gradients = result.of_dense if len(result.of_dense) else result.of_embedded[0]
         while self._striking:
@@ -80,7 +81,7 @@ class SabotagedTrainer(Trainer):
         elif kind == "slow":
             self._slow_steps = _SLOW_STEPS
         else:
-            weight = self.network.dense[:1]
+            weight = self.weights.dense[:1]
             weight += np.nan if kind == "nan-weight" else _DRIFT * (1 + abs(weight))
 
     def _take_due(self, step: int, rows: int) -> list[Injection]:

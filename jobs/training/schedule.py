@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from evenkeel.jobs.spec.train import TrainSpec
 from evenkeel.monitor.journal.events import Scores
+from evenkeel.monitor.scores import merit
 
 
 @dataclass
@@ -47,10 +48,9 @@ class Scoreboard:
 
 def _score(scores: Scores, spec: TrainSpec) -> float | None:
     """With one class only there is no AUC, and the log loss decides."""
-    if spec.best_by == "auc" and scores.get("auc") is not None:
-        return scores["auc"]
-    loss = scores.get("logloss")
-    return None if loss is None else -loss
+    name = "logloss" if spec.best_by == "auc" and scores.get("auc") is None else spec.best_by
+    value = scores.get(name)
+    return None if value is None else merit(name, value)
 
 
 def scheduled_rate(

@@ -1,12 +1,16 @@
 """When the model is scored, and what follows from the scores."""
 
+from dataclasses import replace
+
+from evenkeel.jobs.data.dataset import ValidationSet
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.training.evaluation import Report, evaluate
 from evenkeel.jobs.training.trainer import Trainer
-from evenkeel.monitor import Guard
+from evenkeel.monitor import Guard, InputError
 from evenkeel.monitor.health.auc import AucSketch
 from evenkeel.monitor.journal.events import Evaluated, Incident, Row, TrainingAuc
 from evenkeel.monitor.phrases import counted, list_rows
+from evenkeel.monitor.scores import COUNTS
 
 _LEAST_STEPS_BETWEEN_EVALUATIONS = 10
 _TRAINING_AUC_POINTS = 2048
@@ -24,13 +28,17 @@ class Scorer:
         self._window_steps = min(max(data.last_step // 20, 10), 200)
         self._window = AucSketch(_TRAINING_AUC_POINTS)
         self._window_step = 0
+        if data.validation and spec.best_by != "auc":
+            self._check_best_by(spec.best_by, next(iter(data.validation.values())))
 
     def note_training_rows(self, step: int, rows: Rows) -> None:
         """Their predictions have passed the guard."""
+        if self._trainer.network.blueprint.output == "other":
+            return
         if step != self._window_step + 1:
             self._window.clear()
         self._window_step = step
-        self._window.add(self._trainer.outputs, rows.labels, rows.weights)
+        self._window.add(self._trainer.outputs, rows.labels, rows.weights * (rows.labels >= 0))
         if step % self._window_steps == 0:
             self._guard.publish(
                 TrainingAuc(step=step, auc=self._window.over_ranks(self._trainer.ranks).auc())
@@ -63,6 +71,14 @@ class Scorer:
         )
         self._guard.publish(event)
         return event
+
+    def _check_best_by(self, name: str, validation: ValidationSet) -> None:
+        """Now, and not after the first epoch. An evaluation of no rows names every score."""
+        known = [
+            own for own in evaluate(self._trainer, replace(validation, size=0)).scores if own not in COUNTS
+        ]
+        if name not in known:
+            raise InputError(f"train.best_by is {name}, and this model's scores are: {', '.join(known)}.")
 
     def _account_for_left_out_rows(self, step: int, name: str, report: Report) -> bool:
         new = self._guard.unreported(name, report.left_out_keys)

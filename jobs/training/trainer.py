@@ -12,13 +12,16 @@ import xxhash
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.models import build_model
+from evenkeel.jobs.models.batches import NO_KEYS, Batch
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.training import kernels
 from evenkeel.jobs.training.embeddings import Embeddings, SparseGradient
 from evenkeel.jobs.training.exchange import Exchange
 from evenkeel.jobs.training.network import Network, Pass
 from evenkeel.jobs.training.optimizer import Optimizer
+from evenkeel.jobs.training.predictor import Predictor, harmless_rows
 from evenkeel.jobs.training.schedule import Scoreboard, scheduled_rate
+from evenkeel.jobs.training.weights import Weights
 from evenkeel.monitor import Guard, Health
 from evenkeel.monitor.checkpoints.files import Arrays, Notes
 from evenkeel.monitor.collectives import Array, Collectives
@@ -32,17 +35,20 @@ class Trainer:
         self.job, self.data, self.ranks, self.capacity = job, data, ranks, capacity
         keras.backend.clear_session(free_memory=False)
         keras.utils.set_random_seed(job.seed)
-        self.network = Network(
-            build_model(job.model, data.layout.features, data.positive_share), data.layout, capacity
-        )
+        blueprint = build_model(job.model, data.layout, data.classes, data.positive_share)
+        self.weights, self.batcher = Weights(blueprint.model), blueprint.batcher(data, capacity)
+        blank = harmless_rows(data.layout, capacity)
+        example = self.batcher.trial(1, blank, blank[:0], capacity)
+        self.network = Network(blueprint, self.weights, data.layout, example)
         self._optimizer = Optimizer(job.train.optimizer)
-        self.embeddings = Embeddings(data.layout, self._optimizer, capacity, ranks.size)
-        sizes = len(self.network.dense), len(self.network.moving)
+        self.embeddings = Embeddings(data.layout, self._optimizer, len(example.ids), ranks.size)
+        self.predict = Predictor(blueprint, self.weights, data.layout, self.embeddings.look_up, capacity)
+        sizes = len(self.weights.dense), len(self.network.moving)
         self._exchange = Exchange(ranks, *sizes, Guard.slot_width, self.embeddings.dims)
         # Matrices decay, and biases and scales do not. To the optimizer each group is a table of one row.
-        groups = {"matrices": slice(self.network.decaying), "vectors": slice(self.network.decaying, None)}
+        groups = {"matrices": slice(self.weights.decaying), "vectors": slice(self.weights.decaying, None)}
         self._groups = {
-            name: (self.network.dense[None, s], self._exchange.dense[None, s]) for name, s in groups.items()
+            name: (self.weights.dense[None, s], self._exchange.dense[None, s]) for name, s in groups.items()
         }
         self._slots = {
             name: self._optimizer.slots_for(weights) for name, (weights, _) in self._groups.items()
@@ -57,21 +63,24 @@ class Trainer:
         self._sparse: list[SparseGradient] = []
         self._broken_values = self._expected_digest = 0
 
-    def compute(self, step: int, rows: Rows) -> Health:
-        """Forward and backward for a step of the run, with the results left ready to `share`."""
-        return self.rehearse(step, rows)
+    def compute(self, step: int, rows: Rows, left_out: Array = NO_KEYS) -> Health:
+        """Forward and backward for a step of the run, with the results left ready to `share`.
 
-    def rehearse(self, step: int, rows: Rows) -> Health:
+        `left_out` holds the keys of quarantined rows, which must not come back as negatives.
+        """
+        return self.rehearse(step, rows, left_out)
+
+    def rehearse(self, step: int, rows: Rows, left_out: Array) -> Health:
         """The same for a step that is no part of the run."""
         exchange = self._exchange
         if len(rows):
-            batch = padded(rows, self.capacity)
+            batch = self.batcher.batch(step, rows, left_out)
             result = self.forward_backward(step, batch)
             health, self._sparse = self.examine(result, batch, len(rows))
             self.outputs = result.outputs[: len(rows)]
             exchange.dense[:] = result.of_dense
             if len(result.moved) and not health.nonfinite_state:
-                exchange.moves[:] = (result.moved - self.network.state[self.network.moving]) * health.weight
+                exchange.moves[:] = (result.moved - self.weights.state[self.network.moving]) * health.weight
         else:
             health, self.outputs = Health(), self.outputs[:0]
             self._sparse = self.embeddings.gradients(
@@ -85,10 +94,14 @@ class Trainer:
             weights_digest=digest,
         )
 
-    def forward_backward(self, step: int, batch: Rows) -> Pass:
-        return self.network.gradients(self.embeddings.look_up(batch.ids), batch, self.seed_of(step))
+    def forward_backward(self, step: int, batch: Batch) -> Pass:
+        embedded = self.embeddings.look_up(batch.ids)
+        result = self.network.gradients(embedded, batch, self.seed_of(step))
+        if l2 := self.job.train.optimizer.embedding_l2:
+            result.of_embedded[: len(batch)] += 2 * l2 * batch.weights[:, None] * embedded[: len(batch)]
+        return result
 
-    def examine(self, result: Pass, batch: Rows, live: int) -> tuple[Health, list[SparseGradient]]:
+    def examine(self, result: Pass, batch: Batch, live: int) -> tuple[Health, list[SparseGradient]]:
         sparse = self.embeddings.gradients(batch.ids, result.of_embedded)
         squares = sum(
             kernels.sum_of_squares(g.reshape(-1)) for g in (result.of_dense, *(s.sums for s in sparse))
@@ -96,7 +109,7 @@ class Trainer:
         nonfinite, outside, spread, weight, positives = kernels.survey(
             result.outputs, batch.labels, batch.weights
         )
-        are_logits = self.network.blueprint.output == "logit"
+        are_logits = self.network.blueprint.output != "probability"
         is_log_loss = self.network.is_log_loss
         expected = (
             kernels.expected_log_loss(result.outputs, batch.weights, are_logits) if is_log_loss else math.nan
@@ -134,15 +147,8 @@ class Trainer:
                 weights, self._slots[name], gradients, decays=name == "matrices"
             )
         if len(exchange.moves):
-            self.network.state[self.network.moving] += exchange.moves / weight
+            self.weights.state[self.network.moving] += exchange.moves / weight
         self._expected_digest = self._digest()
-
-    def predict(self, rows: Rows) -> list[Array]:
-        """The output and the loss of each row, in inference mode."""
-        batch = padded(rows, self.network.prediction_rows)
-        return [
-            values[: len(rows)] for values in self.network.predict(self.embeddings.look_up(batch.ids), batch)
-        ]
 
     def seed_of(self, step: int) -> int:
         return xxhash.xxh32_intdigest(b"%d %d" % (step, self.ranks.rank), self.job.seed) >> 1
@@ -156,7 +162,7 @@ class Trainer:
 
     def arrays(self) -> Arrays:
         slots = {f"slots/dense/{name}": slots for name, slots in self._slots.items()}
-        return self.network.arrays() | slots | self.embeddings.arrays()
+        return self.weights.arrays() | slots | self.embeddings.arrays()
 
     def notes(self) -> Notes:
         return {"scoreboard": asdict(self.scoreboard)}
@@ -167,11 +173,11 @@ class Trainer:
         self._start_from(Scoreboard(**notes["scoreboard"]))
 
     def reset(self) -> None:
-        self.network.reset()
+        self.weights.reset()
         # A model file may draw its first weights from a source that the seed does not reach.
-        self.ranks.broadcast_in_place(self.network.dense)
-        self.ranks.broadcast_in_place(self.network.state)
-        self.embeddings.reset(self.job.seed)
+        self.ranks.broadcast_in_place(self.weights.dense)
+        self.ranks.broadcast_in_place(self.weights.state)
+        self.embeddings.reset(self.job.seed, getattr(self.data, "pretrained", {}))
         for slots in self._slots.values():
             self._optimizer.reset(slots)
         self.prime(self.arrays())
@@ -195,14 +201,4 @@ class Trainer:
 
     def _digest(self) -> int:
         """Of the dense weights. The tables are too large to hash each step; checkpoints compare them."""
-        return xxhash.xxh3_64_intdigest(self.network.dense.data) >> 40
-
-
-def padded(rows: Rows, capacity: int, beside: Rows | None = None) -> Rows:
-    """Shapes are fixed, so a short batch is filled with copies at weight zero: of `beside`, or of itself."""
-    if len(rows) == capacity:
-        return rows
-    filler = beside if beside is not None and len(beside) else rows
-    filler = filler[np.arange(capacity - len(rows)) % len(filler)]
-    filler.weights[:] = 0
-    return Rows(*(np.concatenate([getattr(rows, field), getattr(filler, field)]) for field in Rows.__slots__))
+        return xxhash.xxh3_64_intdigest(self.weights.dense.data) >> 40

@@ -20,7 +20,7 @@ def warm_up() -> None:
     kernels.sum_of_squares(np.zeros(2, np.float32))
     for kind in ("sgd", "adagrad", "adam"):
         embeddings = Embeddings(layout, Optimizer(OptimizerSpec(kind=kind)), len(rows), ranks=1)
-        embeddings.reset(seed=0)
+        embeddings.reset(seed=0, pretrained={})
         embeddings.update(embeddings.gradients(rows.ids, embeddings.look_up(rows.ids)))
 
 

@@ -11,7 +11,7 @@ from evenkeel.monitor.health.inspector import Inspector
 from evenkeel.monitor.health.numbers import Health
 from evenkeel.monitor.journal.events import Cause
 from evenkeel.monitor.recovery.bisection import sort_rows
-from evenkeel.monitor.trainee import Attempt, Culprit
+from evenkeel.monitor.trainee import Attempt, Coupled, Culprit
 
 # So few rows say nothing about "most": the last batch of an epoch may be one bad row.
 _TINY_BATCH_ROWS = 4
@@ -67,7 +67,11 @@ def diagnose(
             step=step, fault=fault, cause="model" if fault.kind == "out_of_range" else "divergence"
         )
 
-    again = ranks.gather_objects(attempt.measure(np.arange(attempt.size), _NO_ROWS))
+    again = ranks.gather_objects(
+        attempt.repeat()
+        if isinstance(attempt, Coupled)
+        else attempt.measure(np.arange(attempt.size), _NO_ROWS)
+    )
     repeated = inspector.judge(again)
     if repeated is None:
         return Diagnosis(step=step, fault=fault, cause="transient")

@@ -5,9 +5,9 @@ from safetensors.numpy import load_file
 from sklearn.metrics import log_loss, roc_auc_score
 
 from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.models.batches import Batch
 from evenkeel.jobs.spec.loading import load_job
 from evenkeel.jobs.training.evaluation import evaluate
-from evenkeel.jobs.training.network import batch_of
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor.collectives import Solo
 from support import SMALL_LOG, brief, events_of, small_job, train_here
@@ -66,9 +66,11 @@ def test_the_pass_by_hand_equals_the_gradients_of_the_keras_model(tmp_path, sett
     trainer.reset()
     network, rows = trainer.network, trainer.data.train.read(np.arange(64))
     random = np.random.default_rng(0)
-    network.dense[:], rows.weights[:] = random.normal(scale=0.3, size=len(network.dense)), random.random(64)
+    trainer.weights.dense[:] = random.normal(scale=0.3, size=len(trainer.weights.dense))
+    rows.weights[:] = random.random(64)
+    rows = Batch.of(rows)
     embedded = trainer.embeddings.look_up(rows.ids)
-    by_keras = network.forward_backward(*map(tf.constant, network.arguments(batch_of(embedded, rows), 0)))
+    by_keras = network.forward_backward(*map(tf.constant, network.arguments(embedded, rows, 0)))
     for ours, theirs in zip(network.gradients(embedded, rows, 0), by_keras, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4)
 
@@ -76,9 +78,7 @@ def test_the_pass_by_hand_equals_the_gradients_of_the_keras_model(tmp_path, sett
 def test_the_scores_are_scikit_learns(trainer):
     validation = trainer.data.validation["validation"]
     rows = validation.rows.read(validation.keys(np.arange(validation.size)))
-    logits = np.concatenate(
-        [trainer.predict(rows[start : start + 500])[0] for start in range(0, len(rows), 500)]
-    )
+    logits = trainer.predict(rows)["output"]
     scores = evaluate(trainer, validation).scores
     assert scores["rows"] == 1200
     assert scores["auc"] == pytest.approx(roc_auc_score(rows.labels, logits), abs=1e-6)

@@ -1,7 +1,7 @@
 """The DSSM's forward and backward pass on NumPy's BLAS.
 
 TensorFlow's wheel multiplies matrices with AVX2, in XLA too, and NumPy's with the widest instructions that the
-processor has. The Keras model stays the definition: it evaluates, runs on GPUs, and a test holds this to it.
+processor has. The Keras model stays the definition: it is exported, runs on GPUs, and a test holds this to it.
 """
 
 from collections.abc import Callable, Mapping
@@ -31,7 +31,7 @@ class _TowerPass:
 
     def forward(self, inputs: Mapping[str, Array]) -> tuple[Array, Array | float]:
         values = self._values
-        np.concatenate([inputs[name] for name in self._tower.features], axis=1, out=values[0])
+        np.concatenate([inputs[name] for name in self._tower.encoders.names], axis=1, out=values[0])
         for n, (kernel, bias, _, _) in enumerate(self._layers, 1):
             np.matmul(values[n - 1], kernel, out=values[n])
             kernels.add_bias(values[n], bias, n < len(self._layers))
@@ -61,20 +61,25 @@ class DssmPass:
     """For batches of `rows` rows. Writes the dense gradients through `gradient_of`."""
 
     def __init__(self, model: Any, weight_of: View, gradient_of: View, rows: int) -> None:
-        self._names = [model.user.features, model.item.features]
+        self._names = [model.user.encoders.names, model.item.encoders.names]
         self._towers = [_TowerPass(tower, weight_of, gradient_of, rows) for tower in (model.user, model.item)]
         self._scale, self._offset = weight_of(model.scale), weight_of(model.offset)
         self._of_scale, self._of_offset = gradient_of(model.scale), gradient_of(model.offset)
 
+    def forward(self, inputs: Mapping[str, Array], labels: Array) -> tuple[Array, Array]:
+        """Inputs are [rows, width]. Returns each row's logit and loss."""
+        (user, user_bias), (item, item_bias) = (tower.forward(inputs) for tower in self._towers)
+        self._vectors, self._similarity = (user, item), np.vecdot(user, item)
+        logits = self._scale * self._similarity + user_bias + item_bias + self._offset
+        self._odds = np.exp(-np.abs(logits))
+        return logits, np.maximum(logits, 0) - labels * logits + np.log1p(self._odds)
+
     def __call__(
         self, inputs: Mapping[str, Array], of_inputs: Mapping[str, Array], labels: Array, weights: Array
     ) -> tuple[Array, Array]:
-        """Inputs are [rows, width]. Adds to the gradients in `of_inputs`, and returns the logits and the loss."""
-        (user, user_bias), (item, item_bias) = (tower.forward(inputs) for tower in self._towers)
-        similarity = np.vecdot(user, item)
-        logits = self._scale * similarity + user_bias + item_bias + self._offset
-        odds = np.exp(-np.abs(logits))
-        loss = weights @ (np.maximum(logits, 0) - labels * logits + np.log1p(odds))
+        """Adds to the gradients in `of_inputs`, and returns the logits and the weighted sum of losses."""
+        logits, losses = self.forward(inputs, labels)
+        (user, item), similarity, odds = self._vectors, self._similarity, self._odds
         of_logits = weights * (np.where(logits < 0, odds, 1) / (1 + odds) - labels)
         self._of_scale[...], self._of_offset[...] = of_logits @ similarity, of_logits.sum()
         for tower, names, other in zip(self._towers, self._names, (item, user), strict=True):
@@ -84,4 +89,4 @@ class DssmPass:
                 if name in of_inputs:
                     of_inputs[name][:] += joined[:, start:stop]
                 start = stop
-        return logits, loss
+        return logits, weights @ losses

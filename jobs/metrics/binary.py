@@ -1,0 +1,77 @@
+"""Scores of a binary label."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from evenkeel.jobs.data.features import Rows
+from evenkeel.jobs.metrics.tally import Findings, Predictions, Sums, Tally, ratio
+from evenkeel.monitor.collectives import Array, Collectives
+from evenkeel.monitor.health.auc import AucSketch
+
+LEAST_PROBABILITY = 1e-7
+
+
+def probabilities_of(outputs: Array, are_logits: bool = True) -> Array:
+    exact = outputs.astype(np.float64)
+    return np.exp(-np.logaddexp(0, -exact)) if are_logits else exact
+
+
+class Auc(Tally):
+    """An optional one says nothing of rows that are all positive."""
+
+    def __init__(self, are_logits: bool = True, *, is_optional: bool = False) -> None:
+        self._are_logits, self._is_optional = are_logits, is_optional
+        self._sketch, self._counts = AucSketch(), np.zeros(2, np.int64)
+
+    def add(self, rows: Rows, predictions: Predictions) -> None:
+        self._sketch.add(predictions["output"], rows.labels, rows.weights)
+        self._counts += np.bincount(rows.labels > 0, minlength=2)
+
+    def findings(self, ranks: Collectives) -> Findings:
+        ranking = self._sketch.over_ranks(ranks)
+        negatives, positives = np.sum(ranks.gather_objects(self._counts), axis=0).tolist()
+        if self._is_optional and positives and not negatives:
+            return Findings()
+        scores = {"auc": ranking.auc(), "positives": positives, "negatives": negatives}
+        return Findings(scores, ranking.curve(0.0 if self._are_logits else 0.5))
+
+
+class LogLoss(Sums):
+    def __init__(self, are_logits: bool = True) -> None:
+        super().__init__(2)
+        self._are_logits = are_logits
+
+    def add(self, rows: Rows, predictions: Predictions) -> None:
+        exact, weights = predictions["output"].astype(np.float64), rows.weights.astype(np.float64)
+        if self._are_logits:
+            losses = np.logaddexp(0, np.where(rows.labels > 0, -exact, exact))
+        else:
+            losses = -np.log(np.maximum(np.where(rows.labels > 0, exact, 1 - exact), LEAST_PROBABILITY))
+        self.sums += weights @ losses, weights.sum()
+
+    def conclude(self, sums: Array) -> Findings:
+        return Findings({"logloss": ratio(*sums)})
+
+
+class Decisions(Sums):
+    """Calibration, and what follows from calling a row positive from a probability of one half up."""
+
+    def __init__(self, are_logits: bool = True, classes: Sequence[str] = ("0", "1")) -> None:
+        super().__init__(5)
+        self._are_logits, self._classes = are_logits, list(classes)
+
+    def add(self, rows: Rows, predictions: Predictions) -> None:
+        probabilities = probabilities_of(predictions["output"], self._are_logits)
+        cells = 2 * (rows.labels > 0) + (probabilities >= 0.5)
+        self.sums += *np.bincount(cells, rows.weights, 4), probabilities @ rows.weights
+
+    def conclude(self, sums: Array) -> Findings:
+        true_negatives, false_positives, false_negatives, true_positives, expected = sums
+        scores = {
+            "calibration": ratio(expected, true_positives + false_negatives),
+            "accuracy": ratio(true_positives + true_negatives, sums[:4].sum()),
+            "precision": ratio(true_positives, true_positives + false_positives),
+            "recall": ratio(true_positives, true_positives + false_negatives),
+        }
+        return Findings(scores, classes=self._classes, confusion=sums[:4].reshape(2, 2).tolist())

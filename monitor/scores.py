@@ -1,0 +1,22 @@
+"""What the names in an evaluation's scores mean."""
+
+from collections.abc import Mapping
+
+COUNTS = ("rows", "positives", "negatives", "left_out_rows", "ranked_rows")
+
+_IDEALS = {"logloss": 0.0, "loss": 0.0, "perplexity": 0.0, "calibration": 1.0, "domain_auc": 0.5}
+_WORDS = {"auc": "AUC", "ndcg": "NDCG", "mrr": "MRR", "logloss": "log loss"}
+
+
+def merit(name: str, value: float) -> float:
+    """The value, turned so that higher is better."""
+    return -abs(value - _IDEALS[name]) if name in _IDEALS else value
+
+
+def spelt(name: str) -> str:
+    return " ".join(_WORDS.get(word, word) for word in name.split("_")).replace(" at ", "@")
+
+
+def headline(scores: Mapping[str, float | None]) -> str:
+    """The score that stands for the model: each kind lists its own first."""
+    return next((name for name in scores if name not in COUNTS), "auc")
