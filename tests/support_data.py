@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import os
 import struct
+from pathlib import Path
 
 import google_crc32c
 import h5py
@@ -15,8 +17,10 @@ import pytest
 import yaml
 
 from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.data.stored.features import StoredFeatures
 from evenkeel.jobs.spec.loading import load_job
 from evenkeel.monitor.errors import InputError
+from support import ROOT
 
 FEATURES = {"user": "id", "item": "id", "seen": "ids", "price": "number", "shape": "numbers"}
 
@@ -43,6 +47,32 @@ def job_file(folder, features=FEATURES, train="rows.csv", model=None, **data):
 
 def prepared(folder, *arguments, **options):
     return Dataset(load_job(job_file(folder, *arguments, **options)))
+
+
+def classifier(features, **options):
+    return {"kind": "classifier", "features": features, **options}
+
+
+def stored_run(folder, *arguments, to="run", **options):
+    """The job, its data, and its features as a run folder keeps them."""
+    job = load_job(job_file(folder, *arguments, **options))
+    data = Dataset(job)
+    (folder / to).mkdir()
+    data.store_features(folder / to / "features")
+    return job, data, StoredFeatures(folder / to / "features")
+
+
+def spelt(data, name, rows=None):
+    """Each row's list of ids or tokens, with `?` for the unknown one."""
+    known = ["", "?", *data.features.vocabulary(data.layout.features[name].table).to_pylist()]
+    return [[known[row] for row in ids if row] for ids in cells(data, name, rows)]
+
+
+def public_data(name):
+    folder = Path(os.environ.get("EVENKEEL_TEST_DATA") or ROOT.parent / "shared" / "data") / name
+    if not folder.is_dir():
+        pytest.skip(f"{name} is not there; set EVENKEEL_TEST_DATA to the folder that holds it")
+    return folder
 
 
 def refusal(folder, *arguments, **options):

@@ -30,7 +30,7 @@ class Column:
     """A column of a file, and how its cells are read."""
 
     name: str
-    kind: FeatureKind | Literal["label", "time"]
+    kind: FeatureKind | Literal["label", "time", "verbatim"]
     separator: str = ""
     missing: tuple[str, ...] = ()
     gathered: tuple[str, ...] = ()
@@ -84,12 +84,14 @@ def convert(
     cells = found[column.name]
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
+    if column.kind == "verbatim":
+        return _as_text(cells, "|"), []
     if column.tokens:
         return _convert_text(cells, column), []
     if column.kind in ("ids", "numbers"):
         return _convert_lists(cells, column, notation)
     bad = []
-    if _is_list(cells.type):
+    if is_list(cells.type):
         cells, is_long = _only_items(cells)
         bad.append(BadCells(np.flatnonzero(is_long), column.name, "is a list, and one value is expected"))
     values, others = _convert_items(cells, column, notation)
@@ -160,12 +162,10 @@ def _convert_lists(cells: pa.Array, column: Column, notation: Notation) -> tuple
 
 def _convert_text(cells: pa.Array, column: Column) -> pa.ListArray:
     """A text is never a number or a word for a missing value, unless the feature's `missing` lists it."""
-    if column.window and _is_list(cells.type):
+    if column.window and is_list(cells.type):
         tokens, rows = _flattened(cells)
     else:
-        if _is_list(cells.type):
-            cells = pc.binary_join(cells.cast(pa.list_(pa.string())), " ")
-        texts = cells.cast(pa.string())
+        texts = _as_text(cells, " ")
         if column.missing:
             texts = pc.if_else(
                 pc.is_in(pc.utf8_trim_whitespace(texts), pa.array(column.missing)), None, texts
@@ -174,6 +174,12 @@ def _convert_text(cells: pa.Array, column: Column) -> pa.ListArray:
         is_in_reach = _places_in_lists(rows) < MAX_LIST_WIDTH
         tokens, rows = tokens.filter(is_in_reach), rows[is_in_reach]
     return _as_lists(pc.dictionary_encode(tokens), rows, len(cells))
+
+
+def _as_text(cells: pa.Array, between_items: str) -> pa.Array:
+    if is_list(cells.type):
+        return pc.binary_join(cells.cast(pa.list_(pa.string())), between_items)
+    return cells.cast(pa.string())
 
 
 def _places_in_lists(rows: Array) -> Array:
@@ -208,7 +214,7 @@ def _as_lists(items: pa.Array, rows: Array, size: int) -> pa.ListArray:
     return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), items)
 
 
-def _is_list(kind: pa.DataType) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
@@ -228,7 +234,7 @@ def _only_items(lists: pa.Array) -> tuple[pa.Array, Array]:
 
 
 def _items(cells: pa.Array, separator: str, keeps_commas: bool) -> tuple[pa.Array, Array]:
-    if not _is_list(cells.type):
+    if not is_list(cells.type):
         if spelling.is_numeric(cells.type):
             return cells.drop_null(), np.flatnonzero(mask(cells.is_valid()))
         return _flattened(_split(cells.cast(pa.string()), separator, keeps_commas))

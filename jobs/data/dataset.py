@@ -1,27 +1,27 @@
 """A job's data, prepared: its features, its training rows in order, and its validation sets."""
 
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from evenkeel.jobs.data.cache import Cache, map_columns
-from evenkeel.jobs.data.features import Feature, Layout
+from evenkeel.jobs.data.files import file_key
 from evenkeel.jobs.data.fitting import fit
-from evenkeel.jobs.data.labels import LabelRule, refuse_needless_keys
+from evenkeel.jobs.data.labels import refuse_needless_keys
 from evenkeel.jobs.data.order import Order
 from evenkeel.jobs.data.parts import Flaw
 from evenkeel.jobs.data.remaps import Remaps
 from evenkeel.jobs.data.row_set import Fitted, RowSet
 from evenkeel.jobs.data.selection import split_of
+from evenkeel.jobs.data.stored.features import FEATURES_FILE, FittedFeatures, StoredFeatures
+from evenkeel.jobs.data.stored.inheritance import refuse_other_features
 from evenkeel.jobs.data.tables import open_tables
 from evenkeel.jobs.data.weighing import Weighing
+from evenkeel.jobs.spec.data import Files
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.collectives import Array
-from evenkeel.monitor.storage import write_record
-
-FEATURES_FORMAT = 2
-FEATURES_FILE = "features.json"
+from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,20 @@ class ValidationSet:
 
 
 class Dataset:
-    """Making one reads the files that the cache lacks. Raises `InputError`."""
+    """Making one reads the files that the cache lacks. Raises `InputError`.
 
-    def __init__(self, job: Job, on_file: Callable[[Path], None] = lambda path: None) -> None:
+    `inherit_from` is a folder of stored features to start from, by default that of `train.init_from`. The
+    features that this job stored itself give the same data again, so a run outlives its parent.
+    """
+
+    def __init__(
+        self, job: Job, on_file: Callable[[Path], None] = lambda path: None, inherit_from: Path | None = None
+    ) -> None:
         cache, specs = Cache(job.data.cache), job.model.inputs()
         refuse_needless_keys(job)
+        if parent := _parent_of(job, inherit_from):
+            refuse_other_features(parent, specs)
+        vectors = [Files(files=[spec.pretrained]) for spec in specs.values() if spec.pretrained]
         self.tables = tables = open_tables(job, cache, on_file)
         key = {
             "files": [
@@ -47,17 +56,18 @@ class Dataset:
             "data": job.data.model_dump(exclude={"order", "cache"}),
             "sets": list(tables.sets),
             "seed": job.seed,
+            "parent": parent and parent.fingerprint,
+            "pretrained": [file_key(Path(own.files[0]), own) for own in vectors],
             "labels": job.model.labels(),
         }
-        self._folder, self._index = cache.entry("fitted", key, lambda to: fit(to, tables, job))
+        self._folder, self._index = cache.entry("fitted", key, lambda to: fit(to, tables, job, parent))
         split = split_of(self._folder, tables, job.data, job.seed)
 
-        self.layout = Layout([Feature(**feature) for feature in self._index["features"]])
+        self.features = FittedFeatures(self._folder, self._index)
+        self.layout = self.features.layout
         self.order = Order(split, job.train.batch_size, shuffled=job.data.order == "shuffled")
         self.last_step = job.train.last_step(self.order.steps_per_epoch)
-        label = self._index["label"]
-        rule = LabelRule(tables.label, label["at_least"], label["negative"], tuple(label["names"]))
-        self.classes = rule.classes
+        self.classes = self.features.classes
         """Their names. Of two, the positive one is last. Empty if the model has no labels."""
         self.class_rows: list[int] = self._index["class_rows"]
         """How many training rows each class has."""
@@ -69,7 +79,7 @@ class Dataset:
         self.set_aside: int = self._index["set_aside"]
         self.flaws = [Flaw(*flaw) for flaw in self._index["flaws"]]
 
-        fitted = Fitted(tables, self.layout, Remaps(self._folder), rule)
+        fitted = Fitted(tables, self.layout, Remaps(self._folder), self.features.rule, self.features.logs)
         held, *others = (
             RowSet(table, fitted, Weighing(), self._set_aside_rows(number))
             for number, table in enumerate(tables.labelled)
@@ -82,20 +92,33 @@ class Dataset:
             self.validation[name] = ValidationSet(rows, rows.size, lambda positions: positions)
 
     @property
+    def pretrained(self) -> dict[str, tuple[Array, Array]]:
+        """For each table that starts from a file: the rows that the file covers, and their vectors."""
+        found = {}
+        for table, name in self._index["pretrained"].items():
+            rows, vectors = map_columns(self._folder / name).columns
+            found[table] = rows.to_numpy(), vectors.values.to_numpy().reshape(-1, vectors.type.list_size)
+        return found
+
+    @property
     def cached_bytes(self) -> int:
         indexes = [self._index, *(file.index for table in self.tables.all for file in table.files)]
         return sum(size for index in indexes for size in index["sizes"].values())
 
     def store_features(self, folder: Path) -> None:
         """Keep what a model needs to read new rows: how cells are read, vocabularies and transforms."""
-        folder.mkdir(exist_ok=True)
-        for name in self._index["vocabularies"].values():
-            shutil.copyfile(self._folder / name, folder / name)
-        record = {
-            key: self._index[key] for key in ("features", "columns", "vocabularies", "label", "label_column")
-        }
-        write_record(folder / FEATURES_FILE, FEATURES_FORMAT, record)
+        self.features.store(folder, self.tables)
 
     def _set_aside_rows(self, number: int) -> Array:
         rows: Array = map_columns(self._folder / f"set-aside-{number}.arrow")[0].to_numpy()
         return rows
+
+
+def _parent_of(job: Job, folder: Path | None) -> StoredFeatures | None:
+    if folder is None and job.train.init_from:
+        folder = RunFolder(Path(job.train.init_from)).features
+        if not (folder / FEATURES_FILE).is_file():
+            raise InputError(
+                f"train.init_from: {job.train.init_from} is not a run folder: it has no features/{FEATURES_FILE}."
+            )
+    return None if folder is None else StoredFeatures(folder)

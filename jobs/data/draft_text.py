@@ -13,10 +13,6 @@ _USER_WORDS = {"user", "uid", "userid", "customer", "query", "qtext", "question"
 
 def job_text(draft: Draft, name: str, files: str) -> str:
     used = [column for column, guess in draft.columns.items() if guess.options][:MAX_FEATURES]
-    user = [column for column in used if set(words_of(column)) & _USER_WORDS]
-    if not user or user == used:
-        user = used[: max(1, len(used) // 2)]
-    item = [column for column in used if column not in user] or user
     time = next((column for column, guess in draft.columns.items() if guess.is_time), None)
     lines = [
         "# Drafted by `evenkeel init` from the first rows of the data. These are guesses: read them over.",
@@ -31,13 +27,8 @@ def job_text(draft: Draft, name: str, files: str) -> str:
         *[f"  # Or the latest rows: validation: {_flow({'share': 0.1, 'by_time': time})}"] * bool(time),
         "",
         "model:",
-        "  # Two towers. One describes who asks, the other what is offered: move the features to where they belong.",
         "  # Remove any column that is only known after the label is.",
-        "  kind: dssm",
-        "  user:",
-        *(_feature(column, draft.columns[column]) for column in user),
-        "  item:",
-        *(_feature(column, draft.columns[column]) for column in item),
+        *(_classifier(draft, used) if draft.has_many_classes or len(used) == 1 else _towers(draft, used)),
         *(
             f"  # Left out: {_flow(column)} ({guess.note})"
             for column, guess in draft.columns.items()
@@ -54,6 +45,28 @@ def job_text(draft: Draft, name: str, files: str) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _classifier(draft: Draft, used: list[str]) -> list[str]:
+    return [
+        "  kind: classifier",
+        "  features:",
+        *(_feature(column, draft.columns[column]) for column in used),
+    ]
+
+
+def _towers(draft: Draft, used: list[str]) -> list[str]:
+    user = [column for column in used if set(words_of(column)) & _USER_WORDS]
+    if not user or user == used:
+        user = used[: len(used) // 2]
+    return [
+        "  # Two towers. One describes who asks, the other what is offered: move the features to where they belong.",
+        "  kind: dssm",
+        "  user:",
+        *(_feature(column, draft.columns[column]) for column in user),
+        "  item:",
+        *(_feature(column, draft.columns[column]) for column in used if column not in user),
+    ]
+
+
 def _source_and_label(draft: Draft, files: str) -> list[str]:
     source = {"files": files, **draft.source}
     lines = ["  # The file seems to have no header, so its columns are named here."] * ("columns" in source)
@@ -68,7 +81,8 @@ def _source_and_label(draft: Draft, files: str) -> list[str]:
     return [
         *lines,
         f"  train: {_flow(source if draft.source else files)}",
-        "  # What the model predicts. `at_least` or `positive` says which values count as positive.",
+        "  # What the model predicts."
+        + " `at_least` or `positive` says which values count as positive." * (not draft.has_many_classes),
         f"  label: {_flow(draft.label if len(draft.label) > 1 else draft.label['column'])}",
     ]
 

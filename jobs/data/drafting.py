@@ -13,12 +13,14 @@ from evenkeel.jobs.data.cells import Column, ListTooLong, convert
 from evenkeel.jobs.data.readers import delimited, reader_for, text
 from evenkeel.jobs.data.readers.chunk import column_hint, folded
 from evenkeel.jobs.data.spelling import Notation
+from evenkeel.jobs.data.text.tokens import Tokenizer
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.errors import InputError
 
 _SAMPLE_ROWS = 100_000
 _TOP_LINES = 50
+_PROSE_CELLS, _PROSE_CHARACTERS = 1000, 100_000
 _LABEL_NAMES = ("label", "clicked", "click", "target", "class", "y", "outcome", "rating", "liked", "score")
 _ID_WORDS = {"id", "uid", "key", "code", "zip", "token", "user", "item", "category", "type"}
 _TIME_WORDS = {"timestamp", "time", "date", "datetime", "ts"}
@@ -39,6 +41,7 @@ class Draft:
     """Options of the source, beside its files."""
     label: dict[str, Any] = field(default_factory=dict)
     """Empty if no column looks like one."""
+    has_many_classes: bool = False
     columns: dict[str, Guess] = field(default_factory=dict)
 
 
@@ -65,6 +68,8 @@ def draft(path: Path, label: str | None) -> Draft:
     rows = np.arange(0, len(chunk.lines), -(-len(chunk.lines) // _SAMPLE_ROWS))
     samples = {name: _Sample(name, chunk.columns[name].take(rows), notation) for name in names}
     found.label = _label(path, samples, label)
+    if "positive" in found.label and len(samples[found.label["column"]].ids() or ()) > 2:
+        found.label, found.has_many_classes = {"column": found.label["column"]}, True
     found.columns = {name: _guess(s) for name, s in samples.items() if name != found.label.get("column")}
     if not any(guess.options for guess in found.columns.values()):
         raise InputError(f"{path} has no column that could be a feature.")
@@ -162,11 +167,23 @@ def _guess(sample: _Sample) -> Guess:
             is_skewed = numbers.min() >= -1 and numbers.max() > 20 * max(np.median(numbers), 1)
             options = {"kind": "number"} | ({"normalize": "log"} if is_skewed else {})
             return Guess(options, f"{numbers.min():g} to {numbers.max():g}")
+    if ids and _is_prose(ids):
+        return Guess({"kind": "text"}, f"texts of up to {max(map(len, ids)):,} characters")
     if ids is None or sum(n for name, n in ids.items() if re.search(r"[|;,\s]", name)) > 0.2 * ids.total():
         return _guess_list(sample, any("|" in name for name in ids or ()))
     if len(ids) == len(sample.cells) > 100:
         return Guess({}, "different in every row")
     return Guess({"kind": "id"}, f"{len(ids):,} ids")
+
+
+def _is_prose(cells: Counter[str]) -> bool:
+    """Several words a cell, and few of the digits and bars that lists of ids have."""
+    joined = " ".join(some := list(cells)[:_PROSE_CELLS])
+    tokens = Tokenizer("words").split(joined[:_PROSE_CHARACTERS])
+    words = sum(token.isalpha() for token in tokens)
+    has_gaps = sum(" " in cell or not cell.isascii() for cell in some) > len(some) / 2
+    is_long = words * max(len(joined) / _PROSE_CHARACTERS, 1) >= 3 * len(some)
+    return has_gaps and is_long and words > len(tokens) / 2 and joined.count("|") < len(some) / 5
 
 
 def _guess_list(sample: _Sample, has_bars: bool) -> Guess:

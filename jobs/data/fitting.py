@@ -11,21 +11,18 @@ import pyarrow as pa
 
 from evenkeel.jobs.data import joins, leading_zeros
 from evenkeel.jobs.data.cache import write_columns
-from evenkeel.jobs.data.cells import Column
-from evenkeel.jobs.data.features import FIRST_ID_ROW, UNKNOWN_ROW, Feature
-from evenkeel.jobs.data.labels import label_rule
+from evenkeel.jobs.data.features import Feature
+from evenkeel.jobs.data.fitter import Fitter, Origin
+from evenkeel.jobs.data.labels import LabelRule, label_rule
 from evenkeel.jobs.data.parts import Part
-from evenkeel.jobs.data.remaps import Remaps, hashed_into, positions_in
+from evenkeel.jobs.data.remaps import Remaps
 from evenkeel.jobs.data.selection import select
 from evenkeel.jobs.data.statistics import (
     Uses,
-    Vocabulary,
-    fit_buckets,
-    fit_numbers,
-    longest_list,
-    missing_cells,
 )
-from evenkeel.jobs.data.tables import Table, Tables, source_of
+from evenkeel.jobs.data.stored.features import StoredFeatures
+from evenkeel.jobs.data.stored.inheritance import refuse_other_data
+from evenkeel.jobs.data.tables import Table, Tables, column_of, source_of
 from evenkeel.jobs.data.vetting import usual_length, vet
 from evenkeel.jobs.data.weighing import weigh
 from evenkeel.jobs.spec.features import FeatureSpec
@@ -34,26 +31,27 @@ from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.phrases import counted
 
 
-def fit(folder: Path, tables: Tables, job: Job) -> dict[str, Any]:
-    """Write vocabularies, remaps and lists of rows into the folder, and return its index."""
-    specs, data, seed = job.model.inputs(), job.data, job.seed
+def fit(folder: Path, tables: Tables, job: Job, parent: StoredFeatures | None) -> dict[str, Any]:
+    """Write vocabularies, remaps, histories and lists of rows into the folder, and return its index."""
+    specs, data = job.model.inputs(), job.data
     if data.leading_zeros is None:
         _compare_spellings(tables, specs)
     remaps = Remaps(folder)
     remarks = _shared_files(tables) + joins.write_joins(tables, remaps)
     holders = {name: table for table in (tables.train, *tables.sides) for name in table.columns}
-    columns = {name: holders[name].columns[name] for name in specs}
     widths = {
-        name: usual_length(holders[name], c) if c.kind == "numbers" else 1 for name, c in columns.items()
+        name: usual_length(table, table.columns[name]) if specs[name].kind == "numbers" else 1
+        for name, table in holders.items()
     }
-    rule = label_rule(tables, data.label.at_least)
+    rule = label_rule(tables, data.label.at_least, parent.rule if parent else None)
+    if parent:
+        refuse_other_data(parent, rule, widths)
     vettings = vet(tables, rule, widths, remaps)
     for number, table in enumerate(tables.labelled):
         write_columns(folder / f"set-aside-{number}.arrow", {"row": pa.array(vettings[table.name].rows)})
 
-    training = partial(
-        _main_uses, tables.train, select(folder, tables, data, seed, rule, vettings["train"].rows)
-    )
+    selection = select(folder, tables, data, job.seed, rule, vettings["train"].rows)
+    training = partial(_main_uses, tables.train, selection.trains)
     weighed = weigh(tables, data, rule, training, needs_negatives=job.model.labels() != "clicks")
     if rule.column and any(source_of(p).reads_labels and not p.has(rule.column) for p in tables.train.parts):
         remarks.append(
@@ -65,12 +63,21 @@ def fit(folder: Path, tables: Tables, job: Job) -> dict[str, Any]:
         by_table[side.name] = partial(_side_uses, side, counts)
         remarks += unmatched
 
-    fitter = _Fitter(folder, tables, specs, columns, {name: by_table[holders[name].name] for name in specs})
-    features = [fitter.feature(name, widths[name]) for name in specs]
+    sources = {name: Origin(table.columns[name], by_table[table.name]) for name, table in holders.items()}
+    columns = {name: origin.column for name, origin in sources.items()}
+    for name, history in tables.train.histories.items():
+        only_positive = history.rows == "positive" and len(rule.classes) == 2
+        uses = partial(_history_uses, tables.train, selection.is_not_held, rule if only_positive else None)
+        sources[name] = Origin(history.of, uses)
+        columns[name] = column_of(name, specs[name], history.of.strip_zeros)
+    fitter = Fitter(folder, tables, specs, sources, parent)
+    features = [fitter.feature(name, widths.get(name, 1)) for name in specs]
     return {
         "features": [asdict(feature) for feature in features],
-        "columns": {name: asdict(column) for name, column in columns.items()},
+        "columns": {name: asdict(columns[name]) for name in specs},
         "vocabularies": fitter.vocabularies,
+        "histories": fitter.histories,
+        "pretrained": fitter.pretrained,
         "label": {"at_least": rule.at_least, "negative": rule.negative, "names": rule.names},
         "label_column": rule.column and asdict(rule.column),
         "weighing": asdict(weighed.weighing),
@@ -83,84 +90,6 @@ def fit(folder: Path, tables: Tables, job: Job) -> dict[str, Any]:
         "flaws": [flaw for vetting in vettings.values() for flaw in vetting.flaws],
         "remarks": remarks + weighed.remarks + fitter.remarks + _imputed(features, fitter.missing),
     }
-
-
-class _Fitter:
-    def __init__(
-        self,
-        folder: Path,
-        tables: Tables,
-        specs: dict[str, FeatureSpec],
-        columns: dict[str, Column],
-        uses: dict[str, Uses],
-    ) -> None:
-        self.vocabularies: dict[str, str] = {}
-        self.missing: dict[str, int] = {}
-        self.first_missing: dict[str, str] = {}
-        self.remarks: list[str] = []
-        self._folder, self._tables, self._specs, self._columns, self._uses = (
-            folder,
-            tables,
-            specs,
-            columns,
-            uses,
-        )
-        self._sizes: dict[str, int] = {}
-
-    def feature(self, name: str, width: int) -> Feature:
-        spec, column, uses = self._specs[name], self._columns[name], self._uses[name]
-        self.missing[name], self.first_missing[name] = missing_cells(column, width, uses)
-        if spec.buckets:
-            return fit_buckets(name, spec, column, uses)
-        if spec.table is None:
-            return fit_numbers(name, spec, column, width, uses)
-        if column.kind == "ids":
-            longest = longest_list(column, uses)
-            width = min(longest, spec.max_length)
-            if longest > width:
-                self.remarks.append(
-                    f"{name} has texts of up to {longest:,} tokens; each keeps its first {width:,}."
-                    if column.tokens
-                    else f"{name} has lists of up to {longest:,} ids; each keeps its last {width:,}."
-                )
-        if spec.table not in self._sizes:
-            self._sizes[spec.table] = self._write_table(spec.table)
-        return Feature(
-            name=name,
-            kind="id" if spec.kind == "id" else "ids",
-            tokens=column.tokens or None,
-            width=width,
-            table=spec.table,
-            vocabulary_size=FIRST_ID_ROW + self._sizes[spec.table],
-            is_hashed=self._specs[spec.table].hash_buckets is not None,
-            dim=spec.dim,
-            pooling="none" if spec.encoder == "lstm" else spec.pooling,
-        )
-
-    def _write_table(self, owner: str) -> int:
-        """Maps the ids of all features that share the table to its rows. Returns how many it has for ids."""
-        spec, sharing = self._specs[owner], [name for name, s in self._specs.items() if s.table == owner]
-        if spec.hash_buckets:
-            size, look_up = spec.hash_buckets, hashed_into(spec.hash_buckets, FIRST_ID_ROW, UNKNOWN_ROW)
-        else:
-            vocabulary = Vocabulary()
-            for name in sharing:
-                vocabulary.learn(self._columns[name], self._specs[name].max_length, self._uses[name])
-            ids = vocabulary.ids(spec.min_count, spec.most_ids, pa.array([], pa.string()))
-            self.vocabularies[owner] = f"vocabulary-{len(self.vocabularies)}.arrow"
-            write_columns(self._folder / self.vocabularies[owner], {"id": ids})
-            size, look_up = len(ids), positions_in(ids, FIRST_ID_ROW, UNKNOWN_ROW)
-            if not size:
-                why = (
-                    "is empty in all training rows"
-                    if spec.min_count == 1
-                    else "has no id that reaches min_count"
-                )
-                self.remarks.append(f"{owner} {why}, so every id is the unknown one.")
-        for name in sharing:
-            for table in (table for table in self._tables.all if name in table.columns):
-                Remaps(self._folder).write(table, name, table.columns[name], look_up)
-        return size
 
 
 def _compare_spellings(tables: Tables, specs: dict[str, FeatureSpec]) -> None:
@@ -203,6 +132,12 @@ def _imputed(features: list[Feature], missing: dict[str, int]) -> list[str]:
 def _main_uses(table: Table, is_used: list[Array]) -> Iterator[tuple[Part, Array]]:
     for part, bits in zip(table.parts, is_used, strict=True):
         yield part, np.unpackbits(bits, count=part.rows)
+
+
+def _history_uses(table: Table, is_used: list[Array], rule: LabelRule | None) -> Iterator[tuple[Part, Array]]:
+    """With a rule, the positive rows alone."""
+    for part, counts in _main_uses(table, is_used):
+        yield part, counts * (rule.of(part) == 1) if rule else counts
 
 
 def _side_uses(side: Table, counts: Array) -> Iterator[tuple[Part, Array]]:

@@ -12,7 +12,7 @@ from evenkeel.jobs.data import spelling
 from evenkeel.jobs.data.cells import Column, convert
 from evenkeel.jobs.data.parts import MOST_SET_ASIDE_SHARE, Part
 from evenkeel.jobs.data.spelling import Notation
-from evenkeel.jobs.data.tables import Table, Tables, source_of
+from evenkeel.jobs.data.tables import DOMAIN, Table, Tables, source_of
 from evenkeel.jobs.spec.data import Source
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.collectives import Array
@@ -117,7 +117,7 @@ def refuse_needless_keys(job: Job) -> None:
             raise InputError(f"Remove {key}: it is about classes, and a {kind} model has no labels.")
     if labels != "classes" and not all(source.labelled for source in sources):
         raise InputError(f"`labelled: false` is for a classifier's domain head, and this is a {kind} model.")
-    if "domain" not in job.model.inputs() and any(source.domain for source in sources):
+    if DOMAIN not in job.model.inputs() and any(source.domain for source in sources):
         raise InputError(
             "A source sets `domain`, but the model has no domain head. Add one, or remove the key."
         )

@@ -47,12 +47,12 @@ class Part:
     def __init__(self, path: Path, rows: int, file: "CachedFile") -> None:
         self.rows = rows
         self.file = file
-        self._path = path
+        self.path = path
         self._arrays: dict[Column, tuple[Array | None, Array]] = {}
 
     @cached_property
     def _batch(self) -> pa.RecordBatch:
-        return map_columns(self._path)
+        return map_columns(self.path)
 
     @property
     def lines(self) -> Array:
@@ -81,6 +81,9 @@ class Part:
     def dictionary(self, column: Column) -> pa.Array:
         stored = self._batch[column.key]
         return (stored.values if column.kind == "ids" else stored).dictionary
+
+    def stored(self, column: Column) -> pa.Array:
+        return self._batch[column.key]
 
     def cell(self, column: Column, row: int) -> Any:
         return self._batch[column.key][row].as_py()

@@ -7,6 +7,7 @@ import numpy as np
 
 from evenkeel.jobs.data.cells import Column
 from evenkeel.jobs.data.features import PADDING_ROW, UNKNOWN_ROW, Layout, Rows
+from evenkeel.jobs.data.histories import Log, whose_and_when
 from evenkeel.jobs.data.joins import NO_MATCH
 from evenkeel.jobs.data.labels import LabelRule
 from evenkeel.jobs.data.parts import Part
@@ -15,6 +16,7 @@ from evenkeel.jobs.data.statistics import numbers_of
 from evenkeel.jobs.data.tables import Table, Tables
 from evenkeel.jobs.data.weighing import Weighing
 from evenkeel.monitor.collectives import Array
+from evenkeel.monitor.phrases import counted
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Fitted:
     layout: Layout
     remaps: Remaps
     rule: LabelRule
+    logs: dict[str, Log]
 
 
 class RowSet:
@@ -34,7 +37,7 @@ class RowSet:
         self._table = table
         self._tables, self._layout = fitted.tables, fitted.layout
         self._remaps, self._rule = fitted.remaps, fitted.rule
-        self._weighing = weighing
+        self._weighing, self._logs = weighing, fitted.logs
 
     def read(self, keys: Array) -> Rows:
         """Rows that are set aside are read like any other: leave them out with `Rows.without`."""
@@ -49,6 +52,8 @@ class RowSet:
             rows.labels[positions] = labels = self._rule.of(part, own)
             rows.weights[positions] = self._weighing.weights(part, own, labels)
             self._fill(rows, positions, self._table, number, own)
+            for name in self._table.histories:
+                rows.cells(self._layout, name)[positions] = self._history(name, number, own)
             for join in range(len(joined)):
                 joined[join, positions] = self._side_rows(join, number, own)
         for side, side_rows in zip(self._tables.sides, joined, strict=True):
@@ -71,6 +76,9 @@ class RowSet:
         """The name of the feature's column, and what the row holds there."""
         table = self._table
         number, row = table.find(key)
+        if feature in table.histories:
+            items = np.count_nonzero(self._history(feature, number, np.array([row])))
+            return feature, f"({counted(int(items), 'earlier item')})"
         for join, side in enumerate(self._tables.sides):
             if feature in side.columns:
                 side_row = int(self._side_rows(join, number, np.array([row]))[0])
@@ -82,6 +90,10 @@ class RowSet:
         if column.tokens and cell:
             cell = column.tokenizer.join(cell).replace("\n", " ")
         return column.name, _spelt(cell)[:80]
+
+    def _history(self, name: str, number: int, own: Array) -> Array:
+        users, times = whose_and_when(self._table, name, number, own, self._remaps)
+        return self._logs[name].before(users, times, self._layout.features[name].width)
 
     def _side_rows(self, join: int, number: int, own: Array) -> Array:
         codes = self._table.parts[number].values(self._tables.keys[join])[own]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,6 +44,14 @@ class ListedSplit:
         return np.asarray(self._held[indices])
 
 
+class Selection(NamedTuple):
+    """For each part, one bit a row."""
+
+    trains: list[Array]
+    is_not_held: list[Array]
+    """Those that would train without downsampling."""
+
+
 def split_of(folder: Path, tables: Tables, data: DataSpec, seed: int) -> Split | ListedSplit:
     """Of a folder that `select` has filled."""
     if not _needs_lists(data):
@@ -56,23 +65,25 @@ def split_of(folder: Path, tables: Tables, data: DataSpec, seed: int) -> Split |
 
 def select(
     folder: Path, tables: Tables, data: DataSpec, seed: int, rule: LabelRule, set_aside: Array
-) -> list[Array]:
-    """For each part, one bit a row: whether it trains. Lists the rows too, if they cannot be computed."""
+) -> Selection:
+    """Lists the rows too, if they cannot be computed."""
     is_held = _holder(tables, data, seed, set_aside)
     # The last is for rows without a label.
     keeping = np.array([data.downsample.negatives, data.downsample.positives, 1])
-    bits, kept, held = [], 0, 0
+    selection, kept, held = Selection([], []), 0, 0
     with (folder / _KEPT).open("wb") as kept_file, (folder / _HELD).open("wb") as held_file:
         for part, span in tables.train.spans():
             is_sound, is_out = _is_sound(span, set_aside), is_held(part, span)
             is_kept = is_sound & ~is_out
+            selection.is_not_held.append(bits := np.packbits(is_kept))
             if keeping.min() < 1:
                 draws = _uniform(np.arange(span.start, span.stop), seed, _SAMPLING_STREAM)
                 is_kept &= draws < keeping[rule.of(part).astype(int)]
+                bits = np.packbits(is_kept)
             if _needs_lists(data):
                 kept_file.write((span.start + np.flatnonzero(is_kept)).tobytes())
                 held_file.write((span.start + np.flatnonzero(is_sound & is_out)).tobytes())
-            bits.append(np.packbits(is_kept))
+            selection.trains.append(bits)
             kept, held = kept + int(is_kept.sum()), held + int(is_out.sum())
     if not kept:
         cause = (
@@ -85,7 +96,7 @@ def select(
         raise InputError(
             f"data.validation holds out no row: {tables.split.name} has too few different values."
         )
-    return bits
+    return selection
 
 
 def _needs_lists(data: DataSpec) -> bool:

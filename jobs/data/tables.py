@@ -11,20 +11,40 @@ from evenkeel.jobs.data.cells import Column
 from evenkeel.jobs.data.files import column_names, matching_files
 from evenkeel.jobs.data.parts import CachedFile, Part, cached_file
 from evenkeel.jobs.data.readers.chunk import column_hint, folded
-from evenkeel.jobs.spec.data import Files, Label, Source
-from evenkeel.jobs.spec.features import FeatureSpec
+from evenkeel.jobs.spec.data import DataSpec, Files, Label, Source
+from evenkeel.jobs.spec.features import FeatureSpec, id_feature
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.errors import InputError
 
+DOMAIN = "domain"
+
+
+@dataclass(frozen=True)
+class HistoryColumns:
+    of: Column
+    by: Column
+    time: Column
+    rows: str
+
 
 class Table:
-    """The rows of some files, end to end. `columns` holds the features that these files supply."""
+    """The rows of some files, end to end. `columns` holds the features that these files supply.
 
-    def __init__(self, name: str, files: list[CachedFile], columns: dict[str, Column]) -> None:
+    `histories` holds those that are looked up for their rows, by user and time.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        files: list[CachedFile],
+        columns: dict[str, Column],
+        histories: dict[str, HistoryColumns],
+    ) -> None:
         self.name = name
         self.files = files
         self.columns = columns
+        self.histories = histories
         self.parts = [part for file in files for part in file.parts()]
         self.starts = np.cumsum([0] + [part.rows for part in self.parts])
         self.rows = int(self.starts[-1])
@@ -82,11 +102,12 @@ def open_tables(job: Job, cache: Cache, on_file: Callable[[Path], None]) -> Tabl
     data, windowed = job.data, job.model.windowed()
     strip_zeros = data.leading_zeros == "ignore"
     columns = {
-        name: _column_of(name, feature, strip_zeros, is_windowed=name == windowed)
+        name: column_of(name, feature, strip_zeros, is_windowed=name == windowed)
         for name, feature in job.model.inputs().items()
     }
-    keys = [Column(join.key, "id", strip_zeros=strip_zeros) for join in data.join]
-    label = _label_column(job, columns)
+    histories = _history_columns(job.model.inputs(), columns, strip_zeros)
+    columns = {name: column for name, column in columns.items() if name not in histories}
+    keys, label = join_keys(data), _label_column(job, columns)
     split = None
     if by := data.validation.by_time or data.validation.by_group:
         split = Column(by, "time") if data.validation.by_time else Column(by, "id", strip_zeros=strip_zeros)
@@ -111,8 +132,9 @@ def open_tables(job: Job, cache: Cache, on_file: Callable[[Path], None]) -> Tabl
         name: str, sources: Sequence[Files], supplied: dict[str, Column], others: list[Column]
     ) -> Table:
         files, common = [], [*supplied.values(), *others]
-        may_lack = job.model.labels() == "clicks" and data.label == Label(column="label")
-        has_labels = label and (not may_lack or _any_has(label, sources, common, cache))
+        built = histories if isinstance(sources[0], Source) else {}
+        common += [column for own in built.values() for column in (own.of, own.by, own.time)]
+        has_labels = label and (not may_lack_labels(job) or _any_has(label, sources, common, cache))
         for source in sources:
             wanted: list[Column | None] = [*common]
             if isinstance(source, Source):
@@ -121,7 +143,7 @@ def open_tables(job: Job, cache: Cache, on_file: Callable[[Path], None]) -> Tabl
                 on_file(path)
                 needed = [column for column in wanted if column]
                 files.append(cached_file(cache, path, source, needed, constants_of(source, supplied)))
-        return filled_table(name, files, supplied)
+        return filled_table(name, files, supplied, built)
 
     return Tables(
         train=table("train", data.train, own, [*keys, *reweighted, *([split] if split else [])]),
@@ -136,12 +158,26 @@ def open_tables(job: Job, cache: Cache, on_file: Callable[[Path], None]) -> Tabl
     )
 
 
-def filled_table(name: str, files: list[CachedFile], columns: dict[str, Column]) -> Table:
-    table = Table(name, files, columns)
+def filled_table(
+    name: str,
+    files: list[CachedFile],
+    columns: dict[str, Column],
+    histories: dict[str, HistoryColumns] | None = None,
+) -> Table:
+    table = Table(name, files, columns, histories or {})
     if not table.rows:
         flaws = "".join(f" Line {flaw.line} {flaw.problem}." for flaw in files[0].flaws[:1])
         raise InputError(f"{files[0].path} has no rows.{flaws}")
     return table
+
+
+def join_keys(data: DataSpec) -> list[Column]:
+    return [Column(join.key, "id", strip_zeros=data.leading_zeros == "ignore") for join in data.join]
+
+
+def may_lack_labels(job: Job) -> bool:
+    """A run's own job file spells out the default, so `label: label` counts as not set."""
+    return job.model.labels() == "clicks" and job.data.label == Label(column="label")
 
 
 def names_of(columns: Iterable[Column]) -> list[str]:
@@ -150,7 +186,21 @@ def names_of(columns: Iterable[Column]) -> list[str]:
 
 def constants_of(source: Files, columns: dict[str, Column]) -> dict[str, str]:
     domain = source.domain if isinstance(source, Source) else None
-    return {columns["domain"].name: domain} if domain and "domain" in columns else {}
+    return {columns[DOMAIN].name: domain} if domain and DOMAIN in columns else {}
+
+
+def _history_columns(
+    features: dict[str, FeatureSpec], columns: dict[str, Column], strip_zeros: bool
+) -> dict[str, HistoryColumns]:
+    def ids(name: str) -> Column:
+        feature = id_feature(name, features)
+        return columns[feature] if feature else Column(name, "id", strip_zeros=strip_zeros)
+
+    return {
+        name: HistoryColumns(ids(own.of), ids(own.by), Column(own.time, "time"), own.rows)
+        for name, feature in features.items()
+        if (own := feature.history)
+    }
 
 
 def _any_has(label: Column, sources: Sequence[Files], others: list[Column], cache: Cache) -> bool:
@@ -179,7 +229,7 @@ def _label_column(job: Job, features: dict[str, Column]) -> Column | None:
     return Column(label.column, "label", positive=label.positive or "")
 
 
-def _column_of(name: str, feature: FeatureSpec, strip_zeros: bool, *, is_windowed: bool = False) -> Column:
+def column_of(name: str, feature: FeatureSpec, strip_zeros: bool, *, is_windowed: bool = False) -> Column:
     column = Column(
         feature.column or name,
         feature.kind,

@@ -1,5 +1,6 @@
 """Which rows cannot be trained on, and why: what only shows once all files are known."""
 
+import sys
 from collections import Counter
 from dataclasses import dataclass
 
@@ -40,13 +41,18 @@ def usual_length(table: Table, column: Column) -> int:
     return length
 
 
-def vet(tables: Tables, rule: LabelRule, widths: dict[str, int], remaps: Remaps) -> dict[str, Vetting]:
-    """Raises `InputError` if a table would lose more rows than is safe to pass over."""
-    sides = [_vet_table(side, tables, rule, widths, []) for side in tables.sides]
+def vet(
+    tables: Tables, rule: LabelRule, widths: dict[str, int], remaps: Remaps, *, is_training: bool = True
+) -> dict[str, Vetting]:
+    """In training, raises `InputError` if a table would lose more rows than is safe to pass over.
+
+    Otherwise any share may be unusable, and every flaw is listed.
+    """
+    sides = [_vet_table(side, tables, rule, widths, [], is_training) for side in tables.sides]
     found = {side.name: vetting for side, vetting in zip(tables.sides, sides, strict=True)}
     for table in tables.labelled:
         joins = [(key, remaps.of(table, n), sides[n]) for n, key in enumerate(tables.keys)]
-        found[table.name] = _vet_table(table, tables, rule, widths, joins)
+        found[table.name] = _vet_table(table, tables, rule, widths, joins, is_training)
     return found
 
 
@@ -63,12 +69,16 @@ def _vet_table(
     rule: LabelRule,
     widths: dict[str, int],
     joins: list[tuple[Column, list[Array], Vetting]],
+    is_training: bool,
 ) -> Vetting:
-    flaws = [flaw for file in table.files for flaw in file.flaws][:LISTED_FLAWS]
+    most_flaws = LISTED_FLAWS if is_training else sys.maxsize
+    flaws = [flaw for file in table.files for flaw in file.flaws][:most_flaws]
     set_aside = []
     for number, (part, span) in enumerate(table.spans()):
         is_bad = part.is_bad.copy()
         checks = _own_checks(table, part, tables, rule, widths)
+        for history in table.histories.values() if is_training else ():
+            checks.append((history.time, np.isnan(part.values(history.time)), "the time is missing"))
         for key, remap, side in joins:
             if len(side.rows):
                 problem = (
@@ -76,14 +86,14 @@ def _vet_table(
                 )
                 checks.append((key, np.isin(remap[number][part.values(key)], side.rows), problem))
         for column, fails, problem in checks:
-            lines = part.lines[fails & ~is_bad][: LISTED_FLAWS - len(flaws)]
+            lines = part.lines[fails & ~is_bad][: most_flaws - len(flaws)]
             flaws += [Flaw(str(part.file.path), line, column.name, problem) for line in lines.tolist()]
             is_bad |= fails
         set_aside.append(span.start + np.flatnonzero(is_bad))
     flaws.sort(key=lambda flaw: (flaw.file, flaw.line))
     rows, malformed = np.concatenate(set_aside), sum(file.malformed_lines for file in table.files)
     count, total = len(rows) + malformed, table.rows + malformed
-    if count > MOST_SET_ASIDE_SHARE * total:
+    if is_training and count > MOST_SET_ASIDE_SHARE * total:
         heading = f"{count:,} of {total:,} rows cannot be used, which is over {MOST_SET_ASIDE_SHARE:.0%}:"
         raise InputError("\n".join([heading, *describe(flaws, count), "Mend these rows, or the job file."]))
     return Vetting(rows, count, flaws)

@@ -18,6 +18,7 @@ def resolved_sections(job: Job) -> dict[str, dict[str, FeatureSpec]]:
     data, declared = job.data, job.model.declared()
     named = [f.column or name for name, f in declared.items() if not (declares_many(name, f) or f.columns)]
     roles = [data.label.column, data.validation.by_time, *(source.weight_column for source in data.train)]
+    roles += [feature.history.time for feature in declared.values() if feature.history]
     taken = [name for name in (*named, *roles) if name]
     patterns = [*declared, *(pattern for f in declared.values() for pattern in f.columns or ())]
     ends = [end for pattern in patterns for end in pattern.split(RANGE) if WILDCARD not in end]

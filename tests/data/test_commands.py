@@ -100,8 +100,21 @@ def test_a_draft_from_sentences_without_a_label(tmp_path, capsys):
         "".join(f'"fine{", fine" * (n % 4)} film {"very " * n}\n' for n in range(20))
     )
     job, data = drafted(tmp_path / "good.txt")
-    assert (kinds(job), job.data.train[0].label, data.train.size) == ({"text": "ids"}, 1, 20)
+    assert (kinds(job), job.data.train[0].label, data.train.size) == ({"text": "text"}, 1, 20)
     assert "no column looks like a label" in capsys.readouterr().out
+
+
+def test_a_draft_from_texts_and_class_names(tmp_path):
+    columns = {
+        "body": [f"Please refund order {n}, it came late." for n in range(30)],
+        "note": ["请退款给我", "东西坏了"] * 15,
+        "tags": ["Film Noir|Sci Fi|War", "Drama|Short Film"] * 15,
+        "class": ["billing", "delivery", "other"] * 10,
+    }
+    write_csv(tmp_path / "tickets.csv", columns)
+    job, data = drafted(tmp_path / "tickets.csv")
+    assert kinds(job) == {"body": "text", "note": "text", "tags": "ids"}
+    assert (job.model.kind, data.classes) == ("classifier", ["billing", "delivery", "other"])
 
 
 odd_names = st.sampled_from(

@@ -13,8 +13,12 @@ from evenkeel.monitor.errors import InputError
 
 
 def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
+    return list(schema(path).names)
+
+
+def schema(path: Path) -> pa.Schema:
     with _opened(path) as file:
-        return list(file.schema_arrow.names)
+        return file.schema_arrow
 
 
 def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
