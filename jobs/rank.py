@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 # The phase is read off the main thread's stack, so the loop pays nothing for it. The innermost match counts.
 PHASE_OF_MODULE = {
     "evenkeel.monitor.checkpoints.keeper": "saving",
+    "evenkeel.jobs.training.warm_start": "saving",
     "evenkeel.monitor.recovery.responder": "recovering",
     "evenkeel.jobs.training.evaluation": "evaluating",
 }
@@ -92,22 +93,25 @@ class Rank:
 
     def _prepared(self, job: Job, folder: RunFolder) -> "Dataset":
         """Collective. The data from this host's cache, once it is sure that all hosts have the same."""
+        from evenkeel.jobs.data.cache import Cache
         from evenkeel.jobs.data.changes import refuse_changed_files
         from evenkeel.jobs.data.dataset import Dataset
+        from evenkeel.jobs.data.listing import as_recorded
         from evenkeel.jobs.host import agreement, memory, software
+        from evenkeel.jobs.host.handover import shared_inheritance
 
         ranks, host = self.engine, self._hosts[self.engine.rank]
         agreement.insist_on_the_same(ranks, software.versions(), agreement.SAME_SOFTWARE)
+        record = from_rank_zero(ranks, lambda: json.loads(folder.identity.read_bytes())["files"])
+        cache = Cache(job.data.cache)
+        inherited = shared_inheritance(ranks, folder, cache) if job.train.init_from else None
         try:
-            data = Dataset(job)
+            data = Dataset(as_recorded(job, record).inheriting_from(inherited))
         except InputError as error:
             if host == self._hosts[0]:
                 raise
             raise InputError(f"rank {ranks.rank} ({host}): {error}\n{agreement.SAME_FILES}") from None
-        from_rank_zero(
-            ranks,
-            lambda: refuse_changed_files(json.loads(folder.identity.read_bytes())["files"], data.tables),
-        )
+        from_rank_zero(ranks, lambda: refuse_changed_files(record, data.tables))
         agreement.insist_on_the_same(ranks, agreement.facts_of(job, data), agreement.SAME_FILES)
         memory.check_tables_fit(data.layout, job.train.optimizer.kind, self._hosts.count(host))
         return data

@@ -7,6 +7,9 @@ from evenkeel.jobs.data.changes import changed_files, file_record
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.spec.data import Files
 from evenkeel.jobs.spec.job import Job
+from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.phrases import list_rows
+from evenkeel.monitor.run_folder import RunFolder
 
 IDENTITY_FORMAT = 1
 
@@ -17,7 +20,7 @@ def identity_of(job: Job, data: Dataset) -> dict[str, Any]:
     sources |= {f"validation.sets.{name}": own for name, own in validation.sets.items()}
     settings = {
         "seed": job.seed,
-        "train": {"batch_size": job.train.batch_size, "optimizer": {"kind": job.train.optimizer.kind}},
+        "train": {"batch_size": job.train.batch_size},
         "data": {
             **job.data.model_dump(exclude={"train", "join", "validation", "cache"}),
             "reweight": job.data.reweight and job.data.reweight.model_dump_json(),
@@ -31,11 +34,8 @@ def identity_of(job: Job, data: Dataset) -> dict[str, Any]:
                 for name, own in sources.items()
             },
         },
-        "model": job.model.model_dump(exclude={"file"}),
+        **model_settings(job),
         "the order of the features": list(data.layout.features),
-        "the features of each part of the model": [
-            list(own) for own in job.model.feature_sections().values()
-        ],
         "the number of files of each source": {
             name: [sum(file.options is source for t in data.tables.all for file in t.files) for source in own]
             for name, own in sources.items()
@@ -44,6 +44,24 @@ def identity_of(job: Job, data: Dataset) -> dict[str, Any]:
     }
     files = file_record(data.tables)
     return {"settings": _flattened(settings), "files": files, "learning_rate": job.train.optimizer.rate}
+
+
+def model_settings(job: Job) -> dict[str, Any]:
+    """What gives the weights and the slots their meaning."""
+    parts = [list(own) for own in job.model.feature_sections().values()]
+    return _flattened(
+        {
+            "train.optimizer.kind": job.train.optimizer.kind,
+            "model": job.model.model_dump(exclude={"file"}),
+            "the features of each part of the model": parts,
+        }
+    )
+
+
+def refuse_changes(folder: RunFolder, changes: list[str]) -> None:
+    if changes:
+        advice = "Undo that to resume it, or start a new run with another --run-dir."
+        raise InputError("\n".join([f"{folder.path} holds another run:", *list_rows(changes), advice]))
 
 
 def differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:

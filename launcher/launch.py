@@ -11,18 +11,23 @@ from evenkeel.jobs.injections import Injection
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.models import CustomSpec
 from evenkeel.launcher.cluster.cluster import Cluster
-from evenkeel.launcher.opening import opened_run
+from evenkeel.launcher.opening import exit_status_of, opened_run
+from evenkeel.launcher.planning import ByHand, Plan, plan_run
 from evenkeel.launcher.progress import Terminal
 from evenkeel.launcher.supervision.supervisor import Supervisor
 from evenkeel.monitor.errors import EXIT_BAD_INPUT, InputError
 from evenkeel.monitor.run_folder import RunFolder
 
 
-def prepare(job: Job, injections: Sequence[Injection], terminal: Terminal) -> Dataset:
+def prepare(
+    job: Job, injections: Sequence[Injection], terminal: Terminal, plan: Plan | None = None
+) -> Dataset:
     """Everything that can be checked before a rank starts or the run folder is touched."""
     check_engine(job.engine)
     if isinstance(job.model, CustomSpec):
         _check_syntax(Path(job.model.file))
+    plan = plan or plan_run(job, None)
+    job = plan.job.inheriting_from(plan.inherits_from)
     if terminal.console.is_terminal:
         with terminal.console.status("preparing the data") as status:
             data = Dataset(job, lambda path: status.update(terminal.plain(f"reading {path}")))
@@ -33,19 +38,26 @@ def prepare(job: Job, injections: Sequence[Injection], terminal: Terminal) -> Da
     return data
 
 
-def launch(job: Job, folder: RunFolder, injections: Sequence[Injection], terminal: Terminal) -> int:
+def launch(
+    job: Job,
+    folder: RunFolder,
+    injections: Sequence[Injection],
+    terminal: Terminal,
+    by_hand: ByHand | None = None,
+) -> int:
     cluster = cluster_of(job)
     job = job.model_copy(update={"ranks": cluster.placement.ranks})
-    data = prepare(job, injections, terminal)
+    plan = plan_run(job, folder, by_hand)
+    job, data = plan.job, prepare(job, injections, terminal, plan)
     check_tables_fit(data.layout, job.train.optimizer.kind, cluster.placement.local_ranks)
-    with opened_run(job, data, folder, terminal) as journal:
+    with opened_run(job, data, folder, terminal, plan) as journal:
         if journal is None:
-            return 0
+            return exit_status_of(folder, journal)
         program = rank_program(job, cluster, folder, injections)
         ending = Supervisor(journal, cluster, program, job.recovery).run()
     if ending.exit_status == EXIT_BAD_INPUT:
         raise InputError(ending.message)
-    return ending.exit_status
+    return exit_status_of(folder, journal)
 
 
 def cluster_of(job: Job) -> Cluster:

@@ -1,27 +1,34 @@
 """Takes a run folder for a job, new or resumed, and starts its journal."""
 
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.data.exclusions import Exclusions
 from evenkeel.jobs.data.vetting import describe
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import job_as_stored
-from evenkeel.launcher.identity import IDENTITY_FORMAT, differences, identity_of
+from evenkeel.launcher.acceptance import judged
+from evenkeel.launcher.identity import IDENTITY_FORMAT, differences, identity_of, refuse_changes
+from evenkeel.launcher.planning import Plan, has_trained, plan_run
 from evenkeel.launcher.progress import Terminal, shown
-from evenkeel.monitor.errors import EXIT_BAD_INPUT, InputError
-from evenkeel.monitor.journal.events import Incident, Launched, Notice, Row
+from evenkeel.launcher.rewinding import rewind_of
+from evenkeel.monitor.checkpoints.inheritance import Inheritance
+from evenkeel.monitor.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError
+from evenkeel.monitor.journal.events import Ended, Incident, Inherited, Launched, Notice, Rewound, Row
 from evenkeel.monitor.journal.reader import read_snapshot
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.journal.writer import Journal
 from evenkeel.monitor.observers import observed
-from evenkeel.monitor.phrases import counted, finished_already, list_rows
+from evenkeel.monitor.phrases import counted, list_rows
 from evenkeel.monitor.recovery.clerk import Clerk
 from evenkeel.monitor.recovery.dossier import Dossier
 from evenkeel.monitor.recovery.ledger import Ledger
+from evenkeel.monitor.reopening import how_it_ended, is_complete, nothing_to_do, refuse_foreign_folder
 from evenkeel.monitor.run_folder import RunFolder
 from evenkeel.monitor.storage import read_record, write_atomically, write_record
 
@@ -33,78 +40,116 @@ def folder_for(job: Job, run_dir: Path | None) -> RunFolder:
 
 
 @contextmanager
-def opened_run(job: Job, data: Dataset, folder: RunFolder, terminal: Terminal) -> Iterator[Journal | None]:
-    """Yields None if the run has finished already, which it says."""
+def opened_run(
+    job: Job, data: Dataset, folder: RunFolder, terminal: Terminal, plan: Plan | None = None
+) -> Iterator[Journal | None]:
+    """Yields None if there is nothing left to train, which it says. The journal then has the exit status."""
+    plan = plan or plan_run(job, folder)
     identity = identity_of(job, data)
-    _refuse_foreign_files(folder)
+    refuse_foreign_folder(folder, for_script=False)
     with folder.held(), ExitStack() as stack:
-        stored = _stored_identity(folder, identity)
+        with _writing_to(folder):
+            stored = _stored_identity(folder, identity, plan)
         before = read_snapshot(folder).state
-        ending = before.ending
-        if ending and ending.state == "finished" and (ending.stopped_early or before.step >= data.last_step):
-            terminal.say(finished_already(folder.path, ending.time, before.step))
+        rewind = rewind_of(plan, data, folder, before)
+        ending = before.ending if is_complete(before, data.last_step) and not rewind else None
+        verdict = ending and _judged(ending, before, job, data, Exclusions.load(folder))
+        if verdict and verdict == ending:
+            _refuse_to_pass_for_new(folder, before, plan)
+            terminal.say(nothing_to_do(folder, before))
             yield None
             return
-        try:
+        with _writing_to(folder):
             write_record(folder.identity, IDENTITY_FORMAT, identity)
-            write_atomically(folder.job, job_as_stored(job), durable=True)
+            write_atomically(folder.job, job_as_stored(plan.job), durable=True)
             if stored is None or not before.examples:
                 data.store_features(folder.features)
             remarks = data.remarks if stored is None else _amend_ledger(folder, before, stored, identity)
             journal = stack.enter_context(closing(Journal(folder)))
-        except OSError as error:
-            raise InputError(f"The run folder {folder.path} cannot be written: {error.strerror}.") from None
         stack.enter_context(shown(journal, terminal))
         journal.publish(Launched(name=job.name, ranks=job.ranks, engine=job.engine))
         if url := stack.enter_context(observed(journal, job)):
             terminal.say(f"Live page: {url.rstrip('/')}/   Metrics: {url.rstrip('/')}/metrics")
-        for remark in remarks:
+        with _writing_to(folder):
+            if stored is None:
+                _begin(plan, journal)
+            elif rewind:
+                rewind.carry_out(journal.publish)
+        for remark in (*remarks, *_appeared(plan)):
             journal.publish(Notice(message=remark))
         if data.set_aside and not any(incident.step == 0 and incident.rows for incident in before.incidents):
             Clerk(folder, journal.publish).file(Dossier(_set_aside_incident(data)))
-        yield journal
+        exclusions = Exclusions.load(folder)
+        journal.judge = lambda ending: _judged(ending, journal.state, job, data, exclusions)
+        if ending:
+            journal.publish(Notice(message="Training is over. The result is judged again, by the new gates."))
+            journal.publish(ending.model_copy(update={"time": time.time()}))
+        yield None if ending else journal
 
 
-def _own_files(folder: RunFolder) -> list[Path]:
-    records = (
-        folder.job,
-        folder.events,
-        folder.snapshot,
-        folder.summary,
-        folder.history,
-        folder.ledger,
-        folder.injected,
-    )
-    return [*records, folder.features, folder.checkpoints, folder.best, folder.incidents, folder.tensorboard]
+def exit_status_of(folder: RunFolder, journal: Journal | None) -> int:
+    """Of a run that has ended. Only its journal knows the verdict of the gates."""
+    ending = (journal.state if journal else read_snapshot(folder).state).ending
+    return ending.exit_status if ending else EXIT_STATUS["failed"]
 
 
-def _refuse_foreign_files(folder: RunFolder) -> None:
-    taken = [path for path in _own_files(folder) if path.exists()]
-    if taken and not folder.identity.exists():
+@contextmanager
+def _writing_to(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
         raise InputError(
-            f"{folder.path} is not a run folder, and a run would overwrite {taken[0]}. Pass another --run-dir."
-        )
+            f"The run folder {folder.path} cannot be written: {error.strerror or error}."
+        ) from None
 
 
-def _stored_identity(folder: RunFolder, identity: dict[str, Any]) -> dict[str, Any] | None:
+def _judged(ending: Ended, state: RunState, job: Job, data: Dataset, exclusions: Exclusions) -> Ended:
+    rows = data.train.size - len(exclusions.rows_of(data.tables.train))
+    return judged(ending, state, job.accept, max(1, rows))
+
+
+def _begin(plan: Plan, journal: Journal) -> None:
+    if plan.parent:
+        parent, checkpoint = plan.parent
+        Inheritance(journal.folder).take(parent, checkpoint)
+        journal.publish(Inherited(run=parent.run, step=parent.step, checkpoint=parent.taken))
+    if plan.unread:
+        Exclusions(unread=plan.unread).save(journal.folder)
+        lines = [f"Starting without {counted(len(plan.unread), 'file')}:", *list_rows(plan.unread)]
+        journal.publish(Rewound(step=0, excluded=plan.unread, message="\n".join(lines)))
+
+
+def _appeared(plan: Plan) -> list[str]:
+    heading = f"The run goes without {counted(len(plan.appeared), 'file')} that it did not begin with:"
+    return ["\n".join([heading, *list_rows(list(map(str, plan.appeared)))])] * bool(plan.appeared)
+
+
+def _refuse_to_pass_for_new(folder: RunFolder, state: RunState, plan: Plan) -> None:
+    """Status 0 would tell a scheduler that the model has learned from today's files."""
+    if plan.appeared and state.state == "finished":
+        lines = [
+            f"{how_it_ended(folder, state)} Since then:",
+            *list_rows([f"{p} is new" for p in plan.appeared]),
+        ]
+        advice = f"To learn from new files, pass another --run-dir and --set train.init_from={folder.path}"
+        raise InputError("\n".join([*lines, advice]))
+
+
+def _stored_identity(folder: RunFolder, identity: dict[str, Any], plan: Plan) -> dict[str, Any] | None:
     """None for a new run. One that never took a step starts afresh, so a job can be mended and run again."""
     if not folder.identity.exists():
         return None
     stored = read_record(folder.identity, IDENTITY_FORMAT)
     changes, state = differences(stored, identity), read_snapshot(folder).state
-    has_trained = state.examples or any(
-        path.name.strip("step-0") for path in folder.checkpoints.glob("step-*")
-    )
     was_unfit = state.ending is not None and (
         state.state == "diverged" or state.ending.exit_status == EXIT_BAD_INPUT
     )
-    if not has_trained and (changes or was_unfit):
-        for path in _own_files(folder):
+    begins_anew = changes or was_unfit or plan.parent or plan.unread or folder.inherited.exists()
+    if begins_anew and not has_trained(folder):
+        for path in folder.own_files:
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
         return None
-    if changes:
-        advice = "Undo that to resume it, or start a new run with another --run-dir."
-        raise InputError("\n".join([f"{folder.path} holds another run:", *list_rows(changes), advice]))
+    refuse_changes(folder, changes)
     return stored
 
 

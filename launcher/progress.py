@@ -71,7 +71,11 @@ class _Narrator:
                 )
             case events.Incident():
                 self._lines.put((f"\n{event.message}\n", "red" if event.action == "stop" else "yellow"))
-            case events.Notice() | events.Checkpoint(status="failed" | "damaged"):
+            case events.Inherited():
+                self._lines.put((f"starting from {event.checkpoint} of {event.run}", ""))
+            case events.ParentScored():
+                self._lines.put((f"the parent: {telling.scores(event.metrics)}", ""))
+            case events.Notice() | events.Rewound() | events.Checkpoint(status="failed" | "damaged"):
                 self._lines.put((event.message, "yellow"))
             case events.Crashed(is_input_error=False):
                 self._lines.put((f"\nrank {event.rank} failed:\n{event.message}\n", "red"))

@@ -14,12 +14,12 @@ from evenkeel.launcher.cluster.cluster import Cluster
 from evenkeel.launcher.progress import Terminal, shown
 from evenkeel.launcher.supervision.supervisor import Supervisor
 from evenkeel.monitor.errors import EXIT_BAD_INPUT, InputError
-from evenkeel.monitor.hook.outlet import LAUNCH_VARIABLE, default_run_dir, refuse_other_run
+from evenkeel.monitor.hook.outlet import LAUNCH_VARIABLE, default_run_dir
 from evenkeel.monitor.journal.events import Launched
 from evenkeel.monitor.journal.reader import read_snapshot
 from evenkeel.monitor.journal.writer import Journal
 from evenkeel.monitor.observers import observed
-from evenkeel.monitor.phrases import finished_already
+from evenkeel.monitor.reopening import is_complete, nothing_to_do, refuse_foreign_folder
 from evenkeel.monitor.run_folder import RunFolder
 from evenkeel.monitor.settings import MonitorSettings, RecoverySettings
 
@@ -54,11 +54,11 @@ class Script:
 
     def launch(self, terminal: Terminal) -> int:
         folder = self.folder
-        refuse_other_run(folder)
+        refuse_foreign_folder(folder, for_script=True)
         with folder.held():
             before = read_snapshot(folder).state
-            if before.ending and before.state == "finished":
-                terminal.say(finished_already(folder.path, before.ending.time, before.step))
+            if is_complete(before):
+                terminal.say(nothing_to_do(folder, before))
                 return 0
             with closing(Journal(folder)) as journal, shown(journal, terminal):
                 ranks = self.cluster.placement.ranks

@@ -56,6 +56,14 @@ def outcome(state: RunState) -> list[str]:
         lines.append(f"  step {state.evaluation.step}: {scores(state.evaluation.metrics)}")
     if state.bests and state.evaluation and state.bests[-1].step != state.evaluation.step:
         lines.append(f"  best, step {state.bests[-1].step}: {scores(state.bests[-1].metrics)}")
+    if state.parent:
+        on_these_rows = f": {scores(state.parent_metrics)}" if state.parent_metrics else ""
+        lines.append(f"  parent {state.parent.run}, step {state.parent.step}{on_these_rows}")
+    if state.ending and state.ending.gates and state.state == "finished":
+        lines.append(f"  accepted by {counted(len(state.ending.gates), 'gate')}")
+    for rewind in state.rewinds:
+        without = f", without {counted(len(rewind.excluded), 'file')}" * bool(rewind.excluded)
+        lines.append(f"  by hand: from step {rewind.step}{without}")
     summary = state.summary()
     if state.incidents:
         counts = [counted(len(state.incidents), "incident"), counted(summary["rollbacks"], "rollback")]

@@ -1,8 +1,6 @@
 """Small turns of phrase that many messages share."""
 
 import re
-from datetime import datetime
-from pathlib import Path
 
 _LISTED_ROWS = 5
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -11,11 +9,6 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def printable(text: str) -> str:
     """A file's name or a cell may hold escape codes."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
-
-
-def finished_already(run: Path, time: float, step: int) -> str:
-    date = datetime.fromtimestamp(time).astimezone()
-    return f"{run} finished on {date:%Y-%m-%d at %H:%M %Z}, at step {step}. Nothing to do."
 
 
 def counted(number: int, noun: str) -> str:

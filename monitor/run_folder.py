@@ -25,6 +25,8 @@ class RunFolder:
         self.summary = path / "summary.json"
         self.ledger = path / "recovery.json"
         self.injected = path / "injected.json"
+        self.excluded = path / "excluded.json"
+        self.inherited = path / "inherited"
         self.targets = path / "targets.json"
         self.textfile = path / "metrics.prom"
         self.history = path / "history.json"
@@ -43,6 +45,17 @@ class RunFolder:
         if not folder.events.is_file():
             raise InputError(f"{path} is not a run folder: it has no {folder.events.name}.")
         return folder
+
+    @property
+    def results(self) -> list[Path]:
+        """What any run writes over, a script's too."""
+        return [self.summary, self.checkpoints, self.best, self.incidents]
+
+    @property
+    def own_files(self) -> list[Path]:
+        """What the run of a job file writes over."""
+        records = [self.job, self.events, self.snapshot, self.history, self.ledger, self.injected]
+        return [*records, *self.results, self.excluded, self.inherited, self.features, self.tensorboard]
 
     def rank_log(self, rank: int) -> Path:
         return self.logs / f"rank-{rank}.log"

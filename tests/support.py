@@ -18,6 +18,7 @@ from evenkeel.jobs.injections import Injection
 from evenkeel.jobs.spec.loading import load_job
 from evenkeel.launcher.launch import prepare
 from evenkeel.launcher.opening import opened_run
+from evenkeel.launcher.planning import ByHand, plan_run
 from evenkeel.launcher.progress import Terminal
 from evenkeel.monitor.collectives import Solo
 from evenkeel.monitor.journal.reader import read_events, read_state
@@ -101,14 +102,15 @@ def is_gone(process):
         return True
 
 
-def train_here(job_file, run_dir, *overrides, inject=()):
+def train_here(job_file, run_dir, *overrides, inject=(), from_step=None, exclude=()):
     """One rank in this process, with everything but MPI and the supervisor. Returns the summary."""
     from evenkeel.jobs.training.assembly import train
 
     job, folder = load_job(job_file, ["metrics.tensorboard=false", *overrides, "ranks=1"]), RunFolder(run_dir)
     injections, terminal = [Injection.parse(text) for text in inject], Terminal(io.StringIO())
-    data = prepare(job, injections, terminal)
-    with opened_run(job, data, folder, terminal) as journal:
+    plan = plan_run(job, folder, ByHand(from_step, exclude))
+    job, data = plan.job, prepare(job, injections, terminal, plan)
+    with opened_run(job, data, folder, terminal, plan) as journal:
         if journal:
             journal.publish(
                 train(job, data, folder, ranks=Solo(), publish=journal.publish, injections=injections)

@@ -43,6 +43,16 @@ groups:
           summary: "{{ $labels.run }} gave up ({{ $labels.state }})"
           runbook: docs/runbook.md#evenkeelgaveup
 
+      - alert: EvenkeelRejected
+        expr: |
+          last_over_time(evenkeel_gate_failed[720m]) == 1
+          and ignoring (gate, state) last_over_time(evenkeel_state{state="rejected"}[720m]) == 1
+          and ignoring (gate) evenkeel:silent_seconds
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.run }} was rejected by {{ $labels.gate }}"
+          runbook: docs/runbook.md#evenkeelrejected
+
       - alert: EvenkeelVanished
         expr: |
           evenkeel:silent_seconds > 3 * 60

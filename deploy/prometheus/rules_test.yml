@@ -70,6 +70,29 @@ tests:
       - {alertname: EvenkeelVanished, eval_time: 15m}
       - {alertname: EvenkeelGaveUp, eval_time: 21m}
 
+  - name: a rejection pages with the gate that failed, until the run is taken up again
+    interval: 1m
+    input_series:
+      - series: evenkeel_state{run="a", state="rejected"}
+        values: 0 0 1 stale _x16 0x5
+      - series: evenkeel_gate_failed{run="a", gate="accept.max_drop.auc"}
+        values: _ _ 1 stale
+      - series: evenkeel_gate_failed{run="a", gate="accept.at_least.auc"}
+        values: _ _ 0 stale
+      - series: evenkeel_updated_timestamp_seconds{run="a"}
+        values: 0 60 120 stale _x16 1200+60x5
+    alert_rule_test:
+      - {alertname: EvenkeelRejected, eval_time: 1m}
+      - alertname: EvenkeelRejected
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {run: a, gate: accept.max_drop.auc, severity: page}
+            exp_annotations:
+              summary: a was rejected by accept.max_drop.auc
+              runbook: docs/runbook.md#evenkeelrejected
+      - {alertname: EvenkeelGaveUp, eval_time: 15m}
+      - {alertname: EvenkeelRejected, eval_time: 21m}
+
   - name: a failure that a Pushgateway serves for ever pages for twelve hours
     interval: 4m
     input_series:

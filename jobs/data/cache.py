@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
+from evenkeel.jobs.data.eviction import Lease, evict
 from evenkeel.monitor.errors import InputError
 
 # Part of every key: a new format never reads an old entry.
@@ -19,15 +20,19 @@ _INDEX = "index.json"
 
 
 class Cache:
+    """No process evicts an entry while the `Cache` that handed it out is alive."""
+
     def __init__(self, folder: str | None) -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "evenkeel"
         self.folder = Path(folder or os.environ.get("EVENKEEL_CACHE") or home).absolute()
+        self._lease = Lease(self.folder)
 
     def entry(
         self, shelf: str, key: object, build: Callable[[Path], dict[str, Any]]
     ) -> tuple[Path, dict[str, Any]]:
         """The entry's folder and index. If there is none, `build` fills a folder and returns the index."""
         path = self.folder / shelf / digest([CACHE_FORMAT, key])
+        self._lease.cover(path)
         try:
             if (index := _whole_index(path)) is None:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -40,6 +45,13 @@ class Cache:
                 "Set data.cache or EVENKEEL_CACHE to another folder."
             ) from None
         return path, index
+
+    def trim(self, most_bytes: float) -> int:
+        """Evict what was used longest ago. Returns the bytes that stay, which are more if they are in use."""
+        try:
+            return evict(self.folder, most_bytes)
+        except OSError as error:
+            raise InputError(f"The data cache {self.folder} cannot be trimmed: {error}.") from None
 
 
 def digest(value: object) -> str:
@@ -74,7 +86,9 @@ def _build(path: Path, build: Callable[[Path], dict[str, Any]]) -> dict[str, Any
     partial.mkdir()
     try:
         index = build(partial)
-        index["sizes"] = {file.name: file.stat().st_size for file in partial.iterdir()}
+        index["sizes"] = {
+            str(f.relative_to(partial)): f.stat().st_size for f in partial.rglob("*") if f.is_file()
+        }
         text = json.dumps(index)
         (partial / _INDEX).write_text(text)
         shutil.rmtree(path, ignore_errors=True)

@@ -4,6 +4,8 @@ import glob
 from collections.abc import Sequence
 from pathlib import Path
 
+import xxhash
+
 from evenkeel.jobs.data.cache import Cache
 from evenkeel.jobs.data.readers import reader_for
 from evenkeel.jobs.spec.data import Files
@@ -39,6 +41,14 @@ def file_key(path: Path, options: Files) -> list[object]:
     return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, reading]
 
 
+def content_hash(path: Path) -> str:
+    content = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            content.update(block)
+    return content.hexdigest()
+
+
 def column_names(cache: Cache, path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
     """Cached, because a workbook shows its header only once it is loaded whole."""
     _, index = cache.entry(
@@ -55,7 +65,14 @@ def _matches(pattern: Path) -> list[Path]:
         return sorted(path for path in pattern.iterdir() if path.is_file() and path.name[0] not in "._")
     if pattern.exists():
         return [pattern]
+    return [path for path in expanded(pattern) if path.is_file() and path.name != "_SUCCESS"]
+
+
+def expanded(pattern: Path) -> list[Path]:
+    """The files and folders that a path or a glob names."""
+    if pattern.exists():
+        return [pattern]
     # The part that exists is taken as it is, since a folder's name may hold brackets.
     root = next(parent for parent in pattern.parents if parent.exists())
     names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    return sorted(path for name in names if (path := root / name).is_file() and path.name != "_SUCCESS")
+    return sorted(root / name for name in names)

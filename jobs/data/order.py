@@ -23,8 +23,11 @@ def _scramble(values: Array) -> Array:
     return scrambled
 
 
-def permute(positions: Array, size: int, *keys: int) -> Array:
-    """A seeded permutation of range(size), at the given positions: a Feistel network, walked until it fits."""
+def permute(positions: Array, size: int, *keys: int, variants: Array | None = None) -> Array:
+    """A seeded permutation of range(size), at the given positions: a Feistel network, walked until it fits.
+
+    With `variants`, each position has a further key of its own.
+    """
     bits = max(2, (size - 1).bit_length())
     salts = np.random.SeedSequence(keys).generate_state(_ROUNDS, np.uint64)
     result: Array = positions.astype(np.uint64)
@@ -32,7 +35,7 @@ def permute(positions: Array, size: int, *keys: int) -> Array:
     while len(pending):
         values: Array = result[pending]
         low_bits = bits // 2
-        for salt in salts:
+        for salt in salts if variants is None else salts[:, None] ^ variants[pending]:
             high_bits = bits - low_bits
             low, high = values & np.uint64((1 << low_bits) - 1), values >> np.uint64(low_bits)
             noise = _scramble(low + salt) >> np.uint64(64 - high_bits)
@@ -40,6 +43,16 @@ def permute(positions: Array, size: int, *keys: int) -> Array:
         result[pending] = values
         pending = pending[values >= size]
     return result.astype(np.int64)
+
+
+def permute_in_windows(positions: Array, size: int, window: int, *keys: int) -> Array:
+    """Cuts range(size) into stretches of `window`, and permutes each in its own way."""
+    within = positions % window
+    result: Array = positions - within
+    is_last = result + window > size
+    for chosen, length in ((~is_last, window), (is_last, size % window)):
+        result[chosen] += permute(within[chosen], length, *keys, variants=mix(result[chosen], *keys))
+    return result
 
 
 @dataclass(frozen=True)
@@ -108,6 +121,8 @@ class Order:
     split: TrainingRows
     batch_size: int
     shuffled: bool
+    window: int | None = None
+    """Without `shuffled`: how many consecutive rows are shuffled among themselves."""
 
     @property
     def steps_per_epoch(self) -> int:
@@ -120,9 +135,11 @@ class Order:
         """One rank's rows for consecutive steps of one epoch, and how many of them each step has."""
         spans = [share_of(self._positions(step), rank, ranks) for step in steps]
         positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
+        keys = self.split.seed, 2, (steps[0] - 1) // self.steps_per_epoch
         if self.shuffled:
-            epoch = (steps[0] - 1) // self.steps_per_epoch
-            positions = permute(positions, self.split.kept, self.split.seed, 2, epoch)
+            positions = permute(positions, self.split.kept, *keys)
+        elif self.window:
+            positions = permute_in_windows(positions, self.split.kept, self.window, *keys)
         return self.split.kept_rows(positions), [len(span) for span in spans]
 
     def _positions(self, step: int) -> range:

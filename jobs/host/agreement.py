@@ -27,6 +27,7 @@ def facts_of(job: Job, data: Dataset) -> Facts:
         mode="json", include={"seed", "engine", "model", "train", "checkpoint", "recovery"}
     )
     settings["model"].pop("file", None)
+    settings["train"]["init_from"] = job.train.init_from is not None
     paths: dict[str, Any] = {"train": True, "join": True, "cache": True, "validation": {"sets"}}
     settings["data"] = job.data.model_dump(mode="json", exclude=paths)
     facts = {f"the job's {name}": digest(value)[:_DIGEST_LETTERS] for name, value in settings.items()}

@@ -1,9 +1,11 @@
 """The job file as a whole."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, field_validator, model_validator
 
+from evenkeel.jobs.spec.accept import AcceptSpec, set_and_score
 from evenkeel.jobs.spec.cluster import ClusterSpec
 from evenkeel.jobs.spec.data import DataSpec
 from evenkeel.jobs.spec.models import ModelSpec
@@ -30,6 +32,8 @@ class Job(MonitorSettings):
     """What is trained."""
     train: TrainSpec = Field(default_factory=TrainSpec)
     """How it is trained."""
+    accept: AcceptSpec = Field(default_factory=AcceptSpec)
+    """Gates on the result. A run that fails one is `rejected`, and exits with status 5."""
     cluster: ClusterSpec = Field(default_factory=ClusterSpec)
     """Where the ranks run."""
 
@@ -46,3 +50,23 @@ class Job(MonitorSettings):
         if needs_score and not (self.data.validation.share or self.data.validation.sets):
             raise ValueError("early stopping and the plateau schedule need data.validation")
         return self
+
+    @model_validator(mode="after")
+    def _gates_can_be_judged(self) -> "Job":
+        sets = ["validation"] * bool(self.data.validation.share) + list(self.data.validation.sets)
+        for name in self.accept.scores:
+            if not sets:
+                raise ValueError(f"accept: a gate on {name} needs data.validation")
+            if set_and_score(name)[0] not in (None, *sets):
+                raise ValueError(f"accept: {name} names no validation set; there are: {', '.join(sets)}")
+        if self.accept.max_drop and not self.train.init_from:
+            raise ValueError(
+                "accept.max_drop needs a parent in train.init_from; for a first run, --set accept.max_drop={}"
+            )
+        return self
+
+    def inheriting_from(self, folder: Path | None) -> "Job":
+        """The same job, with its parent's `features` found in another folder."""
+        if folder is None:
+            return self
+        return self.model_copy(update={"train": self.train.model_copy(update={"init_from": str(folder)})})

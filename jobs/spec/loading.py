@@ -17,6 +17,7 @@ from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.patterns import has_patterns
 from evenkeel.jobs.spec.yaml_text import Document, KeyPath
 from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.run_folder import RunFolder
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
 
@@ -66,12 +67,16 @@ def job_as_stored(job: Job) -> str:
 
 
 def load_stored_job(path: Path) -> Job:
-    """Read what `job_as_stored` wrote. Its variables were expanded once, and are not again."""
+    """Read what `job_as_stored` wrote. Its variables were expanded once, and are not again.
+
+    `train.init_from` leads to the run's own copy of its parent, whose folder may be gone.
+    """
     document = yaml_text.read(path)
     try:
-        return Job.model_validate(document.value)
+        job = Job.model_validate(document.value)
     except ValidationError as error:
         raise InputError(complain(error, Job, document, set())) from None
+    return job.inheriting_from(RunFolder(path.absolute().parent).inherited) if job.train.init_from else job
 
 
 class _Dumper(yaml.SafeDumper):
@@ -97,7 +102,7 @@ def _override(document: Document, override: str) -> KeyPath:
         step: Any = int(key) if isinstance(parent, list) else key
         path.append(step)
         if depth == len(keys) - 1:
-            parent[step] = _from_working_directory(value) if _is_path(keys) else value
+            parent[step] = _from_working_directory(value) if _is_path(keys) else _with_paths(value, keys)
             break
         child = parent[step] if isinstance(parent, list) else parent.get(step)
         if not isinstance(child, dict | list):
@@ -120,9 +125,23 @@ def _written_out(value: Any, path: list[str | int], next_key: str) -> dict[str, 
 
 def _is_path(keys: list[str]) -> bool:
     named = [key for key in keys if not key.isdecimal()]
+    if named[:1] == ["model"]:
+        return named == ["model", "file"] or (len(named) > 2 and named[-1] == "pretrained")
     if named[:1] != ["data"]:
-        return named == ["model", "file"]
+        return named == ["train", "init_from"]
     return named[-1] in ("train", "join", "validation", "cache", "files", "sets") or named[-2:-1] == ["sets"]
+
+
+def _with_paths(value: Any, keys: list[str]) -> Any:
+    """For a whole section or feature, as in `--set train={init_from: runs/a}`."""
+    if not isinstance(value, dict) or keys[0] not in ("model", "train"):
+        return value
+    return {
+        key: _from_working_directory(item)
+        if isinstance(item, str) and _is_path([*keys, str(key)])
+        else _with_paths(item, [*keys, str(key)])
+        for key, item in value.items()
+    }
 
 
 def _from_working_directory(value: Any) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.data.exclusions import Exclusions
 from evenkeel.jobs.data.feed import Feed
 from evenkeel.jobs.injections import Injection
 from evenkeel.jobs.spec.job import Job
@@ -11,9 +12,11 @@ from evenkeel.jobs.training.loop import Loop
 from evenkeel.jobs.training.rehearsal import TrialRun
 from evenkeel.jobs.training.sabotage import SabotagedTrainer
 from evenkeel.jobs.training.trainer import Trainer
+from evenkeel.jobs.training.warm_start import WarmStart
 from evenkeel.monitor import Guard, RunEnded
-from evenkeel.monitor.collectives import Collectives
-from evenkeel.monitor.journal.events import Ended, Notice, Publish
+from evenkeel.monitor.collectives import Collectives, from_rank_zero
+from evenkeel.monitor.journal.events import Ended, Notice, ParentScored, Publish
+from evenkeel.monitor.journal.reader import read_snapshot
 from evenkeel.monitor.recovery.policy import RunSize
 from evenkeel.monitor.run_folder import RunFolder
 
@@ -28,7 +31,8 @@ def train(
     injections: Sequence[Injection] = (),
     on_guard: Callable[[Guard], None] = lambda guard: None,
 ) -> Ended:
-    """Collective. Every rank returns the same ending; the caller publishes it."""
+    """Collective. Every rank returns the same ending; the caller publishes it, and the journal judges it."""
+    from_rank_zero(ranks, lambda: Exclusions.load(folder)).apply_to(data)
     feed = Feed(data, ranks.rank, ranks.size)
     trainer = (SabotagedTrainer if injections else Trainer)(job, data, ranks, feed.capacity)
     if isinstance(trainer, SabotagedTrainer):
@@ -44,6 +48,10 @@ def train(
         rehearsal=TrialRun(trainer, feed),
     )
     on_guard(guard)
+    if job.train.init_from:
+        start = WarmStart(trainer, folder)
+        if data.validation and not from_rank_zero(ranks, lambda: read_snapshot(folder).state.parent_metrics):
+            guard.publish(ParentScored(metrics=start.parents_scores()))
     if trainer.network.runs_as_graph:
         guard.publish(
             Notice(message="XLA cannot compile the model, so it runs as a graph. The rank logs say why.")

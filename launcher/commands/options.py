@@ -32,6 +32,19 @@ Injections = Annotated[
     list[str] | None,
     typer.Option("--inject", metavar="KIND@STEP[:RANK]", help="Rehearse a fault. May repeat."),
 ]
+FromStep = Annotated[
+    int | None,
+    typer.Option(
+        "--from-step",
+        min=0,
+        metavar="N",
+        help="Go back to a kept checkpoint, or to 0. Later ones are deleted.",
+    ),
+]
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option("--exclude", metavar="GLOB", help="Leave files out for the rest of the run. May repeat."),
+]
 
 
 def with_flags(overrides: list[str] | None, **flags: object) -> list[str]:

@@ -23,13 +23,16 @@ def rank(
     overrides: options.Overrides = None,
     engine: options.Engine = None,
     inject: options.Injections = None,
+    from_step: options.FromStep = None,
+    exclude: options.Exclude = None,
 ) -> None:
     """Be one rank of a job, under your own mpirun or srun."""
     from evenkeel.jobs.injections import Injection
     from evenkeel.jobs.rank import Rank, crash_report, leave
     from evenkeel.jobs.spec.loading import load_job
     from evenkeel.launcher.launch import prepare
-    from evenkeel.launcher.opening import folder_for, opened_run
+    from evenkeel.launcher.opening import exit_status_of, folder_for, opened_run
+    from evenkeel.launcher.planning import ByHand, plan_run
     from evenkeel.launcher.progress import Terminal
     from evenkeel.launcher.supervision.postmortem import ending_after
     from evenkeel.monitor.collectives import from_rank_zero
@@ -50,18 +53,16 @@ def rank(
 
             def open_run() -> bool:
                 nonlocal journal
-                journal = stack.enter_context(
-                    opened_run(job, prepare(job, injections, terminal), folder, terminal)
-                )
+                plan = plan_run(job, folder, ByHand(from_step, exclude or ()))
+                data = prepare(job, injections, terminal, plan)
+                journal = stack.enter_context(opened_run(plan.job, data, folder, terminal, plan))
                 watch_stop_file(folder, me.request_stop)
                 return journal is not None
 
-            status = 0
             if from_rank_zero(me.engine, open_run):
                 _send_chatter_to(folder.rank_log(number))
-                status = me.train(
-                    job, folder, journal.publish if journal else lambda event: None, injections
-                ).exit_status
+                me.train(job, folder, journal.publish if journal else lambda event: None, injections)
+            status = from_rank_zero(me.engine, lambda: exit_status_of(folder, journal))
             # The outcome is on disk and on the screen before any rank exits, which may kill the rest.
             stack.close()
             me.engine.close()

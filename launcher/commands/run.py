@@ -21,6 +21,8 @@ def run(
     hosts: options.Hosts = None,
     hostfile: options.Hostfile = None,
     inject: options.Injections = None,
+    from_step: options.FromStep = None,
+    exclude: options.Exclude = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the mpirun command, and start nothing.")
     ] = False,
@@ -30,6 +32,7 @@ def run(
     from evenkeel.jobs.spec.loading import load_job
     from evenkeel.launcher.launch import cluster_of, launch, rank_program
     from evenkeel.launcher.opening import folder_for
+    from evenkeel.launcher.planning import ByHand
     from evenkeel.launcher.progress import Terminal
 
     injections = [Injection.parse(text) for text in inject or ()]
@@ -37,11 +40,12 @@ def run(
     if len(what) > 1 and not what[0].endswith((".yaml", ".yml")):
         if injections:
             raise InputError("--inject is for job files: a script runs its own steps.")
+        if exclude or from_step is not None:
+            raise InputError("--from-step and --exclude are for job files: a script reads its own data.")
         raise typer.Exit(_run_script(what, overrides, run_dir, dry_run))
     if len(what) > 1:
-        raise InputError(
-            f"There is more after the job file: {shlex.join(what[1:])}. To set a key: --set KEY=VALUE"
-        )
+        hint = "Put the glob of --exclude in quotes." if exclude else "To set a key: --set KEY=VALUE"
+        raise InputError(f"There is more after the job file: {shlex.join(what[1:])}. {hint}")
     if what[0].endswith(".py"):
         raise InputError(
             f"{what[0]} is no job file. To launch a script: evenkeel run -n 2 -- python {what[0]}"
@@ -52,7 +56,7 @@ def run(
         cluster = cluster_of(job)
         print(shlex.join(cluster.command(rank_program(job, cluster, folder, injections))))
         return
-    raise typer.Exit(launch(job, folder, injections, Terminal()))
+    raise typer.Exit(launch(job, folder, injections, Terminal(), ByHand(from_step, exclude or ())))
 
 
 def _run_script(command: list[str], overrides: list[str], run_dir: Path | None, dry_run: bool) -> int:

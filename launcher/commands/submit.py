@@ -25,6 +25,8 @@ def submit(
     overrides: options.Overrides = None,
     engine: options.Engine = None,
     inject: options.Injections = None,
+    from_step: options.FromStep = None,
+    exclude: options.Exclude = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the end, and exit as the run did.")] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the script or the manifest, and submit nothing.")
@@ -41,6 +43,8 @@ def submit(
     job = load_job(job_file, options.with_flags(overrides, ranks=ranks))
     flags = [word for override in overrides for word in ("--set", override)]
     flags += [word for text in inject or () for word in ("--inject", str(Injection.parse(text)))]
+    flags += [f"--exclude={pattern}" for pattern in exclude or ()]
+    flags += [f"--from-step={from_step}"] * (from_step is not None)
     ranks = job.ranks if "ranks" in job.model_fields_set else None
     submission = Submission(job, job_file, folder_for(job, run_dir), ranks, flags)
     scheduler = import_module(f"evenkeel.launcher.cluster.{to}")

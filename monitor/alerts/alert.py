@@ -9,7 +9,9 @@ from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.settings import AlertSettings
 
 # The names are those of the rules in deploy/, so that one runbook entry and one route serve both.
-Name = Literal["EvenkeelDiverged", "EvenkeelRecovered", "EvenkeelCheckpointFailing", "EvenkeelGaveUp"]
+Name = Literal[
+    "EvenkeelDiverged", "EvenkeelRecovered", "EvenkeelCheckpointFailing", "EvenkeelGaveUp", "EvenkeelRejected"
+]
 Identity = tuple[tuple[str, str], ...]
 
 _MOST_GROUPED = 50
@@ -44,7 +46,7 @@ class Alert:
 
     @property
     def severity(self) -> Literal["page", "ticket"]:
-        return "page" if self.name == "EvenkeelGaveUp" else "ticket"
+        return "page" if self.name in ("EvenkeelGaveUp", "EvenkeelRejected") else "ticket"
 
     @property
     def labels(self) -> dict[str, str]:
@@ -64,6 +66,8 @@ class Alert:
         at = "" if event.step is None else f" at step {event.step}"
         if isinstance(event, Checkpoint):
             return f"{run} could not save a checkpoint{at}"
+        if isinstance(event, Ended) and event.state == "rejected":
+            return f"{run} was rejected by {', '.join(gate.name for gate in event.gates if not gate.passed)}"
         if isinstance(event, Ended):
             return f"{run} gave up{at} ({event.state})"
         if event.action == "stop":
@@ -99,4 +103,6 @@ def firing(state: RunState, origin: Origin) -> dict[Identity, Alert]:
         alerts.append(Alert("EvenkeelCheckpointFailing", origin, state.save_failure))
     if gave_up := state.gave_up or state.gave_up_before_launch:
         alerts.append(Alert("EvenkeelGaveUp", origin, gave_up))
+    if state.rejection:
+        alerts.append(Alert("EvenkeelRejected", origin, state.rejection))
     return {alert.identity: alert for alert in alerts}

@@ -110,14 +110,9 @@ class Archive:
         for step, problem in damaged.items():
             self._checkpoints.set_aside(step)
             self._publish(Checkpoint(step=step, status="damaged", message=f"{problem}; taking another"))
-        self._retire_after(found[0] if found else -1)
-        return found
-
-    def _retire_after(self, step: int) -> None:
         for shelf in (self._checkpoints, self._bests):
-            for later in reversed(shelf.steps()):
-                if later > step:
-                    shelf.remove(later)
+            shelf.remove_after(found[0] if found else -1)
+        return found
 
     def _prune(self) -> None:
         steps = self._checkpoints.steps()

@@ -5,6 +5,7 @@ copy in memory while it reads, and these arrays can be most of a rank's memory.
 """
 
 import json
+import math
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ import xxhash
 
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.errors import InputError
-from evenkeel.monitor.storage import refuse_newer, sync
+from evenkeel.monitor.storage import refuse_newer, sync, write_atomically
 
 CHECKPOINT_FORMAT = 1
 TENSORS, MANIFEST = "state.safetensors", "manifest.json"
@@ -57,9 +58,17 @@ def write(folder: Path, arrays: Arrays, checksums: dict[str, str], notes: Notes)
             tensors.write(_bytes_of(array))
     shapes = {name: list(array.shape) for name, array in arrays.items()}
     manifest = {"format": CHECKPOINT_FORMAT, "shapes": shapes, "checksums": checksums, "notes": notes}
-    (folder / MANIFEST).write_text(json.dumps({**manifest, "checksum": _checksum_of(manifest)}, indent=1))
+    (folder / MANIFEST).write_text(_sealed(manifest))
     for path in (folder / TENSORS, folder / MANIFEST, folder):
         sync(path)
+
+
+def replace_notes(folder: Path, notes: Notes) -> None:
+    write_atomically(folder / MANIFEST, _sealed(read_manifest(folder) | {"notes": notes}), durable=True)
+
+
+def _sealed(manifest: dict[str, Any]) -> str:
+    return json.dumps({**manifest, "checksum": _checksum_of(manifest)}, indent=1)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -93,6 +102,22 @@ def read_into(folder: Path, arrays: Arrays) -> Notes:
         raise DamagedCheckpoint(f"{TENSORS} cannot be read: {error.strerror}") from None
     notes: Notes = manifest["notes"]
     return notes
+
+
+def read_mapped(folder: Path) -> Arrays:
+    """A job's checkpoint, which is all float32, in whatever shapes it has: checked, and memory-mapped."""
+    manifest = read_manifest(folder)
+    try:
+        content = np.memmap(folder / TENSORS, np.uint8, "r")
+        start, arrays = 8 + struct.unpack("<Q", content[:8].tobytes())[0], {}
+        for name, shape in manifest["shapes"].items():
+            stored = content[start : start + 4 * math.prod(shape)]
+            if xxhash.xxh3_128_hexdigest(stored.data) != manifest["checksums"][name]:
+                raise DamagedCheckpoint(f"the checksum of {name} does not match")
+            arrays[name], start = np.asarray(stored).view(np.float32).reshape(shape), start + len(stored)
+    except (OSError, ValueError, struct.error) as error:
+        raise DamagedCheckpoint(f"{TENSORS} cannot be read: {error}") from None
+    return arrays
 
 
 def _refuse_other_shapes(folder: Path, stored: dict[str, list[int]], arrays: Arrays) -> None:

@@ -37,12 +37,17 @@ class Shelf:
         sync(self._folder)
 
     def link_partial(self, step: int, source: Path) -> None:
-        shutil.copytree(source, self.partial_path(step), copy_function=_link_or_copy)
+        shutil.copytree(source, self.partial_path(step), copy_function=link_or_copy)
 
     def remove(self, step: int) -> None:
         # Renamed first, so that a kill never leaves half a checkpoint under a real name.
         if self.path(step).exists():
             shutil.rmtree(self.path(step).rename(self._folder / f".retired-{step:08d}"))
+
+    def remove_after(self, step: int) -> None:
+        for later in reversed(self.steps()):
+            if later > step:
+                self.remove(later)
 
     def set_aside(self, step: int) -> None:
         """Keep a damaged checkpoint for its owner to look at, under a name that nothing reads."""
@@ -70,7 +75,7 @@ def bests_to_keep(bests: list[int], checkpoints: set[int]) -> set[int]:
     return {max((best for best in bests if best <= moment), default=-1) for moment in moments} - {-1}
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def link_or_copy(source: str, target: str) -> None:
     try:
         os.link(source, target)
     except OSError:

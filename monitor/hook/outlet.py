@@ -18,7 +18,8 @@ from evenkeel.monitor.journal.pipe import EventSender
 from evenkeel.monitor.journal.reader import read_snapshot
 from evenkeel.monitor.journal.writer import Journal
 from evenkeel.monitor.observers import observed
-from evenkeel.monitor.phrases import finished_already, printable
+from evenkeel.monitor.phrases import printable
+from evenkeel.monitor.reopening import is_complete, nothing_to_do, refuse_foreign_folder
 from evenkeel.monitor.run_folder import RunFolder
 from evenkeel.monitor.settings import MonitorSettings
 
@@ -56,11 +57,11 @@ def to_own_journal(
     stack: ExitStack, folder: RunFolder, settings: MonitorSettings, ranks: int, steps: int | None
 ) -> Publish | None:
     """For rank 0. None if the run has finished already, which it says."""
-    refuse_other_run(folder)
+    refuse_foreign_folder(folder, for_script=True)
     stack.enter_context(folder.held())
     before = read_snapshot(folder).state
-    if before.ending and before.state == "finished" and before.step >= (steps or 0):
-        _say(finished_already(folder.path, before.ending.time, before.step))
+    if is_complete(before, steps):
+        _say(nothing_to_do(folder, before))
         return None
     journal = stack.enter_context(closing(Journal(folder)))
     journal.listeners.append(_tell)
@@ -72,18 +73,6 @@ def to_own_journal(
 
 def default_run_dir(script: str) -> Path:
     return Path("runs") / (Path(script).stem.strip("-.") or "script")
-
-
-def refuse_other_run(folder: RunFolder) -> None:
-    if folder.identity.exists():
-        raise InputError(f"{folder.path} holds the run of a job file. Choose another run folder.")
-    taken = [
-        path for path in (folder.summary, folder.checkpoints, folder.best, folder.incidents) if path.exists()
-    ]
-    if taken and not folder.events.exists():
-        raise InputError(
-            f"{folder.path} is not a run folder, and a run would overwrite {taken[0]}. Choose another."
-        )
 
 
 def _tell(event: Event) -> None:

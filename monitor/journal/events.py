@@ -166,6 +166,45 @@ class Crashed(_Event):
     is_input_error: bool = False
 
 
+class Inherited(_Event):
+    """The run starts from a checkpoint of another. `checkpoint` says which, in words."""
+
+    type: Literal["inherited"] = "inherited"
+    run: str
+    step: int
+    checkpoint: str
+
+
+class ParentScored(_Event):
+    """The scores of that checkpoint on this run's validation rows."""
+
+    type: Literal["parent_scored"] = "parent_scored"
+    metrics: dict[str, Scores]
+
+
+class Rewound(_Event):
+    """The run's owner took it back to a step, or excluded files. The counts of rows are what that undoes."""
+
+    type: Literal["rewound"] = "rewound"
+    step: int
+    excluded: list[str]
+    voids_scores: bool = False
+    """Whether the validation rows have changed."""
+    quarantined_rows: int = 0
+    skipped_rows: int = 0
+    message: str
+
+
+class Gate(Record):
+    """One demand of the job's `accept` section. `value` is null if it is undefined."""
+
+    name: str
+    passed: bool
+    value: float | None
+    limit: float
+    message: str
+
+
 class Ended(_Event):
     type: Literal["ended"] = "ended"
     state: Ending
@@ -174,6 +213,7 @@ class Ended(_Event):
     step: int | None = None
     weights_sha256: str | None = None
     stopped_early: bool = False
+    gates: list[Gate] = []
 
 
 Event = Annotated[
@@ -187,6 +227,9 @@ Event = Annotated[
     | Notice
     | Heartbeat
     | Crashed
+    | Inherited
+    | ParentScored
+    | Rewound
     | Ended,
     Field(discriminator="type"),
 ]

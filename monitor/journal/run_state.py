@@ -74,6 +74,9 @@ class RunState(Record):
     failed_saves: int = 0
     incidents: list[events.Incident] = []
     ending: events.Ended | None = None
+    parent: events.Inherited | None = None
+    parent_metrics: dict[str, events.Scores] | None = None
+    rewinds: list[events.Rewound] = []
     goodput: Goodput = Field(default_factory=Goodput)
     launched_at: float | None = None
     succeeded_at: float | None = None
@@ -82,6 +85,7 @@ class RunState(Record):
     save_failure: events.Checkpoint | None = None
     gave_up: events.Incident | events.Ended | None = None
     gave_up_before_launch: events.Incident | events.Ended | None = None
+    rejection: events.Ended | None = None
 
     def apply(self, event: Event) -> None:
         self.goodput.note_time(event.time, is_launch=isinstance(event, events.Launched))
@@ -114,6 +118,15 @@ class RunState(Record):
                 self.learning_rate = event.learning_rate or self.learning_rate
                 if event.restored_step is not None:
                     self._go_back_to(event.restored_step)
+            case events.Inherited():
+                self.parent = event
+            case events.ParentScored():
+                self.parent_metrics = event.metrics
+            case events.Rewound():
+                self.rewinds = [*self.rewinds, event]
+                self.last_good_step = self.last_good_step and min(self.last_good_step, event.step)
+                if event.voids_scores:
+                    self.bests, self.evaluation, self.parent_metrics = [], None, None
             case events.Ended():
                 self.state, self.ending = event.state, event
                 self.step = self.step if event.step is None else event.step
@@ -132,8 +145,9 @@ class RunState(Record):
                 self.gave_up = event
             case events.Incident():
                 self.open_incidents.append(event)
-            case events.Ended(state="finished"):
+            case events.Ended(state="finished" | "rejected"):
                 self.open_incidents, self.gave_up_before_launch = [], None
+                self.rejection = event if event.state == "rejected" else None
             case events.Ended(state="diverged" | "failed"):
                 self.gave_up = self.gave_up or event
 
@@ -169,6 +183,16 @@ class RunState(Record):
         return sum(incident.action == action for incident in self.incidents)
 
     @property
+    def quarantined_rows(self) -> int:
+        undone = sum(rewind.quarantined_rows for rewind in self.rewinds)
+        return max(0, sum(incident.quarantined_rows for incident in self.incidents) - undone)
+
+    @property
+    def skipped_rows(self) -> int:
+        undone = sum(rewind.skipped_rows for rewind in self.rewinds)
+        return max(0, sum(incident.skipped_rows for incident in self.incidents) - undone)
+
+    @property
     def examples_per_second(self) -> float | None:
         return self.examples / self.training_seconds if self.training_seconds else None
 
@@ -180,6 +204,7 @@ class RunState(Record):
 
     def summary(self) -> dict[str, Any]:
         best = self.bests[-1] if self.bests else None
+        parent = self.parent.model_dump(exclude={"time", "type"}) if self.parent else None
         return {
             "format": SUMMARY_FORMAT,
             "name": self.name,
@@ -194,10 +219,13 @@ class RunState(Record):
             "best": {"step": best.step, "metrics": best.metrics} if best else None,
             "rollbacks": self.count("rollback"),
             "restarts": self.count("restart"),
-            "quarantined_rows": sum(incident.quarantined_rows for incident in self.incidents),
-            "skipped_rows": sum(incident.skipped_rows for incident in self.incidents),
+            "quarantined_rows": self.quarantined_rows,
+            "skipped_rows": self.skipped_rows,
             "learning_rate": self.learning_rate,
             "last_good_checkpoint_step": self.last_good_step,
             "weights_sha256": self.ending.weights_sha256 if self.ending else None,
+            "parent": parent and parent | {"metrics": self.parent_metrics or {}},
+            "gates": [gate.model_dump() for gate in self.ending.gates] if self.ending else [],
+            "rewinds": [rewind.model_dump(include={"time", "step", "excluded"}) for rewind in self.rewinds],
             "incidents": [incident.model_dump(include=_INCIDENT_SUMMARY) for incident in self.incidents],
         }

@@ -30,6 +30,8 @@ class Journal:
         self.state = snapshot.state
         self.lock = threading.RLock()
         self.listeners: list[Callable[[Event], None]] = []
+        self.judge: Callable[[events.Ended], events.Ended] = lambda ending: ending
+        """Has the last word on an ending, so that a rejected run is never on record as finished."""
         self._file = folder.events.open("ab", buffering=0)
         self._mid_line = self._file.tell() > snapshot.offset
         self._rolled_up_at = 0.0
@@ -37,6 +39,8 @@ class Journal:
 
     def publish(self, event: Event) -> None:
         with self.lock:
+            if isinstance(event, events.Ended):
+                event = self.judge(event)
             if not isinstance(event, events.Heartbeat):
                 self.state.apply(event)
                 self._attempt("write the journal", self._store, event)
@@ -50,7 +54,7 @@ class Journal:
         line = b"\n" * self._mid_line + event.model_dump_json().encode() + b"\n"
         self._mid_line = True
         self._mid_line = self._file.write(line) < len(line)
-        is_milestone = isinstance(event, events.Launched | events.Training | events.Ended)
+        is_milestone = isinstance(event, events.Launched | events.Training | events.Rewound | events.Ended)
         if is_milestone or time.monotonic() - self._rolled_up_at > _ROLL_UP_SECONDS:
             self._rolled_up_at = time.monotonic()
             self._roll_up()

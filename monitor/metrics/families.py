@@ -89,6 +89,11 @@ class Families:
             "Every score of the latest evaluation.",
             (({"set": name, "metric": key}, value) for name in sets for key, value in sets[name].items()),
         )
+        yield self._gauge(
+            "gate_failed",
+            "1 for each gate of the job's accept section that the run failed, 0 for each that it passed.",
+            (({"gate": gate.name}, not gate.passed) for gate in (state.ending.gates if state.ending else ())),
+        )
         thresholds = state.window.thresholds if state.window else {}
         yield self._gauge(
             "detector_threshold",

@@ -1,0 +1,68 @@
+"""A job's globs as lists of files, so that a run reads the same ones for as long as it lasts."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from evenkeel.jobs.data.changes import FileRecord
+from evenkeel.jobs.data.files import content_hash, matching_files
+from evenkeel.jobs.spec.data import Files
+from evenkeel.jobs.spec.job import Job
+
+# For each table, each of its sources with the files that it matches.
+Listing = dict[str, list[tuple[Files, list[Path]]]]
+
+
+def sources_by_table(job: Job) -> dict[str, Sequence[Files]]:
+    data = job.data
+    sets = {f"set {name}": sources for name, sources in data.validation.sets.items()}
+    return {"train": data.train, **sets, **{f"join {n}": [join] for n, join in enumerate(data.join)}}
+
+
+def listing_of(job: Job) -> Listing:
+    return {
+        table: [(source, matching_files(source)) for source in sources]
+        for table, sources in sources_by_table(job).items()
+    }
+
+
+def paths_in(listing: Listing, table: str) -> list[Path]:
+    return [path for _, paths in listing[table] for path in paths]
+
+
+def unrecorded(listing: Listing, record: FileRecord) -> dict[str, set[Path]]:
+    """The files that a run did not begin with. None of a table that lacks some, so that all changes get named."""
+    found = {}
+    for table in listing:
+        paths, recorded = set(paths_in(listing, table)), record.get(table, [])
+        others = paths - {Path(path) for path, _ in recorded}
+        moved = [content for path, content in recorded if Path(path) not in paths]
+        for path in sorted(others):
+            if moved and (content := content_hash(path)) in moved:
+                moved.remove(content)
+                others.remove(path)
+        found[table] = others if recorded and not moved else set()
+    return found
+
+
+def with_listed_files(job: Job, listing: Listing, is_left_out: Callable[[str, Path], bool]) -> Job:
+    """The job with each file named. A source with none left goes; a table must keep some."""
+
+    def sources(table: str) -> list[Files]:
+        kept = ((own, [str(p) for p in paths if not is_left_out(table, p)]) for own, paths in listing[table])
+        return [own.model_copy(update={"files": files}) for own, files in kept if files]
+
+    data = job.data
+    sets = {name: sources(f"set {name}") for name in data.validation.sets}
+    update = {
+        "train": sources("train"),
+        "join": [sources(f"join {n}")[0] for n in range(len(data.join))],
+        "validation": data.validation.model_copy(update={"sets": sets}),
+    }
+    return job.model_copy(update={"data": data.model_copy(update=update)})
+
+
+def as_recorded(job: Job, record: FileRecord) -> Job:
+    """For a rank, whose own job file may still have its globs."""
+    listing = listing_of(job)
+    others = unrecorded(listing, record)
+    return with_listed_files(job, listing, lambda table, path: path in others[table])
