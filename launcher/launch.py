@@ -48,7 +48,7 @@ def launch(
     cluster = cluster_of(job)
     job = job.model_copy(update={"ranks": cluster.placement.ranks})
     plan = plan_run(job, folder, by_hand)
-    job, data = plan.job, prepare(job, injections, terminal, plan)
+    data = prepare(job, injections, terminal, plan)
     check_tables_fit(data.layout, job.train.optimizer.kind, cluster.placement.local_ranks)
     with opened_run(job, data, folder, terminal, plan) as journal:
         if journal is None:

@@ -13,7 +13,13 @@ from evenkeel.jobs.data.vetting import describe
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import job_as_stored
 from evenkeel.launcher.acceptance import judged
-from evenkeel.launcher.identity import IDENTITY_FORMAT, differences, identity_of, refuse_changes
+from evenkeel.launcher.identity import (
+    IDENTITY_FORMAT,
+    differences,
+    identity_of,
+    read_identity,
+    refuse_changes,
+)
 from evenkeel.launcher.planning import Plan, has_trained, plan_run
 from evenkeel.launcher.progress import Terminal, shown
 from evenkeel.launcher.rewinding import rewind_of
@@ -30,7 +36,7 @@ from evenkeel.monitor.recovery.dossier import Dossier
 from evenkeel.monitor.recovery.ledger import Ledger
 from evenkeel.monitor.reopening import how_it_ended, is_complete, nothing_to_do, refuse_foreign_folder
 from evenkeel.monitor.run_folder import RunFolder
-from evenkeel.monitor.storage import read_record, write_atomically, write_record
+from evenkeel.monitor.storage import write_atomically, write_record
 
 
 def folder_for(job: Job, run_dir: Path | None) -> RunFolder:
@@ -45,7 +51,7 @@ def opened_run(
 ) -> Iterator[Journal | None]:
     """Yields None if there is nothing left to train, which it says. The journal then has the exit status."""
     plan = plan or plan_run(job, folder)
-    identity = identity_of(job, data)
+    identity = identity_of(plan.job, data)
     refuse_foreign_folder(folder, for_script=False)
     with folder.held(), ExitStack() as stack:
         with _writing_to(folder):
@@ -53,15 +59,15 @@ def opened_run(
         before = read_snapshot(folder).state
         rewind = rewind_of(plan, data, folder, before)
         ending = before.ending if is_complete(before, data.last_step) and not rewind else None
-        verdict = ending and _judged(ending, before, job, data, Exclusions.load(folder))
-        if verdict and verdict == ending:
+        if ending:
             _refuse_to_pass_for_new(folder, before, plan)
+        if ending and _judged(ending, before, job, data, Exclusions.load(folder)) == ending:
             terminal.say(nothing_to_do(folder, before))
             yield None
             return
         with _writing_to(folder):
             write_record(folder.identity, IDENTITY_FORMAT, identity)
-            write_atomically(folder.job, job_as_stored(plan.job), durable=True)
+            write_atomically(folder.job, job_as_stored(job), durable=True)
             if stored is None or not before.examples:
                 data.store_features(folder.features)
             remarks = data.remarks if stored is None else _amend_ledger(folder, before, stored, identity)
@@ -75,6 +81,8 @@ def opened_run(
                 _begin(plan, journal)
             elif rewind:
                 rewind.carry_out(journal.publish)
+            elif plan.from_step is not None:
+                remarks = [*remarks, f"The run has gone back to step {plan.from_step} before, so it resumes."]
         for remark in (*remarks, *_appeared(plan)):
             journal.publish(Notice(message=remark))
         if data.set_aside and not any(incident.step == 0 and incident.rows for incident in before.incidents):
@@ -139,7 +147,7 @@ def _stored_identity(folder: RunFolder, identity: dict[str, Any], plan: Plan) ->
     """None for a new run. One that never took a step starts afresh, so a job can be mended and run again."""
     if not folder.identity.exists():
         return None
-    stored = read_record(folder.identity, IDENTITY_FORMAT)
+    stored = read_identity(folder)
     changes, state = differences(stored, identity), read_snapshot(folder).state
     was_unfit = state.ending is not None and (
         state.state == "diverged" or state.ending.exit_status == EXIT_BAD_INPUT

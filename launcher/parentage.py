@@ -1,11 +1,11 @@
 """Whether the run that `train.init_from` names may be started from, and which of its checkpoints is taken."""
 
+import re
 from pathlib import Path
-from typing import Any
 
 from evenkeel.jobs.data.cache import digest
 from evenkeel.jobs.spec.job import Job
-from evenkeel.launcher.identity import IDENTITY_FORMAT, model_settings
+from evenkeel.launcher.identity import changed_settings, model_settings, read_identity
 from evenkeel.monitor.checkpoints import files
 from evenkeel.monitor.checkpoints.choice import choose_checkpoint
 from evenkeel.monitor.checkpoints.inheritance import Inheritance, Parent
@@ -13,11 +13,13 @@ from evenkeel.monitor.errors import InputError
 from evenkeel.monitor.journal.reader import read_state
 from evenkeel.monitor.phrases import list_rows
 from evenkeel.monitor.run_folder import RunFolder
-from evenkeel.monitor.storage import read_record
 
 # These say how a model is trained, or how its input is read, and leave the meaning of its weights alone.
-_FREE_SETTINGS = {"column", "columns", "separator", "missing", "min_count", "max_length", "pretrained"}
-_FREE_SETTINGS |= {"dropout"}
+_FREE_SETTING = re.compile(
+    r"model\.(dropout|loss|negatives.*|temperature|log_q|top_k|user_id|item_id|window|vocabulary_size)"
+    r"|model\.adversary\.(strength|schedule|ramp_steps)"
+    r"|model\..+\.(columns?|separator|missing|min_count|vocabulary_size|max_length|pretrained)"
+)
 
 
 def vetted_parent(job: Job) -> tuple[Parent, Path]:
@@ -81,11 +83,10 @@ def _refuse_unfit_run(folder: RunFolder) -> None:
 
 def _refuse_other_model(folder: RunFolder, job: Job) -> None:
     """What only the built model shows, as of a custom one, is left to the ranks."""
-    theirs: dict[str, Any] = read_record(folder.identity, IDENTITY_FORMAT)["settings"]
     found = [
-        f"{key} is {theirs[key]} there and {value} here"
-        for key, value in model_settings(job).items()
-        if theirs.get(key, value) != value and key.rpartition(".")[2] not in _FREE_SETTINGS
+        f"{key} is {there} there and {here} here"
+        for key, there, here in changed_settings(read_identity(folder)["settings"], model_settings(job))
+        if not _FREE_SETTING.fullmatch(key)
     ]
     if found:
         heading = f"the model of {folder.path} does not fit this one:"

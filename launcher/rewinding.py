@@ -148,8 +148,8 @@ def _is_repeated(plan: Plan, folder: RunFolder, state: RunState) -> bool:
     """A scheduler that runs the same command again means to resume, and not to lose the steps since."""
     if not state.rewinds or state.rewinds[-1].step != plan.from_step or state.state == "diverged":
         return False
-    stored, free = load_stored_job(folder.job), {"init_from"}
-    return stored.train.model_dump(exclude=free) == plan.job.train.model_dump(exclude=free)
+    stored, now = (job.inheriting_from(folder.inherited) for job in (load_stored_job(folder.job), plan.job))
+    return (stored.train, stored.recovery) == (now.train, now.recovery)
 
 
 def _forget_scores(checkpoints: Shelf, step: int) -> None:

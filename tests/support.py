@@ -109,7 +109,7 @@ def train_here(job_file, run_dir, *overrides, inject=(), from_step=None, exclude
     job, folder = load_job(job_file, ["metrics.tensorboard=false", *overrides, "ranks=1"]), RunFolder(run_dir)
     injections, terminal = [Injection.parse(text) for text in inject], Terminal(io.StringIO())
     plan = plan_run(job, folder, ByHand(from_step, exclude))
-    job, data = plan.job, prepare(job, injections, terminal, plan)
+    data = prepare(job, injections, terminal, plan)
     with opened_run(job, data, folder, terminal, plan) as journal:
         if journal:
             journal.publish(

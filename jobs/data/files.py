@@ -4,8 +4,6 @@ import glob
 from collections.abc import Sequence
 from pathlib import Path
 
-import xxhash
-
 from evenkeel.jobs.data.cache import Cache
 from evenkeel.jobs.data.readers import reader_for
 from evenkeel.jobs.spec.data import Files
@@ -39,14 +37,6 @@ def file_key(path: Path, options: Files) -> list[object]:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     reading = options.model_dump(include=Files.model_fields.keys() - {"files"})
     return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, reading]
-
-
-def content_hash(path: Path) -> str:
-    content = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            content.update(block)
-    return content.hexdigest()
 
 
 def column_names(cache: Cache, path: Path, options: Files, wanted: Sequence[str]) -> list[str]:

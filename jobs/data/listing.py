@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from evenkeel.jobs.data.changes import FileRecord
-from evenkeel.jobs.data.files import content_hash, matching_files
+from evenkeel.jobs.data.files import matching_files
+from evenkeel.jobs.data.parts import content_hash
 from evenkeel.jobs.spec.data import Files
 from evenkeel.jobs.spec.job import Job
 
@@ -62,7 +63,7 @@ def with_listed_files(job: Job, listing: Listing, is_left_out: Callable[[str, Pa
 
 
 def as_recorded(job: Job, record: FileRecord) -> Job:
-    """For a rank, whose own job file may still have its globs."""
+    """Without the files that the run did not begin with."""
     listing = listing_of(job)
     others = unrecorded(listing, record)
     return with_listed_files(job, listing, lambda table, path: path in others[table])

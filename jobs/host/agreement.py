@@ -27,8 +27,12 @@ def facts_of(job: Job, data: Dataset) -> Facts:
         mode="json", include={"seed", "engine", "model", "train", "checkpoint", "recovery"}
     )
     settings["model"].pop("file", None)
+    for section in job.model.feature_sections().keys() & settings["model"].keys():
+        for feature in settings["model"][section].values():
+            feature["pretrained"] = feature["pretrained"] is not None
     settings["train"]["init_from"] = job.train.init_from is not None
-    paths: dict[str, Any] = {"train": True, "join": True, "cache": True, "validation": {"sets"}}
+    paths: dict[str, Any] = {"train": True, "join": True, "validation": {"sets"}}
+    paths |= {"cache": True, "cache_gigabytes": True}
     settings["data"] = job.data.model_dump(mode="json", exclude=paths)
     facts = {f"the job's {name}": digest(value)[:_DIGEST_LETTERS] for name, value in settings.items()}
     for table in data.tables.all:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from evenkeel.jobs.data.cache import Cache
-from evenkeel.jobs.data.files import content_hash
+from evenkeel.jobs.data.parts import content_hash
 from evenkeel.monitor.checkpoints.inheritance import Inheritance
 from evenkeel.monitor.collectives import Collectives, from_rank_zero
 from evenkeel.monitor.errors import InputError

@@ -55,7 +55,7 @@ def rank(
                 nonlocal journal
                 plan = plan_run(job, folder, ByHand(from_step, exclude or ()))
                 data = prepare(job, injections, terminal, plan)
-                journal = stack.enter_context(opened_run(plan.job, data, folder, terminal, plan))
+                journal = stack.enter_context(opened_run(job, data, folder, terminal, plan))
                 watch_stop_file(folder, me.request_stop)
                 return journal is not None
 

@@ -1,0 +1,42 @@
+# One day of a model that is retrained every day. docs/daily.md has the whole routine.
+#
+#   python -m evenkeel.jobs.examples.daily logs
+#   TODAY=$PWD/logs/day-1 TOMORROW=$PWD/logs/day-2 evenkeel run jobs/examples/daily.yaml \
+#       --run-dir runs/day-1 --set 'accept.max_drop={}'
+#   TODAY=$PWD/logs/day-2 TOMORROW=$PWD/logs/day-3 evenkeel run jobs/examples/daily.yaml \
+#       --run-dir runs/day-2 --set train.init_from=runs/day-1
+name: daily
+ranks: 2
+
+data:
+  train: {files: "${TODAY}/*.csv", min_files: 24, marker: _SUCCESS}
+  validation: ${TOMORROW}/00.csv    # later than every training row, like the rows that the model will serve
+  label: clicked
+  order: files                      # the newest hour is learned last
+  shuffle_window: 2000
+  cache_gigabytes: 20
+
+model:
+  kind: dssm
+  user:
+    user: id
+    history: {kind: ids, table: item}
+  item:
+    item: id
+    category: id
+    price: {kind: number, normalize: log}
+  embedding_dim: 16
+  layers: [64, 32]
+
+train:
+  epochs: 1
+  batch_size: 256
+  optimizer: {kind: adam, learning_rate: 5e-3}
+
+checkpoint: {every_steps: 20, probation_steps: 20, keep: 10}    # enough to go back to any part of the day
+
+accept:
+  at_least: {auc: 0.75, calibration: 0.8}
+  at_most: {calibration: 1.25}
+  max_drop: {auc: 0.01}
+  max_lost_share: 0.001
