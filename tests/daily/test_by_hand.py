@@ -55,10 +55,9 @@ def test_an_inverted_hour_is_not_accepted_and_the_run_without_it_is(tmp_path):
 
 
 def test_after_exit_3_the_run_goes_on_without_the_file_and_a_resume_remembers(tmp_path):
-    hours = dict.fromkeys(range(5)) | {3: hour(3, price=hour(3)["price"] * 1e30)}
+    hours = {n: hour(n, price=hour(n)["price"] * (1e30 if n == 3 else 0.01)) for n in range(5)}
     job, run = hourly_job(tmp_path / "day", hours), tmp_path / "run"
-    train_here(hourly_job(tmp_path / "yesterday", range(6, 9)), tmp_path / "parent")
-    settings = f"train.init_from={tmp_path / 'parent'}", "recovery.mode=stop"
+    settings = "model.item.price.normalize=none", "recovery.mode=stop"
     failed = train_here(job, run, *settings)
     assert (failed["state"], failed["incidents"][-1]["step"]) == ("diverged", 31)
     assert train_here(job, run, *settings, from_step=20, exclude=["hour-03*"])["state"] == "finished"

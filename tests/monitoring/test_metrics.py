@@ -111,7 +111,8 @@ def test_a_rollback_takes_back_what_the_discarded_steps_had_set():
 def everything(**options):
     moment = eventful(**options)
     while_running = moment.scrape()
-    moment.publish(ended())
+    gate = events.Gate(name="accept.at_least.auc", passed=True, value=0.8, limit=0.7, message="")
+    moment.publish(ended(gates=[gate]))
     return while_running, moment.scrape()
 
 
@@ -128,7 +129,13 @@ def test_the_manual_lists_every_metric_and_the_rules_use_no_others():
 
 
 def test_no_constant_label_can_overwrite_one_of_ours():
-    for name in {name for samples in everything() for sample in samples.all for name in sample.labels}:
+    # A job may call a label `gate`, and on the one metric that has its own, ours stands.
+    assert everything(metrics={"labels": {"gate": "mine"}})[1].values(
+        "gate_failed", gate="accept.at_least.auc"
+    )
+    for name in {name for samples in everything() for sample in samples.all for name in sample.labels} - {
+        "gate"
+    }:
         with pytest.raises(ValueError, match="choose another name"):
             MetricsSettings(labels={name: "mine"})
 
