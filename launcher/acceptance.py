@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from evenkeel.jobs.spec.accept import AcceptSpec, set_and_score
 from evenkeel.jobs.spec.complaints import nearest
 from evenkeel.monitor.errors import EXIT_STATUS, Ending
-from evenkeel.monitor.journal.events import Ended, Gate, Scores
+from evenkeel.monitor.journal.events import STOPPED_EARLY, Ended, Gate, Scores
 from evenkeel.monitor.journal.run_state import RunState
+from evenkeel.monitor.scores import merit
 
-STOPPED_EARLY = "the score stopped improving"
-_BETTER_WHEN_LOWER = ("loss", "error", "perplexity", "entropy")
+# As Keras names such metrics of a custom model.
+_BETTER_WHEN_LOWER = ("loss", "error", "entropy")
 
 
 def judged(ending: Ended, state: RunState, accept: AcceptSpec, rows: int) -> Ended:
@@ -74,7 +75,4 @@ def _look_up(name: str, metrics: dict[str, Scores]) -> tuple[float | None, str]:
 
 
 def _merit(name: str, value: float) -> float:
-    """Higher is better."""
-    if set_and_score(name)[1] == "calibration":
-        return -abs(value - 1)
-    return -value if name.endswith(_BETTER_WHEN_LOWER) else value
+    return -value if name.endswith(_BETTER_WHEN_LOWER) else merit(set_and_score(name)[1], value)

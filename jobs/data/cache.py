@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
-from evenkeel.jobs.data.eviction import Lease, evict
+from evenkeel.jobs.data.eviction import evict, lease_on
 from evenkeel.monitor.errors import InputError
 
 # Part of every key: a new format never reads an old entry.
@@ -20,12 +20,12 @@ _INDEX = "index.json"
 
 
 class Cache:
-    """No process evicts an entry while the `Cache` that handed it out is alive."""
+    """No process evicts an entry while the process that got it has a `Cache` of that folder."""
 
     def __init__(self, folder: str | None) -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "evenkeel"
         self.folder = Path(folder or os.environ.get("EVENKEEL_CACHE") or home).absolute()
-        self._lease = Lease(self.folder)
+        self._lease = lease_on(self.folder)
 
     def entry(
         self, shelf: str, key: object, build: Callable[[Path], dict[str, Any]]

@@ -17,11 +17,13 @@ from pathlib import Path
 
 _LEASES, _GATE = "leases", "gate"
 # Nothing else is touched, since the cache may have been given a folder that holds other things.
-_SHELVES = {"files", "headers", "fitted", "inherited"}
+_SHELVES = {"files", "headers", "fitted", "derived", "inherited"}
 _ENTRY = re.compile(r"[0-9a-f]{32}(\.partial|\.evicted)?")
 
 
 class Lease:
+    """Lasts for as long as anything in the process refers to it."""
+
     def __init__(self, cache: Path) -> None:
         self._cache = cache
         self._descriptor: int | None = None
@@ -37,6 +39,14 @@ class Lease:
                 weakref.finalize(self, _give_up, path, self._descriptor)
             os.write(self._descriptor, f"{entry.name}\n".encode())
             os.utime(entry)
+
+
+_leases: weakref.WeakValueDictionary[Path, Lease] = weakref.WeakValueDictionary()
+
+
+def lease_on(cache: Path) -> Lease:
+    """One a process, so that what is derived from a data set later is spared along with it."""
+    return _leases.setdefault(cache, Lease(cache))
 
 
 def evict(cache: Path, most_bytes: float) -> int:

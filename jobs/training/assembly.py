@@ -15,7 +15,7 @@ from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.jobs.training.warm_start import WarmStart
 from evenkeel.monitor import Guard, RunEnded
 from evenkeel.monitor.collectives import Collectives, from_rank_zero
-from evenkeel.monitor.journal.events import Ended, Notice, ParentScored, Publish
+from evenkeel.monitor.journal.events import STOPPED_EARLY, Ended, Notice, ParentScored, Publish
 from evenkeel.monitor.journal.reader import read_snapshot
 from evenkeel.monitor.recovery.policy import RunSize
 from evenkeel.monitor.run_folder import RunFolder
@@ -72,7 +72,7 @@ def train(
     return Ended(
         state="finished",
         exit_status=0,
-        message="the score stopped improving" * stopped_early,
+        message=STOPPED_EARLY * stopped_early,
         step=guard.step - 1,
         weights_sha256=trainer.weights_sha256() if ranks.rank == 0 else None,
         stopped_early=stopped_early,

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from evenkeel.jobs.data.features import UNKNOWN_ROW
+from evenkeel.jobs.data.stored.features import StoredFeatures
 from evenkeel.jobs.training.evaluation import evaluate
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor.checkpoints import files
@@ -16,10 +17,8 @@ from evenkeel.monitor.errors import InputError
 from evenkeel.monitor.journal.events import Scores
 from evenkeel.monitor.phrases import list_rows
 from evenkeel.monitor.run_folder import RunFolder
-from evenkeel.monitor.storage import read_record
 
 _DENSE_WEIGHTS, _DENSE_SLOTS = "weights/dense/", "slots/dense/"
-_ANY_FORMAT = 1 << 30
 
 
 class WarmStart:
@@ -69,13 +68,11 @@ class WarmStart:
 
     def _growth(self) -> set[tuple[int, int]]:
         """The size of each vocabulary, in the parent and here."""
-        # The data set has read this file already, and refused a newer format.
-        record = read_record(self._inheritance.features / "features.json", _ANY_FORMAT)
-        before = {feature["name"]: feature["vocabulary_size"] for feature in record["features"]}
+        before = StoredFeatures(self._inheritance.features).layout.features
         return {
-            (before[name], feature.vocabulary_size)
+            (before[name].vocabulary_size or 0, feature.vocabulary_size)
             for name, feature in self._trainer.data.layout.features.items()
-            if before.get(name) and feature.vocabulary_size
+            if feature.vocabulary_size
         }
 
 

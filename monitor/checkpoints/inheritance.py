@@ -41,7 +41,10 @@ class Inheritance:
         """The record comes last, so half an inheritance is none."""
         shutil.rmtree(self.path, ignore_errors=True)
         shutil.copytree(checkpoint, self.checkpoint, copy_function=link_or_copy)
-        shutil.copytree(RunFolder(Path(parent.run)).features, self.features)
+        self.features.mkdir()
+        # Its subfolders are copies of side tables, and each run reads its own.
+        for path in filter(Path.is_file, RunFolder(Path(parent.run)).features.iterdir()):
+            shutil.copyfile(path, self.features / path.name)
         for path in (*self.features.iterdir(), self.features, self.checkpoint):
             sync(path)
         write_record(self._record, PARENT_FORMAT, asdict(parent))

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from evenkeel.monitor.errors import Ending
 
 JOURNAL_FORMAT = 1
+STOPPED_EARLY = "the score stopped improving"
 
 Cause = Literal["transient", "data", "corruption", "divergence", "model", "crash", "hang"]
 Action = Literal["retry", "quarantine", "rollback", "restart", "stop"]
