@@ -13,7 +13,7 @@ from evenkeel.jobs.data import joins, leading_zeros
 from evenkeel.jobs.data.cache import write_columns
 from evenkeel.jobs.data.features import Feature
 from evenkeel.jobs.data.fitter import Fitter, Origin
-from evenkeel.jobs.data.labels import LabelRule, label_rule
+from evenkeel.jobs.data.labels import LabelRule, label_rule, lookalikes
 from evenkeel.jobs.data.parts import Part
 from evenkeel.jobs.data.remaps import Remaps
 from evenkeel.jobs.data.selection import select
@@ -46,6 +46,7 @@ def fit(folder: Path, tables: Tables, job: Job, parent: StoredFeatures | None) -
     rule = label_rule(tables, data.label.at_least, parent.rule if parent else None)
     if parent:
         refuse_other_data(parent, rule, widths)
+    remarks += lookalikes(rule.classes)
     vettings = vet(tables, rule, widths, remaps)
     for number, table in enumerate(tables.labelled):
         write_columns(folder / f"set-aside-{number}.arrow", {"row": pa.array(vettings[table.name].rows)})

@@ -1,5 +1,6 @@
 """From a label column, or a source's own label, to the number of a row's class."""
 
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -142,6 +143,16 @@ def refuse_unfit_sources(table: Table, rule: LabelRule) -> None:
             raise InputError(
                 f"{file.path} has the label {file.options.label}, and the classes are {listed(rule.classes)}."
             )
+
+
+def lookalikes(classes: list[str]) -> list[str]:
+    """A remark on the first two classes that may be one, typed in two ways."""
+    seen: dict[str, str] = {}
+    for name in classes:
+        first = seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if first != name:
+            return [f"{first!r} and {name!r} count as two classes. If they are one, spell them alike."]
+    return []
 
 
 def listed(classes: list[str]) -> str:

@@ -35,6 +35,12 @@ def test_classes(tmp_path, labels, rule, classes, expected):
     assert data.class_rows == np.bincount(expected).tolist()
 
 
+def test_classes_that_look_alike_are_pointed_out(tmp_path):
+    labelled(tmp_path, ["Good.", "bad", "good"])
+    (remark,) = prepared(tmp_path, model=MODEL).remarks
+    assert remark.startswith("'Good.' and 'good' count as two classes")
+
+
 def test_a_stray_word_among_two_valued_labels_is_no_class(tmp_path):
     labelled(tmp_path, [0, 1] * 100 + ["oops"])
     data = prepared(tmp_path, model=MODEL)
