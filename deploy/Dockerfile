@@ -20,6 +20,8 @@ COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY launcher /source/launcher
 COPY jobs /source/jobs
 COPY monitor /source/monitor
+COPY deploy /source/deploy
+COPY docs /source/docs
 RUN python -m venv /opt/evenkeel \
     && /opt/evenkeel/bin/pip install --no-cache-dir --compile --constraint /source/constraints.txt /source \
     && /opt/evenkeel/bin/python -m evenkeel.jobs.training.warm_up \
