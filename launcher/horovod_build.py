@@ -116,7 +116,8 @@ class Build:
         ]
         self._pip(f"fetching Horovod {VERSION}", download, variables)
         source = unpack(folder / f"horovod-{VERSION}.tar.gz", folder)
-        self._pip("compiling", ["wheel", "-v", *alone, "--wheel-dir", str(folder), str(source)], variables)
+        wheel = ["wheel", "-v", *alone, "--wheel-dir", str(folder), str(source)]
+        self._pip("compiling", wheel, variables, self._python_without_spaces())
         return next(folder.glob("horovod-*.whl"))
 
     def install(self, wheel: Path) -> None:
@@ -155,13 +156,27 @@ class Build:
         if process.returncode:
             raise InputError(self._complaint(stage, lines))
 
-    def _pip(self, stage: str, arguments: Sequence[str], variables: Mapping[str, str] = {}) -> None:
-        self.run(stage, [sys.executable, "-P", "-m", "pip", "--no-input", *arguments], variables)
+    def _pip(
+        self,
+        stage: str,
+        arguments: Sequence[str],
+        variables: Mapping[str, str] = {},
+        python: str = sys.executable,
+    ) -> None:
+        self.run(stage, [python, "-P", "-m", "pip", "--no-input", *arguments], variables)
+
+    def _python_without_spaces(self) -> str:
+        """Horovod splits TensorFlow's compiler flags at spaces, so the build sees the environment through a link."""
+        if " " not in sys.prefix:
+            return sys.executable
+        link = self._folder / "environment"
+        link.symlink_to(sys.prefix)
+        return str(link / "bin" / Path(sys.executable).name)
 
     def _cmake_for(self, tools: Path) -> Path:
         """Horovod's setup.py passes no options on, and CMake left alone may pick another MPI than mpi4py's."""
         cmake = shlex.quote(str(tools / "cmake" / "data" / "bin" / "cmake"))
-        mpi = shlex.quote(f"-DMPI_CXX_COMPILER={_mpicxx()}")
+        mpi = shlex.join(_mpi_options(Path(_mpicxx() or "mpicxx")))
         script = self._folder / "cmake"
         script.write_text(f'#!/bin/sh\n[ "$1" = --build ] || set -- "$@" {mpi}\nexec {cmake} "$@"\n')
         script.chmod(0o755)
@@ -182,6 +197,19 @@ class Build:
                 f"The whole output is in {self.log}.",
             ]
         )
+
+
+def _mpi_options(mpicxx: Path) -> list[str]:
+    prefix = mpicxx.parent.parent
+    if " " not in str(prefix):
+        return [f"-DMPI_CXX_COMPILER={mpicxx}"]
+    # The wrapper prints its paths without quotes, so CMake is told them instead.
+    return [
+        f"-DMPI_CXX_HEADER_DIR={prefix}/include",
+        "-DMPI_CXX_LIB_NAMES=mpi",
+        f"-DMPI_mpi_LIBRARY={prefix}/lib/libmpi.so",
+        "-DMPI_SKIP_COMPILER_WRAPPER=ON",
+    ]
 
 
 def _mpicxx() -> str | None:
