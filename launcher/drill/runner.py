@@ -51,11 +51,11 @@ class Runner:
             )
         injections = [Injection.parse(case.injection)] if case.injection else []
         run = self._launch(name, self._job(name, cells, case.override), injections)
-        found = score(case, line, run, self.clean)
+        journal = [event for event, _ in read_events(RunFolder(self._folder / name).events)]
+        found = score(case, line, run, self.clean, journal)
         if case.cause != "straggler":
             return found
-        journal = read_events(RunFolder(self._folder / name).events)
-        return with_straggler(found, [event for event, _ in journal if isinstance(event, Notice)], run)
+        return with_straggler(found, [event for event in journal if isinstance(event, Notice)], run)
 
     def _job(self, name: str, cells: dict[tuple[str, int], object], override: str | None) -> Job:
         inputs = self._folder / name / "generated"

@@ -1,10 +1,11 @@
 """How a run did on a case of the drill, against the run without a fault."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from evenkeel.launcher.drill.cases import Case
-from evenkeel.monitor.journal.events import Notice
+from evenkeel.monitor.journal.events import Event, Incident, Notice, Training
 from evenkeel.monitor.journal.run_state import RunState
 
 COLUMNS = (
@@ -52,7 +53,9 @@ class Score:
         ]
 
 
-def score(case: Case, planted_line: int | None, run: RunState, clean: RunState) -> Score:
+def score(
+    case: Case, planted_line: int | None, run: RunState, clean: RunState, journal: Sequence[Event] = ()
+) -> Score:
     first = run.incidents[0] if run.incidents else None
     named = [row.line for incident in run.incidents for row in incident.rows]
     redone = sum(
@@ -60,13 +63,16 @@ def score(case: Case, planted_line: int | None, run: RunState, clean: RunState) 
         for i in run.incidents
         if i.restored_step is not None
     )
+    delay = first.step - case.step if first else None
+    if delay and case.cause == "crash":
+        # A rank that is killed is placed by its last heartbeat, which may be some steps old.
+        delay = max(0, delay)
     auc, clean_auc = auc_of(run), auc_of(clean)
     return Score(
         kind=case.kind,
         step=case.step,
         rank=case.rank,
-        # A rank that is killed is placed by its last heartbeat, which may be some steps old.
-        steps_to_detect=max(0, first.step - case.step) if first else None,
+        steps_to_detect=delay,
         cause=first.cause if first else None,
         right=first is not None
         and {incident.cause for incident in run.incidents} == {case.cause}
@@ -76,11 +82,23 @@ def score(case: Case, planted_line: int | None, run: RunState, clean: RunState) 
         action=first.action if first else None,
         steps_lost=redone,
         seconds_lost=sum(incident.seconds for incident in run.incidents)
+        + _seconds_starting_again(journal)
         + redone * (clean.seconds_per_step or 0),
         auc_difference=None if auc is None or clean_auc is None else auc - clean_auc,
         same_weights=run.state == "finished"
         and run.summary()["weights_sha256"] == clean.summary()["weights_sha256"],
     )
+
+
+def _seconds_starting_again(journal: Sequence[Event]) -> float:
+    """From each decision to restart until the new ranks train."""
+    total, since = 0.0, None
+    for event in journal:
+        if isinstance(event, Incident) and event.action == "restart" and since is None:
+            since = event.time
+        elif isinstance(event, Training) and since is not None:
+            total, since = total + event.time - since, None
+    return total
 
 
 def with_straggler(found: Score, notices: list[Notice], run: RunState) -> Score:
