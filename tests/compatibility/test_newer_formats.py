@@ -1,0 +1,106 @@
+"""Each stored format as a later Evenkeel might write it: refused and left alone, or rebuilt."""
+
+import json
+import re
+
+import pytest
+
+from evenkeel.jobs.data.dataset import FEATURES_FORMAT
+from evenkeel.monitor.checkpoints.files import _checksum_of, read_manifest
+from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.storage import read_record
+from support import ROOT, evenkeel, train_here
+from support_compatibility import RELEASED, unpacked
+
+RESUME = ("run", "job.yaml", "--run-dir", "run", "--set", "train.max_steps=40")
+REFUSAL = r"(?i)reads formats up to \d+[.;] upgrade Evenkeel"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return unpacked(RELEASED[-1], tmp_path)
+
+
+def make_newer(path):
+    text = path.read_text()
+    if path.suffix == ".yaml":
+        text = "format: 99\nfrom_the_future: 1\n" + re.sub(r"(?m)^format: .*\n", "", text)
+    elif path.name == "manifest.json":
+        manifest = json.loads(text) | {"format": 99}
+        del manifest["checksum"]
+        text = json.dumps(manifest | {"checksum": _checksum_of(manifest)})
+    else:
+        text, count = re.subn(r'"format": ?\d+', '"format":99,"from_the_future":1', text, count=1)
+        assert count
+    path.write_text(text)
+    return text
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("job.yaml", RESUME),
+        ("run/identity.json", RESUME),
+        ("run/recovery.json", RESUME),
+        ("run/events.jsonl", RESUME),
+        ("run/events.jsonl", ("status", "run")),
+        ("run/events.jsonl", ("incidents", "run")),
+        ("run/events.jsonl", ("report", "run")),
+        ("run/incidents/0001/incident.json", ("replay", "run", "1")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value[0],
+)
+def test_a_command_refuses_it(folder, name, command):
+    if name == "run/events.jsonl":
+        # They stand in for the journal's start, so their formats rise with its own.
+        make_newer(folder / "run/snapshot.json")
+        make_newer(folder / "run/history.json")
+    text = make_newer(folder / name)
+    said = evenkeel(*command, status=2, cwd=folder).stderr
+    assert re.search(REFUSAL, said) and name in said and "Traceback" not in said
+    assert (folder / name).read_text() == text
+
+
+@pytest.mark.parametrize("name", ["checkpoints/step-00000030/manifest.json", "injected.json"])
+def test_a_rank_refuses_it(folder, name):
+    text = make_newer(folder / "run" / name)
+    with pytest.raises(InputError, match=REFUSAL):
+        train_here(folder / "job.yaml", folder / "run", "train.max_steps=40", inject=["nan-gradient@35"])
+    assert (folder / "run" / name).read_text() == text
+
+
+def test_a_replay_refuses_a_newer_stored_job(folder):
+    from evenkeel.launcher.commands.incidents import replay
+
+    make_newer(folder / "run/job.yaml")
+    with pytest.raises(InputError, match=REFUSAL):
+        replay(folder / "run", 1)
+
+
+def test_the_readers_of_a_model_refuse_it(folder):
+    features, best = folder / "run/features/features.json", folder / "run/best/step-00000015"
+    make_newer(features)
+    make_newer(best / "manifest.json")
+    with pytest.raises(InputError, match=REFUSAL):
+        read_record(features, FEATURES_FORMAT)
+    with pytest.raises(InputError, match=REFUSAL):
+        read_manifest(best)
+
+
+def test_what_only_sums_up_the_journal_is_rebuilt(folder):
+    before = evenkeel("status", "run", "--json", cwd=folder).stdout
+    for name in ("snapshot.json", "history.json", "summary.json"):
+        path = folder / "run" / name
+        path.write_text(make_newer(path).replace("released", "misread"))
+    assert evenkeel("status", "run", "--json", cwd=folder).stdout == before
+    evenkeel("report", "run", cwd=folder)
+    assert "misread" not in (folder / "run-report.html").read_text()
+
+
+def test_the_manual_lists_every_format_with_its_version():
+    manual = (ROOT / "docs/formats.md").read_text()
+    sources = [path for part in ("launcher", "jobs", "monitor") for path in (ROOT / part).rglob("*.py")]
+    formats = [
+        found for path in sources for found in re.findall(r"(?m)^(\w+_FORMAT) = (\d+)$", path.read_text())
+    ]
+    assert sorted(re.findall(r"`(\w+_FORMAT)` \| (\d+) \|", manual)) == sorted(formats)
