@@ -1,13 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# Many tests start two ranks each, so more workers need more than two cores.
+WORKERS ?= 2
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-long lint pin bench
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Evenkeel needs Python 3.11 or later: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15) and "Evenkeel needs Python 3.11 to 3.14: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --compile --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -m evenkeel.jobs.training.warm_up
@@ -16,9 +18,13 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: install
 	$(BIN)/evenkeel demo
 
-# CI also runs the long tests, of real training across kills, hosts and Slurm.
+# A file stays on one worker, with its daemons. In their own order, the slow files do not all come last.
 test: install
-	$(BIN)/pytest $(if $(CI),,-m "not long") $(PYTEST_FLAGS)
+	$(BIN)/pytest -m "not long" -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+
+# One at a time: they freeze and kill real ranks, and a busy machine would look like a hang.
+test-long: install
+	$(BIN)/pytest -m long $(PYTEST_FLAGS)
 
 # mypy and import-linter follow folders, not the package mapping in pyproject.toml.
 build/links:
@@ -30,6 +36,10 @@ lint: install build/links
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p evenkeel
 	PYTHONPATH=build/links $(BIN)/lint-imports
+
+# Adds new public names to those that no later version may change.
+pin: install
+	$(BIN)/python tests/support_compatibility.py
 
 bench: install
 	$(BIN)/python -m benchmarks

@@ -13,6 +13,15 @@ settings.register_profile(
 )
 settings.load_profile("evenkeel")
 
+LONG = (
+    "cluster/test_real_runs.py",
+    "cluster/test_slurm.py",
+    "engines/test_training_on_horovod.py",
+    "hook/test_scripts.py::test_on_the_users_horovod",
+    "hook/test_scripts.py::test_the_twin_ends_in_nan_and_the_guarded_example_rolls_back_and_finishes[fit]",
+    "runs/test_examples.py::test_the_drill_scores_a_natural_fault",
+)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
@@ -22,7 +31,7 @@ def private_cache(tmp_path_factory):
 
 
 def pytest_itemcollected(item):
-    if item.path.parts[-2:] in (("cluster", "test_real_runs.py"), ("cluster", "test_slurm.py")):
+    if item.nodeid.removeprefix("tests/").startswith(LONG):
         item.add_marker("long")
 
 
