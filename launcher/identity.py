@@ -7,7 +7,7 @@ from typing import Any
 
 from evenkeel.jobs.data.changes import changed_files, file_record
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.spec.data import Files
+from evenkeel.jobs.spec.data import CACHE_KEYS, LISTING_KEYS, Files
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import load_stored_job
 from evenkeel.monitor.errors import InputError
@@ -94,7 +94,7 @@ def _sources(job: Job) -> dict[str, Sequence[Files]]:
 def _settings(job: Job) -> Settings:
     validation = job.data.validation
     data = {
-        **job.data.model_dump(exclude={"train", "join", "validation", "cache", "cache_gigabytes"}),
+        **job.data.model_dump(exclude={"train", "join", "validation", *CACHE_KEYS}),
         "reweight": job.data.reweight and job.data.reweight.model_dump_json(),
         "validation": {
             **validation.model_dump(),
@@ -102,10 +102,7 @@ def _settings(job: Job) -> Settings:
             "sets": list(validation.sets),
         },
         **{
-            name: {
-                str(n): source.model_dump(exclude={"files", "min_files", "marker"})
-                for n, source in enumerate(own)
-            }
+            name: {str(n): source.model_dump(exclude=LISTING_KEYS) for n, source in enumerate(own)}
             for name, own in _sources(job).items()
         },
     }

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from evenkeel.jobs.data.completeness import refuse_incomplete
 from evenkeel.jobs.data.exclusions import Exclusions
 from evenkeel.jobs.data.files import expanded
 from evenkeel.jobs.data.listing import Listing, listing_of, paths_in, unrecorded, with_listed_files
@@ -64,6 +65,9 @@ def plan_run(job: Job, folder: RunFolder | None, by_hand: ByHand | None = None) 
             f"--from-step {by_hand.from_step}: {folder and folder.path} holds no run that has taken a step. "
             "Pass the run's folder as --run-dir."
         )
+    for sources in listing.values():
+        for source, paths in sources:
+            refuse_incomplete(source, paths)
     left_out = matched | set(map(Path, unread))
     refuse_empty_tables({table: paths_in(listing, table) for table in listing}, left_out)
     parent = vetted_parent(job) if job.train.init_from else None

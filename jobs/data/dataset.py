@@ -4,7 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from evenkeel.jobs.data.cache import Cache, map_columns
+import numpy as np
+import xxhash
+
+from evenkeel.jobs.data.cache import Cache, digest, map_columns
 from evenkeel.jobs.data.files import file_key
 from evenkeel.jobs.data.fitting import fit
 from evenkeel.jobs.data.labels import refuse_needless_keys
@@ -15,9 +18,9 @@ from evenkeel.jobs.data.row_set import Fitted, RowSet
 from evenkeel.jobs.data.selection import split_of
 from evenkeel.jobs.data.stored.features import FEATURES_FILE, FittedFeatures, StoredFeatures
 from evenkeel.jobs.data.stored.inheritance import refuse_other_features
-from evenkeel.jobs.data.tables import open_tables
+from evenkeel.jobs.data.tables import Table, open_tables
 from evenkeel.jobs.data.weighing import Weighing
-from evenkeel.jobs.spec.data import Files
+from evenkeel.jobs.spec.data import CACHE_KEYS, LISTING_KEYS, Files
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.errors import InputError
@@ -43,6 +46,8 @@ class Dataset:
         self, job: Job, on_file: Callable[[Path], None] = lambda path: None, inherit_from: Path | None = None
     ) -> None:
         cache, specs = Cache(job.data.cache), job.model.inputs()
+        self._cache = cache
+        """Held, so that nothing of this data is evicted."""
         refuse_needless_keys(job)
         if parent := _parent_of(job, inherit_from):
             refuse_other_features(parent, specs)
@@ -50,10 +55,11 @@ class Dataset:
         self.tables = tables = open_tables(job, cache, on_file)
         key = {
             "files": [
-                [(str(f.path), f.folder.name, f.options.model_dump()) for f in t.files] for t in tables.all
+                [(str(f.path), f.folder.name, f.options.model_dump(exclude=LISTING_KEYS)) for f in t.files]
+                for t in tables.all
             ],
             "features": [(name, spec.model_dump()) for name, spec in specs.items()],
-            "data": job.data.model_dump(exclude={"order", "cache"}),
+            "data": job.data.model_dump(exclude={"order", "shuffle_window", *CACHE_KEYS}),
             "sets": list(tables.sets),
             "seed": job.seed,
             "parent": parent and parent.fingerprint,
@@ -65,7 +71,7 @@ class Dataset:
 
         self.features = FittedFeatures(self._folder, self._index)
         self.layout = self.features.layout
-        self.order = Order(split, job.train.batch_size, shuffled=job.data.order == "shuffled")
+        self.order = Order(split, job.train.batch_size, job.data.order == "shuffled", job.data.shuffle_window)
         self.last_step = job.train.last_step(self.order.steps_per_epoch)
         self.classes = self.features.classes
         """Their names. Of two, the positive one is last. Empty if the model has no labels."""
@@ -90,13 +96,33 @@ class Dataset:
         )
         for name, rows in zip(tables.sets, others, strict=True):
             self.validation[name] = ValidationSet(rows, rows.size, lambda positions: positions)
+        if (cap := job.data.cache_gigabytes) and (size := cache.trim(cap * 1e9) / 1e9) > cap:
+            self.remarks.append(
+                f"Live runs use {size:.3g} GB of the cache, which is over data.cache_gigabytes."
+            )
+
+    def leave_out(self, table: Table, keys: Array) -> None:
+        """These rows keep their places, and no step or evaluation gets them."""
+        users = [
+            own.rows
+            for name, own in self.validation.items()
+            if self.tables.sets.get(name, self.tables.train) is table
+        ]
+        users += [self.train] * (table is self.tables.train)
+        merged = np.union1d(users[0].set_aside, keys)
+        for rows in users:
+            rows.set_aside = merged
+        # What is derived from the rows, such as a catalogue, is cached by this name.
+        self._folder = self._folder.with_name(
+            digest([self._folder.name, table.name, xxhash.xxh3_128_hexdigest(keys.data)])
+        )
 
     @property
     def pretrained(self) -> dict[str, tuple[Array, Array]]:
         """For each table that starts from a file: the rows that the file covers, and their vectors."""
         found = {}
         for table, name in self._index["pretrained"].items():
-            rows, vectors = map_columns(self._folder / name).columns
+            rows, vectors = map_columns(self.features.folder / name).columns
             found[table] = rows.to_numpy(), vectors.values.to_numpy().reshape(-1, vectors.type.list_size)
         return found
 

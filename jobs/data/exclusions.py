@@ -35,12 +35,6 @@ class Exclusions:
         return np.concatenate([np.empty(0, np.int64), *spans])
 
     def apply_to(self, data: Dataset) -> None:
-        tables = data.tables
-        users = [(data.train, tables.train)]
-        users += [(own.rows, tables.sets.get(name, tables.train)) for name, own in data.validation.items()]
-        merged: dict[str, Array] = {}
-        for rows, table in users:
+        for table in data.tables.labelled:
             if self.masked.get(table.name):
-                if table.name not in merged:
-                    merged[table.name] = np.union1d(rows.set_aside, self.rows_of(table))
-                rows.set_aside = merged[table.name]
+                data.leave_out(table, self.rows_of(table))

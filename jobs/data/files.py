@@ -6,7 +6,7 @@ from pathlib import Path
 
 from evenkeel.jobs.data.cache import Cache
 from evenkeel.jobs.data.readers import reader_for
-from evenkeel.jobs.spec.data import Files
+from evenkeel.jobs.spec.data import LISTING_KEYS, Files
 from evenkeel.monitor.errors import InputError
 
 
@@ -25,7 +25,9 @@ def matching_files(options: Files) -> list[Path]:
         if not paths:
             is_glob = glob.escape(pattern) != pattern or Path(pattern).is_dir()
             raise InputError(f"{pattern} {'matches no file' if is_glob else 'does not exist'}.")
-        found += paths
+        found += (path for path in paths if path.name != options.marker)
+    if not found:
+        raise InputError(f"{', '.join(options.files)} matches no file but the marker.")
     return list(dict.fromkeys(found))
 
 
@@ -35,7 +37,7 @@ def file_key(path: Path, options: Files) -> list[object]:
         status = path.stat()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    reading = options.model_dump(include=Files.model_fields.keys() - {"files"})
+    reading = options.model_dump(include=Files.model_fields.keys() - LISTING_KEYS)
     return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, reading]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from evenkeel.jobs.data.cache import Cache
 from evenkeel.jobs.data.cells import Column
 from evenkeel.jobs.data.files import column_names, matching_files
+from evenkeel.jobs.data.parallel import in_parallel
 from evenkeel.jobs.data.parts import CachedFile, Part, cached_file
 from evenkeel.jobs.data.readers.chunk import column_hint, folded
 from evenkeel.jobs.spec.data import DataSpec, Files, Label, Source
@@ -128,10 +130,14 @@ def open_tables(job: Job, cache: Cache, on_file: Callable[[Path], None]) -> Tabl
         assigned = assign(columns, headers, paths)
     own, *joined = assigned
 
+    def prepare(path: Path, source: Files, needed: list[Column], constants: dict[str, str]) -> CachedFile:
+        on_file(path)
+        return cached_file(cache, path, source, needed, constants)
+
     def table(
         name: str, sources: Sequence[Files], supplied: dict[str, Column], others: list[Column]
     ) -> Table:
-        files, common = [], [*supplied.values(), *others]
+        tasks, common = [], [*supplied.values(), *others]
         built = histories if isinstance(sources[0], Source) else {}
         common += [column for own in built.values() for column in (own.of, own.by, own.time)]
         has_labels = label and (not may_lack_labels(job) or _any_has(label, sources, common, cache))
@@ -139,11 +145,9 @@ def open_tables(job: Job, cache: Cache, on_file: Callable[[Path], None]) -> Tabl
             wanted: list[Column | None] = [*common]
             if isinstance(source, Source):
                 wanted += [label if has_labels and source.reads_labels else None, weight_column(source)]
-            for path in matching_files(source):
-                on_file(path)
-                needed = [column for column in wanted if column]
-                files.append(cached_file(cache, path, source, needed, constants_of(source, supplied)))
-        return filled_table(name, files, supplied, built)
+            needed, constants = [column for column in wanted if column], constants_of(source, supplied)
+            tasks += [partial(prepare, path, source, needed, constants) for path in matching_files(source)]
+        return filled_table(name, in_parallel(tasks), supplied, built)
 
     return Tables(
         train=table("train", data.train, own, [*keys, *reweighted, *([split] if split else [])]),

@@ -8,6 +8,7 @@ import xxhash
 
 from evenkeel.jobs.data.cache import digest
 from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.spec.data import CACHE_KEYS
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.models import CustomSpec
 from evenkeel.monitor.collectives import Collectives
@@ -32,7 +33,7 @@ def facts_of(job: Job, data: Dataset) -> Facts:
             feature["pretrained"] = feature["pretrained"] is not None
     settings["train"]["init_from"] = job.train.init_from is not None
     paths: dict[str, Any] = {"train": True, "join": True, "validation": {"sets"}}
-    paths |= {"cache": True, "cache_gigabytes": True}
+    paths |= dict.fromkeys(CACHE_KEYS, True)
     settings["data"] = job.data.model_dump(mode="json", exclude=paths)
     facts = {f"the job's {name}": digest(value)[:_DIGEST_LETTERS] for name, value in settings.items()}
     for table in data.tables.all:

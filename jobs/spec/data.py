@@ -35,6 +35,9 @@ Names = Annotated[list[str], BeforeValidator(listed)]
 Format = Literal["csv", "tsv", "parquet", "jsonl", "tfrecord", "hdf5", "excel", "slots", "text"]
 
 MAX_REWEIGHTING_CELLS = 100_000
+# The keys that say which files there are, and not how they are read or where they are kept.
+LISTING_KEYS = {"files", "min_files", "marker"}
+CACHE_KEYS = {"cache", "cache_gigabytes"}
 
 
 class Files(Section):
@@ -56,6 +59,10 @@ class Files(Section):
     """The HDF5 group that has a data set for each column. Found by the columns unless set."""
     sheet: str | None = None
     """The sheet of an Excel workbook. Found by the columns unless set."""
+    min_files: int | None = Field(None, ge=1)
+    """A run begins only if there are so many files that are not empty, such as 24 for a day of hours."""
+    marker: str | None = Field(None, min_length=1, pattern="^[^\x00]*$")
+    """A run begins only if each folder of the files holds a file of this name, such as `_SUCCESS`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -207,5 +214,15 @@ class DataSpec(Section):
     """Whether the ids `007` and `7` differ. Unless set they do, and files that disagree are refused."""
     order: Literal["shuffled", "files"] = "shuffled"
     """A new random order each epoch, or the order of the files."""
+    shuffle_window: int | None = Field(None, ge=1, le=1 << 40)
+    """With `order: files`, each stretch of so many rows is shuffled within itself. Else the order is exact."""
     cache: JobPath | None = None
     """Where prepared data is kept. Else `$EVENKEEL_CACHE`, else `~/.cache/evenkeel`."""
+    cache_gigabytes: float | None = Field(None, gt=0)
+    """Above this size the cache evicts what was used longest ago, but nothing that a live run uses."""
+
+    @model_validator(mode="after")
+    def _window_has_an_order(self) -> "DataSpec":
+        if self.shuffle_window and self.order != "files":
+            raise ValueError("`shuffle_window` needs `order: files`; otherwise all rows are shuffled")
+        return self

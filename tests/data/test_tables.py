@@ -100,7 +100,7 @@ def test_only_new_or_changed_files_are_read(tmp_path, reads):
     assert contents(prepared(tmp_path, train="day*.csv")) == first
     write_csv(tmp_path / "day3.csv", table(seed=3))
     prepared(tmp_path, FEATURES | {"user": {"kind": "id", "min_count": 2}}, "day[23].csv", validation=0.5)
-    assert reads == ["day1.csv", "day2.csv", "day3.csv"]
+    assert sorted(reads) == ["day1.csv", "day2.csv", "day3.csv"]
     write_csv(tmp_path / "day1.csv", table(seed=4))
     assert contents(prepared(tmp_path, train="day[12].csv")) != first
     assert reads[3:] == ["day1.csv"]
