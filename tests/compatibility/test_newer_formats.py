@@ -5,10 +5,9 @@ import re
 
 import pytest
 
-from evenkeel.jobs.data.dataset import FEATURES_FORMAT
+from evenkeel.jobs.data.stored.features import StoredFeatures
 from evenkeel.monitor.checkpoints.files import _checksum_of, read_manifest
 from evenkeel.monitor.errors import InputError
-from evenkeel.monitor.storage import read_record
 from support import ROOT, evenkeel, train_here
 from support_compatibility import RELEASED, unpacked
 
@@ -82,7 +81,7 @@ def test_the_readers_of_a_model_refuse_it(folder):
     make_newer(features)
     make_newer(best / "manifest.json")
     with pytest.raises(InputError, match=REFUSAL):
-        read_record(features, FEATURES_FORMAT)
+        StoredFeatures(features.parent)
     with pytest.raises(InputError, match=REFUSAL):
         read_manifest(best)
 
