@@ -8,6 +8,7 @@ import sys
 import pytest
 import typer.main
 from jsonschema import Draft202012Validator
+from jsonschema.exceptions import best_match
 from pydantic import ValidationError
 
 from docs.job_file_page import PAGE, SCHEMA, page, schema
@@ -15,13 +16,14 @@ from evenkeel.jobs.examples.clicks import write_csv
 from evenkeel.jobs.spec import yaml_text
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import job_as_stored, load_job
+from evenkeel.jobs.spec.models import DssmSpec
 from evenkeel.launcher.cli import app
 from evenkeel.monitor import InputError
 from support import EXAMPLES, ROOT, SMALL_LOG, custom_job, evenkeel, summary_of, train_here
 from support_docs import PAGES, blocks, commands, script_names
 
 EDITOR = Draft202012Validator(json.loads(SCHEMA.read_text()))
-JOB_FILES = [*EXAMPLES.rglob("*.yaml"), *ROOT.glob("deploy/**/job.yaml")]
+JOB_FILES = sorted([*EXAMPLES.rglob("*.yaml"), *ROOT.glob("deploy/**/job.yaml")])
 LEAST_JOB = {
     "data": {"train": "rows.csv"},
     "model": {"kind": "dssm", "user": {"u": "id"}, "item": {"i": "id"}},
@@ -32,9 +34,14 @@ def parsed(text):
     return yaml_text.parse(text, "the job").value
 
 
+def objections_to(job):
+    return [f"{error.json_path}: {best_match([error]).message}" for error in EDITOR.iter_errors(job)]
+
+
 def over_a_job(fragment):
-    if not fragment.keys() <= Job.model_fields.keys():
-        fragment = {"model": fragment}
+    if not fragment.keys() & Job.model_fields.keys():
+        is_of_model = fragment.keys() & {"kind", *DssmSpec.model_fields}
+        fragment = {"model": fragment if is_of_model else {"user": fragment}}
     job = LEAST_JOB | fragment
     job["data"] = LEAST_JOB["data"] | job["data"]
     if job["model"].get("kind", "dssm") == "dssm":
@@ -55,11 +62,11 @@ def test_every_link_between_pages_leads_somewhere():
 
 @pytest.mark.parametrize("path", JOB_FILES, ids=lambda path: str(path.relative_to(ROOT)))
 def test_an_editor_accepts_each_job_file(path):
-    EDITOR.validate(yaml_text.read(path).value)
+    assert not objections_to(yaml_text.read(path).value)
 
 
 def test_an_editor_accepts_the_copy_in_a_run_folder():
-    EDITOR.validate(parsed(job_as_stored(load_job(EXAMPLES / "clicks.yaml"))))
+    assert not objections_to(parsed(job_as_stored(load_job(EXAMPLES / "clicks.yaml"))))
 
 
 @pytest.mark.parametrize(
@@ -99,7 +106,7 @@ def test_an_editor_judges_shorthands_and_mistakes_as_evenkeel_does(is_right, tex
 
 @pytest.mark.parametrize("block", blocks("yaml"), ids=str)
 def test_a_yaml_block_is_a_job_or_a_part_of_one(block):
-    EDITOR.validate(over_a_job(parsed(block.text)))
+    assert not objections_to(over_a_job(parsed(block.text)))
     fragment = parsed(re.sub(r"\$\{\w+\}", "http://localhost/variable", block.text))
     try:
         Job.model_validate({"name": "shown"} | over_a_job(fragment))

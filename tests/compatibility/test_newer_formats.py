@@ -60,6 +60,14 @@ def test_a_command_refuses_it(folder, name, command):
     assert (folder / name).read_text() == text
 
 
+@pytest.mark.parametrize("name", ["excluded.json", "inherited/parent.json"])
+def test_a_resume_refuses_a_record_that_only_some_runs_have(folder, name):
+    (folder / "run" / name).parent.mkdir(exist_ok=True)
+    (folder / "run" / name).write_text('{"format": 99}')
+    said = evenkeel(*RESUME, status=2, cwd=folder).stderr
+    assert re.search(REFUSAL, said) and name in said and "Traceback" not in said
+
+
 @pytest.mark.parametrize("name", ["checkpoints/step-00000030/manifest.json", "injected.json"])
 def test_a_rank_refuses_it(folder, name):
     text = make_newer(folder / "run" / name)
