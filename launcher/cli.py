@@ -18,6 +18,7 @@ from evenkeel.launcher.commands import (
     page,
     rank,
     run,
+    serving,
     status,
     stop,
     submit,
@@ -43,6 +44,8 @@ for command in (
     incidents.replay,
     page.watch,
     page.report,
+    serving.evaluate,
+    serving.predict,
     drill.drill,
     horovod.install_horovod,
 ):

@@ -1,0 +1,149 @@
+"""How a file on the command line is read, which no job file says."""
+
+import json
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from evenkeel.jobs.data.files import matching_files
+from evenkeel.jobs.data.parts import Flaw
+from evenkeel.jobs.data.readers import format_of, text
+from evenkeel.jobs.data.readers.chunk import folded
+from evenkeel.jobs.data.stored.inputs import Given, inputs_of
+from evenkeel.jobs.data.stored.new_rows import NewRows, new_rows
+from evenkeel.jobs.data.tables import names_of
+from evenkeel.jobs.serving.run import TrainedRun
+from evenkeel.jobs.spec.data import Files, Source
+from evenkeel.jobs.spec.loading import load_overrides
+from evenkeel.monitor.errors import InputError
+
+TABLE_SUFFIXES = frozenset(
+    ".csv .tsv .parquet .pq .jsonl .ndjson .json .tfrecord .tfrecords .h5 .hdf5 .xlsx".split()  # noqa: SIM905
+)
+
+
+def is_named_as_table(path: Path) -> bool:
+    return bool(TABLE_SUFFIXES & set(map(str.lower, path.suffixes)))
+
+
+def stated_keys(settings: Sequence[str]) -> dict[str, Any]:
+    """The keys of a source that `--read` sets."""
+    try:
+        given = load_overrides(Source, [*map(_as_yaml, settings), "files=."])
+    except InputError as error:
+        raise InputError(str(error).replace("--set", "--read")) from None
+    return given.model_dump(include=given.model_fields_set - {"files"})
+
+
+def source_of(run: TrainedRun, path: Path, settings: Sequence[str], only: str | None = None) -> Source:
+    """`settings` are the user's KEY=VALUE, which have the last word.
+
+    Where the column `only` is enough, plain text gives that column: one row a line.
+    """
+    stated = stated_keys(settings)
+    source = Source(files=[str(path)], **stated)
+    first, data = matching_files(source)[0], run.job.data
+    if run.job.model.windowed():
+        is_lines = only and not (source.format or is_named_as_table(first))
+        return source.model_copy(update={"format": "text", "columns": [only]}) if is_lines else source
+    for own in (*data.train, *(own for sources in data.validation.sets.values() for own in sources)):
+        if first.resolve() in map(Path.resolve, existing_files([own])):
+            return Source(**own.model_dump() | stated | {"files": source.files})
+    if only and _is_lines(first, source, only, data.train[0]):
+        return source.model_copy(update={"format": "text", "columns": [only]})
+    wanted = names_of([*run.features.columns.values(), *filter(None, [run.features.rule.column])])
+    wanted += [join.key for join in data.join]
+    lent = (
+        {}
+        if source.columns
+        else inputs_of(path, data.train[0], wanted)[0].options.model_dump(exclude_defaults=True)
+    )
+    if first.suffix == Path(data.train[0].files[0]).suffix:
+        lent["quotes"] = data.train[0].quotes
+    return Source(**lent | stated | {"files": source.files})
+
+
+def only_column(run: TrainedRun, features: Collection[str]) -> str | None:
+    """The one column that these features read, if there is but one."""
+    names = names_of(run.features.columns[name] for name in features)
+    return names[0] if len(names) == 1 else None
+
+
+def header_of(run: TrainedRun, source: Files) -> list[str]:
+    wanted = names_of(run.features.columns.values())
+    return inputs_of(source, None, wanted)[0].header(wanted)
+
+
+def has_column(header: Iterable[str], name: str) -> bool:
+    return folded(name) in map(folded, header)
+
+
+def existing_files(sources: Iterable[Files]) -> list[Path]:
+    found = []
+    for source in sources:
+        for pattern in source.files:
+            with suppress(InputError):
+                found += matching_files(Files(files=[pattern]))
+    return found
+
+
+@contextmanager
+def rows_of(
+    run: TrainedRun,
+    given: Given,
+    *,
+    features: Collection[str] | None = None,
+    labels: bool = False,
+    keep: Sequence[str] = (),
+    allow_absent: bool = False,
+) -> Iterator[NewRows]:
+    """`new_rows`, with its remarks told, and its errors in the terms of the command line."""
+    opening = new_rows(
+        run.features, run.job, given, features=features, labels=labels, keep=keep, allow_absent=allow_absent
+    )
+    with ExitStack() as stack:
+        try:
+            rows = stack.enter_context(opening)
+        except InputError as error:
+            raise InputError(f"{error}{_advice(run, str(error))}") from None
+        for remark in rows.remarks:
+            run.say(remark)
+        yield rows
+
+
+def reason(flaw: Flaw, *, names_file: bool = False) -> str:
+    place = f"{flaw.file}, " * names_file + f"line {flaw.line}"
+    return f"{place}{f', column {flaw.column}:' if flaw.column else ''} {flaw.problem}{_flag(flaw.problem)}"
+
+
+def _advice(run: TrainedRun, message: str) -> str:
+    if any(message.startswith(file) for join in run.job.data.join for file in join.files):
+        return " The run joins this side table: restore it, or add its columns to the input."
+    return _flag(message)
+
+
+def _flag(message: str) -> str:
+    """Readers advise keys of the job file."""
+    keys = [key for key in Files.model_fields if f"`{key}" in message]
+    return f" (here: --read {keys[0]}=...)" if keys else ""
+
+
+def _is_lines(path: Path, source: Source, column: str, trained_on: Source) -> bool:
+    if source.format == "text":
+        return True
+    if source.columns or source.delimiter or is_named_as_table(path) or format_of(path, source) != "csv":
+        return False
+    with text.opened(path, source.encoding) as lines:
+        first = next((line.strip() for line in iter(lines.line, "") if line.strip()), "")
+    is_header = any(has_column((name.strip('"') for name in first.split(mark)), column) for mark in ",;|\t")
+    is_a_training_row = len(trained_on.columns or ()) > 1 and (trained_on.delimiter or "\t") in first
+    return not (is_header or is_a_training_row)
+
+
+def _as_yaml(setting: str) -> str:
+    """So that `decimal=,` and `columns=a,b` need no quotes or brackets."""
+    key, equals, value = setting.partition("=")
+    if key == "columns" and not value.startswith("["):
+        return f"{key}={json.dumps(value.split(','), ensure_ascii=False)}"
+    return f"{key}={json.dumps(value)}" if equals and len(value) <= 2 and not value.isalnum() else setting
