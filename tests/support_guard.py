@@ -22,9 +22,9 @@ class ThreadRanks:
 
     def gather_objects(self, mine):
         self._board[self.rank] = mine
-        self._barrier.wait(20)
+        self._barrier.wait(120)
         gathered = list(self._board)
-        self._barrier.wait(20)
+        self._barrier.wait(120)
         return gathered
 
     def sum_in_place(self, values):

@@ -32,11 +32,16 @@ class Retrieval(Sums):
 
     def add(self, rows: Rows, predictions: Predictions) -> None:
         items, vectors = self._items
+        if not len(items):
+            return
         share = max(MOST_PAIRS / len(items), LEAST_ROWS) / self._scoring.validation.size
         own = identities(rows, self._scoring.layout, self._names)
         truths = np.minimum(np.searchsorted(items, own), len(items) - 1)
         is_ranked = (rows.labels > 0) & (items[truths] == own) & (mix(rows.keys, 0) / 2.0**64 <= share)
-        ranked, size = np.flatnonzero(is_ranked), max(1, _PAIRS_AT_ONCE // len(items))
+        ranked, size = (
+            np.flatnonzero(is_ranked & _is_tame(predictions["user"])),
+            max(1, _PAIRS_AT_ONCE // len(items)),
+        )
         for start in range(0, len(ranked), size):
             some = ranked[start : start + size]
             places, losses = places_of(predictions["user"][some] @ vectors.T, truths[some])
@@ -53,7 +58,7 @@ class Retrieval(Sums):
 
     @cached_property
     def _items(self) -> tuple[Array, Array]:
-        """Sorted identities, and their vectors. An item whose vector is not finite is no rival."""
+        """Sorted identities, and their vectors. An item whose vector is broken is no rival."""
         scoring, items, vectors = self._scoring, [], []
         for row_set, keys in self._rows_of_items():
             for start in range(0, len(keys), _ITEMS_AT_ONCE):
@@ -62,7 +67,7 @@ class Retrieval(Sums):
                 vectors.append(scoring.predict(rows)["item"])
         every, matrix = np.concatenate(items), np.concatenate(vectors)
         order = np.argsort(every)
-        order = order[np.isfinite(matrix).all(axis=1)[order]]
+        order = order[_is_tame(matrix)[order]]
         return every[order], matrix[order]
 
     def _rows_of_items(self) -> list[tuple[RowSet, Array]]:
@@ -75,6 +80,11 @@ class Retrieval(Sums):
             new = own.keys[~np.isin(own.identities, known.identities)]
             _item_rows[validation] = [(data.train, known.keys), (validation.rows, new)]
         return _item_rows[validation]
+
+
+def _is_tame(vectors: Array) -> Array:
+    """Finite, and small enough that the dot product of two is. NaN fails the comparison."""
+    return np.asarray((np.abs(vectors) < 1e15).all(axis=1))
 
 
 def places_of(logits: Array, truths: Array) -> tuple[Array, Array]:

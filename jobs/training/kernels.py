@@ -4,6 +4,7 @@ None uses fast-math, which may delete a test for NaN. Sums run in a fixed order,
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -31,7 +32,11 @@ _LEAST_PROBABILITY = np.float32(1e-7)
 
 
 def _kernel(function: F) -> F:
-    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy", forceinline=True)(function))
+    kernel = numba.njit(nogil=True, error_model="numpy", forceinline=True)(function)
+    # Where neither the package nor the home folder can be written, each start compiles anew.
+    with suppress(RuntimeError):
+        kernel.enable_caching()
+    return cast(F, kernel)
 
 
 def _prefetch_code(context: Any, builder: Any, signature: Any, arguments: Any) -> None:

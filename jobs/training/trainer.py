@@ -177,7 +177,7 @@ class Trainer:
         # A model file may draw its first weights from a source that the seed does not reach.
         self.ranks.broadcast_in_place(self.weights.dense)
         self.ranks.broadcast_in_place(self.weights.state)
-        self.embeddings.reset(self.job.seed, getattr(self.data, "pretrained", {}))
+        self.embeddings.reset(self.job.seed, self.data.pretrained)
         for slots in self._slots.values():
             self._optimizer.reset(slots)
         self.prime(self.arrays())

@@ -1,5 +1,6 @@
 """The DSSM's losses: of a row's label, or of its item against negatives."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,20 +42,22 @@ class Matching:
         users = self.model.user_vectors(self.model.user.own(inputs, slice(rows)), training=True)
         items = self.model.item_vectors(inputs, training=True)
         logits = tf.reduce_sum(users * items[:rows], axis=1)
-        groups = _negatives(users, items, context, self.spec.rivals.file)
-        if self.spec.loss == "softmax":
-            every = tf.concat([logits[:, None], *(group.logits + group.log_weights for group in groups)], 1)
-            return logits, tf.nn.sparse_softmax_cross_entropy_with_logits(tf.zeros(rows, tf.int32), every)
-        if self.spec.loss == "pairwise":
-            return logits, sum(g.mean(tf.nn.softplus(g.logits - logits[:, None])) for g in groups)
-        return logits, logit_loss(labels, logits) + labels * sum(
-            g.mean(tf.nn.softplus(g.logits)) for g in groups
-        )
+        losses = self._losses(logits, labels, _negatives(users, items, context, self.spec.rivals.file))
+        # An item that overflows may spoil only other ranks' rows, so its own row must show it.
+        return tf.where(tf.math.is_finite(tf.reduce_sum(items[:rows] ** 2, axis=1)), logits, math.nan), losses
 
     def predict(self, inputs: Tensors, labels: Any) -> Tensors:
         users, items = self.model.user_vectors(inputs), self.model.item_vectors(inputs)
         logits = tf.reduce_sum(users * items, axis=1)
         return {"output": logits, "loss": logit_loss(labels, logits), "user": users, "item": items}
+
+    def _losses(self, logits: Any, labels: Any, groups: list[_Negatives]) -> Any:
+        if self.spec.loss == "softmax":
+            every = tf.concat([logits[:, None], *(group.logits + group.log_weights for group in groups)], 1)
+            return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.zeros_like(logits, tf.int32), every)
+        if self.spec.loss == "pairwise":
+            return sum(group.mean(tf.nn.softplus(group.logits - logits[:, None])) for group in groups)
+        return logit_loss(labels, logits) + labels * sum(g.mean(tf.nn.softplus(g.logits)) for g in groups)
 
 
 def _negatives(users: Any, items: Any, context: Any, each: int) -> list[_Negatives]:
