@@ -21,6 +21,8 @@ def judged(ending: Ended, state: RunState, accept: AcceptSpec, rows: int) -> End
     # The model that is judged is the one that `choose_checkpoint` hands out.
     evaluation = state.bests[-1] if ending.stopped_early and state.bests else state.evaluation
     gates = [*_score_gates(accept, evaluation.metrics if evaluation else {}, state.parent_metrics or {})]
+    if accept.max_auc_dip is not None:
+        gates.append(_dip_gate(state, accept.max_auc_dip))
     if (most := accept.max_lost_share) is not None:
         lost = state.quarantined_rows + state.skipped_rows
         told = f"{lost:,} of {rows:,} rows are quarantined or skipped, a share of {lost / rows:.4g}"
@@ -46,6 +48,18 @@ def _score_gates(accept: AcceptSpec, own: dict[str, Scores], parents: dict[str, 
                     change = f"{abs(value):.4f} {'worse' if value > 0 else 'better'}"
                     told += f", {change} than the parent's {before:.4f}"
             yield _gate(f"{kind}.{name}", value, limit, told)
+
+
+def _dip_gate(state: RunState, most: float) -> Gate:
+    """The parent's AUC stands for the time before the first step, so that a bad first hour shows too."""
+    dip = state.training_aucs.deepest_dip(_look_up("auc", state.parent_metrics or {})[0] or 0.0)
+    if dip is None:
+        return _gate("max_auc_dip", None, most, "the dip is undefined, since no stretch of steps has an AUC")
+    step, peak, auc = dip
+    told = (
+        f"the training AUC fell by {peak - auc:.4f}, from {peak:.4f} to {auc:.4f}, in the steps up to {step}"
+    )
+    return _gate("max_auc_dip", peak - auc, most, told)
 
 
 def _gate(name: str, value: float | None, limit: float, told: str) -> Gate:

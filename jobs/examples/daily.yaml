@@ -39,4 +39,5 @@ accept:
   at_least: {auc: 0.7, calibration: 0.8}
   at_most: {calibration: 1.25}
   max_drop: {auc: 0.01}
+  max_auc_dip: 0.12
   max_lost_share: 0.001

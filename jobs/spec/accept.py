@@ -12,6 +12,8 @@ class AcceptSpec(Section):
     """Scores and their greatest values, such as `{calibration: 1.1}`."""
     max_drop: dict[str, NonNegativeFloat] = {}
     """Scores, and how much worse than the parent's on the same rows they may be, such as `{auc: 0.01}`."""
+    max_auc_dip: float | None = Field(None, ge=0, le=1)
+    """How far the training rows' AUC may ever fall below its best so far, as in an hour with wrong labels."""
     max_lost_share: float | None = Field(None, ge=0, le=1)
     """The greatest share of the rows that may be quarantined or skipped."""
 

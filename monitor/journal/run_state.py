@@ -1,5 +1,6 @@
 """What the events of a run add up to. The summary, the progress display and /metrics all read it."""
 
+from itertools import accumulate
 from typing import Any, Literal
 
 from pydantic import Field
@@ -15,6 +16,7 @@ _PACE_MEMORY = 0.8
 _INCIDENT_SUMMARY = {"number", "step", "rank", "host", "tensor", "cause", "action", "restored_step"}
 _INCIDENT_SUMMARY |= {"rows", "seconds", "detector", "learning_rate", "message"}
 _MOST_MARKS = 128
+_LEAST_ROWS_OF_AN_AUC = 100
 
 
 class Goodput(Record):
@@ -52,6 +54,37 @@ class Goodput(Record):
         return min(1.0, self.marks[-1][1] / total) if total else None
 
 
+class TrainingAucs(Record):
+    """The stretches of steps that set a record: the highest AUC so far, the lowest, or the deepest dip."""
+
+    # (last step of the stretch, its AUC)
+    records: list[tuple[int, float]] = []
+    rows: int = 0
+    most_rows: int = 0
+
+    def note(self, step: int, auc: float | None) -> None:
+        rows, self.rows, self.most_rows = self.rows, 0, max(self.most_rows, self.rows)
+        # A stretch that a resume or an excluded file has cut short is mostly noise.
+        if auc is None or rows < max(_LEAST_ROWS_OF_AN_AUC, self.most_rows / 2):
+            return
+        known, deepest = [own for _, own in self.records], self.deepest_dip()
+        if (
+            deepest is None
+            or not min(known) <= auc <= max(known)
+            or max(known) - auc > deepest[1] - deepest[2]
+        ):
+            self.records = [*self.records, (step, auc)]
+
+    def go_back_to(self, step: int) -> None:
+        self.records, self.rows = [record for record in self.records if record[0] <= step], 0
+
+    def deepest_dip(self, start: float = 0.0) -> tuple[int, float, float] | None:
+        """Its step, the best AUC until then, and its own. `start` counts as an AUC before the first step."""
+        peaks = list(accumulate((auc for _, auc in self.records), max, initial=start))[1:]
+        dips = [(step, peak, auc) for (step, auc), peak in zip(self.records, peaks, strict=True)]
+        return max(dips, key=lambda dip: dip[1] - dip[2], default=None)
+
+
 class RunState(Record):
     name: str = ""
     state: Ending | Literal["running"] = "running"
@@ -66,6 +99,7 @@ class RunState(Record):
     seconds_per_step: float | None = None
     window: events.Steps | None = None
     training_auc: float | None = None
+    training_aucs: TrainingAucs = Field(default_factory=TrainingAucs)
     evaluation: events.Evaluated | None = None
     # Each evaluation that was the best so far, so that a rollback can fall back on an earlier one.
     bests: list[events.Evaluated] = []
@@ -103,6 +137,7 @@ class RunState(Record):
                 self._advance(event)
             case events.TrainingAuc():
                 self.training_auc = event.auc
+                self.training_aucs.note(event.step, event.auc)
             case events.Evaluated():
                 self.evaluation = event
                 if event.best:
@@ -160,6 +195,7 @@ class RunState(Record):
         self.window, self.step = window, window.last
         self.learning_rate = window.learning_rate
         self.examples += window.examples
+        self.training_aucs.rows += window.examples
         self.training_seconds += window.seconds
         self.goodput.advance(window.last, window.seconds)
         pace = window.seconds / (window.last - window.first + 1)
@@ -171,6 +207,7 @@ class RunState(Record):
     def _go_back_to(self, step: int) -> None:
         self.step, self.training_auc = step, None
         self.goodput.go_back_to(step)
+        self.training_aucs.go_back_to(step)
         self.bests = [best for best in self.bests if best.step <= step]
         if self.evaluation and self.evaluation.step > step:
             self.evaluation = None

@@ -40,7 +40,7 @@ def test_an_inverted_hour_is_not_accepted_and_the_run_without_it_is(tmp_path):
 
     shutil.rmtree(tmp_path / "parent")
     command = ["run", job, "-n", 2, "--run-dir", run, "--set", warm]
-    evenkeel(*command, status=5)
+    assert launch_without_ranks(job, run, warm)[0] == 5
     before = trained_rows(run)
     said = evenkeel(*command, "--from-step", 40, "--exclude", "logs/*04.csv", cwd=tmp_path).stdout
     mended = summary_of(run)

@@ -1,6 +1,8 @@
 """The `accept` section: its verdicts, and who hears of them."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from evenkeel.jobs.spec.accept import AcceptSpec
 from evenkeel.jobs.spec.loading import load_job
@@ -66,6 +68,28 @@ def test_lost_rows_are_those_quarantined_and_skipped_that_no_rewind_has_undone()
     assert "11 of 1,000 rows" in verdict(accept, fault).message
     undone = events.Rewound(step=0, excluded=[], skipped_rows=1, message="")
     assert verdict(accept, fault, undone).state == "finished"
+
+
+def stretches(aucs, first=1):
+    for number, auc in enumerate(aucs, first):
+        yield from (window(10 * number - 9, 10 * number), events.TrainingAuc(step=10 * number, auc=auc))
+
+
+@given(st.lists(st.floats(0, 1), min_size=1, max_size=20), st.data())
+def test_the_dip_is_the_deepest_fall_from_an_earlier_best_among_the_steps_that_stand(aucs, data):
+    kept = data.draw(st.integers(0, len(aucs)))
+    story = *stretches([*aucs[:kept], 1.0, 0.0]), rollback(99, 10 * kept), *stretches(aucs[kept:], kept + 1)
+    (gate,) = verdict({"max_auc_dip": 0.1}, *story).gates
+    assert gate.value == pytest.approx(max(max(0.75, *aucs[: n + 1]) - auc for n, auc in enumerate(aucs)))
+
+
+def test_a_dip_names_its_step_and_a_stretch_of_few_rows_makes_none():
+    accept, few = {"max_auc_dip": 0.1}, (window(21, 30, examples=150), events.TrainingAuc(step=30, auc=0.1))
+    assert (
+        "from 0.8000 to 0.4000, in the steps up to 20" in verdict(accept, *stretches([0.8, 0.4, 0.8])).message
+    )
+    assert verdict(accept, *stretches([0.8, 0.8]), *few).state == "finished"
+    assert "undefined" in verdict(accept).message
 
 
 def test_after_early_stopping_the_best_model_is_judged_and_other_endings_are_left_alone():

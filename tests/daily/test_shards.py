@@ -7,6 +7,8 @@ import threading
 from itertools import count
 
 import numpy as np
+import pyarrow.compute
+import pyarrow.csv
 import pytest
 import yaml
 from hypothesis import given
@@ -159,7 +161,7 @@ def test_a_run_from_before_the_window_existed_cannot_be_given_one(tmp_path):
 
 
 @pytest.mark.long
-def test_the_example_is_accepted_day_after_day(tmp_path, monkeypatch):
+def test_the_example_is_accepted_day_after_day_but_not_with_an_inverted_hour(tmp_path, monkeypatch):
     write_days(tmp_path)
     parent = "accept.max_drop={}"
     for day in (1, 2, 3):
@@ -168,4 +170,13 @@ def test_the_example_is_accepted_day_after_day(tmp_path, monkeypatch):
         summary = train_here(EXAMPLES / "daily.yaml", tmp_path / f"run-{day}", parent)
         assert (summary["state"], summary["message"], summary["incidents"]) == ("finished", "", [])
         parent = f"train.init_from={tmp_path / f'run-{day}'}"
-    assert len(summary["gates"]) == 5
+    assert len(summary["gates"]) == 6
+
+    noon = pyarrow.csv.read_csv(tmp_path / "day-3/12.csv")
+    inverted = pyarrow.compute.subtract(1, noon["clicked"])
+    pyarrow.csv.write_csv(
+        noon.drop(["clicked"]).append_column("clicked", inverted), tmp_path / "day-3/12.csv"
+    )
+    again = EXAMPLES / "daily.yaml", tmp_path / "spoilt", f"train.init_from={tmp_path / 'run-2'}"
+    assert train_here(*again)["message"].startswith("accept.max_auc_dip")
+    assert train_here(*again, from_step=60, exclude=["12.csv"])["state"] == "finished"
