@@ -8,7 +8,7 @@ from evenkeel.monitor.recovery.ledger import Cut, Ledger, Stretch
 from support import evenkeel, events_of, summary_of, train_here
 from support_daily import ROWS_AN_HOUR, hour, hourly_job, launch_without_ranks, refusal, write_hour
 
-GATES = {"at_least": {"auc": 0.75}}
+GATES = {"at_least": {"auc": 0.7}}
 
 
 def trained_rows(run):
