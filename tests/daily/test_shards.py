@@ -16,13 +16,14 @@ from hypothesis import strategies as st
 
 from evenkeel.jobs.data import parallel
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.data.listing import as_recorded
+from evenkeel.jobs.data.of_run import dataset_of_run
 from evenkeel.jobs.data.order import Order, Split
 from evenkeel.jobs.data.readers import delimited
 from evenkeel.jobs.examples.daily import write_days
 from evenkeel.jobs.spec.loading import load_job, load_stored_job
 from evenkeel.launcher.planning import plan_run
 from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.run_folder import RunFolder
 from support import EXAMPLES, events_of, train_here
 from support_daily import ROWS_AN_HOUR, hour, hourly_job, refusal, write_hour
 
@@ -136,8 +137,7 @@ def test_a_resume_keeps_to_the_files_that_the_run_began_with(tmp_path):
     train_here(job, run, "train.max_steps=7")
     write_hour(tmp_path / "a/logs", 0)
     write_hour(tmp_path / "a/logs", 3).write_text("half a head")
-    record = json.loads((run / "identity.json").read_text())["files"]
-    assert Dataset(as_recorded(load_stored_job(run / "job.yaml"), record)).train.size == 2 * ROWS_AN_HOUR
+    assert dataset_of_run(load_stored_job(run / "job.yaml"), RunFolder(run)).train.size == 2 * ROWS_AN_HOUR
 
     job = shutil.move(tmp_path / "a", tmp_path / "b") / "job.yaml"
     assert train_here(job, run)["weights_sha256"] == straight["weights_sha256"]

@@ -222,7 +222,6 @@ def test_on_movielens_a_chain_of_periods_beats_the_latest_period_alone(tmp_path,
     chain = [train(n, f"run-{n}", f"run-{n - 1}" if n > 1 else None) for n in (1, 2, 3, 4)]
     alone = train(4, "alone")
     scores = [run["metrics"]["validation"]["auc"] for run in (chain[-1], alone)]
-    print("AUC on the fifth period, chained and alone:", scores, [brief(run) for run in chain])
     assert scores[0] > scores[1]
 
     second, third, fourth = (rows_of_ids(tmp_path / f"run-{n}", "movieId") for n in (2, 3, 4))
