@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -21,12 +21,21 @@ _BLOCK_ROWS = 1 << 14
 _COLUMNS = "columns.arrow"
 
 
-def identities(rows: Rows, layout: Layout, names: Sequence[str]) -> Array:
+class Cells(Protocol):
+    @property
+    def ids(self) -> Array: ...
+
+    @property
+    def numbers(self) -> Array: ...
+
+
+def identities(rows: Cells, layout: Layout, names: Sequence[str]) -> Array:
     """A 64-bit hash of these features of each row."""
-    hashes = np.zeros(len(rows), np.uint64)
+    hashes = np.zeros(len(rows.ids), np.uint64)
     for name in names:
+        cells = (rows.ids if layout.features[name].has_ids else rows.numbers)[:, layout.columns[name]]
         # Adding zero makes -0.0 and 0.0 alike.
-        bits = (rows.cells(layout, name) + 0).view(np.uint32).astype(np.uint64)
+        bits = (cells + 0).view(np.uint32).astype(np.uint64)
         hashes += bits @ _multipliers(name, bits.shape[1])
     return hashes
 

@@ -80,6 +80,17 @@ def back_through_bias(gradients: Array, values: Array, of_bias: Array, had_relu:
 
 
 @_kernel
+def sum_by_group(values: Array, factors: Array, groups: Array, count: int) -> Array:
+    """For each of `count` groups, the sum of its rows of `values`, each times its factor."""
+    sums = np.zeros((count, values.shape[1]), np.float32)
+    for row in range(len(values)):
+        source, target = values[row], sums[groups[row]]
+        for column in range(len(source)):
+            target[column] += factors[row] * source[column]
+    return sums
+
+
+@_kernel
 def _share(ids: Array, pooling: int) -> np.float32:
     present = 0
     for item in range(len(ids)):

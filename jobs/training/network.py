@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from evenkeel.jobs.data.features import Layout, Rows
+from evenkeel.jobs.data.features import Layout
 from evenkeel.jobs.models.batches import Batch
 from evenkeel.jobs.models.blueprint import Blueprint
 from evenkeel.jobs.models.inputs import embedded_columns, embedded_width, model_inputs
@@ -36,7 +36,7 @@ class Network:
         self._layout, self._spans = layout, embedded_columns(layout)
         self._moving: list[int] = []
         self._of_dense = np.empty_like(weights.dense)
-        self._by_hand = pass_by_hand(blueprint, weights, self._of_dense, len(example))
+        self._by_hand = pass_by_hand(blueprint, weights, layout, self._of_dense, len(example))
         if not self._by_hand:
             embedded = np.ones((len(example.ids), embedded_width(layout)), np.float32)
             with blamed_on(blueprint.source_file):
@@ -92,28 +92,15 @@ class Network:
         ]
 
     def _gradients_by_hand(self, embedded: Array, batch: Batch) -> Pass:
-        of_embedded = np.zeros_like(embedded)
-        of_inputs = {name: of_embedded[:, span] for name, span in self._spans.items()}
-        inputs = matrices_of(self._layout, self._spans, embedded, batch)
         with np.errstate(all="ignore"):
-            outputs, loss = self._by_hand(inputs, of_inputs, batch.labels, batch.weights)
+            outputs, loss, of_embedded = self._by_hand(embedded, batch)
         return Pass(outputs, loss, self._of_dense, of_embedded, self.weights.state[:0])
 
 
-def pass_by_hand(blueprint: Blueprint, weights: Weights, of_dense: Array, rows: int) -> Any:
+def pass_by_hand(blueprint: Blueprint, weights: Weights, layout: Layout, of_dense: Array, rows: int) -> Any:
     """None if the model has none, or a GPU is faster."""
     if blueprint.by_hand is None or tf.config.list_physical_devices("GPU"):
         return None
     return blueprint.by_hand(
-        blueprint.model, *(views(f, weights.trainable) for f in (weights.dense, of_dense)), rows
+        blueprint.model, layout, *(views(f, weights.trainable) for f in (weights.dense, of_dense)), rows
     )
-
-
-def matrices_of(
-    layout: Layout, spans: dict[str, slice], embedded: Array, rows: Rows | Batch
-) -> dict[str, Array]:
-    """The inputs of a pass by hand."""
-    return {
-        name: embedded[:, spans[name]] if name in spans else rows.numbers[:, layout.columns[name]]
-        for name in layout.features
-    }

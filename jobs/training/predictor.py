@@ -12,10 +12,10 @@ from evenkeel.jobs.data.features import Layout, Rows
 from evenkeel.jobs.metrics.tally import Predictions
 from evenkeel.jobs.models.batches import padded
 from evenkeel.jobs.models.blueprint import Blueprint, Tensors
-from evenkeel.jobs.models.inputs import embedded_columns, embedded_width, model_inputs
+from evenkeel.jobs.models.inputs import embedded_width, model_inputs
 from evenkeel.jobs.models.user_errors import blamed_on, raise_unless_about_nan
 from evenkeel.jobs.training.compiled import Compiled
-from evenkeel.jobs.training.network import matrices_of, pass_by_hand
+from evenkeel.jobs.training.network import pass_by_hand
 from evenkeel.jobs.training.weights import Weights
 from evenkeel.monitor.collectives import Array
 
@@ -38,7 +38,7 @@ class Predictor:
         self.rows = max(rows, min(_USUAL_ROWS, _USUAL_TOKENS // longest))
         """How many it takes at a time."""
         self._weights, self._look_up = weights, look_up
-        self._by_hand = pass_by_hand(blueprint, weights, np.empty_like(weights.dense), self.rows)
+        self._by_hand = pass_by_hand(blueprint, weights, layout, np.empty_like(weights.dense), self.rows)
 
     def __call__(self, rows: Rows) -> Predictions:
         """For one row or more."""
@@ -56,9 +56,8 @@ class Predictor:
         return {name: values[: len(rows)] for name, values in found.items()}
 
     def _predict_by_hand(self, embedded: Array, batch: Rows) -> Predictions:
-        inputs = matrices_of(self.layout, embedded_columns(self.layout), embedded, batch)
         with np.errstate(all="ignore"):
-            return dict(zip(("output", "loss"), self._by_hand.forward(inputs, batch.labels), strict=True))
+            return dict(zip(("output", "loss"), self._by_hand.forward(embedded, batch), strict=True))
 
     def _predict_compiled(self, embedded: Array, batch: Rows) -> Predictions:
         try:

@@ -17,6 +17,7 @@ def warm_up() -> None:
     layer = np.zeros((2, 2), np.float32)
     kernels.add_bias(layer, layer[0], True)
     kernels.back_through_bias(layer, layer, layer[0], True)
+    kernels.sum_by_group(layer, layer[0], np.zeros(2, np.int64), 1)
     kernels.sum_of_squares(np.zeros(2, np.float32))
     for kind in ("sgd", "adagrad", "adam"):
         embeddings = Embeddings(layout, Optimizer(OptimizerSpec(kind=kind)), len(rows), ranks=1)

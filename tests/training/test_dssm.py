@@ -71,7 +71,14 @@ def test_the_pass_by_hand_equals_the_gradients_of_the_keras_model(tmp_path, sett
     rows = Batch.of(rows)
     embedded = trainer.embeddings.look_up(rows.ids)
     by_keras = network.forward_backward(*map(tf.constant, network.arguments(embedded, rows, 0)))
-    for ours, theirs in zip(network.gradients(embedded, rows, 0), by_keras, strict=True):
+    assert len(np.unique(rows.ids[:, -2])) < 64
+
+    def with_merged_rows(outputs, loss, of_dense, of_embedded, moved):
+        tables = trainer.embeddings.gradients(rows.ids, np.asarray(of_embedded))
+        return [outputs, loss, of_dense, *(table.sums.copy() for table in tables)]
+
+    by_hand = with_merged_rows(*network.gradients(embedded, rows, 0))
+    for ours, theirs in zip(by_hand, with_merged_rows(*by_keras), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4)
 
 
