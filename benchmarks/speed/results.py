@@ -1,9 +1,12 @@
 """What a part of the benchmark finds, and how it is written down."""
 
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from benchmarks.speed.workload import Workload
+
+Middle = Callable[[list[float]], float]
 
 
 @dataclass(frozen=True)
@@ -28,14 +31,14 @@ class Figure:
     def median(self) -> float:
         return statistics.median(self.samples)
 
-    def cells(self) -> list[str]:
-        show, target = self.style.format, ""
+    def cells(self, middle: Middle) -> list[str]:
+        show, target, value = self.style.format, "", middle(self.samples)
         if self.at_least is not None:
-            target = f"at least {show(self.at_least)}: {'met' if self.median >= self.at_least else 'missed'}"
+            target = f"at least {show(self.at_least)}: {'met' if value >= self.at_least else 'missed'}"
         if self.at_most is not None:
-            target = f"at most {show(self.at_most)}: {'met' if self.median <= self.at_most else 'missed'}"
+            target = f"at most {show(self.at_most)}: {'met' if value <= self.at_most else 'missed'}"
         spread = f"{show(min(self.samples))} to {show(max(self.samples))}" if len(self.samples) > 1 else ""
-        return [self.name, show(self.median), spread, target]
+        return [self.name, show(value), spread, target]
 
 
 @dataclass
@@ -45,9 +48,9 @@ class Table:
     notes: list[str] = field(default_factory=list)
     failed: bool = False
 
-    def markdown(self) -> str:
-        rows = [["", "Median", "Range", "Target"], ["---", "---:", "---:", "---"]] * bool(self.figures)
-        rows += [figure.cells() for figure in self.figures]
+    def markdown(self, middle: Middle = statistics.median, heading: str = "Median") -> str:
+        rows = [["", heading, "Range", "Target"], ["---", "---:", "---:", "---"]] * bool(self.figures)
+        rows += [figure.cells(middle) for figure in self.figures]
         table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
         return "\n\n".join(filter(None, [f"### {self.title}", table, *self.notes])) + "\n"
 

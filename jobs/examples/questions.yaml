@@ -19,10 +19,11 @@ model:
   embedding_dim: 512
   biases: false
   loss: softmax
-  negatives: {batch: true, file: 4}
+  negatives: file
 
 train:
   epochs: 3
   batch_size: 512
   optimizer: {kind: adam, learning_rate: 3e-3}
   best_by: user_mrr
+  evaluate_every_steps: 5

@@ -16,7 +16,7 @@ model:
   layers: [192]
 
 train:
-  epochs: 2
+  epochs: 3
   batch_size: 64
   optimizer: {kind: adam, learning_rate: 1e-2, clip_norm: 1}
   schedule: cosine

@@ -1,0 +1,27 @@
+"""python -m benchmarks.quality [PART...], with the variables that the examples' job files name."""
+
+import os
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.quality import others, recommenders
+
+PARTS = {
+    "liked": (recommenders.liked, ["ML100K"]),
+    "retrieval": (recommenders.retrieval, ["ML100K"]),
+    "questions": (recommenders.questions, ["TRECQA"]),
+    "classifiers": (others.classifiers, ["MAGIC", "FACT", "REVIEWS"]),
+    "texts": (others.texts, ["TEXT", "PAIRS"]),
+}
+
+if unknown := set(sys.argv[1:]) - set(PARTS):
+    sys.exit(f"There is no part {unknown.pop()}. The parts are: {', '.join(PARTS)}.")
+for name in sys.argv[1:] or PARTS:
+    measure, variables = PARTS[name]
+    if unset := [variable for variable in variables if variable not in os.environ]:
+        print(f"{name} is left out: set {', '.join(unset)}.\n")
+        continue
+    with tempfile.TemporaryDirectory() as scratch:
+        print(measure(Path(scratch)).markdown(statistics.fmean, "Mean"), flush=True)
