@@ -11,7 +11,6 @@ from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.scores import merit
 
 # As Keras names such metrics of a custom model.
-_BETTER_WHEN_LOWER = ("loss", "error", "entropy")
 
 
 def judged(ending: Ended, state: RunState, accept: AcceptSpec, rows: int) -> Ended:
@@ -89,4 +88,4 @@ def _look_up(name: str, metrics: dict[str, Scores]) -> tuple[float | None, str]:
 
 
 def _merit(name: str, value: float) -> float:
-    return -value if name.endswith(_BETTER_WHEN_LOWER) else merit(set_and_score(name)[1], value)
+    return merit(set_and_score(name)[1], value)

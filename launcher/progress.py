@@ -67,7 +67,10 @@ class _Narrator:
                 self._lines.put(("  ".join([telling.position(state), *telling.pace(state)]), ""))
             case events.Evaluated():
                 self._lines.put(
-                    (f"step {event.step}: {telling.scores(event.metrics)}{' (best)' * event.best}", "")
+                    (
+                        f"step {event.step}: {telling.scores(event.metrics, event.chosen_by)}{' (best)' * event.best}",
+                        "",
+                    )
                 )
             case events.Incident():
                 self._lines.put((f"\n{event.message}\n", "red" if event.action == "stop" else "yellow"))

@@ -1,12 +1,16 @@
 """A run's state in words, for the progress display and for `status`."""
 
+from collections.abc import Container
+
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Scores
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.phrases import counted
+from evenkeel.monitor.scores import COUNTS, spelt
 
 _LISTED_RANKS = 8
-_COUNTS = ("rows", "positives", "negatives", "left_out_rows")
+_SCORES_IN_BRIEF = 2
+_LINE_WIDTH = 100
 
 
 def duration(seconds: float) -> str:
@@ -42,8 +46,26 @@ def position(state: RunState) -> str:
     return f"step {state.step}" + (f"/{state.last_step}" if state.last_step else "")
 
 
-def scores(metrics: dict[str, Scores]) -> str:
-    return "; ".join(f"{name} {_scores_of_a_set(found)}" for name, found in metrics.items())
+def scores(metrics: dict[str, Scores], chosen_by: str = "") -> str:
+    """Each set's first scores, and the one that picks the best model."""
+
+    def brief(found: Scores) -> list[str]:
+        first = [name for name in found if name not in COUNTS][:_SCORES_IN_BRIEF]
+        return _spelt_scores(found, [*first, chosen_by])
+
+    return "; ".join(f"{name} {', '.join(brief(found))}" for name, found in metrics.items())
+
+
+def _in_full(heading: str, metrics: dict[str, Scores]) -> list[str]:
+    lines = []
+    for name, found in metrics.items():
+        lines.append(f"  {heading}: {name}")
+        for number, part in enumerate(_spelt_scores(found, found)):
+            if len(lines[-1]) + len(part) > _LINE_WIDTH:
+                lines[-1:] = [f"{lines[-1]},", f"    {part}"]
+            else:
+                lines[-1] += f"{',' * bool(number)} {part}"
+    return lines
 
 
 def outcome(state: RunState) -> list[str]:
@@ -53,9 +75,9 @@ def outcome(state: RunState) -> list[str]:
         why = ": its launcher died. The same command resumes it"
     lines = [f"{state.name}: {state.state} at {position(state)}{why}"]
     if state.evaluation:
-        lines.append(f"  step {state.evaluation.step}: {scores(state.evaluation.metrics)}")
-    if state.bests and state.evaluation and state.bests[-1].step != state.evaluation.step:
-        lines.append(f"  best, step {state.bests[-1].step}: {scores(state.bests[-1].metrics)}")
+        lines += _in_full(f"step {state.evaluation.step}", state.evaluation.metrics)
+    if state.bests and state.evaluation and (best := state.bests[-1]).step != state.evaluation.step:
+        lines.append(f"  best, step {best.step}: {scores(best.metrics, best.chosen_by)}")
     if state.parent:
         on_these_rows = f": {scores(state.parent_metrics)}" if state.parent_metrics else ""
         lines.append(f"  parent {state.parent.run}, step {state.parent.step}{on_these_rows}")
@@ -83,15 +105,14 @@ def outcome(state: RunState) -> list[str]:
     return lines
 
 
-def _scores_of_a_set(found: Scores) -> str:
+def _spelt_scores(found: Scores, names: Container[str]) -> list[str]:
     parts = []
-    for name, value in found.items():
+    for name, value in ((name, value) for name, value in found.items() if name in names):
         if name == "auc" and value is None:
             positives, negatives = (int(found.get(side) or 0) for side in ("positives", "negatives"))
             parts.append(f"AUC undefined ({positives:,} positive and {negatives:,} negative rows)")
-        elif name not in _COUNTS:
-            label = {"auc": "AUC", "logloss": "log loss"}.get(name, name)
-            parts.append(f"{label} {'undefined' if value is None else format(value, '.4f')}")
+        elif name not in COUNTS:
+            parts.append(f"{spelt(name)} {'undefined' if value is None else format(value, '.4f')}")
     if left_out := found.get("left_out_rows"):
         parts.append(f"{counted(int(left_out), 'row')} left out")
-    return ", ".join(parts)
+    return parts

@@ -4,13 +4,16 @@ from collections.abc import Mapping
 
 COUNTS = ("rows", "positives", "negatives", "left_out_rows", "ranked_rows")
 
-_IDEALS = {"logloss": 0.0, "loss": 0.0, "perplexity": 0.0, "calibration": 1.0, "domain_auc": 0.5}
+_BETTER_WHEN_LOWER = ("loss", "error", "entropy", "perplexity")
+_IDEALS = {"calibration": 1.0, "domain_auc": 0.5}
 _WORDS = {"auc": "AUC", "ndcg": "NDCG", "mrr": "MRR", "logloss": "log loss"}
 
 
 def merit(name: str, value: float) -> float:
     """The value, turned so that higher is better."""
-    return -abs(value - _IDEALS[name]) if name in _IDEALS else value
+    if name in _IDEALS:
+        return -abs(value - _IDEALS[name])
+    return -value if name.endswith(_BETTER_WHEN_LOWER) else value
 
 
 def spelt(name: str) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from evenkeel.jobs.data.cache import Cache, map_columns, write_columns
+from evenkeel.jobs.data.cache import map_columns, write_columns
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import Layout, Rows
 from evenkeel.jobs.data.order import mix
@@ -131,7 +131,5 @@ def _cached(data: Dataset, key: list[str], columns: Callable[[], dict[str, Array
         write_columns(folder / _COLUMNS, {name: pa.array(values) for name, values in columns().items()})
         return {}
 
-    fitted = data._folder
-    folder, _ = Cache(str(fitted.parents[1])).entry("derived", [fitted.name, key], write)
-    batch = map_columns(folder / _COLUMNS)
+    batch = map_columns(data.derived(key, write) / _COLUMNS)
     return {name: batch[name].to_numpy() for name in batch.schema.names}

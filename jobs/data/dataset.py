@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
 
-from evenkeel.jobs.data.cache import Cache, digest, map_columns
+from evenkeel.jobs.data.cache import Cache, map_columns
 from evenkeel.jobs.data.files import file_key
 from evenkeel.jobs.data.fitting import fit
 from evenkeel.jobs.data.labels import refuse_needless_keys
@@ -48,6 +49,7 @@ class Dataset:
         cache, specs = Cache(job.data.cache), job.model.inputs()
         self._cache = cache
         """Held, so that nothing of this data is evicted."""
+        self._left_out: list[tuple[str, str]] = []
         refuse_needless_keys(job)
         if parent := _parent_of(job, inherit_from):
             refuse_other_features(parent, specs)
@@ -112,10 +114,11 @@ class Dataset:
         merged = np.union1d(users[0].set_aside, keys)
         for rows in users:
             rows.set_aside = merged
-        # What is derived from the rows, such as a catalogue, is cached by this name.
-        self._folder = self._folder.with_name(
-            digest([self._folder.name, table.name, xxhash.xxh3_128_hexdigest(keys.data)])
-        )
+        self._left_out.append((table.name, xxhash.xxh3_128_hexdigest(keys.data)))
+
+    def derived(self, key: object, write: Callable[[Path], dict[str, Any]]) -> Path:
+        """A cached folder for what follows from these rows, such as a catalogue. `write` fills it once."""
+        return self._cache.entry("derived", [self._folder.name, self._left_out, key], write)[0]
 
     @property
     def pretrained(self) -> dict[str, tuple[Array, Array]]:

@@ -7,12 +7,15 @@ from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.exclusions import Exclusions
 from evenkeel.jobs.data.listing import as_recorded
 from evenkeel.jobs.spec.job import Job
+from evenkeel.monitor.checkpoints.inheritance import Inheritance
 from evenkeel.monitor.run_folder import RunFolder
 
 
 def dataset_of_run(job: Job, folder: RunFolder, inherit_from: Path | None = None) -> Dataset:
     """Of its stored job, as its ranks had it: without files that have appeared since, or that were excluded."""
     record = json.loads(folder.identity.read_bytes())["files"]
+    if inherit_from is None and job.train.init_from:
+        inherit_from = Inheritance(folder).features
     data = Dataset(as_recorded(job, record), inherit_from=inherit_from)
     Exclusions.load(folder).apply_to(data)
     return data

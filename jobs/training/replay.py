@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.feed import Feed
+from evenkeel.jobs.data.of_run import dataset_of_run
 from evenkeel.jobs.models.batches import Batch
 from evenkeel.jobs.spec.loading import load_stored_job
 from evenkeel.jobs.training.network import Pass
@@ -15,6 +16,7 @@ from evenkeel.jobs.training.rehearsal import TrialRun
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor import Health, InputError
 from evenkeel.monitor.checkpoints import files
+from evenkeel.monitor.checkpoints.inheritance import Inheritance
 from evenkeel.monitor.checkpoints.shelf import Shelf
 from evenkeel.monitor.collectives import Array, Solo
 from evenkeel.monitor.health.faults import Fault
@@ -41,7 +43,7 @@ class Replay:
         self._seed = int(batch.pop("seed")[0])
         # A batch that holds nothing but its rows may be stored without a context.
         self._batch = Batch(**{"context": np.empty((len(batch["keys"]), 0), np.float32)} | batch)
-        data = Dataset(self._job)
+        data = dataset_of_run(self._job, folder)
         weights = dossier.exhibits.get("weights") or self._weights_from_checkpoint(folder, data)
         self._trainer = Trainer(self._job, data, Solo(), len(self._batch))
         own = self._trainer.weights
@@ -86,6 +88,8 @@ class Replay:
             )
         feed, ledger = Feed(data, 0, 1), Ledger.model_validate(self._dossier.context["ledger"])
         trainer = Trainer(self._job, data, Solo(), feed.capacity)
+        if parent := Inheritance(folder).parent():
+            trainer.earlier_steps = parent.updates
         arrays = trainer.arrays()
         try:
             trainer.restore(arrays, files.read_into(shelf.path(start), arrays)["trainee"])

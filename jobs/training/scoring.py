@@ -8,7 +8,7 @@ from evenkeel.jobs.training.evaluation import Report, evaluate
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor import Guard, InputError
 from evenkeel.monitor.health.auc import AucSketch
-from evenkeel.monitor.journal.events import Evaluated, Incident, Row, TrainingAuc
+from evenkeel.monitor.journal.events import Confusion, Evaluated, Incident, Row, TrainingAuc
 from evenkeel.monitor.phrases import counted, list_rows
 from evenkeel.monitor.scores import COUNTS
 
@@ -66,6 +66,12 @@ class Scorer:
             step=step,
             metrics={name: report.scores for name, report in reports.items()},
             curves={name: report.curve for name, report in reports.items() if report.curve},
+            confusions={
+                name: Confusion(classes=report.classes, weights=report.confusion)
+                for name, report in reports.items()
+                if report.confusion
+            },
+            chosen_by=trainer.job.train.best_by,
             best=may_be_best
             and trainer.scoreboard.record(step, first, trainer.job.train, is_regular=step % self._every == 0),
         )

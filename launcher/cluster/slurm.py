@@ -10,6 +10,7 @@ from evenkeel.launcher.progress import Terminal
 from evenkeel.launcher.telling import outcome
 from evenkeel.monitor.errors import EXIT_STATUS, InputError
 from evenkeel.monitor.journal.reader import read_state
+from evenkeel.monitor.reopening import is_complete
 
 # Slurm may send its warning this much early.
 _EARLY_SECONDS = 60
@@ -96,7 +97,7 @@ def submit(submission: Submission, terminal: Terminal, *, wait: bool) -> int:
         if _has_left_the_queue(number):
             break
     state = read_state(folder)
-    if state.ending is None or (state.ending == before and state.state != "finished"):
+    if state.ending is None or (state.ending == before and not is_complete(state)):
         terminal.say(f"Job {number} has ended, and the run has not. See {log}.")
         return EXIT_STATUS["failed"]
     terminal.say("\n".join(outcome(state)))

@@ -63,7 +63,8 @@ def replay(
     found = step.run()
     health = found.health
     print(f"Step {incident.step} on the {health.rows:.0f} rows of rank {incident.rank or 0}: ", end="")
-    print(f"loss {health.loss / health.weight:.4g}, gradient norm {health.gradient_norm / health.weight:.4g}")
+    weight = health.weight or 1
+    print(f"loss {health.loss / weight:.4g}, gradient norm {health.gradient_norm / weight:.4g}")
     if found.fault:
         print(f"Reproduced: {'it ' * (found.fault.kind != 'spike')}{found.fault.what}.")
     elif incident.cause == "transient":

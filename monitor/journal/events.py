@@ -86,12 +86,21 @@ class Curve(Record):
     false_negatives: float
 
 
+class Confusion(Record):
+    classes: list[str]
+    weights: list[list[float]]
+    """Of the rows, by label and then by predicted class."""
+
+
 class Evaluated(_Event):
     type: Literal["evaluated"] = "evaluated"
     step: int
     metrics: dict[str, Scores]
     curves: dict[str, Curve] = {}
+    confusions: dict[str, Confusion] = {}
     best: bool = False
+    chosen_by: str = ""
+    """The score that picks the best model."""
 
 
 class Checkpoint(_Event):

@@ -141,7 +141,7 @@ class RunState(Record):
             case events.Evaluated():
                 self.evaluation = event
                 if event.best:
-                    self.bests.append(event.model_copy(update={"curves": {}}))
+                    self.bests.append(event.model_copy(update={"curves": {}, "confusions": {}}))
             case events.Checkpoint(status="saved"):
                 self.last_save = event
             case events.Checkpoint(status="good"):
@@ -253,6 +253,7 @@ class RunState(Record):
             "engine": self.engine,
             "examples_per_second": self.examples_per_second,
             "metrics": self.evaluation.metrics if self.evaluation else {},
+            "confusion": self.evaluation.model_dump()["confusions"] if self.evaluation else {},
             "best": {"step": best.step, "metrics": best.metrics} if best else None,
             "rollbacks": self.count("rollback"),
             "restarts": self.count("restart"),

@@ -11,6 +11,7 @@ from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.page.buckets import HIGH, LOW, MEAN, Bucket, Values, stacked
 from evenkeel.monitor.page.history import History
 from evenkeel.monitor.page.trail import Trail
+from evenkeel.monitor.page.wording import title
 
 Json = dict[str, Any]
 
@@ -34,6 +35,7 @@ def chart_data(history: History, state: RunState, asked_ranks: Sequence[int] = (
         "ranks": ranks,
         "is_crowd": ranks > MOST_RANK_CURVES,
         "step": state.step,
+        "score_title": title(history.score_name),
         "curves": {
             **by_rank,
             "auc": [_curve(name, trail) for name, trail in auc],

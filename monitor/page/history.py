@@ -9,6 +9,7 @@ from evenkeel.monitor.journal.events import Event, Record
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.page.buckets import Bucket
 from evenkeel.monitor.page.trail import Trail
+from evenkeel.monitor.scores import headline
 
 MOST_CHECKPOINTS = 120
 _RECENT_CHECKPOINTS = 20
@@ -32,6 +33,8 @@ class History(Record):
     learning_rate: Trail = Field(default_factory=Trail)
     throughput: Trail = Field(default_factory=Trail)
     training_auc: Trail = Field(default_factory=Trail)
+    # The charted score is the AUC for a binary label, and else the model's first.
+    score_name: str = "auc"
     auc_by_set: dict[str, Trail] = {}
     checkpoints: list[CheckpointMark] = []
     # From the step restored to the step at which the run turned back.
@@ -52,9 +55,10 @@ class History(Record):
             case events.TrainingAuc():
                 _add_number(self.training_auc, event.step, event.step, event.auc)
             case events.Evaluated():
+                self.score_name = headline(next(iter(event.metrics.values()), {}))
                 for name, scores in event.metrics.items():
                     trail = self.auc_by_set.setdefault(name, Trail())
-                    _add_number(trail, event.step, event.step, scores.get("auc"))
+                    _add_number(trail, event.step, event.step, scores.get(self.score_name))
             case events.Checkpoint():
                 self._mark(event)
             case events.Notice() | events.Crashed():

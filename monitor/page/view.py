@@ -6,16 +6,19 @@ from pathlib import Path
 
 import jinja2
 
+from evenkeel.monitor.journal.events import Confusion, Evaluated
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.page import wording
 from evenkeel.monitor.page.buckets import MEAN
 from evenkeel.monitor.page.charts import MOST_INCIDENTS, Json, chart_data
 from evenkeel.monitor.page.history import History
 from evenkeel.monitor.page.ranks import rank_rows
+from evenkeel.monitor.scores import spelt
 
 ASSETS = Path(__file__).with_name("assets")
 
 _PANELS = ("heading", "tiles", "incidents", "evaluation", "ranks", "checkpoints")
+_MOST_CLASSES_SHOWN = 12
 _FILTERS = (
     wording.compact,
     wording.counted,
@@ -25,6 +28,7 @@ _FILTERS = (
     wording.score,
     wording.share,
     wording.size,
+    spelt,
 )
 
 
@@ -48,6 +52,20 @@ def as_seen(state: RunState, has_writer: bool) -> RunState:
     return state.model_copy(update={"state": "failed"}) if is_abandoned else state
 
 
+def _confusions(evaluation: Evaluated) -> dict[str, Confusion]:
+    """A script's evaluation has only a curve. That of a ranking model cuts at no probability."""
+    of_curves = {
+        name: Confusion(
+            classes=["0", "1"],
+            weights=[[c.true_negatives, c.false_positives], [c.false_negatives, c.true_positives]],
+        )
+        for name, c in evaluation.curves.items()
+        if "ranked_rows" not in evaluation.metrics.get(name, ())
+    }
+    found = of_curves | evaluation.confusions
+    return {name: own for name, own in found.items() if len(own.classes) <= _MOST_CLASSES_SHOWN}
+
+
 def view_of(history: History, state: RunState, asked_ranks: Sequence[int] = ()) -> Json:
     losses = [loss for loss in state.window.loss_mean if loss is not None] if state.window else []
     aucs = history.training_auc.kept
@@ -58,6 +76,8 @@ def view_of(history: History, state: RunState, asked_ranks: Sequence[int] = ()) 
         # The state's own may be from a step that was discarded since.
         "training_auc": float(aucs[-1].values[MEAN, 0]) if aucs else None,
         "rank_rows": rank_rows(state),
+        "score_title": wording.title(history.score_name),
+        "confusions": _confusions(state.evaluation) if state.evaluation else {},
         "most_incidents": MOST_INCIDENTS,
     }
     return {

@@ -3,6 +3,8 @@
 import math
 from datetime import UTC, datetime
 
+from evenkeel.monitor.scores import spelt
+
 UNDEFINED = "\N{EN DASH}"
 
 
@@ -31,6 +33,11 @@ def size(count: int | None) -> str:
 
 def score(value: float | None) -> str:
     return UNDEFINED if value is None else f"{value:.4f}"
+
+
+def title(score_name: str) -> str:
+    words = spelt(score_name)
+    return words[:1].upper() + words[1:]
 
 
 def share(part: float, whole: float) -> str:

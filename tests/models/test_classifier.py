@@ -8,7 +8,7 @@ from evenkeel.jobs.examples.clicks import write_csv
 from evenkeel.jobs.models.classifier import reversal_strength, reversed_gradient
 from evenkeel.jobs.spec.models.classifier import Adversary
 from evenkeel.monitor import InputError
-from support import EXAMPLES, brief, train_here
+from support import EXAMPLES, brief, evenkeel, train_here
 
 
 def test_many_classes_are_learned_from_text_and_numbers_through_a_nan(tmp_path):
@@ -29,6 +29,12 @@ def test_many_classes_are_learned_from_text_and_numbers_through_a_nan(tmp_path):
     summary = train_here(tmp_path / "job.yaml", tmp_path / "run", inject=["nan-prediction@9"])
     assert brief(summary) == [(9, "transient", "retry")]
     assert summary["metrics"]["validation"]["accuracy"] > 0.97
+    confusion = summary["confusion"]["validation"]
+    assert confusion["classes"] == ["ant", "cow", "dog"]
+    assert np.trace(confusion["weights"]) == pytest.approx(150 * summary["metrics"]["validation"]["accuracy"])
+    evenkeel("report", tmp_path / "run", "-o", tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "predicted cow" in page and "Accuracy, validation" in page
 
 
 def test_reversal_leaves_values_alone_and_turns_the_gradient_round():

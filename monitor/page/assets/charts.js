@@ -69,6 +69,8 @@ function drawCharts(charts = drawnCharts) {
   if (!charts) return;
   drawnCharts = charts;
   const theme = readTheme();
+  byId("auc-card").querySelector("h2").textContent = charts.score_title;
+  byId("auc").ariaLabel = `${charts.score_title}: over the rows of all ranks`;
   for (const id of STEP_CHARTS) drawStepChart(id, charts, theme);
   drawRoc(charts, theme);
 }
