@@ -46,6 +46,9 @@ for command in (
     page.report,
     serving.evaluate,
     serving.predict,
+    serving.recommend,
+    serving.generate,
+    serving.export,
     drill.drill,
     horovod.install_horovod,
 ):

@@ -147,12 +147,17 @@ def odd_rows():
 def _write_data(folder):
     write_rows(folder / "log.csv", log_rows(600, 0))
     write_rows(folder / "held.csv", log_rows(120, 1))
-    write_rows(folder / "odd.csv", odd_rows() + log_rows(20, 2))
+    write_rows(folder / "odd.csv", odd_rows() + log_rows(19, 2) + log_rows(600, 0)[-1:])
     titles = [{"item": f"i{n}", "title": f"Film {n}, part {n % 2}", "genre": f"g{n % 3}"} for n in range(12)]
     write_rows(folder / "items.csv", titles)
     (folder / "model.py").write_text(CUSTOM_MODEL)
     for name, lines in (("story.txt", 120), ("more.txt", 10)):
         (folder / name).write_text("the cat sat on a mat.\n" * lines)
+    write_rows(
+        folder / "odd-language.csv", [{"text": t} for t in ("the cat s", "THE dög " * 9, "a", " on a mat")]
+    )
+    pairs = [("abc", "ABC"), ("b", "A"), ("", "C"), ("x?", ""), ("ab" * 40, "Z" * 60)]
+    write_rows(folder / "odd-seq2seq.csv", [{"out": out, "in": text} for text, out in pairs])
     random = np.random.default_rng(0)
     for name, count in (("pairs.tsv", 400), ("pairs-held.tsv", 30)):
         words = ["".join(random.choice(list("abc"), random.integers(1, 4))) for _ in range(count)]
@@ -267,7 +272,14 @@ JOBS = {
     ),
     "seq2seq": (
         {"train": {"files": "pairs.tsv", **_PAIRS}, "validation": {"files": "pairs-held.tsv", **_PAIRS}},
-        {"kind": "seq2seq", "input": "in", "target": "out", "units": 32, "cell": "gru", **_SMALL},
+        {
+            "kind": "seq2seq",
+            "input": {"column": "in", "max_length": 5},
+            "target": {"column": "out", "max_length": 5},
+            "units": 32,
+            "cell": "gru",
+            **_SMALL,
+        },
     ),
 }
 
@@ -276,7 +288,7 @@ class Runs:
     """`runs[NAME]` is a run folder, trained when it is first asked for. No test may change one."""
 
     def __init__(self, folder: Path):
-        self.folder = folder
+        self.folder, self._predicted = folder, {}
         _write_data(folder)
 
     def __getitem__(self, name):
@@ -288,3 +300,40 @@ class Runs:
             (self.folder / f"{name}.yaml").write_text(yaml.safe_dump(job, sort_keys=False))
             assert train_here(self.folder / f"{name}.yaml", self.folder / name)["state"] == "finished"
         return self.folder / name
+
+    def odd_file(self, name):
+        return self.folder / (f"odd-{name}.csv" if name in ("language", "seq2seq") else "odd.csv")
+
+    def predicted(self, name):
+        if name not in self._predicted:
+            self._predicted[name] = command("predict", self[name], self.odd_file(name))
+        return self._predicted[name]
+
+    def odd_rows(self, name):
+        """With what a caller of the export has to look up: the side table's columns, and the history."""
+        rows = read_rows(self.odd_file(name))
+        if name != "dssm":
+            return rows
+        items = {row["item"]: row for row in read_rows(self.folder / "items.csv")}
+        log = [row for row in read_rows(self.folder / "log.csv") if row["clicked"] == "1"]
+        for row in rows:
+            user = {" 7.0\u00a0": "7", "007": "7"}.get(row["userId"], row["userId"])
+            earlier = [
+                own["item"] for own in log if own["userId"] == user and int(own["time"]) < int(row["time"])
+            ]
+            row |= items.get(row["item"], {"title": "", "genre": ""}) | {"seen": earlier}
+        return rows
+
+
+def export_inputs(described, rows):
+    """The cells of rows as an export takes them, going by its description alone."""
+    inputs = {}
+    for name, own in described["inputs"].items():
+        cells = [[row[c] for c in own["columns"]] if own["columns"] else row[own["feature"]] for row in rows]
+        if own["kind"] == "ids":
+            inputs[name] = [ids + [""] * (max(map(len, cells)) - len(ids)) for ids in cells]
+        elif own["kind"] == "numbers":
+            inputs[name] = [list(map(float, (cell or "nan nan").split())) for (cell,) in cells]
+        else:
+            inputs[name] = [float(cell or "nan") if own["kind"] == "number" else cell for (cell,) in cells]
+    return inputs

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -77,6 +77,25 @@ class Output:
             raise
         except OSError as error:
             raise InputError(f"{self.path or 'The output'} cannot be written: {error.strerror}.") from None
+
+
+def kept_columns(asked: Sequence[str], header: list[str]) -> list[str]:
+    """Each is a name, names with commas between them, or `*`."""
+    if "*" in asked:
+        return [name for name in dict.fromkeys(header) if name.strip()]
+    names = (name for each in asked for name in ([each] if each in header else each.split(",")))
+    return list(dict.fromkeys(name.strip() for name in names if name.strip()))
+
+
+def with_carried(carried: dict[str, pa.Array], results: dict[str, pa.Array]) -> pa.Table:
+    """An input column that is named like a result becomes `input_NAME`."""
+    columns = {}
+    for name, cells in carried.items():
+        own = name
+        while own in results or (own != name and own in carried):
+            own = f"input_{own}"
+        columns[own] = cells
+    return pa.table(columns | results)
 
 
 def write_parquet(tables: Iterable[pa.Table], file: BinaryIO) -> None:

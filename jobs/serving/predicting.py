@@ -16,8 +16,16 @@ from evenkeel.jobs.data.spelling import Notation
 from evenkeel.jobs.metrics.binary import probabilities_of
 from evenkeel.jobs.metrics.tally import Predictions
 from evenkeel.jobs.serving.documents import documents_in, read_documents
-from evenkeel.jobs.serving.output import Output
-from evenkeel.jobs.serving.reading import header_of, only_column, reason, rows_of, source_of, stated_keys
+from evenkeel.jobs.serving.output import Output, kept_columns, with_carried
+from evenkeel.jobs.serving.reading import (
+    header_of,
+    only_column,
+    reason,
+    rows_at_once,
+    rows_of,
+    source_of,
+    stated_keys,
+)
 from evenkeel.jobs.serving.run import TrainedRun
 from evenkeel.jobs.spec.data import Source
 from evenkeel.jobs.spec.models import CustomSpec, DssmSpec
@@ -25,7 +33,6 @@ from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.errors import InputError
 from evenkeel.monitor.phrases import counted, list_rows
 
-_CELLS_AT_ONCE, _MOST_ROWS_AT_ONCE = 1 << 22, 1 << 14
 _LISTED_PROBLEMS = 5
 
 
@@ -53,33 +60,14 @@ def predict(
         inputs, keep = matching_files(source), kept_columns(keep, header_of(run, source))
         is_lines = only and run.job.model.windowed()
         blocks = (
-            _of_lines(run, source, str(only), keep) if is_lines else of_table(run, source, features, keep)
+            _of_lines(run, source, str(only), keep) if is_lines else _of_table(run, source, features, keep)
         )
     output, results = Output(to, run, inputs), _Results(run)
     output.write(map(results.of, blocks))
     results.tell(output)
 
 
-def kept_columns(asked: Sequence[str], header: list[str]) -> list[str]:
-    """Each is a name, names with commas between them, or `*`."""
-    if "*" in asked:
-        return [name for name in dict.fromkeys(header) if name.strip()]
-    names = (name for each in asked for name in ([each] if each in header else each.split(",")))
-    return list(dict.fromkeys(name.strip() for name in names if name.strip()))
-
-
-def with_carried(carried: dict[str, pa.Array], results: dict[str, pa.Array]) -> pa.Table:
-    """An input column that is named like a result becomes `input_NAME`."""
-    columns = {}
-    for name, cells in carried.items():
-        own = name
-        while own in results or (own != name and own in carried):
-            own = f"input_{own}"
-        columns[own] = cells
-    return pa.table(columns | results)
-
-
-def of_table(
+def _of_table(
     run: TrainedRun, source: Source, features: Sequence[str], keep: Sequence[str]
 ) -> Iterator[Block]:
     is_sharded = len(matching_files(source)) > 1
@@ -93,11 +81,6 @@ def of_table(
                 {name: cells.slice(first, len(batch)) for name, cells in kept.items()},
                 {key - first: reason(rows.flaws[key], names_file=is_sharded) for key in unusable.tolist()},
             )
-
-
-def rows_at_once(run: TrainedRun) -> int:
-    width = run.layout.id_width + run.layout.number_width + len(run.features.classes)
-    return max(1, min(_MOST_ROWS_AT_ONCE, _CELLS_AT_ONCE // width))
 
 
 def _of_documents(

@@ -21,6 +21,7 @@ from evenkeel.monitor.errors import InputError
 TABLE_SUFFIXES = frozenset(
     ".csv .tsv .parquet .pq .jsonl .ndjson .json .tfrecord .tfrecords .h5 .hdf5 .xlsx".split()  # noqa: SIM905
 )
+_CELLS_AT_ONCE, _MOST_ROWS_AT_ONCE = 1 << 22, 1 << 14
 
 
 def is_named_as_table(path: Path) -> bool:
@@ -70,8 +71,8 @@ def only_column(run: TrainedRun, features: Collection[str]) -> str | None:
     return names[0] if len(names) == 1 else None
 
 
-def header_of(run: TrainedRun, source: Files) -> list[str]:
-    wanted = names_of(run.features.columns.values())
+def header_of(run: TrainedRun, source: Files, sought: Sequence[str] = ()) -> list[str]:
+    wanted = [*names_of(run.features.columns.values()), *sought]
     return inputs_of(source, None, wanted)[0].header(wanted)
 
 
@@ -110,6 +111,11 @@ def rows_of(
         for remark in rows.remarks:
             run.say(remark)
         yield rows
+
+
+def rows_at_once(run: TrainedRun) -> int:
+    width = run.layout.id_width + run.layout.number_width + len(run.features.classes)
+    return max(1, min(_MOST_ROWS_AT_ONCE, _CELLS_AT_ONCE // width))
 
 
 def reason(flaw: Flaw, *, names_file: bool = False) -> str:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from evenkeel.jobs.data.changes import FileRecord
 from evenkeel.jobs.data.stored.features import StoredFeatures
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import load_stored_job
@@ -21,6 +22,7 @@ from evenkeel.monitor.checkpoints.choice import Choice, choose_checkpoint
 from evenkeel.monitor.errors import InputError
 from evenkeel.monitor.journal.reader import read_state
 from evenkeel.monitor.run_folder import RunFolder
+from evenkeel.monitor.storage import read_record
 
 if TYPE_CHECKING:
     from evenkeel.jobs.serving.model import Model
@@ -52,6 +54,12 @@ class TrainedRun:
     def inputs(self) -> list[str]:
         """The features that the model reads, without those that only its loss does."""
         return [name for name in self.layout.features if name not in self.job.model.targets()]
+
+    @cached_property
+    def files(self) -> FileRecord:
+        """Those that the run began with. Its globs may match more by now."""
+        record: FileRecord = read_record(self.folder.identity, version=1)["files"]
+        return record
 
     @cached_property
     def model(self) -> "Model":

@@ -32,6 +32,9 @@ Table = Annotated[
         "-o", "--output", metavar="OUT.csv", help="A .csv, .tsv or .parquet file. Else standard output."
     ),
 ]
+Items = Annotated[
+    Path | None, typer.Option("--items", metavar="FILE", help="An item on each row. Else the training log's.")
+]
 Keep = Annotated[
     list[str] | None,
     typer.Option(
@@ -77,6 +80,117 @@ def predict(
     from evenkeel.jobs.serving import predicting
 
     predicting.predict(_opened(run, best, model_file), file, output, keep or (), reading or ())
+
+
+def recommend(
+    run: options.Run,
+    ids: Annotated[list[str] | None, typer.Option("--user", metavar="ID", help="A user. May repeat.")] = None,
+    queries: Annotated[
+        list[str] | None, typer.Option("--query", metavar="TEXT", help="The user tower's text. May repeat.")
+    ] = None,
+    features: Annotated[
+        list[str] | None,
+        typer.Option("--feature", metavar="NAME=VALUE", help="Any feature of the user tower. May repeat."),
+    ] = None,
+    users: Annotated[Path | None, typer.Option("--users", metavar="FILE", help="A user on each row.")] = None,
+    k: Annotated[int, typer.Option("-k", min=1, metavar="K", help="How many items for each user.")] = 10,
+    exclude_seen: Annotated[
+        bool,
+        typer.Option("--exclude-seen", help="Leave out the items of the user's rows in the training log."),
+    ] = False,
+    items: Items = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--keep", metavar="COLUMN,...", help="More columns to show of each item, such as a title."
+        ),
+    ] = None,
+    output: Table = None,
+    best: Best = False,
+    reading: Reading = None,
+) -> None:
+    """List the best items for users or queries."""
+    from evenkeel.jobs.serving import recommending
+
+    request = recommending.Request(
+        ids=ids or (),
+        queries=queries or (),
+        features=features or (),
+        users=users,
+        items=items,
+        k=k,
+        exclude_seen=exclude_seen,
+        keep=keep or (),
+        settings=reading or (),
+    )
+    recommending.recommend(_opened(run, best), request, output)
+
+
+def generate(
+    run: options.Run,
+    prompts: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--prompt", metavar="TEXT", help="The text to go on from, or a seq2seq input. May repeat."
+        ),
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option("--prompts", metavar="FILE", help="A prompt on each row.")
+    ] = None,
+    temperature: Annotated[
+        float | None,
+        typer.Option(
+            "--temperature",
+            min=0,
+            max=1e6,
+            metavar="T",
+            help="0 takes the likeliest token. Else 1, and for seq2seq 0.",
+        ),
+    ] = None,
+    top_k: Annotated[
+        int | None,
+        typer.Option("--top-k", min=1, max=1 << 30, metavar="K", help="Draw among the K likeliest tokens."),
+    ] = None,
+    length: Annotated[
+        int | None,
+        typer.Option(
+            "--length",
+            min=1,
+            max=1_000_000,
+            metavar="N",
+            help="Tokens to write. Else 200, and for seq2seq all.",
+        ),
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option("--seed", min=0, max=(1 << 31) - 1, metavar="N", help="Fixes the draws.")
+    ] = None,
+    output: Table = None,
+    best: Best = False,
+    reading: Reading = None,
+) -> None:
+    """Write text with a language model or a seq2seq model."""
+    from evenkeel.jobs.serving import generating
+
+    sampling = generating.Sampling(temperature=temperature, top_k=top_k, length=length, seed=seed)
+    generating.generate(_opened(run, best), prompts or (), file, sampling, output, reading or ())
+
+
+def export(
+    run: options.Run,
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="DIR", help="A new folder, or an earlier export.")
+    ],
+    force: Annotated[bool, typer.Option("--force", help="Export a run that its gates rejected.")] = False,
+    items: Items = None,
+    best: Best = False,
+    reading: Reading = None,
+    model_file: ModelFile = None,
+) -> None:
+    """Write a SavedModel that takes raw features, and a two-tower model's item vectors."""
+    from evenkeel.jobs.serving.export import folder
+
+    opened = _opened(run, best, model_file)
+    print(printable(folder.export(opened, output, force=force, items=items, settings=reading or ())))
 
 
 def _opened(run: Path, best: bool, model_file: Path | None = None) -> "TrainedRun":
