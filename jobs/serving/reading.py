@@ -8,7 +8,7 @@ from typing import Any
 
 from evenkeel.jobs.data.files import matching_files
 from evenkeel.jobs.data.parts import Flaw
-from evenkeel.jobs.data.readers import format_of, text
+from evenkeel.jobs.data.readers import delimited, format_of, reader_for, text
 from evenkeel.jobs.data.readers.chunk import folded
 from evenkeel.jobs.data.stored.inputs import Given, inputs_of
 from evenkeel.jobs.data.stored.new_rows import NewRows, new_rows
@@ -21,6 +21,7 @@ from evenkeel.monitor.errors import InputError
 TABLE_SUFFIXES = frozenset(
     ".csv .tsv .parquet .pq .jsonl .ndjson .json .tfrecord .tfrecords .h5 .hdf5 .xlsx".split()  # noqa: SIM905
 )
+_SAMPLED_LINES = 30
 _CELLS_AT_ONCE, _MOST_ROWS_AT_ONCE = 1 << 22, 1 << 14
 
 
@@ -62,7 +63,8 @@ def source_of(run: TrainedRun, path: Path, settings: Sequence[str], only: str | 
     )
     if first.suffix == Path(data.train[0].files[0]).suffix:
         lent["quotes"] = data.train[0].quotes
-    return Source(**lent | stated | {"files": source.files})
+    source = Source(**lent | stated | {"files": source.files})
+    return _fitted(run, first, source) if "columns" in lent else source
 
 
 def only_column(run: TrainedRun, features: Collection[str]) -> str | None:
@@ -133,6 +135,26 @@ def _flag(message: str) -> str:
     """Readers advise keys of the job file."""
     keys = [key for key in Files.model_fields if f"`{key}" in message]
     return f" (here: --read {keys[0]}=...)" if keys else ""
+
+
+def _fitted(run: TrainedRun, path: Path, source: Source) -> Source:
+    """Columns that the training files lend must fit, or each cell would be read as its neighbour."""
+    if reader_for(path, source) is not delimited:
+        return source
+    with text.opened(path, source.encoding) as lines:
+        top = [line for _ in range(_SAMPLED_LINES) if (line := lines.line()).strip()]
+    every = source.columns or []
+    unlabelled = [name for name in every if folded(name) != folded(run.job.data.label.column)]
+    for columns in filter(None, (every, unlabelled)):
+        for delimiter in (source.delimiter, None):
+            fitting = source.model_copy(update={"columns": columns, "delimiter": delimiter})
+            header = delimited.find_header(path, fitting, ())
+            if 2 * sum(len(header.split(line)) == len(columns) for line in top) >= len(top):
+                return fitting
+    raise InputError(
+        f"{path} has no header, and its lines do not have the training files' {len(every)} columns. "
+        "Add a header, or name its columns with --read columns=A,B."
+    )
 
 
 def _is_lines(path: Path, source: Source, column: str, trained_on: Source) -> bool:

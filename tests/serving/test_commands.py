@@ -12,6 +12,7 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import yaml
 
 from evenkeel.jobs.serving import run as opening
 from evenkeel.monitor.checkpoints.shelf import Shelf
@@ -106,6 +107,23 @@ def test_other_formats_and_a_lost_side_table_change_nothing(runs, moved, tmp_pat
     assert table.column_names == ["userId", "time", "probability", "problem"]
     assert table["userId"].to_pylist() == [row["userId"] for row in rows]
     np.testing.assert_array_equal(table["probability"], expected.numbers("probability").astype(np.float32))
+
+
+def test_a_file_without_a_header_borrows_only_columns_that_fit(runs, moved, tmp_path):
+    run, rows = moved("topics"), read_rows(runs.folder / "odd.csv")[2:]
+    job = yaml.safe_load((run / "job.yaml").read_text())
+    job["data"]["train"][0]["columns"] = ["topic", "time", "note"]
+    (run / "job.yaml").write_text(yaml.safe_dump(job, sort_keys=False))
+
+    def predicted(*columns, status=0):
+        file = write_rows(
+            tmp_path / "rows.tsv", [{c: row[c] for c in columns} for row in rows], False, delimiter="\t"
+        )
+        return command("predict", run, file, status=status)
+
+    expected = runs.predicted("topics").rows[2:]
+    assert predicted("topic", "time", "note").rows == predicted("time", "note").rows == expected
+    assert "--read columns=" in predicted("time", status=2).err
 
 
 def test_an_unusable_row_keeps_its_place(runs, tmp_path):

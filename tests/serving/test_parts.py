@@ -64,6 +64,11 @@ def test_every_feature_gets_an_input_name_of_its_own():
 
     names = input_names(["a b", "a_b", "a:b", "1st", "class", "userId", "größe"])
     assert names == {
-        "a_b": "a_b", "userId": "userId", "a b": "a_b_", "a:b": "a_b__",
-        "1st": "x1st", "class": "class_", "größe": "gr__e",
+        "a_b": "a_b",
+        "userId": "userId",
+        "a b": "a_b_",
+        "a:b": "a_b__",
+        "1st": "x1st",
+        "class": "class_",
+        "größe": "gr__e",
     }
