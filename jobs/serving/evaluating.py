@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from evenkeel.jobs.data.dataset import Dataset, ValidationSet
-from evenkeel.jobs.data.exclusions import Exclusions
-from evenkeel.jobs.data.listing import as_recorded
+from evenkeel.jobs.data.of_run import dataset_of_run
 from evenkeel.jobs.serving.reading import has_column, header_of, only_column, reason, rows_of, source_of
 from evenkeel.jobs.serving.run import TrainedRun
 from evenkeel.jobs.spec.data import Source
@@ -95,10 +94,9 @@ def _training_data(run: TrainedRun) -> Dataset:
     """With the run's own vocabularies, so that its rows mean to the model what they did in training."""
     need = "Recall, NDCG and MRR rank the items of the training files, so restore those as they were."
     try:
-        data = Dataset(as_recorded(run.job, run.files), inherit_from=run.folder.features)
+        data = dataset_of_run(run.job, run.folder, inherit_from=run.folder.features)
     except InputError as error:
         raise InputError(f"{error} {need}") from None
     if data.layout.features != run.layout.features:
         raise InputError(f"The training files have changed since the run read them. {need}")
-    Exclusions.load(run.folder).apply_to(data)
     return data

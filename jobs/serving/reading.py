@@ -145,12 +145,13 @@ def _fitted(run: TrainedRun, path: Path, source: Source) -> Source:
         top = [line for _ in range(_SAMPLED_LINES) if (line := lines.line()).strip()]
     every = source.columns or []
     unlabelled = [name for name in every if folded(name) != folded(run.job.data.label.column)]
-    for columns in filter(None, (every, unlabelled)):
-        for delimiter in (source.delimiter, None):
-            fitting = source.model_copy(update={"columns": columns, "delimiter": delimiter})
-            header = delimited.find_header(path, fitting, ())
-            if 2 * sum(len(header.split(line)) == len(columns) for line in top) >= len(top):
-                return fitting
+    # Text may split at its spaces into as many pieces by chance, so a space comes last.
+    for delimiter in filter(None, (source.delimiter, *"\t,;|", "::", " ")):
+        for columns in filter(None, (every, unlabelled)):
+            header = delimited.Header(columns, delimiter, source.quotes, 0)
+            widths = [len(header.split(line)) for line in top]
+            if 2 * widths.count(len(columns)) >= len(top) and (len(columns) > 1 or len(every) == 1):
+                return source.model_copy(update={"columns": columns, "delimiter": delimiter})
     raise InputError(
         f"{path} has no header, and its lines do not have the training files' {len(every)} columns. "
         "Add a header, or name its columns with --read columns=A,B."
