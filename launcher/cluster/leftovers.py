@@ -39,7 +39,12 @@ def cleared_up_after(mpirun: int) -> Iterator[None]:
             with suppress(OSError):
                 for segment in stem.parent.glob(f"{glob.escape(stem.name)}*"):
                     segment.unlink(missing_ok=True)
-        shutil.rmtree(Path(tempfile.gettempdir()) / f"ompi.{mpirun}", ignore_errors=True)
+        remove_session_folder(mpirun)
+
+
+def remove_session_folder(mpirun: int) -> None:
+    """Open MPI 5 names it by the process's id, and cannot start where an earlier owner of the id has left one."""
+    shutil.rmtree(Path(tempfile.gettempdir()) / f"ompi.{mpirun}", ignore_errors=True)
 
 
 def _stems_mapped_under(mpirun: int) -> set[str]:

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from evenkeel.jobs.process import end_with_parent
-from evenkeel.launcher.cluster.leftovers import cleared_up_after
+from evenkeel.launcher.cluster.leftovers import cleared_up_after, remove_session_folder
 from evenkeel.launcher.cluster.mpirun import RANK_TAG
 
 # SIGTERM lets mpirun end the ranks of other hosts, and clear its shared memory away.
@@ -25,6 +25,11 @@ def started(command: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
     """In a session of its own, so that Ctrl-C reaches the launcher alone."""
     # On SIGTERM it waits for the other hosts, for ever if one is cut off, and a dead launcher cannot follow up.
     last_signal = signal.SIGKILL if {"-H", "-hosts"} & set(command) else signal.SIGTERM
+
+    def prepare_child() -> None:
+        end_with_parent(last_signal)
+        remove_session_folder(os.getpid())
+
     with (
         subprocess.Popen(
             command,
@@ -32,7 +37,7 @@ def started(command: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
-            preexec_fn=lambda: end_with_parent(last_signal),
+            preexec_fn=prepare_child,
         ) as mpirun,
         cleared_up_after(mpirun.pid),
     ):
