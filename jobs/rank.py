@@ -93,10 +93,10 @@ class Rank:
 
     def _prepared(self, job: Job, folder: RunFolder) -> "Dataset":
         """Collective. The data from this host's cache, once it is sure that all hosts have the same."""
-        from evenkeel.jobs.data.cache import Cache
-        from evenkeel.jobs.data.changes import refuse_changed_files
         from evenkeel.jobs.data.dataset import Dataset
-        from evenkeel.jobs.data.listing import as_recorded
+        from evenkeel.jobs.data.prepared.cache import Cache
+        from evenkeel.jobs.data.sources.changes import refuse_changed_files
+        from evenkeel.jobs.data.sources.listing import as_recorded
         from evenkeel.jobs.host import agreement, memory, software
         from evenkeel.jobs.host.handover import shared_inheritance
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from evenkeel.jobs.data.changes import changed_files, file_record
 from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.data.sources.changes import changed_files, file_record
 from evenkeel.jobs.spec.data import CACHE_KEYS, LISTING_KEYS, Files
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import load_stored_job

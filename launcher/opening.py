@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.data.exclusions import Exclusions
-from evenkeel.jobs.data.vetting import describe
+from evenkeel.jobs.data.fitting.vetting import describe
+from evenkeel.jobs.data.sources.exclusions import Exclusions
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import job_as_stored
 from evenkeel.launcher.acceptance import judged

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from evenkeel.jobs.data.cache import digest
+from evenkeel.jobs.data.prepared.cache import digest
 from evenkeel.jobs.spec.job import Job
 from evenkeel.launcher.identity import changed_settings, model_settings, read_identity
 from evenkeel.monitor.checkpoints import files

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from evenkeel.jobs.data.completeness import refuse_incomplete
-from evenkeel.jobs.data.exclusions import Exclusions
-from evenkeel.jobs.data.files import expanded
-from evenkeel.jobs.data.listing import Listing, listing_of, paths_in, unrecorded, with_listed_files
+from evenkeel.jobs.data.sources.completeness import refuse_incomplete
+from evenkeel.jobs.data.sources.exclusions import Exclusions
+from evenkeel.jobs.data.sources.files import expanded
+from evenkeel.jobs.data.sources.listing import Listing, listing_of, paths_in, unrecorded, with_listed_files
 from evenkeel.jobs.spec.data import with_home
 from evenkeel.jobs.spec.job import Job
 from evenkeel.launcher.identity import IDENTITY_FORMAT, refuse_changes

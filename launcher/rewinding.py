@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.data.exclusions import Exclusions
+from evenkeel.jobs.data.sources.exclusions import Exclusions
 from evenkeel.jobs.spec.loading import load_stored_job
 from evenkeel.launcher.planning import Plan, refuse_empty_tables
 from evenkeel.monitor.checkpoints import files

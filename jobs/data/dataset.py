@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from evenkeel.jobs.data.cache import Cache, map_columns
-from evenkeel.jobs.data.files import file_key
-from evenkeel.jobs.data.fitting import fit
-from evenkeel.jobs.data.labels import refuse_needless_keys
+from evenkeel.jobs.data.fitting.fit import fit
+from evenkeel.jobs.data.fitting.labels import refuse_needless_keys
+from evenkeel.jobs.data.fitting.remaps import Remaps
+from evenkeel.jobs.data.fitting.selection import split_of
+from evenkeel.jobs.data.fitting.weighing import Weighing
 from evenkeel.jobs.data.order import Order
-from evenkeel.jobs.data.parts import Flaw
-from evenkeel.jobs.data.remaps import Remaps
+from evenkeel.jobs.data.prepared.cache import Cache, map_columns
+from evenkeel.jobs.data.prepared.parts import Flaw
+from evenkeel.jobs.data.prepared.tables import Table, open_tables
 from evenkeel.jobs.data.row_set import Fitted, RowSet
-from evenkeel.jobs.data.selection import split_of
+from evenkeel.jobs.data.sources.files import file_key
 from evenkeel.jobs.data.stored.features import FEATURES_FILE, FittedFeatures, StoredFeatures
 from evenkeel.jobs.data.stored.inheritance import refuse_other_features
-from evenkeel.jobs.data.tables import Table, open_tables
-from evenkeel.jobs.data.weighing import Weighing
 from evenkeel.jobs.spec.data import CACHE_KEYS, LISTING_KEYS, Files
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.collectives import Array

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.data.exclusions import Exclusions
-from evenkeel.jobs.data.listing import as_recorded
+from evenkeel.jobs.data.sources.exclusions import Exclusions
+from evenkeel.jobs.data.sources.listing import as_recorded
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.checkpoints.inheritance import Inheritance
 from evenkeel.monitor.run_folder import RunFolder

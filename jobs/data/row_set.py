@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from evenkeel.jobs.data.cells import Column
 from evenkeel.jobs.data.features import PADDING_ROW, UNKNOWN_ROW, Layout, Rows
-from evenkeel.jobs.data.histories import Log, whose_and_when
-from evenkeel.jobs.data.joins import NO_MATCH
-from evenkeel.jobs.data.labels import LabelRule
-from evenkeel.jobs.data.parts import Part
-from evenkeel.jobs.data.remaps import Remaps
-from evenkeel.jobs.data.statistics import numbers_of
-from evenkeel.jobs.data.tables import Table, Tables
-from evenkeel.jobs.data.weighing import Weighing
+from evenkeel.jobs.data.fitting.histories import Log, whose_and_when
+from evenkeel.jobs.data.fitting.joins import NO_MATCH
+from evenkeel.jobs.data.fitting.labels import LabelRule
+from evenkeel.jobs.data.fitting.remaps import Remaps
+from evenkeel.jobs.data.fitting.statistics import numbers_of
+from evenkeel.jobs.data.fitting.weighing import Weighing
+from evenkeel.jobs.data.prepared.cells import Column
+from evenkeel.jobs.data.prepared.parts import Part
+from evenkeel.jobs.data.prepared.tables import Table, Tables
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.phrases import counted
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import xxhash
 
-from evenkeel.jobs.data.cache import digest
 from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.data.prepared.cache import digest
 from evenkeel.jobs.spec.data import CACHE_KEYS
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.models import CustomSpec

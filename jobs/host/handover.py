@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from evenkeel.jobs.data.cache import Cache
-from evenkeel.jobs.data.parts import content_hash
+from evenkeel.jobs.data.prepared.cache import Cache
+from evenkeel.jobs.data.prepared.parts import content_hash
 from evenkeel.monitor.checkpoints.inheritance import Inheritance
 from evenkeel.monitor.collectives import Collectives, from_rank_zero
 from evenkeel.monitor.errors import InputError

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.vetting import describe
+from evenkeel.jobs.data.fitting.vetting import describe
 from evenkeel.jobs.serving.log import Named, TrainingLog
 from evenkeel.jobs.serving.reading import header_of, rows_at_once
 from evenkeel.jobs.serving.run import TrainedRun

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evenkeel.jobs.data.catalogue import identities
-from evenkeel.jobs.data.cells import Column, convert
-from evenkeel.jobs.data.exclusions import Exclusions
 from evenkeel.jobs.data.features import Rows
-from evenkeel.jobs.data.spelling import Notation, mask
+from evenkeel.jobs.data.prepared.cells import Column, convert
+from evenkeel.jobs.data.prepared.spelling import Notation, mask
+from evenkeel.jobs.data.sources.exclusions import Exclusions
 from evenkeel.jobs.data.stored.inputs import Given
 from evenkeel.jobs.data.stored.new_rows import NewRows
 from evenkeel.jobs.serving.reading import existing_files, has_column, header_of, rows_at_once, rows_of

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.cells import Column, convert
 from evenkeel.jobs.data.features import UNKNOWN_ROW, Rows
-from evenkeel.jobs.data.files import matching_files
+from evenkeel.jobs.data.prepared.cells import Column, convert
+from evenkeel.jobs.data.prepared.spelling import Notation
 from evenkeel.jobs.data.readers import reader_for
-from evenkeel.jobs.data.spelling import Notation
+from evenkeel.jobs.data.sources.files import matching_files
 from evenkeel.jobs.metrics.binary import probabilities_of
 from evenkeel.jobs.metrics.tally import Predictions
 from evenkeel.jobs.serving.documents import documents_in, read_documents

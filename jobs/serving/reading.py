@@ -6,13 +6,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from evenkeel.jobs.data.files import matching_files
-from evenkeel.jobs.data.parts import Flaw
+from evenkeel.jobs.data.prepared.parts import Flaw
+from evenkeel.jobs.data.prepared.tables import names_of
 from evenkeel.jobs.data.readers import delimited, format_of, reader_for, text
 from evenkeel.jobs.data.readers.chunk import folded
+from evenkeel.jobs.data.sources.files import matching_files
 from evenkeel.jobs.data.stored.inputs import Given, inputs_of
 from evenkeel.jobs.data.stored.new_rows import NewRows, new_rows
-from evenkeel.jobs.data.tables import names_of
 from evenkeel.jobs.serving.run import TrainedRun
 from evenkeel.jobs.spec.data import Files, Source
 from evenkeel.jobs.spec.loading import load_overrides

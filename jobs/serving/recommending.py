@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evenkeel.jobs.data.features import UNKNOWN_ROW
-from evenkeel.jobs.data.tables import names_of
+from evenkeel.jobs.data.prepared.tables import names_of
 from evenkeel.jobs.serving.items import Items, items_of, tower_vectors
 from evenkeel.jobs.serving.log import Named, TrainingLog
 from evenkeel.jobs.serving.output import Output, kept_columns, with_carried

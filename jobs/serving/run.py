@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from evenkeel.jobs.data.changes import FileRecord
+from evenkeel.jobs.data.sources.changes import FileRecord
 from evenkeel.jobs.data.stored.features import StoredFeatures
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import load_stored_job

@@ -55,7 +55,7 @@ def _with_named_features(job: Job) -> Job:
     """Patterns are resolved once, here, so that the stored job names every feature."""
     if not any(has_patterns(name, feature) for name, feature in job.model.declared().items()):
         return job
-    from evenkeel.jobs.data.wide import resolved_sections
+    from evenkeel.jobs.data.sources.wide import resolved_sections
 
     return Job.model_validate(dict(job) | {"model": dict(job.model) | resolved_sections(job)})
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.data.exclusions import Exclusions
 from evenkeel.jobs.data.feed import Feed
+from evenkeel.jobs.data.sources.exclusions import Exclusions
 from evenkeel.jobs.injections import Injection
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.training.loop import Loop

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from evenkeel.jobs.data.cache import Cache
+from evenkeel.jobs.data.prepared.cache import Cache
 from evenkeel.jobs.host.agreement import SAME_SOFTWARE, differences
 from evenkeel.jobs.host.findings import Finding, findings_in
 from evenkeel.jobs.host.memory import gigabytes

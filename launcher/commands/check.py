@@ -5,7 +5,7 @@ from evenkeel.launcher.commands import options
 
 def check(job_file: options.JobFile, overrides: options.Overrides = None) -> None:
     """Validate a job and its data, and print what a run would train on."""
-    from evenkeel.jobs.data.profile import profile
+    from evenkeel.jobs.data.advice.profile import profile
     from evenkeel.jobs.spec.loading import load_job
     from evenkeel.launcher.launch import prepare
     from evenkeel.launcher.progress import Terminal

@@ -20,9 +20,9 @@ def init(
     ] = None,
 ) -> None:
     """Draft a commented job file from data."""
-    from evenkeel.jobs.data.draft_text import job_text
-    from evenkeel.jobs.data.drafting import draft
-    from evenkeel.jobs.data.files import matching_files
+    from evenkeel.jobs.data.advice.draft_text import job_text
+    from evenkeel.jobs.data.advice.drafting import draft
+    from evenkeel.jobs.data.sources.files import matching_files
     from evenkeel.jobs.spec.data import Files
     from evenkeel.launcher.progress import Terminal
 

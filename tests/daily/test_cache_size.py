@@ -4,11 +4,11 @@ import os
 import subprocess
 import sys
 
-from evenkeel.jobs.data.cache import Cache
+from evenkeel.jobs.data.prepared.cache import Cache
 
 HOLDER = """
 import sys
-from evenkeel.jobs.data.cache import Cache
+from evenkeel.jobs.data.prepared.cache import Cache
 cache = Cache(sys.argv[1])
 cache.entry("files", "held", None)
 print("holding", flush=True)

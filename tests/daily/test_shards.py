@@ -14,10 +14,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenkeel.jobs.data import parallel
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.of_run import dataset_of_run
 from evenkeel.jobs.data.order import Order, Split
+from evenkeel.jobs.data.prepared import parallel
 from evenkeel.jobs.data.readers import delimited
 from evenkeel.jobs.examples.daily import write_days
 from evenkeel.jobs.spec.loading import load_job, load_stored_job

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evenkeel.jobs.data import histories
 from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.data.fitting import histories
 from evenkeel.jobs.data.stored.new_rows import new_rows
 from evenkeel.jobs.spec.loading import load_job
 from support_data import contents, job_file, prepared, refusal, spelt, stored_run, training_rows, write_csv

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenkeel.jobs.data import id_sets
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.feed import Feed
+from evenkeel.jobs.data.fitting import id_sets
+from evenkeel.jobs.data.fitting.quantiles import quantiles
 from evenkeel.jobs.data.order import Order, Split, permute
-from evenkeel.jobs.data.quantiles import quantiles
 from evenkeel.jobs.spec.loading import load_job
 from support_data import job_file, table, write_csv
 

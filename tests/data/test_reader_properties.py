@@ -14,9 +14,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evenkeel.jobs.data.cache import Cache
-from evenkeel.jobs.data.cells import Column
-from evenkeel.jobs.data.parts import cached_file
+from evenkeel.jobs.data.prepared.cache import Cache
+from evenkeel.jobs.data.prepared.cells import Column
+from evenkeel.jobs.data.prepared.parts import cached_file
 from evenkeel.jobs.data.readers import delimited, reader_for
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.errors import InputError

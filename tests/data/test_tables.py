@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from evenkeel.jobs.data.changes import refuse_changed_files
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import UNKNOWN_ROW
 from evenkeel.jobs.data.readers import delimited
+from evenkeel.jobs.data.sources.changes import refuse_changed_files
 from evenkeel.jobs.spec.loading import load_job
 from evenkeel.launcher.identity import differences, identity_of
 from evenkeel.monitor.errors import InputError

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenkeel.jobs.data.spelling import canonical_ids
+from evenkeel.jobs.data.prepared.spelling import canonical_ids
 from evenkeel.jobs.serving.output import as_fields
 from evenkeel.jobs.serving.recommending import best_of
 

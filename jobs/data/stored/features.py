@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.cache import digest, map_columns
-from evenkeel.jobs.data.cells import Column
 from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, Feature, Layout
-from evenkeel.jobs.data.histories import Log
-from evenkeel.jobs.data.labels import LabelRule
-from evenkeel.jobs.data.parts import CachedFile, content_hash
-from evenkeel.jobs.data.remaps import LookUp, hashed_into, positions_in
-from evenkeel.jobs.data.tables import HistoryColumns, Tables
+from evenkeel.jobs.data.fitting.histories import Log
+from evenkeel.jobs.data.fitting.labels import LabelRule
+from evenkeel.jobs.data.fitting.remaps import LookUp, hashed_into, positions_in
+from evenkeel.jobs.data.prepared.cache import digest, map_columns
+from evenkeel.jobs.data.prepared.cells import Column
+from evenkeel.jobs.data.prepared.parts import CachedFile, content_hash
+from evenkeel.jobs.data.prepared.tables import HistoryColumns, Tables
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.errors import InputError

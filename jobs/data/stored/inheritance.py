@@ -3,7 +3,7 @@
 from typing import Any
 
 from evenkeel.jobs.data.features import FIRST_ID_ROW
-from evenkeel.jobs.data.labels import LabelRule, listed
+from evenkeel.jobs.data.fitting.labels import LabelRule, listed
 from evenkeel.jobs.data.stored.features import StoredFeatures
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.monitor.errors import InputError

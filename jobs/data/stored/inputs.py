@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.cells import Column
-from evenkeel.jobs.data.files import matching_files
-from evenkeel.jobs.data.parts import CachedFile, chunks_of, store_chunks
+from evenkeel.jobs.data.prepared.cells import Column
+from evenkeel.jobs.data.prepared.parts import CachedFile, chunks_of, store_chunks
+from evenkeel.jobs.data.prepared.tables import names_of
 from evenkeel.jobs.data.readers import delimited, reader_for
 from evenkeel.jobs.data.readers.chunk import Chunk, header_score, positions_of
-from evenkeel.jobs.data.tables import names_of
+from evenkeel.jobs.data.sources.files import matching_files
 from evenkeel.jobs.spec.data import Files, Source
 from evenkeel.monitor.errors import InputError
 

@@ -9,17 +9,15 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data import histories, joins
-from evenkeel.jobs.data.cells import Column
 from evenkeel.jobs.data.features import Rows
-from evenkeel.jobs.data.labels import NO_LABEL, refuse_unfit_sources
-from evenkeel.jobs.data.parts import CachedFile, Flaw
-from evenkeel.jobs.data.readers.chunk import folded
-from evenkeel.jobs.data.remaps import Remaps
-from evenkeel.jobs.data.row_set import Fitted, RowSet
-from evenkeel.jobs.data.stored.features import StoredFeatures
-from evenkeel.jobs.data.stored.inputs import Given, Input, inputs_of
-from evenkeel.jobs.data.tables import (
+from evenkeel.jobs.data.fitting import histories, joins
+from evenkeel.jobs.data.fitting.labels import NO_LABEL, refuse_unfit_sources
+from evenkeel.jobs.data.fitting.remaps import Remaps
+from evenkeel.jobs.data.fitting.vetting import vet
+from evenkeel.jobs.data.fitting.weighing import Weighing
+from evenkeel.jobs.data.prepared.cells import Column
+from evenkeel.jobs.data.prepared.parts import CachedFile, Flaw
+from evenkeel.jobs.data.prepared.tables import (
     DOMAIN,
     Table,
     Tables,
@@ -31,8 +29,10 @@ from evenkeel.jobs.data.tables import (
     names_of,
     weight_column,
 )
-from evenkeel.jobs.data.vetting import vet
-from evenkeel.jobs.data.weighing import Weighing
+from evenkeel.jobs.data.readers.chunk import folded
+from evenkeel.jobs.data.row_set import Fitted, RowSet
+from evenkeel.jobs.data.stored.features import StoredFeatures
+from evenkeel.jobs.data.stored.inputs import Given, Input, inputs_of
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.errors import InputError
 

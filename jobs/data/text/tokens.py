@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.spelling import mask
+from evenkeel.jobs.data.prepared.spelling import mask
 from evenkeel.jobs.spec.features import Tokens
 from evenkeel.monitor.collectives import Array
 

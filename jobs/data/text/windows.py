@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.cells import Column
+from evenkeel.jobs.data.prepared.cells import Column
+from evenkeel.jobs.data.prepared.spelling import mask
 from evenkeel.jobs.data.readers import format_of, text
 from evenkeel.jobs.data.readers.chunk import Chunk
-from evenkeel.jobs.data.spelling import mask
 from evenkeel.jobs.data.text.tokens import LINE_END
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.collectives import Array

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from evenkeel.jobs.data.spelling import MISSING_WORDS
+from evenkeel.jobs.data.prepared.spelling import MISSING_WORDS
 from evenkeel.jobs.data.text.tokens import folding
 
 _SPACES = r"[\t-\r\x1c-\x1f\x85\pZ]+"

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from evenkeel.jobs.data.cells import Column
 from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, Feature
-from evenkeel.jobs.data.spelling import canonical_ids
+from evenkeel.jobs.data.prepared.cells import Column
+from evenkeel.jobs.data.prepared.spelling import canonical_ids
 from evenkeel.jobs.data.stored.features import StoredFeatures
 from evenkeel.jobs.data.text.in_tensorflow import cut
 from evenkeel.jobs.serving.export.ids import is_among, speller, trimmed, without_leading_zeros

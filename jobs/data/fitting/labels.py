@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data import spelling
-from evenkeel.jobs.data.cells import Column, convert
-from evenkeel.jobs.data.parts import MOST_SET_ASIDE_SHARE, Part
-from evenkeel.jobs.data.spelling import Notation
-from evenkeel.jobs.data.tables import DOMAIN, Table, Tables, source_of
+from evenkeel.jobs.data.prepared import spelling
+from evenkeel.jobs.data.prepared.cells import Column, convert
+from evenkeel.jobs.data.prepared.parts import MOST_SET_ASIDE_SHARE, Part
+from evenkeel.jobs.data.prepared.spelling import Notation
+from evenkeel.jobs.data.prepared.tables import DOMAIN, Table, Tables, source_of
 from evenkeel.jobs.spec.data import Source
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.collectives import Array

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data import spelling
-from evenkeel.jobs.data.spelling import Notation, mask
+from evenkeel.jobs.data.prepared import spelling
+from evenkeel.jobs.data.prepared.spelling import Notation, mask
 from evenkeel.jobs.data.text.tokens import Tokenizer
 from evenkeel.jobs.spec.features import MAX_LIST_WIDTH, FeatureKind, Tokens
 from evenkeel.monitor.collectives import Array

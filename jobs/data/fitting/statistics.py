@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data import id_sets
-from evenkeel.jobs.data.cells import Column
 from evenkeel.jobs.data.features import FIRST_ID_ROW, Feature, signed_log
-from evenkeel.jobs.data.parts import Part
-from evenkeel.jobs.data.quantiles import equal_boundaries
-from evenkeel.jobs.data.spelling import mask
+from evenkeel.jobs.data.fitting import id_sets
+from evenkeel.jobs.data.fitting.quantiles import equal_boundaries
+from evenkeel.jobs.data.prepared.cells import Column
+from evenkeel.jobs.data.prepared.parts import Part
+from evenkeel.jobs.data.prepared.spelling import mask
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.monitor.collectives import Array
 

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
-from evenkeel.jobs.data.eviction import evict, lease_on
+from evenkeel.jobs.data.prepared.eviction import evict, lease_on
 from evenkeel.monitor.errors import InputError
 
 # Part of every key: a new format never reads an old entry.

@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from evenkeel.jobs.data.cache import write_columns
-from evenkeel.jobs.data.cells import Column
 from evenkeel.jobs.data.features import FIRST_ID_ROW, UNKNOWN_ROW, Feature
-from evenkeel.jobs.data.histories import Log, write_log
-from evenkeel.jobs.data.pretrained import read_vectors
-from evenkeel.jobs.data.remaps import Remaps, hashed_into, positions_in
-from evenkeel.jobs.data.statistics import (
+from evenkeel.jobs.data.fitting.histories import Log, write_log
+from evenkeel.jobs.data.fitting.pretrained import read_vectors
+from evenkeel.jobs.data.fitting.remaps import Remaps, hashed_into, positions_in
+from evenkeel.jobs.data.fitting.statistics import (
     Uses,
     Vocabulary,
     fit_buckets,
@@ -20,8 +18,10 @@ from evenkeel.jobs.data.statistics import (
     longest_list,
     missing_cells,
 )
+from evenkeel.jobs.data.prepared.cache import write_columns
+from evenkeel.jobs.data.prepared.cells import Column
+from evenkeel.jobs.data.prepared.tables import Tables
 from evenkeel.jobs.data.stored.features import StoredFeatures
-from evenkeel.jobs.data.tables import Tables
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.monitor.errors import InputError
 from evenkeel.monitor.phrases import counted

@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from evenkeel.jobs.data.drafting import Draft, Guess, words_of
-from evenkeel.jobs.data.wide import MAX_FEATURES
+from evenkeel.jobs.data.advice.drafting import Draft, Guess, words_of
+from evenkeel.jobs.data.sources.wide import MAX_FEATURES
 from evenkeel.jobs.spec.patterns import is_pattern
 
 _USER_WORDS = {"user", "uid", "userid", "customer", "query", "qtext", "question", "history", "age", "gender"}

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.cells import Column, ListTooLong, convert
+from evenkeel.jobs.data.prepared.cells import Column, ListTooLong, convert
+from evenkeel.jobs.data.prepared.spelling import Notation
 from evenkeel.jobs.data.readers import delimited, reader_for, text
 from evenkeel.jobs.data.readers.chunk import column_hint, folded
-from evenkeel.jobs.data.spelling import Notation
 from evenkeel.jobs.data.text.tokens import Tokenizer
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.collectives import Array

@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data import joins, leading_zeros
-from evenkeel.jobs.data.cache import write_columns
 from evenkeel.jobs.data.features import Feature
-from evenkeel.jobs.data.fitter import Fitter, Origin
-from evenkeel.jobs.data.labels import LabelRule, label_rule, lookalikes
-from evenkeel.jobs.data.parts import Part
-from evenkeel.jobs.data.remaps import Remaps
-from evenkeel.jobs.data.selection import select
-from evenkeel.jobs.data.statistics import (
+from evenkeel.jobs.data.fitting import joins, leading_zeros
+from evenkeel.jobs.data.fitting.fitter import Fitter, Origin
+from evenkeel.jobs.data.fitting.labels import LabelRule, label_rule, lookalikes
+from evenkeel.jobs.data.fitting.remaps import Remaps
+from evenkeel.jobs.data.fitting.selection import select
+from evenkeel.jobs.data.fitting.statistics import (
     Uses,
 )
+from evenkeel.jobs.data.fitting.vetting import usual_length, vet
+from evenkeel.jobs.data.fitting.weighing import weigh
+from evenkeel.jobs.data.prepared.cache import write_columns
+from evenkeel.jobs.data.prepared.parts import Part
+from evenkeel.jobs.data.prepared.tables import Table, Tables, column_of, source_of
 from evenkeel.jobs.data.stored.features import StoredFeatures
 from evenkeel.jobs.data.stored.inheritance import refuse_other_data
-from evenkeel.jobs.data.tables import Table, Tables, column_of, source_of
-from evenkeel.jobs.data.vetting import usual_length, vet
-from evenkeel.jobs.data.weighing import weigh
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.collectives import Array

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evenkeel.jobs.data.cells import Column
-from evenkeel.jobs.data.labels import Check, LabelRule
-from evenkeel.jobs.data.parts import LISTED_FLAWS, MOST_SET_ASIDE_SHARE, Flaw, Part
-from evenkeel.jobs.data.remaps import Remaps
-from evenkeel.jobs.data.tables import Table, Tables, weight_column
+from evenkeel.jobs.data.fitting.labels import Check, LabelRule
+from evenkeel.jobs.data.fitting.remaps import Remaps
+from evenkeel.jobs.data.prepared.cells import Column
+from evenkeel.jobs.data.prepared.parts import LISTED_FLAWS, MOST_SET_ASIDE_SHARE, Flaw, Part
+from evenkeel.jobs.data.prepared.tables import Table, Tables, weight_column
 from evenkeel.jobs.spec.data import Source
 from evenkeel.jobs.spec.features import MAX_LIST_WIDTH
 from evenkeel.monitor.collectives import Array

@@ -4,9 +4,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.remaps import Remaps, positions_in
-from evenkeel.jobs.data.statistics import Uses
-from evenkeel.jobs.data.tables import Tables
+from evenkeel.jobs.data.fitting.remaps import Remaps, positions_in
+from evenkeel.jobs.data.fitting.statistics import Uses
+from evenkeel.jobs.data.prepared.tables import Tables
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.errors import InputError
 from evenkeel.monitor.phrases import counted

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.cache import digest
-from evenkeel.jobs.data.cells import Column
-from evenkeel.jobs.data.hashing import fingerprints
-from evenkeel.jobs.data.id_sets import Finder
-from evenkeel.jobs.data.spelling import mask
-from evenkeel.jobs.data.tables import Table
+from evenkeel.jobs.data.fitting.id_sets import Finder
+from evenkeel.jobs.data.prepared.cache import digest
+from evenkeel.jobs.data.prepared.cells import Column
+from evenkeel.jobs.data.prepared.hashing import fingerprints
+from evenkeel.jobs.data.prepared.spelling import mask
+from evenkeel.jobs.data.prepared.tables import Table
 from evenkeel.monitor.collectives import Array
 
 _LEAST_IDS_A_LOOK_UP = 1 << 17

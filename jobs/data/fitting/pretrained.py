@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data import spelling
-from evenkeel.jobs.data.cells import Column, convert, is_list
-from evenkeel.jobs.data.id_sets import Finder
+from evenkeel.jobs.data.fitting.id_sets import Finder
+from evenkeel.jobs.data.prepared import spelling
+from evenkeel.jobs.data.prepared.cells import Column, convert, is_list
+from evenkeel.jobs.data.prepared.spelling import Notation
 from evenkeel.jobs.data.readers import format_of, parquet, text
 from evenkeel.jobs.data.readers.chunk import folded
-from evenkeel.jobs.data.spelling import Notation
 from evenkeel.jobs.data.text.tokens import Tokenizer
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.collectives import Array

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.cache import map_columns, write_columns
 from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW
-from evenkeel.jobs.data.parts import Part
-from evenkeel.jobs.data.remaps import Remaps, positions_in
-from evenkeel.jobs.data.statistics import Uses, Vocabulary
-from evenkeel.jobs.data.tables import HistoryColumns, Table, Tables
+from evenkeel.jobs.data.fitting.remaps import Remaps, positions_in
+from evenkeel.jobs.data.fitting.statistics import Uses, Vocabulary
+from evenkeel.jobs.data.prepared.cache import map_columns, write_columns
+from evenkeel.jobs.data.prepared.parts import Part
+from evenkeel.jobs.data.prepared.tables import HistoryColumns, Table, Tables
 from evenkeel.monitor.collectives import Array
 
 NO_USER = -1

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.cells import Column
-from evenkeel.jobs.data.parts import CachedFile
-from evenkeel.jobs.data.spelling import without_leading_zeros
+from evenkeel.jobs.data.prepared.cells import Column
+from evenkeel.jobs.data.prepared.parts import CachedFile
+from evenkeel.jobs.data.prepared.spelling import without_leading_zeros
 from evenkeel.monitor.errors import InputError
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from evenkeel.jobs.data.cache import Cache
-from evenkeel.jobs.data.cells import Column
-from evenkeel.jobs.data.files import column_names, matching_files
-from evenkeel.jobs.data.parallel import in_parallel
-from evenkeel.jobs.data.parts import CachedFile, Part, cached_file
+from evenkeel.jobs.data.prepared.cache import Cache
+from evenkeel.jobs.data.prepared.cells import Column
+from evenkeel.jobs.data.prepared.parallel import in_parallel
+from evenkeel.jobs.data.prepared.parts import CachedFile, Part, cached_file
 from evenkeel.jobs.data.readers.chunk import column_hint, folded
+from evenkeel.jobs.data.sources.files import column_names, matching_files
 from evenkeel.jobs.spec.data import DataSpec, Files, Label, Source
 from evenkeel.jobs.spec.features import FeatureSpec, id_feature
 from evenkeel.jobs.spec.job import Job

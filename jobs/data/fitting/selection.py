@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evenkeel.jobs.data.hashing import fingerprints
-from evenkeel.jobs.data.labels import LabelRule
+from evenkeel.jobs.data.fitting.labels import LabelRule
+from evenkeel.jobs.data.fitting.quantiles import quantiles
 from evenkeel.jobs.data.order import Split, mix
-from evenkeel.jobs.data.parts import Part
-from evenkeel.jobs.data.quantiles import quantiles
-from evenkeel.jobs.data.tables import Tables
+from evenkeel.jobs.data.prepared.hashing import fingerprints
+from evenkeel.jobs.data.prepared.parts import Part
+from evenkeel.jobs.data.prepared.tables import Tables
 from evenkeel.jobs.spec.data import DataSpec
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.errors import InputError

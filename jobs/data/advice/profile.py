@@ -4,7 +4,7 @@ import numpy as np
 
 from evenkeel.jobs.data.dataset import Dataset, ValidationSet
 from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, Feature, Layout
-from evenkeel.jobs.data.vetting import describe
+from evenkeel.jobs.data.fitting.vetting import describe
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.phrases import counted
 

@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from evenkeel.jobs.data import cells
-from evenkeel.jobs.data.cache import Cache, map_columns, write_columns
-from evenkeel.jobs.data.cells import Column
-from evenkeel.jobs.data.files import file_key
+from evenkeel.jobs.data.prepared import cells
+from evenkeel.jobs.data.prepared.cache import Cache, map_columns, write_columns
+from evenkeel.jobs.data.prepared.cells import Column
+from evenkeel.jobs.data.prepared.spelling import Notation
 from evenkeel.jobs.data.readers import reader_for
 from evenkeel.jobs.data.readers.chunk import Chunk
-from evenkeel.jobs.data.spelling import Notation
+from evenkeel.jobs.data.sources.files import file_key
 from evenkeel.jobs.data.text import windows
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.collectives import Array

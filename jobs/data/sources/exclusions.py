@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.data.tables import Table
+from evenkeel.jobs.data.prepared.tables import Table
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.run_folder import RunFolder
 from evenkeel.monitor.storage import read_record, write_record

@@ -5,12 +5,12 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from evenkeel.jobs.data.cells import Column
-from evenkeel.jobs.data.labels import NO_LABEL, LabelRule
-from evenkeel.jobs.data.parts import Part
-from evenkeel.jobs.data.quantiles import equal_boundaries
-from evenkeel.jobs.data.statistics import Uses, rounded, values_of
-from evenkeel.jobs.data.tables import Tables, source_of, weight_column
+from evenkeel.jobs.data.fitting.labels import NO_LABEL, LabelRule
+from evenkeel.jobs.data.fitting.quantiles import equal_boundaries
+from evenkeel.jobs.data.fitting.statistics import Uses, rounded, values_of
+from evenkeel.jobs.data.prepared.cells import Column
+from evenkeel.jobs.data.prepared.parts import Part
+from evenkeel.jobs.data.prepared.tables import Tables, source_of, weight_column
 from evenkeel.jobs.spec.data import DataSpec
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.errors import InputError

@@ -1,6 +1,6 @@
 """Whether a job's files are still those that its run began with. Files are known by content, so they may move."""
 
-from evenkeel.jobs.data.tables import Tables
+from evenkeel.jobs.data.prepared.tables import Tables
 from evenkeel.monitor.errors import InputError
 from evenkeel.monitor.phrases import list_rows
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from evenkeel.jobs.data.changes import FileRecord
-from evenkeel.jobs.data.files import matching_files
-from evenkeel.jobs.data.parts import content_hash
+from evenkeel.jobs.data.prepared.parts import content_hash
+from evenkeel.jobs.data.sources.changes import FileRecord
+from evenkeel.jobs.data.sources.files import matching_files
 from evenkeel.jobs.spec.data import Files
 from evenkeel.jobs.spec.job import Job
 

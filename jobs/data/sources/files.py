@@ -4,7 +4,7 @@ import glob
 from collections.abc import Sequence
 from pathlib import Path
 
-from evenkeel.jobs.data.cache import Cache
+from evenkeel.jobs.data.prepared.cache import Cache
 from evenkeel.jobs.data.readers import reader_for
 from evenkeel.jobs.spec.data import LISTING_KEYS, Files
 from evenkeel.monitor.errors import InputError

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from evenkeel.jobs.data.files import expanded
+from evenkeel.jobs.data.sources.files import expanded
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.errors import InputError
 from evenkeel.monitor.phrases import counted, list_rows

@@ -1,0 +1,1 @@
+"""What `evenkeel init` and `evenkeel check` make of a file."""

@@ -1,0 +1,1 @@
+"""Which files a job names, and whether they are still those of its run."""
