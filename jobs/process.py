@@ -1,11 +1,13 @@
 """A rank's place on its host: its cores, its threads, its GPU, and its end when its parent dies."""
 
 import ctypes
+import gc
 import math
 import os
 import signal
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from threadpoolctl import threadpool_limits
@@ -62,6 +64,17 @@ def use_threads(threads: int) -> None:
     # NumPy is loaded by now, and has read its variable already.
     threadpool_limits(int(os.environ["OPENBLAS_NUM_THREADS"]), "blas")
     os.environ["KERAS_BACKEND"] = "tensorflow"
+
+
+@contextmanager
+def importing_for_good() -> Iterator[None]:
+    """The garbage collector would spend a second of TensorFlow's import on objects that all stay."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _visible_gpus() -> list[str]:

@@ -1,7 +1,6 @@
 """The life of one rank. The launcher starts it as `python -m evenkeel.jobs.rank RUN ENGINE [INJECTION...]`."""
 
 import faulthandler
-import json
 import logging
 import os
 import signal
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from evenkeel.jobs.engines import Engine, start_engine
 from evenkeel.jobs.injections import Injection
-from evenkeel.jobs.process import claim_cores, claim_gpu, end_with_parent
+from evenkeel.jobs.process import claim_cores, claim_gpu, end_with_parent, importing_for_good
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import load_stored_job
 from evenkeel.monitor import Guard, InputError
@@ -69,7 +68,8 @@ class Rank:
         data = self._prepared(job, folder)
         self._phase = "starting"
         # Only now: TensorFlow sizes its thread pools when it is imported.
-        from evenkeel.jobs.training.assembly import train
+        with importing_for_good():
+            from evenkeel.jobs.training.assembly import train
 
         ending = train(
             job, data, folder, ranks=ranks, publish=publish, injections=injections, on_guard=self._adopt
@@ -95,14 +95,14 @@ class Rank:
         """Collective. The data from this host's cache, once it is sure that all hosts have the same."""
         from evenkeel.jobs.data.dataset import Dataset
         from evenkeel.jobs.data.prepared.cache import Cache
-        from evenkeel.jobs.data.sources.changes import refuse_changed_files
+        from evenkeel.jobs.data.sources.changes import recorded_files, refuse_changed_files
         from evenkeel.jobs.data.sources.listing import as_recorded
         from evenkeel.jobs.host import agreement, memory, software
         from evenkeel.jobs.host.handover import shared_inheritance
 
         ranks, host = self.engine, self._hosts[self.engine.rank]
         agreement.insist_on_the_same(ranks, software.versions(), agreement.SAME_SOFTWARE)
-        record = from_rank_zero(ranks, lambda: json.loads(folder.identity.read_bytes())["files"])
+        record = from_rank_zero(ranks, lambda: recorded_files(folder))
         cache = Cache(job.data.cache)
         inherited = shared_inheritance(ranks, folder, cache) if job.train.init_from else None
         try:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.data.sources.changes import changed_files, file_record
+from evenkeel.jobs.data.sources.changes import IDENTITY_FORMAT, changed_files, file_record
 from evenkeel.jobs.spec.data import CACHE_KEYS, LISTING_KEYS, Files
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import load_stored_job
@@ -14,8 +14,6 @@ from evenkeel.monitor.errors import InputError
 from evenkeel.monitor.phrases import list_rows
 from evenkeel.monitor.run_folder import RunFolder
 from evenkeel.monitor.storage import read_record
-
-IDENTITY_FORMAT = 1
 
 Settings = dict[str, Any]
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.fitting.vetting import describe
+from evenkeel.jobs.data.sources.changes import IDENTITY_FORMAT
 from evenkeel.jobs.data.sources.exclusions import Exclusions
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import job_as_stored
 from evenkeel.launcher.acceptance import judged
 from evenkeel.launcher.identity import (
-    IDENTITY_FORMAT,
     differences,
     identity_of,
     read_identity,

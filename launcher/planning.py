@@ -6,20 +6,20 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from evenkeel.jobs.data.sources.changes import recorded_files
 from evenkeel.jobs.data.sources.completeness import refuse_incomplete
 from evenkeel.jobs.data.sources.exclusions import Exclusions
 from evenkeel.jobs.data.sources.files import expanded
 from evenkeel.jobs.data.sources.listing import Listing, listing_of, paths_in, unrecorded, with_listed_files
 from evenkeel.jobs.spec.data import with_home
 from evenkeel.jobs.spec.job import Job
-from evenkeel.launcher.identity import IDENTITY_FORMAT, refuse_changes
+from evenkeel.launcher.identity import refuse_changes
 from evenkeel.launcher.parentage import changed_parent, vetted_parent
 from evenkeel.monitor.checkpoints.inheritance import Parent
 from evenkeel.monitor.checkpoints.shelf import Shelf
 from evenkeel.monitor.errors import InputError
 from evenkeel.monitor.journal.reader import read_snapshot
 from evenkeel.monitor.run_folder import RunFolder
-from evenkeel.monitor.storage import read_record
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _resume(
     unread: list[str],
 ) -> Plan:
     refuse_changes(folder, changed_parent(job, folder))
-    others = unrecorded(listing, read_record(folder.identity, IDENTITY_FORMAT)["files"])
+    others = unrecorded(listing, recorded_files(folder))
     ruled_out, appeared = matched | set(map(Path, unread)), []
     for table, sources in listing.items():
         for source, paths in sources:

@@ -14,13 +14,13 @@ from benchmarks.speed.workload import Workload
 from evenkeel.monitor.journal.events import Checkpoint, Steps
 from evenkeel.monitor.settings import CheckpointSettings
 
-_TURNS_A_REPEAT = 4
+_TURNS_A_REPEAT = 20
 _SMALL_JOB = Workload(users=2000, items=500, rows=20_000)
 
 
 def guard(options: Options) -> Table:
     """2% is less than two starts of one program differ by. So both stay up, and one is frozen while the other runs."""
-    job, turn = options.workload.job(), options.seconds / 2
+    job, turn = options.workload.job(), options.seconds / 4
     with runs.scratch() as folder, runs.evenkeel(job, folder, ["checkpoint.every_seconds=1e6"]) as guarded:
         guarded.steady(0.1)
         guarded.signal(signal.SIGSTOP)

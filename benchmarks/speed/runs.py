@@ -51,7 +51,8 @@ def mpirun(ranks: int, module: str, *arguments: object) -> list[str]:
     """With the flags that Evenkeel gives its own ranks."""
     program = shutil.which("mpirun", path=_SCRIPTS) or "mpirun"
     flags = "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"
-    return [program, *flags, "-n", str(ranks), sys.executable, "-m", module, *map(str, arguments)]
+    transport = "--mca", "pml", "ob1", "--mca", "btl", "self,sm"
+    return [program, *flags, *transport, "-n", str(ranks), sys.executable, "-m", module, *map(str, arguments)]
 
 
 def rivals(job: Path, programs: Sequence[str], settings: Sequence[str], *options: object) -> dict[str, Any]:

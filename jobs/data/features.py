@@ -1,5 +1,6 @@
 """Features as fitted to the training rows, and where each lies in a batch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -63,7 +64,7 @@ def signed_log(values: Array) -> Array:
 
 
 class Layout:
-    """Ids lie side by side in one matrix, and numbers in another."""
+    """Ids lie side by side in one matrix, numbers in another, and looked-up embeddings in a third."""
 
     def __init__(self, features: Sequence[Feature]) -> None:
         self.features = {feature.name: feature for feature in features}
@@ -74,6 +75,11 @@ class Layout:
             widths[feature.has_ids] += feature.width
             self.columns[feature.name] = slice(start, start + feature.width)
         self.id_width, self.number_width = widths[True], widths[False]
+        self.embedded: dict[str, slice] = {}
+        self.embedded_width = 0
+        for feature in (feature for feature in features if feature.dim):
+            start, self.embedded_width = self.embedded_width, self.embedded_width + math.prod(feature.shape)
+            self.embedded[feature.name] = slice(start, self.embedded_width)
 
 
 @dataclass(frozen=True, slots=True)

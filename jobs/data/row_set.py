@@ -10,7 +10,7 @@ from evenkeel.jobs.data.fitting.histories import Log, whose_and_when
 from evenkeel.jobs.data.fitting.joins import NO_MATCH
 from evenkeel.jobs.data.fitting.labels import LabelRule
 from evenkeel.jobs.data.fitting.remaps import Remaps
-from evenkeel.jobs.data.fitting.statistics import numbers_of
+from evenkeel.jobs.data.fitting.statistics import numbers_of, stretches
 from evenkeel.jobs.data.fitting.weighing import Weighing
 from evenkeel.jobs.data.prepared.cells import Column
 from evenkeel.jobs.data.prepared.parts import Part
@@ -116,13 +116,15 @@ class RowSet:
 
 def _listed_ids(part: Part, column: Column, remap: Array, width: int, rows: Array) -> Array:
     codes, offsets = part.values(column), part.offsets(column)
-    if not len(codes):
-        return np.full((len(rows), width), PADDING_ROW, np.int32)
     ends = offsets[rows + 1]
     starts = offsets[rows] if column.tokens else np.maximum(offsets[rows], ends - width)
-    items = starts[:, None] + np.arange(width)
-    ids: Array = remap.take(codes.take(items, mode="clip"))
-    ids[items >= ends[:, None]] = PADDING_ROW
+    ids: Array = (
+        remap.take(stretches(codes, starts, width), mode="clip")
+        if len(codes)
+        else np.empty((len(rows), width), np.int32)
+    )
+    if (lengths := ends - starts).min(initial=width) < width:
+        ids[np.arange(width) >= lengths[:, None]] = PADDING_ROW
     return ids
 
 

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from evenkeel.jobs.data.sources.changes import FileRecord
+from evenkeel.jobs.data.sources.changes import FileRecord, recorded_files
 from evenkeel.jobs.data.stored.features import StoredFeatures
+from evenkeel.jobs.process import importing_for_good
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import load_stored_job
 from evenkeel.jobs.spec.models import CustomSpec
@@ -22,7 +23,6 @@ from evenkeel.monitor.checkpoints.choice import Choice, choose_checkpoint
 from evenkeel.monitor.errors import InputError
 from evenkeel.monitor.journal.reader import read_state
 from evenkeel.monitor.run_folder import RunFolder
-from evenkeel.monitor.storage import read_record
 
 if TYPE_CHECKING:
     from evenkeel.jobs.serving.model import Model
@@ -58,8 +58,7 @@ class TrainedRun:
     @cached_property
     def files(self) -> FileRecord:
         """Those that the run began with. Its globs may match more by now."""
-        record: FileRecord = read_record(self.folder.identity, version=1)["files"]
-        return record
+        return recorded_files(self.folder)
 
     @cached_property
     def model(self) -> "Model":
@@ -120,7 +119,8 @@ def _import_tensorflow_quietly() -> None:
     terminal, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 2)
     try:
-        import tensorflow as tf
+        with importing_for_good():
+            import tensorflow as tf
 
         tf.config.list_logical_devices()
     finally:

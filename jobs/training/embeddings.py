@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from evenkeel.jobs.data.features import FIRST_ID_ROW, Layout
-from evenkeel.jobs.models.inputs import embedded_columns, embedded_width
 from evenkeel.jobs.training import kernels
 from evenkeel.jobs.training.optimizer import Optimizer
 from evenkeel.monitor.checkpoints.files import Arrays
@@ -60,8 +59,8 @@ class _Table:
 class Embeddings:
     def __init__(self, layout: Layout, optimizer: Optimizer, capacity: int, ranks: int) -> None:
         self._optimizer = optimizer
-        columns = embedded_columns(layout)
-        self.width = embedded_width(layout)
+        columns = layout.embedded
+        self.width = layout.embedded_width
         self._tables: list[_Table] = []
         for name in dict.fromkeys(layout.features[name].table for name in columns):
             sharing = [f for f in layout.features.values() if f.table == name]

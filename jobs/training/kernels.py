@@ -161,7 +161,7 @@ def accumulate(
 
 @_kernel
 def sum_of_squares(values: Array) -> float:
-    """In float32, as the optimizer squares them: what would overflow there is not finite here."""
+    """Slower than BLAS, whose last bits depend on the processor."""
     lanes = np.zeros(_LANES, np.float32)
     whole = len(values) // _LANES
     blocks = values[: whole * _LANES].reshape(whole, _LANES)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from evenkeel.jobs.data.features import Layout
 from evenkeel.jobs.models.batches import Batch
 from evenkeel.jobs.models.blueprint import Blueprint
-from evenkeel.jobs.models.inputs import embedded_columns, embedded_width, model_inputs
+from evenkeel.jobs.models.inputs import model_inputs
 from evenkeel.jobs.models.user_errors import blamed_on, raise_unless_about_nan
 from evenkeel.jobs.training.compiled import Compiled
 from evenkeel.jobs.training.weights import Weights, joined, views
@@ -33,12 +33,12 @@ class Network:
     def __init__(self, blueprint: Blueprint, weights: Weights, layout: Layout, example: Batch) -> None:
         self.blueprint, self.weights = blueprint, weights
         self.is_log_loss = blueprint.is_log_loss
-        self._layout, self._spans = layout, embedded_columns(layout)
+        self._layout, self._spans = layout, layout.embedded
         self._moving: list[int] = []
         self._of_dense = np.empty_like(weights.dense)
         self._by_hand = pass_by_hand(blueprint, weights, layout, self._of_dense, len(example))
         if not self._by_hand:
-            embedded = np.ones((len(example.ids), embedded_width(layout)), np.float32)
+            embedded = np.ones((len(example.ids), layout.embedded_width), np.float32)
             with blamed_on(blueprint.source_file):
                 self._compiled = Compiled(self.forward_backward, self.arguments(embedded, example, 0))
         self.moving = weights.positions_in_state(self._moving)

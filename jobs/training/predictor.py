@@ -12,7 +12,7 @@ from evenkeel.jobs.data.features import Layout, Rows
 from evenkeel.jobs.metrics.tally import Predictions
 from evenkeel.jobs.models.batches import padded
 from evenkeel.jobs.models.blueprint import Blueprint, Tensors
-from evenkeel.jobs.models.inputs import embedded_width, model_inputs
+from evenkeel.jobs.models.inputs import model_inputs
 from evenkeel.jobs.models.user_errors import blamed_on, raise_unless_about_nan
 from evenkeel.jobs.training.compiled import Compiled
 from evenkeel.jobs.training.network import pass_by_hand
@@ -77,7 +77,7 @@ class Predictor:
                     model_inputs(self.layout, embedded, ids, numbers), labels
                 )
 
-        embedded = np.ones((self.rows, embedded_width(self.layout)), np.float32)
+        embedded = np.ones((self.rows, self.layout.embedded_width), np.float32)
         with blamed_on(self.blueprint.source_file):
             return Compiled(predict, self._arguments(embedded, harmless_rows(self.layout, self.rows)))
 

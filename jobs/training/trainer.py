@@ -103,9 +103,9 @@ class Trainer:
 
     def examine(self, result: Pass, batch: Batch, live: int) -> tuple[Health, list[SparseGradient]]:
         sparse = self.embeddings.gradients(batch.ids, result.of_embedded)
-        squares = sum(
-            kernels.sum_of_squares(g.reshape(-1)) for g in (result.of_dense, *(s.sums for s in sparse))
-        )
+        # In float32, as the optimizer squares them: what would overflow there is not finite here.
+        with np.errstate(all="ignore"):
+            squares = sum(float(np.vdot(g, g)) for g in (result.of_dense, *(s.sums for s in sparse)))
         nonfinite, outside, spread, weight, positives = kernels.survey(
             result.outputs, batch.labels, batch.weights
         )

@@ -63,6 +63,10 @@ def _open_mpi_flags(mpi: Mpi, spec: ClusterSpec, placement: Placement) -> list[s
         (daemons, "prte_if_include" if mpi.major >= 5 else "oob_tcp_if_include", spec.interface),
         (daemons, agent, spec.ssh),
     ]
+    is_chosen = any(name in theirs or f"OMPI_MCA_{name}" in os.environ for name in ("pml", "btl", "mtl"))
+    if mpi.major >= 5 and not (placement.remote_hosts or spec.interface or is_chosen):
+        # Ranks of one host talk through memory. Probing for fabrics would hold each start up by a second.
+        parameters += [("--mca", "pml", "ob1"), ("--mca", "btl", "self,sm")]
     for option, name, value in parameters:
         if value and name not in theirs:
             flags += [option, name, value]

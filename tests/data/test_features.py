@@ -5,8 +5,11 @@ import math
 import numpy as np
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from evenkeel.jobs.data.features import FIRST_ID_ROW, UNKNOWN_ROW
+from evenkeel.jobs.data.fitting.statistics import stretches
 from evenkeel.jobs.spec.loading import job_as_stored, load_job, load_stored_job
 from support_data import (
     WRITERS,
@@ -242,3 +245,12 @@ def test_limits_on_lists(tmp_path):
     )
     assert "line 2, column x: a list of more than 100,000" in refusal(tmp_path, {"x": "ids"}, "rows.parquet")
     assert "10,001 numbers a row" in refusal(tmp_path, {"y": "numbers"}, "rows.parquet")
+
+
+@given(st.lists(st.integers(0, 99), max_size=12), st.lists(st.integers(0, 12)), st.integers(1, 15))
+def test_a_stretch_holds_the_values_from_its_start_as_far_as_there_are_any(values, starts, width):
+    starts = [min(start, len(values)) for start in starts]
+    found = stretches(np.array(values, np.int32), np.array(starts, np.int32), width)
+    assert found.shape == (len(starts), width)
+    for row, start in zip(found.tolist(), starts, strict=True):
+        assert row[: len(values) - start] == values[start : start + width]

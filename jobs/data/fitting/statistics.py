@@ -174,9 +174,21 @@ def numbers_of(part: Part, column: Column, width: int, rows: Array | slice) -> A
     is_whole = offsets[1:][rows] - starts == width
     if len(values) == part.rows * width and is_whole.all() and isinstance(rows, slice):
         return np.asarray(values.reshape(-1, width)[rows])
-    numbers = np.full((len(starts), width), np.nan, np.float32)
-    numbers[is_whole] = values[starts[is_whole, None] + np.arange(width)]
+    numbers = stretches(values, starts, width)
+    numbers[~is_whole] = np.nan
     return numbers
+
+
+def stretches(values: Array, starts: Array, width: int) -> Array:
+    """`width` values from each start on, and anything past the end. Each is one copy, not `width` look-ups."""
+    last = len(values) - width
+    if last < 0:
+        return stretches(np.concatenate([values, np.zeros(width, values.dtype)]), starts, width)
+    windows = np.ndarray(last + 1, f"V{width * values.itemsize}", values, strides=values.strides)
+    found: Array = windows[np.minimum(starts, last)].view(values.dtype).reshape(-1, width)
+    if len(late := np.flatnonzero(starts > last)):
+        found[late] = values.take(starts[late, None] + np.arange(width), mode="clip")
+    return found
 
 
 def rounded(values: Array) -> list[float]:

@@ -3,9 +3,19 @@
 from evenkeel.jobs.data.prepared.tables import Tables
 from evenkeel.monitor.errors import InputError
 from evenkeel.monitor.phrases import list_rows
+from evenkeel.monitor.run_folder import RunFolder
+from evenkeel.monitor.storage import read_record
+
+IDENTITY_FORMAT = 1
 
 # For each table, each file's path and fingerprint.
 FileRecord = dict[str, list[list[str]]]
+
+
+def recorded_files(folder: RunFolder) -> FileRecord:
+    """Those that the run began with."""
+    record: FileRecord = read_record(folder.identity, IDENTITY_FORMAT)["files"]
+    return record
 
 
 def file_record(tables: Tables) -> FileRecord:

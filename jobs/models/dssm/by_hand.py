@@ -13,7 +13,6 @@ import numpy as np
 from evenkeel.jobs.data.catalogue import identities
 from evenkeel.jobs.data.features import Layout, Rows
 from evenkeel.jobs.models.batches import Batch
-from evenkeel.jobs.models.inputs import embedded_columns
 from evenkeel.jobs.training import kernels
 from evenkeel.monitor.collectives import Array
 
@@ -32,7 +31,7 @@ class _TowerPass:
         self._bias = (
             [view(tower.bias.kernel)[:, 0] for view in (weight_of, gradient_of)] if tower.bias else None
         )
-        looked_up = embedded_columns(layout)
+        looked_up = layout.embedded
         self._spans = [
             (name in looked_up, (layout.columns | looked_up)[name]) for name in tower.encoders.names
         ]
