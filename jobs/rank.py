@@ -148,7 +148,7 @@ def main() -> NoReturn:
         rank.join(engine)
         run = RunFolder(Path(folder))
         job = from_rank_zero(rank.engine, lambda: _stored_job(run))
-        heart.dump_after_seconds = job.recovery.hang_seconds / 2
+        heart.dump_stacks_after(job.recovery.hang_seconds / 2)
         rank.train(job, run, sender.publish, [Injection.parse(text) for text in injections])
         rank.engine.close()
     except BaseException as error:

@@ -19,7 +19,7 @@ model:
   embedding_dim: 512
   biases: false
   loss: softmax
-  negatives: file
+  negatives: {file: 4}
 
 train:
   epochs: 3

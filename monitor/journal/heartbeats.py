@@ -33,8 +33,7 @@ class Heart:
     """Beats once when it is made, then each second. Ends the process once nobody listens."""
 
     def __init__(self, position: Callable[[], Position], publish: Publish) -> None:
-        self.dump_after_seconds: float | None = None
-        """If the thread cannot beat for this long, as when C code holds the interpreter, stacks go to the log."""
+        self._dump_seconds: float | None = None
         self._position, self._publish = position, publish
         self._rank = launched_rank()
         self._last: Position | None = None
@@ -42,11 +41,19 @@ class Heart:
         self._beat()
         threading.Thread(target=self._keep_beating, name="evenkeel-heartbeat", daemon=True).start()
 
+    def dump_stacks_after(self, seconds: float) -> None:
+        """If the thread cannot beat for this long, as when C code holds the interpreter, stacks go to the log."""
+        self._dump_seconds = 2 * _BEAT_SECONDS + seconds
+        self._put_off_dump()
+
+    def _put_off_dump(self) -> None:
+        if self._dump_seconds:
+            faulthandler.dump_traceback_later(self._dump_seconds, file=2)
+
     def _keep_beating(self) -> None:
         while True:
             time.sleep(_BEAT_SECONDS)
-            if self.dump_after_seconds:
-                faulthandler.dump_traceback_later(2 * _BEAT_SECONDS + self.dump_after_seconds, file=2)
+            self._put_off_dump()
             self._beat()
 
     def _beat(self) -> None:

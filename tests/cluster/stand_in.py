@@ -65,7 +65,8 @@ class StandIn:
             heart = Heart(
                 lambda: Position(self.step, self.phase, self.ranks.calls if self.ranks else 0), self.publish
             )
-            heart.dump_after_seconds = 0.1 if any("spin" in fault for fault in self.faults) else None
+            if any("spin" in fault for fault in self.faults):
+                heart.dump_stacks_after(0.1)
             self.ranks = start()
             self.train()
             self.ranks.close()

@@ -63,7 +63,7 @@ BY_HAND = {
 
 @pytest.mark.parametrize("loss", BY_HAND)
 def test_each_loss_masks_a_rows_own_item_and_corrects_for_the_chance_of_the_others(job, loss):
-    spec = load_job(job, [f"model.loss={loss}", "model.negatives=batch"]).model
+    spec = load_job(job, [f"model.loss={loss}", "model.negatives.batch=true"]).model
     logits, losses = Matching(GivenVectors, spec).train({}, tf.ones(2), tf.constant(CONTEXT, tf.float32))
     assert logits.numpy().tolist() == [3, 2]
     np.testing.assert_allclose(losses, BY_HAND[loss], rtol=1e-5)
@@ -143,8 +143,8 @@ def test_a_log_of_clicks_alone_learns_to_rank_and_survives_a_nan(tmp_path, setti
 def test_settings_that_cannot_work_are_refused_before_the_first_step(tmp_path):
     job = clicks_only(tmp_path)
     for settings, message in [
-        (["model.loss=softmax", "model.negatives=file"], "no training row is negative"),
-        (["model.negatives=file"], "trains on the file's negative rows anyway"),
+        (["model.loss=softmax", "model.negatives.file=4"], "no training row is negative"),
+        (["model.negatives.file=4"], "trains on the file's negative rows anyway"),
         (["model.loss=softmax", "model.layers=[]"], "give numbers `buckets`, or add a layer"),
         (["model.loss=softmax", "train.best_by=recall_at_7"], "scores are: recall_at_10, recall_at_100"),
         (["model.user_id=item"], "the user tower has: user, history"),
@@ -156,8 +156,8 @@ def test_settings_that_cannot_work_are_refused_before_the_first_step(tmp_path):
 @pytest.mark.parametrize(
     ("price", "negatives", "found"),
     [
-        (-3e38, "batch", (12, 1, "predictions")),
-        (-1e7, "batch", (12, 1, "loss")),
+        (-3e38, "{batch: true}", (12, 1, "predictions")),
+        (-1e7, "{batch: true}", (12, 1, "loss")),
         # A sampled item comes up long before its own row does.
         (3e38, "{sampled: 200}", (1, 0, "gradients")),
     ],

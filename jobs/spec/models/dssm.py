@@ -1,6 +1,6 @@
 """The section of the two-tower model."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
@@ -20,12 +20,6 @@ class Negatives(Section):
     """How many items each step draws from the catalogue, each as likely as any other."""
     file: int = Field(0, ge=0, le=100)
     """How many of the same user's negative rows each positive row is set against."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_word(cls, value: Any) -> Any:
-        shorthands = {"batch": {"batch": True}, "sampled": {"sampled": 100}, "file": {"file": 4}}
-        return shorthands.get(value, value) if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _has_a_source(self) -> "Negatives":
