@@ -8,9 +8,7 @@ from evenkeel.jobs.spec.complaints import nearest
 from evenkeel.monitor.errors import EXIT_STATUS, Ending
 from evenkeel.monitor.journal.events import STOPPED_EARLY, Ended, Gate, Scores
 from evenkeel.monitor.journal.run_state import RunState
-from evenkeel.monitor.scores import merit
-
-# As Keras names such metrics of a custom model.
+from evenkeel.monitor.scores import merit, spelt
 
 
 def judged(ending: Ended, state: RunState, accept: AcceptSpec, rows: int) -> Ended:
@@ -37,13 +35,14 @@ def judged(ending: Ended, state: RunState, accept: AcceptSpec, rows: int) -> End
 def _score_gates(accept: AcceptSpec, own: dict[str, Scores], parents: dict[str, Scores]) -> Iterator[Gate]:
     for kind in ("at_least", "at_most", "max_drop"):
         for name, limit in getattr(accept, kind).items():
-            value, told = _look_up(name, own)
+            stored = _as_stored(name, own)
+            value, told = _look_up(stored, own)
             if kind == "max_drop" and value is not None:
-                before, of_parent = _look_up(name, parents)
+                before, of_parent = _look_up(stored, parents)
                 if before is None:
                     value, told = None, f"for the parent, {of_parent}"
                 else:
-                    value = _merit(name, before) - _merit(name, value)
+                    value = _merit(stored, before) - _merit(stored, value)
                     change = f"{abs(value):.4f} {'worse' if value > 0 else 'better'}"
                     told += f", {change} than the parent's {before:.4f}"
             yield _gate(f"{kind}.{name}", value, limit, told)
@@ -68,6 +67,14 @@ def _gate(name: str, value: float | None, limit: float, told: str) -> Gate:
     passed = value >= limit if is_floor else value <= limit
     told += f", and the {'least' if is_floor else 'most'} allowed is {limit:g}"
     return Gate(name=f"accept.{name}", passed=passed, value=value, limit=limit, message=told)
+
+
+def _as_stored(name: str, metrics: dict[str, Scores]) -> str:
+    """A gate may name a score as the terminal prints it, such as `recall@10` for `recall_at_10`."""
+    score = set_and_score(name)[1]
+    known = [own for scores in metrics.values() for own in scores]
+    printed = {spelt(own).casefold(): own for own in known}
+    return name if score in known else name.removesuffix(score) + printed.get(score.casefold(), score)
 
 
 def _look_up(name: str, metrics: dict[str, Scores]) -> tuple[float | None, str]:

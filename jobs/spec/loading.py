@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from evenkeel.jobs.spec import yaml_text
-from evenkeel.jobs.spec.complaints import complain
+from evenkeel.jobs.spec.complaints import complain, nearest
 from evenkeel.jobs.spec.data import Validation, is_share_as_text, with_home
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.patterns import has_patterns
@@ -21,13 +22,12 @@ from evenkeel.monitor.run_folder import RunFolder
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
 
+_JOB_SUFFIXES = (".yaml", ".yml")
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
 
 
 def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
-    document = yaml_text.read(path)
-    if not isinstance(document.value, dict):
-        raise InputError(f"{path} is not a job file: it should be a mapping with the keys data and model.")
+    document = _job_document(path)
     overridden = {_override(document, override) for override in overrides}
     document.value = {"name": path.stem} | _expanded(document, document.value, ())
     if isinstance(name := document.value["name"], str):
@@ -39,6 +39,33 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
         )
     except ValidationError as error:
         raise InputError(complain(error, Job, document, overridden)) from None
+
+
+def _job_document(path: Path) -> Document:
+    """With what to do next, where the path is of data, of a folder or of nothing."""
+    try:
+        document = yaml_text.read(path)
+        if not isinstance(document.value, dict):
+            raise InputError(
+                f"{path} is not a job file: it should be a mapping with the keys data and model."
+            )
+    except InputError as error:
+        raise InputError(f"{error}{_next_step(path)}") from None
+    return document
+
+
+def _next_step(path: Path) -> str:
+    if os.path.isfile(path):  # noqa: PTH113
+        is_data = path.suffix.lower() not in _JOB_SUFFIXES
+        return f" To draft a job from data: evenkeel init {shlex.quote(str(path))}" * is_data
+    folder = path if os.path.isdir(path) else path.parent  # noqa: PTH112
+    try:
+        names = sorted(own.name for own in folder.iterdir() if own.suffix in _JOB_SUFFIXES)
+    except OSError:
+        return ""
+    if meant := next(iter(names), None) if folder == path else nearest(path.name, set(names) - {path.name}):
+        return f" Did you mean {folder / meant}?"
+    return " To draft one: evenkeel init DATA_FILE"
 
 
 def load_overrides(schema: type[_Schema], overrides: Sequence[str]) -> _Schema:

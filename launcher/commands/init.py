@@ -20,30 +20,26 @@ def init(
     ] = None,
 ) -> None:
     """Draft a commented job file from data."""
-    from evenkeel.jobs.data.advice.draft_text import job_text
+    from evenkeel.jobs.data.advice.draft_text import job_text, verdict
     from evenkeel.jobs.data.advice.drafting import draft
     from evenkeel.jobs.data.sources.files import matching_files
     from evenkeel.jobs.spec.data import Files
     from evenkeel.launcher.progress import Terminal
 
-    first = matching_files(Files(files=[str(file)]))[0]
-    drafted = draft(first, label)
+    found = matching_files(Files(files=[str(file)]))
+    drafted = draft(found, label)
     # A job file's own folder may be a link, and `..` leaves the folder that it points to.
     files = str(file) if file.is_absolute() else os.path.relpath(file, output.parent.resolve())
-    name = (first.name.lstrip(".").split(".")[0] or "job")[:200]
+    name = (found[0].name.lstrip(".").split(".")[0] or "job")[:200]
     try:
         with output.open("x", encoding="utf-8") as job_file:
             job_file.write(job_text(drafted, name, f"./{files}" if files.startswith("~") else files))
     except FileExistsError:
-        raise InputError(f"{output} exists. Name another job file with -o.") from None
+        raise InputError(f"{output} exists. Remove it, or name another job file with -o.") from None
     except OSError as error:
         raise InputError(f"{output} cannot be written: {error.strerror}.") from None
     quoted = shlex.quote(str(output))
-    verdict = (
-        f"which predicts {drafted.label['column']}"
-        if drafted.label
-        else "but no column looks like a label: add a file of negative rows to it, or draft it anew with --label"
-    )
     Terminal().say(
-        f"Wrote {output}, {verdict}.\nRead it over, then:\n  evenkeel check {quoted}\n  evenkeel run {quoted}"
+        f"Wrote {output}: {verdict(drafted)}\n"
+        f"Read it over, then:\n  evenkeel check {quoted}\n  evenkeel run {quoted}"
     )

@@ -9,6 +9,8 @@ import typer
 from evenkeel.launcher.commands import options
 from evenkeel.monitor.errors import InputError
 
+_USES = {"language_model": "generate {} --prompt TEXT", "seq2seq": "generate {} --prompt TEXT"}
+
 
 def run(
     what: Annotated[
@@ -27,7 +29,10 @@ def run(
         bool, typer.Option("--dry-run", help="Print the mpirun command, and start nothing.")
     ] = False,
 ) -> None:
-    """Launch a job or a script, and supervise it. The same run folder again resumes."""
+    """Launch a job or a script, and supervise it. The same run folder again resumes.
+
+    Keys of the job file have no flags of their own: write --set train.epochs=5.
+    """
     from evenkeel.jobs.injections import Injection
     from evenkeel.jobs.spec.loading import load_job
     from evenkeel.launcher.launch import cluster_of, launch, rank_program
@@ -56,7 +61,12 @@ def run(
         cluster = cluster_of(job)
         print(shlex.join(cluster.command(rank_program(job, cluster, folder, injections))))
         return
-    raise typer.Exit(launch(job, folder, injections, Terminal(), ByHand(from_step, exclude or ())))
+    terminal = Terminal()
+    status = launch(job, folder, injections, terminal, ByHand(from_step, exclude or ()))
+    if status == 0:
+        use = _USES.get(job.model.kind, "predict {} FILE")
+        terminal.say(f"To use the model: evenkeel {use.format(shlex.quote(str(folder.path)))}")
+    raise typer.Exit(status)
 
 
 def _run_script(command: list[str], overrides: list[str], run_dir: Path | None, dry_run: bool) -> int:

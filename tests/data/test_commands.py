@@ -90,9 +90,9 @@ def test_a_draft_from_a_spreadsheet_export(tmp_path):
 
 
 def test_a_draft_from_a_file_without_a_header(tmp_path):
-    (tmp_path / "ratings.dat").write_text("".join(f"{n % 9}::{n % 7}::{n % 5 + 1}\n" for n in range(50)))
+    (tmp_path / "ratings.dat").write_text("".join(f"{n % 59}::{n % 67}::{n % 5 + 1}\n" for n in range(200)))
     job, data = drafted(tmp_path / "ratings.dat", "c3")
-    assert (job.data.label.at_least, data.train.size) == (3, 50)
+    assert (job.data.label.at_least, data.train.size, kinds(job)) == (3, 200, {"c1": "id", "c2": "id"})
 
 
 def test_a_draft_from_sentences_without_a_label(tmp_path, capsys):

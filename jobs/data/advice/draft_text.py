@@ -1,14 +1,21 @@
 """A drafted job as a commented job file."""
 
 import json
+import math
 import re
 from typing import Any
 
-from evenkeel.jobs.data.advice.drafting import Draft, Guess, words_of
+from evenkeel.jobs.data.advice.drafting import Draft, Guess
 from evenkeel.jobs.data.sources.wide import MAX_FEATURES
 from evenkeel.jobs.spec.patterns import is_pattern
 
-_USER_WORDS = {"user", "uid", "userid", "customer", "query", "qtext", "question", "history", "age", "gender"}
+_SMALL_TABLE_ROWS, _ENOUGH_STEPS = 10_000, 400
+_LAYERS = ["  embedding_dim: 16", "  layers: [64, 32]"]
+_RANKING = [
+    "  # No row is negative, so each row's item learns to outrank the other items of its batch.",
+    "  loss: softmax",
+    *_LAYERS,
+]
 
 
 def job_text(draft: Draft, name: str, files: str) -> str:
@@ -28,21 +35,50 @@ def job_text(draft: Draft, name: str, files: str) -> str:
         "",
         "model:",
         "  # Remove any column that is only known after the label is.",
-        *(_classifier(draft, used) if draft.has_many_classes or len(used) == 1 else _towers(draft, used)),
+        *(_towers(draft, used) if draft.user else _classifier(draft, used)),
         *(
             f"  # Left out: {_flow(column)} ({guess.note})"
             for column, guess in draft.columns.items()
             if column not in used
         ),
-        "  embedding_dim: 16",
-        "  layers: [64, 32]",
+        *(_RANKING if draft.ranks_items else _LAYERS),
         "",
         "train:",
-        "  epochs: 3",
-        "  batch_size: 256",
-        "  optimizer: {kind: adam, learning_rate: 2e-3}",
+        *_training(draft),
     ]
     return "\n".join(lines) + "\n"
+
+
+def verdict(draft: Draft) -> str:
+    """What was drafted, and how to get something else."""
+    if draft.ranks_items:
+        doubt = "" if draft.label else " If a column holds the outcome, draft it anew with --label COLUMN."
+        return f"a recommender that ranks items, with every row as a click.{doubt}"
+    model = "a recommender" if draft.user else "a classifier"
+    if not draft.label:
+        return (
+            f"{model}, but no column looks like a label. "
+            "Add a file of negative rows to it, or draft it anew with --label COLUMN."
+        )
+    target = draft.label["column"]
+    if "at_least" in draft.label:
+        target = f"whether {target} is at least {_flow(draft.label['at_least'])}"
+    elif "positive" in draft.label:
+        target = f"whether {target} is {draft.label['positive']}"
+    return f"{model} that predicts {target}."
+
+
+def _training(draft: Draft) -> list[str]:
+    """A small table needs small batches and many passes. A log's ids would only be learned by heart."""
+    batch = 32 if not draft.user and draft.rows < _SMALL_TABLE_ROWS else 256
+    most = 10 if draft.ranks_items else 3 if draft.user else 100
+    epochs = min(max(math.ceil(_ENOUGH_STEPS * batch / draft.rows), 3), most)
+    rate = "1e-2" if draft.ranks_items else "2e-3"
+    return [
+        f"  epochs: {epochs}",
+        f"  batch_size: {batch}",
+        f"  optimizer: {{kind: adam, learning_rate: {rate}}}",
+    ]
 
 
 def _classifier(draft: Draft, used: list[str]) -> list[str]:
@@ -54,22 +90,27 @@ def _classifier(draft: Draft, used: list[str]) -> list[str]:
 
 
 def _towers(draft: Draft, used: list[str]) -> list[str]:
-    user = [column for column in used if set(words_of(column)) & _USER_WORDS]
-    if not user or user == used:
-        user = used[: len(used) // 2]
+    user = [column for column in draft.user if column in used]
+    # A tower's first id names its items, so a category must not come before the item itself.
+    item = sorted(
+        (column for column in used if column not in user), key=lambda name: -draft.columns[name].ids
+    )
     return [
         "  # Two towers. One describes who asks, the other what is offered: move the features to where they belong.",
         "  kind: dssm",
         "  user:",
         *(_feature(column, draft.columns[column]) for column in user),
         "  item:",
-        *(_feature(column, draft.columns[column]) for column in used if column not in user),
+        *(_feature(column, draft.columns[column]) for column in item),
     ]
 
 
 def _source_and_label(draft: Draft, files: str) -> list[str]:
     source = {"files": files, **draft.source}
     lines = ["  # The file seems to have no header, so its columns are named here."] * ("columns" in source)
+    train = f"  train: {_flow(source if draft.source else files)}"
+    if draft.ranks_items and not draft.label:
+        return [*lines, "  # No column looks like a label, so every row counts as a click.", train]
     if not draft.label:
         return [
             *lines,
@@ -80,7 +121,7 @@ def _source_and_label(draft: Draft, files: str) -> list[str]:
         ]
     return [
         *lines,
-        f"  train: {_flow(source if draft.source else files)}",
+        train,
         "  # What the model predicts."
         + " `at_least` or `positive` says which values count as positive." * (not draft.has_many_classes),
         f"  label: {_flow(draft.label if len(draft.label) > 1 else draft.label['column'])}",

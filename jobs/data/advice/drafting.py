@@ -22,7 +22,14 @@ _SAMPLE_ROWS = 100_000
 _TOP_LINES = 50
 _PROSE_CELLS, _PROSE_CHARACTERS = 1000, 100_000
 _LABEL_NAMES = ("label", "clicked", "click", "target", "class", "y", "outcome", "rating", "liked", "score")
-_ID_WORDS = {"id", "uid", "key", "code", "zip", "token", "user", "item", "category", "type"}
+_GRADE_WORDS = {"rating", "score", "stars"}
+_MOST_CLASSES = 30
+# Two leading columns with so many ids each are taken for users and items, whatever their names.
+_MANY_IDS = 50
+_ASKERS = {"user", "uid", "userid", "customer", "client", "member", "visitor", "query", "qtext", "question"}
+_USER_WORDS = _ASKERS | {"history", "age", "gender", "sex"}
+_KEY_WORDS = {"id", "uid", "key", "code", "zip", "token"}
+_ID_WORDS = _KEY_WORDS | _ASKERS | {"item", "product", "movie", "sku", "category", "type"}
 _TIME_WORDS = {"timestamp", "time", "date", "datetime", "ts"}
 
 
@@ -33,6 +40,8 @@ class Guess:
     options: dict[str, Any]
     note: str
     is_time: bool = False
+    ids: int = 0
+    """How many there are, if it is a column of ids."""
 
 
 @dataclass
@@ -42,14 +51,24 @@ class Draft:
     label: dict[str, Any] = field(default_factory=dict)
     """Empty if no column looks like one."""
     has_many_classes: bool = False
+    has_negatives: bool = False
     columns: dict[str, Guess] = field(default_factory=dict)
+    user: list[str] = field(default_factory=list)
+    """The user tower's columns. Empty unless the rows pair users with items."""
+    rows: int = 0
+    """Counted no further than a sample's size."""
+
+    @property
+    def ranks_items(self) -> bool:
+        return bool(self.user) and not self.has_negatives
 
 
 def words_of(name: str) -> list[str]:
     return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
-def draft(path: Path, label: str | None) -> Draft:
+def draft(files: list[Path], label: str | None) -> Draft:
+    path = files[0]
     options = Files(files=[str(path)])
     found = Draft(
         source=_text_options(path, options, label) if reader_for(path, options) is delimited else {}
@@ -67,13 +86,44 @@ def draft(path: Path, label: str | None) -> Draft:
     # Spread over the chunk, since a file may be sorted by its label.
     rows = np.arange(0, len(chunk.lines), -(-len(chunk.lines) // _SAMPLE_ROWS))
     samples = {name: _Sample(name, chunk.columns[name].take(rows), notation) for name in names}
-    found.label = _label(path, samples, label)
-    if "positive" in found.label and len(samples[found.label["column"]].ids() or ()) > 2:
-        found.label, found.has_many_classes = {"column": found.label["column"]}, True
-    found.columns = {name: _guess(s) for name, s in samples.items() if name != found.label.get("column")}
+    found.rows = len(chunk.lines) * len(files)
+    while found.rows < _SAMPLE_ROWS and (more := next(chunks, None)):
+        found.rows += len(more.lines) * len(files)
+    guesses = {name: _guess(sample) for name, sample in samples.items()}
+    if "columns" in found.source and len(names) <= 4:
+        guesses |= _unnamed_ids(list(samples.values())[:2])
+    column = _label_column(path, samples, guesses, label)
+    found.columns = {name: guess for name, guess in guesses.items() if name != column}
     if not any(guess.options for guess in found.columns.values()):
         raise InputError(f"{path} has no column that could be a feature.")
+    found.user = _user_columns(found.columns)
+    if column is not None:
+        _read_label(path, samples[column], found)
     return found
+
+
+def _unnamed_ids(leading: "list[_Sample]") -> dict[str, Guess]:
+    """A narrow file without a header, such as `user::film::rating`, has only its values to go by."""
+    counts = {sample.name: len(sample.ids() or ()) for sample in leading if sample.is_whole()}
+    if len(counts) < 2 or not all(_MANY_IDS <= count < len(leading[0].cells) for count in counts.values()):
+        return {}
+    return {name: _ids(count) for name, count in counts.items()}
+
+
+def _user_columns(columns: dict[str, Guess]) -> list[str]:
+    """The one that names the user comes first."""
+    used = [name for name, guess in columns.items() if guess.options]
+    naming = [name for name in used if columns[name].options["kind"] in ("id", "text")]
+    askers = [name for name in naming if _is_asker(name)]
+    if not askers and all(columns[name].ids >= _MANY_IDS for name in used[:2]):
+        askers = used[:1]
+    user = list(dict.fromkeys(askers + [name for name in used if _USER_WORDS & set(words_of(name))]))
+    return user if askers and set(naming) - set(user) else []
+
+
+def _is_asker(name: str) -> bool:
+    words = set(words_of(name))
+    return bool(words & _ASKERS) and words <= _ASKERS | _KEY_WORDS | {"name", "text"}
 
 
 def _text_options(path: Path, options: Files, label: str | None) -> dict[str, Any]:
@@ -123,30 +173,70 @@ class _Sample:
         values = self.read_as("id")
         return None if values is None else Counter(values.dictionary_decode().drop_null().to_pylist())
 
+    def is_whole(self) -> bool:
+        numbers = self.numbers()
+        return numbers is not None and bool((numbers == np.round(numbers)).all())
 
-def _label(path: Path, samples: dict[str, _Sample], chosen: str | None) -> dict[str, Any]:
+    def holds_classes(self) -> bool:
+        """A few names or whole numbers, which recur."""
+        is_few = 2 <= len(self.ids() or ()) <= min(_MOST_CLASSES, len(self.cells) / 2)
+        return is_few and (self.numbers() is None or self.is_whole())
+
+    def is_yes_or_no(self) -> bool:
+        values = self.numbers("label")
+        return values is not None and len(values) > 0 and any(set(values) <= {no, 1} for no in (0, -1))
+
+
+def _label_column(
+    path: Path, samples: dict[str, _Sample], guesses: dict[str, Guess], chosen: str | None
+) -> str | None:
     if chosen:
-        names = [name for name in samples if folded(name) == folded(chosen)]
-        if not names:
+        for name in samples:
+            if folded(name) == folded(chosen):
+                return name
+        raise InputError(f"{path} has no column {chosen}. {column_hint(chosen, list(samples), header=False)}")
+    names = [name for word in _LABEL_NAMES for name in samples if folded(name).split(":")[0] == word]
+    if names:
+        return names[0]
+    used = [name for name, guess in guesses.items() if guess.options]
+    user = _user_columns(guesses)
+    pairs = [name for name in reversed(used) if name not in user and len(samples[name].ids() or ()) == 2]
+    if user:
+        # In a log, a column of two names is more often a device or a shop than an outcome.
+        names = [name for name in pairs if samples[name].is_yes_or_no()]
+    elif len(used) > 1:
+        last, first = ([name] * samples[name].holds_classes() for name in (used[-1], used[0]))
+        names = last + pairs + first
+    return next(iter(names), None)
+
+
+def _read_label(path: Path, sample: _Sample, found: Draft) -> None:
+    found.label, found.has_negatives = {"column": sample.name}, True
+    values, classes = sample.numbers("label"), sample.ids()
+    if values is None or not len(values):
+        if not classes:
             raise InputError(
-                f"{path} has no column {chosen}. {column_hint(chosen, list(samples), header=False)}"
+                f"{path}: column {sample.name} holds no labels. Name another with --label COLUMN."
             )
+        if len(classes) > 2:
+            found.has_many_classes, found.user = True, []
+        else:
+            found.label["positive"] = classes.most_common(2)[-1][0]
+        return
+    distinct = np.unique(values)
+    is_grade = found.user or _GRADE_WORDS & set(words_of(sample.name))
+    if sample.is_yes_or_no():
+        found.has_negatives = bool(distinct[0] < 1)
+    elif len(distinct) > 2 and sample.holds_classes() and not is_grade:
+        found.has_many_classes = True
     else:
-        names = [name for word in _LABEL_NAMES for name in samples if folded(name).split(":")[0] == word]
-        names = names or [name for name in reversed(samples) if len(samples[name].ids() or ()) == 2][:1]
-        if not names:
-            return {}
-    sample = samples[names[0]]
-    if (values := sample.numbers("label")) is not None and len(values):
-        distinct = np.unique(values)
-        if set(distinct) <= {0, 1} or set(distinct) <= {-1, 1}:
-            return {"column": sample.name}
-        above = distinct[distinct > distinct[0]]
+        above = distinct[1:]
         threshold = above[np.abs(above - np.median(values)).argmin()] if len(above) else distinct[0]
-        return {"column": sample.name, "at_least": float(str(threshold))}
-    if not (classes := sample.ids()):
-        raise InputError(f"{path}: column {sample.name} holds no labels. Name another with --label COLUMN.")
-    return {"column": sample.name, "positive": classes.most_common(2)[-1][0]}
+        found.label["at_least"], found.has_negatives = float(str(threshold)), len(above) > 0
+
+
+def _ids(count: int) -> Guess:
+    return Guess({"kind": "id"}, f"{count:,} ids", ids=count)
 
 
 def _guess(sample: _Sample) -> Guess:
@@ -160,10 +250,11 @@ def _guess(sample: _Sample) -> Guess:
     ):
         return Guess({}, "a time", is_time=True)
     if numbers is not None and len(numbers):
-        is_whole = bool((numbers == np.round(numbers)).all())
         is_padded = any(re.fullmatch(r"0\d+", name) for name in ids or ())
-        is_named = bool(words & _ID_WORDS) or sample.name.isdecimal()
-        if not (ids and is_whole and (is_named or is_padded or np.abs(numbers).max() > 1e12)):
+        # `item` is an id, and `item_price` is not.
+        is_named = words & _KEY_WORDS or _ID_WORDS & set(words_of(sample.name)[-1:])
+        looks_like_id = is_named or sample.name.isdecimal() or is_padded or np.abs(numbers).max() > 1e12
+        if not (ids and sample.is_whole() and looks_like_id):
             is_skewed = numbers.min() >= -1 and numbers.max() > 20 * max(np.median(numbers), 1)
             options = {"kind": "number"} | ({"normalize": "log"} if is_skewed else {})
             return Guess(options, f"{numbers.min():g} to {numbers.max():g}")
@@ -173,7 +264,7 @@ def _guess(sample: _Sample) -> Guess:
         return _guess_list(sample, any("|" in name for name in ids or ()))
     if len(ids) == len(sample.cells) > 100:
         return Guess({}, "different in every row")
-    return Guess({"kind": "id"}, f"{len(ids):,} ids")
+    return _ids(len(ids))
 
 
 def _is_prose(cells: Counter[str]) -> bool:
