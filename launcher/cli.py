@@ -1,5 +1,6 @@
 """The `evenkeel` command."""
 
+import errno
 import io
 import sys
 from typing import Annotated
@@ -23,7 +24,7 @@ from evenkeel.launcher.commands import (
     stop,
     submit,
 )
-from evenkeel.monitor.errors import EXIT_BAD_INPUT, InputError
+from evenkeel.monitor.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -82,3 +83,11 @@ def main() -> None:
 
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        place = error.filename or "The output"
+        print(
+            f"Error: {place} cannot be written: {error.strerror}. Make room, and try again.", file=sys.stderr
+        )
+        sys.exit(EXIT_STATUS["failed"])

@@ -1,15 +1,19 @@
 """What a new user meets first: a draft that suits the data, and a next step after a mistake."""
 
+import io
 import re
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from evenkeel.jobs.data.advice.profile import profile
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.spec.accept import AcceptSpec
 from evenkeel.jobs.spec.loading import load_job
 from evenkeel.launcher.acceptance import _score_gates
+from evenkeel.launcher.cli import main
 from evenkeel.launcher.commands.init import init
 from evenkeel.monitor.errors import InputError
 from support import ROOT, evenkeel
@@ -59,7 +63,10 @@ def test_clicks_alone_get_a_ranking_loss(tmp_path, label):
         ("shop", "id"),
         ("product_price", "number"),
     ]
-    assert Dataset(job).class_rows[0] == 0
+    assert job.train.early_stopping
+    report = "\n".join(profile(job, Dataset(job)))
+    assert "100.0% positive" in report
+    assert not re.search("undefined|little to learn", report)
 
 
 def test_a_log_with_an_outcome_predicts_it(tmp_path):
@@ -92,6 +99,20 @@ def test_a_gate_may_name_a_score_as_it_is_printed():
     assert [(gate.value, gate.passed) for gate in gates] == [(0.3, True), (0.8, False), (0.25, False)]
 
 
+def test_a_picture_is_no_data(tmp_path):
+    with pytest.raises(InputError, match="neither a table nor text"):
+        init(ROOT / "docs" / "live-page.png", tmp_path / "job.yaml")
+
+
+def test_a_full_disk_is_no_traceback(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["evenkeel", "--version"])
+    full = io.TextIOWrapper(io.FileIO("/dev/full", "w"), write_through=True)
+    with full, redirect_stdout(full), pytest.raises(SystemExit, match="4"):
+        main()
+    assert "The output cannot be written: No space left" in capsys.readouterr().err
+
+
+@pytest.mark.long
 def test_a_draft_trains_into_the_folder_that_the_readme_names(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_csv(Path("clicks.csv"), {name: cells.tolist() for name, cells in PURCHASES.items()})

@@ -78,6 +78,7 @@ def _training(draft: Draft) -> list[str]:
         f"  epochs: {epochs}",
         f"  batch_size: {batch}",
         f"  optimizer: {{kind: adam, learning_rate: {rate}}}",
+        *["  early_stopping: {patience: 2}"] * draft.ranks_items,
     ]
 
 

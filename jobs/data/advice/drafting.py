@@ -134,6 +134,8 @@ def _text_options(path: Path, options: Files, label: str | None) -> dict[str, An
     rows = [header.split(line) for line in top if line.strip()]
     is_ragged = 2 * sum(len(row) == len(header.names) for row in rows) < len(rows)
     if (is_ragged or len(header.names) == 1) and not (label or {".csv", ".tsv"} & set(path.suffixes)):
+        if any("\0" in line for line in top):
+            raise InputError(f"{path} is neither a table nor text. Save it as CSV, Parquet or Excel.")
         return {"format": "text"}
     names = [name.strip() for name in header.names]
     is_counting = names == [str(number) for number in range(len(names))]

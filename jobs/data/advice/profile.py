@@ -6,6 +6,7 @@ from evenkeel.jobs.data.dataset import Dataset, ValidationSet
 from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, Feature, Layout
 from evenkeel.jobs.data.fitting.vetting import describe
 from evenkeel.jobs.spec.job import Job
+from evenkeel.jobs.spec.models import DssmSpec
 from evenkeel.monitor.phrases import counted
 
 _CELLS_A_READ = 1 << 21
@@ -21,8 +22,9 @@ def profile(job: Job, data: Dataset) -> list[str]:
     if len(data.classes) == 2 and abs(data.positive_share - data.class_rows[1] / sum(data.class_rows)) > 5e-4:
         balance += f", {data.positive_share:.1%} by weight"
     lines = [f"train: {counted(rows, 'row')} from {counted(len(data.tables.train.files), 'file')}{balance}"]
+    is_ranked = isinstance(job.model, DssmSpec) and job.model.rivals is not None
     for name, validation in data.validation.items():
-        lines += _validation_lines(name, validation, data.layout, data.classes)
+        lines += _validation_lines(name, validation, data.layout, data.classes, is_ranked)
     lines += [f"steps: {data.last_step:,}, of {counted(data.order.rows_in(1), 'row')} each", "features:"]
     width = max(map(len, data.layout.features))
     for name, feature in data.layout.features.items():
@@ -48,7 +50,9 @@ def _balance(classes: list[str], rows: list[int], unlabelled: int) -> str:
     return f"{without}, {len(classes):,} classes: {each}{', ...' * (len(classes) > _LISTED_CLASSES)}"
 
 
-def _validation_lines(name: str, validation: ValidationSet, layout: Layout, classes: list[str]) -> list[str]:
+def _validation_lines(
+    name: str, validation: ValidationSet, layout: Layout, classes: list[str], is_ranked: bool
+) -> list[str]:
     # Rows without a label come first.
     rows = np.zeros(max(len(classes), 1) + 1, np.int64)
     ids, unknown = np.zeros(layout.id_width, np.int64), np.zeros(layout.id_width, np.int64)
@@ -59,7 +63,9 @@ def _validation_lines(name: str, validation: ValidationSet, layout: Layout, clas
         rows += np.bincount(some.labels.astype(np.int64) + 1, minlength=len(rows))
         ids += (some.ids != PADDING_ROW).sum(axis=0)
         unknown += (some.ids == UNKNOWN_ROW).sum(axis=0)
-    one_class = "; with one class, its AUC is undefined" * (len(classes) == 2 and not rows[1:].all())
+    one_class = "; with one class, its AUC is undefined" * (
+        len(classes) == 2 and not (is_ranked or rows[1:].all())
+    )
     balance = _balance(classes, rows[1:].tolist(), int(rows[0]))
     lines = [f"{name}: {counted(int(rows.sum()), 'row')}{balance}{one_class}"]
     for feature, span in layout.columns.items():
