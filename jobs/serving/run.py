@@ -1,16 +1,12 @@
 """A run folder, opened to use its model. TensorFlow loads only once the model is needed."""
 
-import json
 import logging
 import os
-import struct
 import sys
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from evenkeel.jobs.data.sources.changes import FileRecord, recorded_files
 from evenkeel.jobs.data.stored.features import StoredFeatures
@@ -84,30 +80,11 @@ def _chosen_weights(folder: RunFolder, best: bool) -> tuple[Choice, files.Arrays
     while True:
         choice = choose_checkpoint(folder, best=best)
         try:
-            return choice, _mapped_weights(choice.path)
+            return choice, files.read_mapped(choice.path, "weights/")
         except files.DamagedCheckpoint as error:
             # Otherwise a run that is training has just pruned it, and has a newer one.
             if choose_checkpoint(folder, best=best) == choice:
                 raise InputError(f"{choice.path} is damaged: {error}. Restore it from a copy.") from None
-
-
-def _mapped_weights(checkpoint: Path) -> files.Arrays:
-    """Checked. The mapping outlives the file, and the optimizer's slots are never read."""
-    manifest, weights = files.read_manifest(checkpoint), {}
-    try:
-        content = np.asarray(np.memmap(checkpoint / files.TENSORS, np.uint8, "r"))
-        start = 8 + struct.unpack("<Q", content[:8].tobytes())[0]
-        header = json.loads(content[8:start].tobytes())
-        for name, shape in manifest["shapes"].items():
-            if name.startswith("weights/"):
-                first, stop = header[name]["data_offsets"]
-                weights[name] = content[start + first : start + stop].view(np.float32).reshape(shape)
-    except (OSError, ValueError, KeyError, TypeError, struct.error) as error:
-        raise files.DamagedCheckpoint(f"{files.TENSORS} cannot be read: {error}") from None
-    for name, checksum in files.inspect(weights).checksums.items():
-        if checksum != manifest["checksums"][name]:
-            raise files.DamagedCheckpoint(f"the checksum of {name} does not match")
-    return weights
 
 
 def _import_tensorflow_quietly() -> None:

@@ -104,17 +104,21 @@ def read_into(folder: Path, arrays: Arrays) -> Notes:
     return notes
 
 
-def read_mapped(folder: Path) -> Arrays:
-    """A job's checkpoint, which is all float32, in whatever shapes it has: checked, and memory-mapped."""
+def read_mapped(folder: Path, prefix: str = "") -> Arrays:
+    """A job's checkpoint, which is all float32, in whatever shapes it has: checked, and memory-mapped.
+
+    Only arrays whose names have the prefix are read. The mapping outlives the file.
+    """
     manifest = read_manifest(folder)
     try:
-        content = np.memmap(folder / TENSORS, np.uint8, "r")
-        start, arrays = 8 + struct.unpack("<Q", content[:8].tobytes())[0], {}
+        content = np.asarray(np.memmap(folder / TENSORS, np.uint8, "r"))
+        stop, arrays = 8 + struct.unpack("<Q", content[:8].tobytes())[0], {}
         for name, shape in manifest["shapes"].items():
-            stored = content[start : start + 4 * math.prod(shape)]
-            if xxhash.xxh3_128_hexdigest(stored.data) != manifest["checksums"][name]:
-                raise DamagedCheckpoint(f"the checksum of {name} does not match")
-            arrays[name], start = np.asarray(stored).view(np.float32).reshape(shape), start + len(stored)
+            start, stop = stop, stop + 4 * math.prod(shape)
+            if name.startswith(prefix):
+                if xxhash.xxh3_128_hexdigest(content[start:stop].data) != manifest["checksums"][name]:
+                    raise DamagedCheckpoint(f"the checksum of {name} does not match")
+                arrays[name] = content[start:stop].view(np.float32).reshape(shape)
     except (OSError, ValueError, struct.error) as error:
         raise DamagedCheckpoint(f"{TENSORS} cannot be read: {error}") from None
     return arrays
