@@ -101,7 +101,7 @@ def test_a_log_of_clicks_needs_no_label(tmp_path):
     [
         ("aa", {}, "All training rows are of the class a"),
         (range(1001), {}, "over 1,000 classes"),
-        ("abc", {"downsample": {"negatives": 0.99}}, "are for two classes, and there are 3"),
+        ("abcd", {"downsample": {"negatives": 0.99}}, "are for two classes, and there are 4"),
         ("ab", {"validation": {"files": "rows.csv", "label": "z"}}, "label z, and the classes are a, b"),
         ("ab", {"train": {"files": "rows.csv", "labelled": False}}, "No training row has a label"),
         ("ab", {"train": {"files": "rows.csv", "domain": "a"}}, "no domain head"),

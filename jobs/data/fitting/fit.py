@@ -15,11 +15,9 @@ from evenkeel.jobs.data.fitting.fitter import Fitter, Origin
 from evenkeel.jobs.data.fitting.labels import LabelRule, label_rule, lookalikes
 from evenkeel.jobs.data.fitting.remaps import Remaps
 from evenkeel.jobs.data.fitting.selection import select
-from evenkeel.jobs.data.fitting.statistics import (
-    Uses,
-)
+from evenkeel.jobs.data.fitting.statistics import Uses
 from evenkeel.jobs.data.fitting.vetting import usual_length, vet
-from evenkeel.jobs.data.fitting.weighing import weigh
+from evenkeel.jobs.data.fitting.weighing import refuse_two_class_corrections, weigh
 from evenkeel.jobs.data.prepared.cache import write_columns
 from evenkeel.jobs.data.prepared.parts import Part
 from evenkeel.jobs.data.prepared.tables import Table, Tables, column_of, source_of
@@ -46,6 +44,7 @@ def fit(folder: Path, tables: Tables, job: Job, parent: StoredFeatures | None) -
     rule = label_rule(tables, data.label.at_least, parent.rule if parent else None)
     if parent:
         refuse_other_data(parent, rule, widths)
+    refuse_two_class_corrections(data, rule.classes)
     remarks += lookalikes(rule.classes)
     vettings = vet(tables, rule, widths, remaps)
     for number, table in enumerate(tables.labelled):

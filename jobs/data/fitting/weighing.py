@@ -66,13 +66,16 @@ class Weighed:
     remarks: list[str]
 
 
-def weigh(tables: Tables, data: DataSpec, rule: LabelRule, uses: Uses, *, needs_negatives: bool) -> Weighed:
-    classes = rule.classes
+def refuse_two_class_corrections(data: DataSpec, classes: list[str]) -> None:
     if len(classes) > 2 and (data.reweight or data.downsample.drops_rows):
         raise InputError(
             f"data.reweight and data.downsample are for two classes, and there are {len(classes):,}. "
             "data.balance works for any number."
         )
+
+
+def weigh(tables: Tables, data: DataSpec, rule: LabelRule, uses: Uses, *, needs_negatives: bool) -> Weighed:
+    classes = rule.classes
     kept = (
         [data.downsample.negatives, data.downsample.positives] if len(classes) == 2 else [1.0] * len(classes)
     )
