@@ -1,6 +1,7 @@
 """From a rank's rows to the arrays of fixed shape that a step runs on."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,6 +32,14 @@ class Batch:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def rows_are_alike(self, count: int) -> bool:
+        """Whether the first `count` rows have the same features and label."""
+        return all((own[:count] == own[0]).all() for own in (self.labels, self.ids, self.numbers))
+
+    def harmless(self) -> "Batch":
+        """Of the same shapes, to compile a model on."""
+        return replace(self, ids=np.ones_like(self.ids), numbers=np.ones_like(self.numbers))
+
 
 class Batcher:
     """For rows that do not depend on each other. `left_out` holds the sorted keys of quarantined rows."""
@@ -45,6 +54,10 @@ class Batcher:
     def trial(self, step: int, rows: Rows, beside: Rows, size: int) -> Batch:
         """For diagnosis: a batch that reads nothing but `rows` and the healthy rows `beside`."""
         return self.completed(step, padded(rows, size, beside))
+
+    def trials(self, step: int, rows: Rows, beside: Rows) -> Iterator[Batch]:
+        """Enough of those to show any harm that `rows` can do in a step."""
+        yield self.trial(step, rows, beside, self.capacity)
 
     def borrowed(self, step: int, rows: Rows, left_out: Array, rank: int) -> Rows:
         """The rows from outside the step that its batch reads, and that this rank answers for."""

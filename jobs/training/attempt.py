@@ -47,7 +47,7 @@ class StepAttempt:
     def measure(self, rows: Array, beside: Array) -> Health:
         """More rows than a batch holds go in turns, and the worst turn counts."""
         turns = np.array_split(rows, max(1, -(-len(rows) // self.trainer.capacity)))
-        return max((self._measure(self.rows[turn], self.rows[beside]) for turn in turns), key=_badness)
+        return _worst([self._measure(self.rows[turn], self.rows[beside]) for turn in turns])
 
     def name(self, rows: Array, healthy: Array, fails: Test) -> list[Culprit]:
         data, culprits = self.trainer.data, []
@@ -91,9 +91,8 @@ class StepAttempt:
     def _measure(self, rows: Rows, beside: Rows) -> Health:
         if not len(rows):
             return Health()
-        return self._health(
-            self.trainer.batcher.trial(self.step, rows, beside, self.trainer.capacity), len(rows)
-        )
+        trials = self.trainer.batcher.trials(self.step, rows, beside)
+        return _worst([self._health(batch, len(rows)) for batch in trials])
 
     def _suspect(self, row: int, features: list[str], healthy: Array, fails: Test) -> str | None:
         """The one feature that cures the row when a healthy row lends its value, or else spoils a healthy row."""
@@ -111,6 +110,9 @@ class StepAttempt:
         return suspects[0] if len(suspects) == 1 else None
 
 
-def _badness(health: Health) -> float:
-    is_finite = math.isfinite(health.loss + health.gradient_norm) and not health.nonfinite_predictions
-    return health.loss if is_finite else math.inf
+def _worst(healths: list[Health]) -> Health:
+    for health in healths:
+        if health.nonfinite_predictions or not math.isfinite(health.loss + health.gradient_norm):
+            return health
+    steepest = max(health.gradient_norm for health in healths)
+    return max(healths, key=lambda health: health.loss)._replace(gradient_norm=steepest)

@@ -25,6 +25,8 @@ from evenkeel.monitor.recovery.dossier import Dossier
 from evenkeel.monitor.recovery.ledger import Ledger
 from evenkeel.monitor.run_folder import RunFolder
 
+_MISFIT = "The model or the data has changed shape since the incident, so its weights do not fit."
+
 
 @dataclass(frozen=True)
 class Replayed:
@@ -45,16 +47,14 @@ class Replay:
         self._batch = Batch(**{"context": np.empty((len(batch["keys"]), 0), np.float32)} | batch)
         data = dataset_of_run(self._job, folder)
         weights = dossier.exhibits.get("weights") or self._weights_from_checkpoint(folder, data)
-        self._trainer = Trainer(self._job, data, Solo(), len(self._batch))
+        widths = self._batch.ids.shape[1], self._batch.numbers.shape[1]
+        if widths != (data.layout.id_width, data.layout.number_width):
+            raise InputError(_MISFIT)
+        # Files that were excluded since may have left fewer items to be negatives.
+        self._trainer = Trainer(self._job, data, Solo(), len(self._batch), like=self._batch)
         own = self._trainer.weights
-        fits = self._batch.ids.shape[1] == data.layout.id_width
-        if not fits or (own.dense.shape, own.state.shape) != (
-            weights["dense"].shape,
-            weights["state"].shape,
-        ):
-            raise InputError(
-                "The model or the data has changed shape since the incident, so its weights do not fit."
-            )
+        if (own.dense.shape, own.state.shape) != (weights["dense"].shape, weights["state"].shape):
+            raise InputError(_MISFIT)
         own.dense[:], own.state[:] = weights["dense"], weights["state"]
         self._embedded = weights["embedded"]
 

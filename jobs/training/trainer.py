@@ -25,20 +25,24 @@ from evenkeel.jobs.training.weights import Weights
 from evenkeel.monitor import Guard, Health
 from evenkeel.monitor.checkpoints.files import Arrays, Notes
 from evenkeel.monitor.collectives import Array, Collectives
+from evenkeel.monitor.health.collapse import LEAST_SPREAD
 from evenkeel.monitor.health.numbers import LEAST_ROWS_FOR_A_SPREAD, Slot
 
 
 class Trainer:
     """Making one, `reset`, `share` and `update` are collective."""
 
-    def __init__(self, job: Job, data: Dataset, ranks: Collectives, capacity: int) -> None:
+    def __init__(
+        self, job: Job, data: Dataset, ranks: Collectives, capacity: int, like: Batch | None = None
+    ) -> None:
+        """With `like`, it runs batches of that shape and not the batcher's."""
         self.job, self.data, self.ranks, self.capacity = job, data, ranks, capacity
         keras.backend.clear_session(free_memory=False)
         keras.utils.set_random_seed(job.seed)
         blueprint = build_model(job.model, data.layout, data.classes, data.positive_share)
         self.weights, self.batcher = Weights(blueprint.model), blueprint.batcher(data, capacity)
         blank = harmless_rows(data.layout, capacity)
-        example = self.batcher.trial(1, blank, blank[:0], capacity)
+        example = like.harmless() if like else self.batcher.trial(1, blank, blank[:0], capacity)
         self.network = Network(blueprint, self.weights, data.layout, example)
         self._optimizer = Optimizer(job.train.optimizer)
         self.embeddings = Embeddings(data.layout, self._optimizer, len(example.ids), ranks.size)
@@ -114,6 +118,10 @@ class Trainer:
         expected = (
             kernels.expected_log_loss(result.outputs, batch.weights, are_logits) if is_log_loss else math.nan
         )
+        # Equal rows must get equal outputs, as the windows of a text that repeats do.
+        is_telling = live >= LEAST_ROWS_FOR_A_SPREAD and (
+            spread >= LEAST_SPREAD or not batch.rows_are_alike(live)
+        )
         health = Health(
             loss=float(result.loss),
             weight=weight,
@@ -122,7 +130,7 @@ class Trainer:
             nonfinite_predictions=nonfinite,
             predictions_out_of_range=0 if are_logits else outside,
             nonfinite_state=len(result.moved) and int(np.count_nonzero(~np.isfinite(result.moved))),
-            prediction_spread=spread if live >= LEAST_ROWS_FOR_A_SPREAD else math.inf,
+            prediction_spread=spread if is_telling else math.inf,
             positives=positives if is_log_loss else math.nan,
             expected_loss=expected,
         )

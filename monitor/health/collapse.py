@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from evenkeel.monitor.health.faults import Fault
 from evenkeel.monitor.health.numbers import Reading
 
-_LEAST_SPREAD = 1e-5
+LEAST_SPREAD = 1e-5
 _PATIENCE_STEPS = 50
 
 
@@ -14,16 +14,16 @@ class Collapse:
     flat_steps: int = 0
 
     def threshold(self) -> float | None:
-        return _LEAST_SPREAD
+        return LEAST_SPREAD
 
     def inspect(self, reading: Reading) -> Fault | None:
-        if reading.prediction_spread >= _LEAST_SPREAD or self.flat_steps + 1 < _PATIENCE_STEPS:
+        if reading.prediction_spread >= LEAST_SPREAD or self.flat_steps + 1 < _PATIENCE_STEPS:
             return None
         what = f"predictions have been the same for every row for {self.flat_steps + 1} steps"
         return Fault(kind="trend", tensor="predictions", what=what, lasted_steps=self.flat_steps)
 
     def learn(self, reading: Reading) -> None:
-        if reading.prediction_spread < _LEAST_SPREAD:
+        if reading.prediction_spread < LEAST_SPREAD:
             self.flat_steps += 1
         elif reading.prediction_spread < float("inf"):
             self.flat_steps = 0

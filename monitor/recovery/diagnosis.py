@@ -117,5 +117,7 @@ def _weigh(step: int, fault: Fault, findings: list[_Finding], inspector: Inspect
     if most_fail or not guilty or inspector.judge(rest) or not inspector.looks_usual(rest):
         return diagnosis
     blamed = tuple(rank for rank, found in enumerate(findings) if found.guilty)
-    culprits = tuple(culprit for found in findings for culprit in found.culprits)
+    # Several ranks may have borrowed the same row.
+    by_row = {(own.key, own.file, own.line): own for found in findings for own in found.culprits}
+    culprits = tuple(by_row.values())
     return replace(diagnosis, cause="data", culprits=culprits, fault=replace(fault, ranks=blamed))

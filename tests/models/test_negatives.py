@@ -8,7 +8,9 @@ import tensorflow as tf
 
 from evenkeel.jobs.data.catalogue import identities
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.models.batches import NO_KEYS
+from evenkeel.jobs.data.sources.exclusions import Exclusions
+from evenkeel.jobs.examples.clicks import write_csv
+from evenkeel.jobs.models.batches import NO_KEYS, chained
 from evenkeel.jobs.models.dssm.losses import Matching
 from evenkeel.jobs.models.dssm.negatives import ABSENT, ITEM, LOG_CHANCE, NegativesBatcher
 from evenkeel.jobs.spec.loading import load_job
@@ -182,3 +184,42 @@ def test_one_bad_item_spoils_both_ranks_and_only_its_row_is_guilty(tmp_path, pri
         assert not float(rank["loss"]) + float(rank["gradient_norm"]) < 1e4
     if price == -3e38:
         assert Replay(folder, read_dossier(folder.incident(1))).run().fault.kind == "nonfinite"
+
+
+def test_an_outlier_that_harms_only_as_a_files_negative_is_quarantined_once_for_both_ranks(tmp_path):
+    settings = ["model.loss=softmax", "model.negatives.file=20", "model.similarity=dot"]
+    settings += ["model.item.price.normalize=none", "train.max_steps=4"]
+    columns = SMALL_LOG.columns()
+    columns["price"] /= 100
+    batcher = batcher_of(small_job(tmp_path, columns), *settings)
+    *earlier, first, second = (
+        batcher.borrowed(step, rows_of_step(batcher, step, rank, 2), NO_KEYS, rank).keys
+        for step in (1, 2, 3)
+        for rank in (0, 1)
+    )
+    key = int(np.setdiff1d(np.intersect1d(first, second), np.concatenate(earlier))[0])
+    columns["price"][key] = -1e7
+    summary = train_on_threads(small_job(tmp_path, columns), tmp_path / "run", *settings)
+    assert brief(summary) == [(3, "data", "quarantine")]
+    assert [(row["line"], row["column"]) for row in summary["incidents"][0]["rows"]] == [(key + 2, "price")]
+
+
+def test_a_trial_of_more_rows_than_slots_keeps_the_sampled_items_as_negatives(job):
+    batcher = batcher_of(job, "model.negatives={sampled: 5}")
+    rows = rows_of_step(batcher, 1)[:100]
+    sampled = batcher.borrowed(1, rows, NO_KEYS, 0)
+    batch = batcher.trial(1, chained(rows, sampled), rows[:0], 128)
+    assert len(sampled) and set(sampled.keys) <= set(batch.keys[128:])
+
+
+def test_an_incident_replays_after_an_exclusion_has_left_fewer_items(tmp_path):
+    job = small_job(tmp_path, data={"train": "hour-*.csv", "label": "clicked", "validation": 0})
+    for hour in range(2):
+        columns = {name: values[hour:40:2] for name, values in SMALL_LOG.columns().items()}
+        write_csv(columns, tmp_path / f"hour-{hour}.csv")
+    settings = ["model.loss=softmax", "model.layers=[4]", "train.max_steps=3"]
+    train_here(job, tmp_path / "run", *settings, inject=["nan-gradient@2"])
+    folder = RunFolder(tmp_path / "run")
+    Exclusions(masked={"train": [1]}).save(folder)
+    replayed = Replay(folder, read_dossier(folder.incident(1))).run()
+    assert replayed.fault is None and replayed.health.loss > 0

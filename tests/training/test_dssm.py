@@ -114,3 +114,10 @@ def test_one_class_has_no_auc_and_causes_no_rollback(tmp_path):
     scores = summary["metrics"]["validation"]
     assert (scores["auc"], scores["positives"], scores["negatives"]) == (None, 0, 1200)
     assert (summary["state"], brief(summary)) == ("finished", [])
+
+
+def test_equal_outputs_are_no_collapse_where_the_rows_are_equal_too(trainer):
+    rows = trainer.data.train.read(np.zeros(64, np.int64))
+    assert trainer.compute(1, rows).prediction_spread == np.inf
+    rows.labels[5] = 1 - rows.labels[5]
+    assert trainer.compute(1, rows).prediction_spread < 1e-5

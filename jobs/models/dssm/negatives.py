@@ -1,5 +1,7 @@
 """Draws a step's negatives. They follow from the seed and the step, whatever the number of ranks."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from evenkeel.jobs.data.catalogue import Catalogue, NegativeRows, identities
@@ -43,13 +45,30 @@ class NegativesBatcher(Batcher):
         own = padded(rows, self.capacity)
         in_step = self.data.order.shares(range(step, step + 1), 0, 1)[0][: self._step_rows]
         shared = self._read(np.concatenate([in_step, self._sampled(step)]), left_out)
-        return self._assembled(own, self._from_file(step, own), shared, left_out)
+        from_file = self._from_file(step, own)
+        drawn = self._read(np.unique(from_file[from_file != ABSENT]), left_out)
+        places = np.where(np.isin(from_file, drawn.keys), np.searchsorted(drawn.keys, from_file), ABSENT)
+        return self._assembled(own, drawn, places, shared)
 
     def trial(self, step: int, rows: Rows, beside: Rows, size: int) -> Batch:
         """Healthy rows keep their weight here: a bad item may spoil their loss and not its own."""
-        together = chained(rows, beside.without(np.sort(rows.keys)))[:size]
-        absent = np.full(size * self._wanted.file, ABSENT)
-        return self._assembled(padded(together, size), absent, together, absent[:0])
+        together = _together(rows, beside, size)
+        # There may be fewer slots than rows, and the items that were sampled must have theirs.
+        shared = together[np.argsort(~np.isin(together.keys, self._sampled(step)), kind="stable")]
+        return self._paired(together, _neighbours(together), shared, size)
+
+    def trials(self, step: int, rows: Rows, beside: Rows) -> Iterator[Batch]:
+        """A negative row of the file has no loss of its own, so its user also ranks another item above it."""
+        yield from super().trials(step, rows, beside)
+        if self._wanted.file:
+            together = _together(rows, beside, self.capacity)
+            askers, layout = _together(rows, beside, self.capacity), self.data.layout
+            for name in self._spec.item:
+                askers.cells(layout, name)[:] = _neighbours(together).cells(layout, name)
+            askers.labels[:] = 1 - together.labels
+            # These pairs are harder than real ones, and many healthy ones must not add up to a spike.
+            askers.weights[:] /= len(askers)
+            yield self._paired(askers, together, together[:0], self.capacity)
 
     def borrowed(self, step: int, rows: Rows, left_out: Array, rank: int) -> Rows:
         keys = np.concatenate([self._from_file(step, rows), self._sampled(step)[: None if rank == 0 else 0]])
@@ -74,16 +93,19 @@ class NegativesBatcher(Batcher):
     def _read(self, keys: Array, left_out: Array) -> Rows:
         return self.data.train.read(keys).without(self.data.train.set_aside).without(left_out)
 
-    def _assembled(self, own: Rows, from_file: Array, shared: Rows, left_out: Array) -> Batch:
+    def _paired(self, rows: Rows, rivals: Rows, shared: Rows, size: int) -> Batch:
+        """Each row's only negative from the file is its rival."""
+        places = np.full((size, self._wanted.file), ABSENT)
+        places[: len(rows), :1] = np.arange(len(rows))[:, None]
+        return self._assembled(padded(rows, size), rivals, places.ravel(), shared)
+
+    def _assembled(self, own: Rows, drawn: Rows, places: Array, shared: Rows) -> Batch:
+        """`places` says where in `drawn` each row's negatives from the file are."""
         layout, names = self.data.layout, list(self._spec.item)
-        wanted = np.unique(from_file[from_file != ABSENT])
-        drawn = self._read(wanted, left_out)
         firsts = np.sort(np.unique(identities(shared, layout, names), return_index=True)[1])[: self._slots]
         # Slots that stay empty hold a copy of the first row, which is healthy if the step is.
-        picks = np.zeros(len(from_file) + self._slots, np.int64)
-        is_there = np.isin(from_file, drawn.keys)
-        picks[: len(from_file)][is_there] = 1 + np.searchsorted(drawn.keys, from_file[is_there])
-        picks[len(from_file) :][: len(firsts)] = 1 + len(drawn) + firsts
+        picks = np.concatenate([np.where(places == ABSENT, 0, 1 + places), np.zeros(self._slots, np.int64)])
+        picks[len(places) :][: len(firsts)] = 1 + len(drawn) + firsts
         others = chained(own[:1], drawn, shared)[picks]
         # Or else their users' table rows would count as touched.
         for name in self._spec.user.keys() - names:
@@ -104,3 +126,11 @@ class NegativesBatcher(Batcher):
         shares = np.maximum(self._catalogue.counts_of(items), 1) / self._catalogue.rows
         missed = (1 - shares) ** self._step_rows * (1 - 1 / len(self._drawable)) ** self._wanted.sampled
         return np.asarray(np.log1p(-missed))
+
+
+def _together(rows: Rows, beside: Rows, size: int) -> Rows:
+    return chained(rows, beside.without(np.sort(rows.keys)))[:size]
+
+
+def _neighbours(rows: Rows) -> Rows:
+    return rows[np.roll(np.arange(len(rows)), -1)]
