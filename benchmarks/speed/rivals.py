@@ -44,16 +44,30 @@ class Model:
                 found[feature.name] = tf.reduce_sum(rows_of(feature.table, own) * shares[..., None], axis=1)
         return found
 
-    def logits(self, looked_up: dict[str, Any], numbers: Any) -> Any:
+    def distinct_items(self, ids: Any) -> tuple[Any, Any]:
+        """The first row of each, and which each row has. Padded, since XLA compiles each shape anew."""
+        items, which = tf.unique(ids[:, self._layout.columns["item"].start])
+        firsts = tf.math.unsorted_segment_min(tf.range(tf.size(which)), which, tf.size(items))
+        return tf.pad(firsts, [[0, -tf.size(firsts) % 128]]), which
+
+    def logits(self, looked_up: dict[str, Any], numbers: Any, *distinct: Any) -> Any:
         given = {
             name: tf.reshape(numbers[:, self._layout.columns[name]], (-1, *feature.shape))
             for name, feature in self._layout.features.items()
             if not feature.table
         }
-        return self.towers(looked_up | given)
+        if not distinct:
+            return self.towers(looked_up | given)
+        towers, inputs, (firsts, which) = self.towers, looked_up | given, distinct
+        user, user_bias = towers.user(towers.user.own(inputs))
+        once = towers.item(
+            {name: tf.gather(values, firsts) for name, values in towers.item.own(inputs).items()}
+        )
+        item, item_bias = (tf.gather(values, which) for values in once)
+        return towers.scale * tf.reduce_sum(user * item, axis=1) + user_bias + item_bias + towers.offset
 
-    def loss(self, looked_up: dict[str, Any], numbers: Any, labels: Any, shares: Any) -> Any:
-        losses = tf.nn.sigmoid_cross_entropy_with_logits(labels, self.logits(looked_up, numbers))
+    def loss(self, looked_up: dict[str, Any], numbers: Any, labels: Any, shares: Any, *distinct: Any) -> Any:
+        losses = tf.nn.sigmoid_cross_entropy_with_logits(labels, self.logits(looked_up, numbers, *distinct))
         return tf.reduce_sum(shares * losses)
 
 
@@ -92,8 +106,11 @@ def tuned(model: Model) -> Step:
     return _function(step)
 
 
-def expert(model: Model, *, xla: bool) -> Step:
-    """`tuned`, with repeated rows merged before they travel, grouped collectives, and optionally XLA towers."""
+def expert(model: Model, *, xla: bool, distinct: bool = False) -> Step:
+    """`tuned`, with repeated rows merged before they travel, grouped collectives, and optionally XLA towers.
+
+    With `distinct`, each item of the batch passes its tower once, as in Evenkeel.
+    """
     import horovod.tensorflow as hvd
 
     apply = _optimizer(model.spec, model.variables)
@@ -109,7 +126,9 @@ def expert(model: Model, *, xla: bool) -> Step:
     def step(ids: Any, *rest: Any) -> Any:
         with tf.GradientTape() as tape:
             looked_up = model.look_up(ids)
-        loss, of_dense, of_looked_up = run_towers(looked_up, *rest)
+        loss, of_dense, of_looked_up = run_towers(
+            looked_up, *rest, *(model.distinct_items(ids) if distinct else ())
+        )
         of_tables = tape.gradient(looked_up, list(model.tables.values()), of_looked_up)
         rows, sums = zip(*map(_merged, of_tables), strict=True)
         gathered = map(tf.IndexedSlices, hvd.grouped_allgather(sums), hvd.grouped_allgather(rows))

@@ -13,6 +13,7 @@ PROGRAMS = {
     "evenkeel": "Evenkeel, guarded",
     "evenkeel-horovod": "Evenkeel on Horovod, guarded",
     "evenkeel-alone": "Evenkeel on one rank, guarded",
+    "distinct": "Tuned Horovod, merged rows, XLA and distinct items",
     "xla": "Tuned Horovod, merged rows and XLA towers",
     "merged": "Tuned Horovod, merged rows",
     "tuned": "Tuned Horovod",
@@ -21,8 +22,8 @@ PROGRAMS = {
     "mirrored": "MultiWorkerMirroredStrategy",
     "limit": "The towers' matrix products alone",
 }
-ON_HOROVOD = ("xla", "merged", "tuned", "checked", "stock")
-_TUNED = ("xla", "merged", "tuned")
+ON_HOROVOD = ("distinct", "xla", "merged", "tuned", "checked", "stock")
+_TUNED = ("distinct", "xla", "merged", "tuned")
 _SMALL_BATCH = 128
 _MOST_LOSS_GAP, _MOST_SHARE_OF_THE_FALL = 0.02, 0.25
 
