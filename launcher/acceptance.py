@@ -8,7 +8,7 @@ from evenkeel.jobs.spec.complaints import nearest
 from evenkeel.monitor.errors import EXIT_STATUS, Ending
 from evenkeel.monitor.journal.events import STOPPED_EARLY, Ended, Gate, Scores
 from evenkeel.monitor.journal.run_state import RunState
-from evenkeel.monitor.scores import merit, spelt
+from evenkeel.monitor.scores import as_stored, merit
 
 
 def judged(ending: Ended, state: RunState, accept: AcceptSpec, rows: int) -> Ended:
@@ -70,11 +70,8 @@ def _gate(name: str, value: float | None, limit: float, told: str) -> Gate:
 
 
 def _as_stored(name: str, metrics: dict[str, Scores]) -> str:
-    """A gate may name a score as the terminal prints it, such as `recall@10` for `recall_at_10`."""
     score = set_and_score(name)[1]
-    known = [own for scores in metrics.values() for own in scores]
-    printed = {spelt(own).casefold(): own for own in known}
-    return name if score in known else name.removesuffix(score) + printed.get(score.casefold(), score)
+    return name.removesuffix(score) + as_stored(score, (own for scores in metrics.values() for own in scores))
 
 
 def _look_up(name: str, metrics: dict[str, Scores]) -> tuple[float | None, str]:

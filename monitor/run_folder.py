@@ -43,7 +43,11 @@ class RunFolder:
     def existing(cls, path: Path) -> "RunFolder":
         folder = cls(path)
         if not folder.events.is_file():
-            raise InputError(f"{path} is not a run folder: it has no {folder.events.name}.")
+            inside = sorted(path.glob(f"*/{folder.events.name}"))
+            hint = (
+                f"Did you mean {inside[0].parent}?" if inside else "`evenkeel run` makes one, as runs/NAME."
+            )
+            raise InputError(f"{path} is not a run folder: it has no {folder.events.name}. {hint}")
         return folder
 
     @property

@@ -1,6 +1,6 @@
 """What the names in an evaluation's scores mean."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 COUNTS = ("rows", "positives", "negatives", "left_out_rows", "ranked_rows")
 
@@ -18,6 +18,12 @@ def merit(name: str, value: float) -> float:
 
 def spelt(name: str) -> str:
     return " ".join(_WORDS.get(word, word) for word in name.split("_")).replace(" at ", "@")
+
+
+def as_stored(name: str, known: Iterable[str]) -> str:
+    """A score may be named as the terminal prints it, such as `recall@10` for `recall_at_10`."""
+    by_spelling = {spelling: own for own in known for spelling in (spelt(own).casefold(), own)}
+    return by_spelling.get(name) or by_spelling.get(name.casefold(), name)
 
 
 def headline(scores: Mapping[str, float | None]) -> str:

@@ -47,7 +47,7 @@ spec:
                "cluster": {
                 "min_ranks": 4,
                 "kubernetes": {
-                 "image": "registry.example.com/evenkeel:0.1.0",
+                 "image": "registry.example.com/evenkeel:0.2.0",
                  "volume_claim": "training",
                  "ranks_per_pod": 2,
                  "cpu": 16,
@@ -59,7 +59,7 @@ spec:
           terminationGracePeriodSeconds: 120
           containers:
           - name: launcher
-            image: registry.example.com/evenkeel:0.1.0
+            image: registry.example.com/evenkeel:0.2.0
             workingDir: /data
             args:
             - evenkeel
@@ -109,7 +109,7 @@ spec:
           terminationGracePeriodSeconds: 120
           containers:
           - name: worker
-            image: registry.example.com/evenkeel:0.1.0
+            image: registry.example.com/evenkeel:0.2.0
             workingDir: /data
             args:
             - /usr/sbin/sshd

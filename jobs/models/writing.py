@@ -1,5 +1,6 @@
 """What the models that write text share: each token is predicted from those before it."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -42,11 +43,12 @@ class _Writing:
         counts = tf.sequence_mask(lengths_of(ids) + int(self.ends), ids.shape[1], tf.float32)
         tokens = tf.reduce_sum(counts, axis=1)
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(ids, logits)
+        loss = tf.reduce_sum(counts * losses, axis=1) / tf.maximum(tokens, 1)
         is_right = tf.argmax(logits, axis=2, output_type=tf.int32) == ids
         return {
-            # A logit that is not finite spoils the loss of its position.
-            "output": tf.reduce_mean(losses + logits[:, :, 0], axis=1),
-            "loss": tf.reduce_sum(counts * losses, axis=1) / tf.maximum(tokens, 1),
+            # A logit that is not finite spoils the loss. The loss itself varies even once a model has collapsed.
+            "output": tf.where(tf.math.is_finite(loss), tf.reduce_mean(logits[:, :, 0], axis=1), math.nan),
+            "loss": loss,
             "tokens": tokens,
             "right_tokens": tf.reduce_sum(counts * tf.cast(is_right, tf.float32), axis=1),
         }

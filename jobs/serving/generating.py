@@ -47,7 +47,8 @@ def generate(
     spec = run.job.model
     if not isinstance(spec, LanguageModelSpec | Seq2SeqSpec):
         raise InputError(
-            f"Only a language_model or a seq2seq model writes text, and this is a {spec.kind} model."
+            f"Only a language_model or a seq2seq model writes text, and this is a {spec.kind} model. "
+            "Use `evenkeel predict`."
         )
     if (prompts and file) or not (prompts or file or isinstance(spec, LanguageModelSpec)):
         raise InputError("Give the input: either with --prompt TEXT, or with --prompts FILE.")

@@ -50,7 +50,9 @@ class Request:
 def recommend(run: TrainedRun, request: Request, to: Path | None) -> None:
     spec = run.job.model
     if not isinstance(spec, DssmSpec):
-        raise InputError(f"Only a dssm model has items to recommend, and this is a {spec.kind} model.")
+        raise InputError(
+            f"Only a dssm model has items to recommend, and this is a {spec.kind} model. Use `evenkeel predict`."
+        )
     users, items = (
         source_of(run, path, request.settings, run.features.columns[name].name) if path else None
         for path, name in ((request.users, spec.user_names[0]), (request.items, spec.item_name))

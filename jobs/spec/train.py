@@ -89,7 +89,7 @@ class TrainSpec(Section):
     evaluate_every_steps: int | None = Field(None, ge=1)
     """Else once an epoch, and at least ten steps apart. The last step is always evaluated."""
     best_by: str = "auc"
-    """The score that picks the best model, finds plateaus and stops early. Without an AUC, `logloss` does."""
+    """The score that picks the best model, finds plateaus and stops early. Where it is undefined, `logloss` does."""
     early_stopping: EarlyStoppingSpec | None = None
     """Finish once the score stops improving."""
     init_from: JobPath | None = None

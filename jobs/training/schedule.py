@@ -47,8 +47,8 @@ class Scoreboard:
 
 
 def _score(scores: Scores, spec: TrainSpec) -> float | None:
-    """With one class only there is no AUC, and the log loss decides."""
-    name = "logloss" if spec.best_by == "auc" and scores.get("auc") is None else spec.best_by
+    """Where the rows do not define the score, as one class does no AUC, the log loss decides."""
+    name = "logloss" if scores.get(spec.best_by) is None else spec.best_by
     value = scores.get(name)
     return None if value is None else merit(name, value)
 

@@ -4,13 +4,14 @@ from dataclasses import replace
 
 from evenkeel.jobs.data.dataset import ValidationSet
 from evenkeel.jobs.data.features import Rows
+from evenkeel.jobs.spec.accept import set_and_score
 from evenkeel.jobs.training.evaluation import Report, evaluate
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor import Guard, InputError
 from evenkeel.monitor.health.auc import AucSketch
 from evenkeel.monitor.journal.events import Confusion, Evaluated, Incident, Row, TrainingAuc
 from evenkeel.monitor.phrases import counted, list_rows
-from evenkeel.monitor.scores import COUNTS
+from evenkeel.monitor.scores import COUNTS, as_stored
 
 _LEAST_STEPS_BETWEEN_EVALUATIONS = 10
 _TRAINING_AUC_POINTS = 2048
@@ -28,8 +29,8 @@ class Scorer:
         self._window_steps = min(max(data.last_step // 20, 10), 200)
         self._window = AucSketch(_TRAINING_AUC_POINTS)
         self._window_step = 0
-        if data.validation and spec.best_by != "auc":
-            self._check_best_by(spec.best_by, next(iter(data.validation.values())))
+        if data.validation and (spec.best_by != "auc" or trainer.job.accept.scores):
+            self._check_names(next(iter(data.validation.values())))
 
     def note_training_rows(self, step: int, rows: Rows) -> None:
         """Their predictions have passed the guard."""
@@ -78,13 +79,15 @@ class Scorer:
         self._guard.publish(event)
         return event
 
-    def _check_best_by(self, name: str, validation: ValidationSet) -> None:
-        """Now, and not after the first epoch. An evaluation of no rows names every score."""
-        known = [
-            own for own in evaluate(self._trainer, replace(validation, size=0)).scores if own not in COUNTS
-        ]
-        if name not in known:
-            raise InputError(f"train.best_by is {name}, and this model's scores are: {', '.join(known)}.")
+    def _check_names(self, validation: ValidationSet) -> None:
+        """Now, and not after training. An evaluation of no rows names every score."""
+        job, known = self._trainer.job, evaluate(self._trainer, replace(validation, size=0)).scores
+        choice = f"this model's scores are: {', '.join(own for own in known if own not in COUNTS)}."
+        if job.train.best_by not in (*known, "auc"):
+            raise InputError(f"train.best_by is {job.train.best_by}, and {choice}")
+        for gate in job.accept.scores:
+            if as_stored(set_and_score(gate)[1], known) not in known:
+                raise InputError(f"accept names the score {gate}, and {choice}")
 
     def _account_for_left_out_rows(self, step: int, name: str, report: Report) -> bool:
         new = self._guard.unreported(name, report.left_out_keys)

@@ -77,7 +77,7 @@ def probabilities(folder, weights):
     # Beside the same held-out share, so that the vocabularies and the normalisation are the run's.
     sets = f"data.validation.sets.new={folder / 'new_rows.csv'}"
     new = Dataset(load_job(folder / "job.yaml", [sets])).validation["new"]
-    logits = trainer.predict(new.rows.read(np.arange(new.size)))[0]
+    logits = trainer.predict(new.rows.read(np.arange(new.size)))["output"]
     return (1 / (1 + np.exp(-logits.astype(np.float64)))).tolist()
 
 

@@ -60,6 +60,17 @@ def test_a_token_is_predicted_from_neither_itself_nor_later_ones_nor_the_inputs_
     assert not np.allclose(after[:, 3], before[:, 3], atol=1e-6)
 
 
+def test_the_guard_can_see_a_collapse_and_a_nan(trainer):
+    rows, arrays = rows_of_step(trainer, 1), trainer.arrays()
+    (head,) = (array for name, array in arrays.items() if name.endswith("head/kernel"))
+    assert trainer.compute(1, rows).prediction_spread > 1e-4
+    head[:] = 0
+    assert trainer.compute(1, rows).prediction_spread < 1e-6
+    head[0, 5] = np.nan
+    assert trainer.compute(1, rows).nonfinite_predictions == len(rows)
+    trainer.reset()
+
+
 def test_a_language_model_over_words_learns_a_refrain_through_a_rollback(tmp_path):
     (tmp_path / "song.txt").write_text("the keel is even , the sea is not\n" * 300)
     job = {

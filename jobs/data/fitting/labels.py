@@ -176,7 +176,8 @@ def _binary_rule(table: Table, column: Column, at_least: float | None) -> LabelR
         raise InputError(
             f"{first}. The column {column.name} holds values from {low:g} to {high:g}, and in "
             f"{counted(others, 'row')} not 0 and 1, or -1 and 1. "
-            f"Say which are positive: label: {{column: {column.name}, at_least: {high:g}}}"
+            f"Say which are positive: label: {{column: {column.name}, at_least: {high:g}}}\n"
+            "If they are classes, use `model.kind: classifier`."
         )
     return rule
 

@@ -105,7 +105,10 @@ def weigh(tables: Tables, data: DataSpec, rule: LabelRule, uses: Uses, *, needs_
                 f"No training row is {absent}. Check data.label against {tables.train.files[0].path}."
             )
         if needs_negatives or not totals[1]:
-            remarks.append(f"No training row is {absent}, so there is little to learn. Check data.label.")
+            advice = " For a log of clicks alone, use a dssm with `loss: softmax`." * bool(totals[1])
+            remarks.append(
+                f"No training row is {absent}, so there is little to learn. Check data.label.{advice}"
+            )
     if data.reweight:
         own, target = histograms[data.reweight.label], histograms[1 - data.reweight.label]
         if not (covered := target[own > 0].sum()):

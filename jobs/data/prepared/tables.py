@@ -13,6 +13,7 @@ from evenkeel.jobs.data.prepared.parallel import in_parallel
 from evenkeel.jobs.data.prepared.parts import CachedFile, Part, cached_file
 from evenkeel.jobs.data.readers.chunk import column_hint, folded
 from evenkeel.jobs.data.sources.files import column_names, matching_files
+from evenkeel.jobs.spec.complaints import nearest
 from evenkeel.jobs.spec.data import DataSpec, Files, Label, Source
 from evenkeel.jobs.spec.features import FeatureSpec, id_feature
 from evenkeel.jobs.spec.job import Job
@@ -259,7 +260,11 @@ def assign(
     for name, column in columns.items():
         first = column.sources[0]
         if folded(first) not in holders:
-            hint = column_hint(first, [found for names in headers for found in names])
+            # Another feature's column is no misspelling of this one.
+            taken = {folded(source) for other in columns.values() for source in other.sources}
+            names = [found for own in headers for found in own]
+            is_taken = folded(nearest(first, names) or "") in taken
+            hint = "Add it to the file." if is_taken else column_hint(first, names)
             raise InputError(f"There is no column {first} in {' or '.join(map(str, paths))}. {hint}")
         assigned[holders[folded(first)]][name] = column
     return assigned
