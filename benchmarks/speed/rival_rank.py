@@ -95,7 +95,7 @@ class Contest:
             "tuned": rivals.tuned,
             "checked": rivals.tuned,
             "merged": lambda model: rivals.expert(model, xla=False),
-            "distinct": lambda model: rivals.expert(model, xla=True, distinct=True),
+            "distinct": lambda model: rivals.expert(model, xla=False, distinct=True),
             "xla": lambda model: rivals.expert(model, xla=True),
             "mirrored": lambda model: rivals.mirrored(model, _STRATEGIES[0]),
         }

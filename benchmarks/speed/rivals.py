@@ -45,10 +45,10 @@ class Model:
         return found
 
     def distinct_items(self, ids: Any) -> tuple[Any, Any]:
-        """The first row of each, and which each row has. Padded, since XLA compiles each shape anew."""
+        """The first row of each, and which each row has."""
         items, which = tf.unique(ids[:, self._layout.columns["item"].start])
         firsts = tf.math.unsorted_segment_min(tf.range(tf.size(which)), which, tf.size(items))
-        return tf.pad(firsts, [[0, -tf.size(firsts) % 128]]), which
+        return firsts, which
 
     def logits(self, looked_up: dict[str, Any], numbers: Any, *distinct: Any) -> Any:
         given = {
@@ -109,7 +109,8 @@ def tuned(model: Model) -> Step:
 def expert(model: Model, *, xla: bool, distinct: bool = False) -> Step:
     """`tuned`, with repeated rows merged before they travel, grouped collectives, and optionally XLA towers.
 
-    With `distinct`, each item of the batch passes its tower once, as in Evenkeel.
+    With `distinct`, each item of the batch passes its tower once, as in Evenkeel. Its shapes vary, so XLA is
+    no gain there.
     """
     import horovod.tensorflow as hvd
 

@@ -13,7 +13,7 @@ PROGRAMS = {
     "evenkeel": "Evenkeel, guarded",
     "evenkeel-horovod": "Evenkeel on Horovod, guarded",
     "evenkeel-alone": "Evenkeel on one rank, guarded",
-    "distinct": "Tuned Horovod, merged rows, XLA and distinct items",
+    "distinct": "Tuned Horovod, merged rows and distinct items",
     "xla": "Tuned Horovod, merged rows and XLA towers",
     "merged": "Tuned Horovod, merged rows",
     "tuned": "Tuned Horovod",
