@@ -30,9 +30,9 @@ PLACES = {
         ("fact", None, "auc", (0.8, 0.95)),
         ("reviews", None, "accuracy", (0.76, 1)),
         ("reversal", None, "exact", (0.95, 1)),
-        # Guessing by frequency gives about 27 and 200.
+        # Guessing by frequency gives 27 and 271.
         ("shakespeare", 80, "perplexity", (4, 14)),
-        ("translation", 60, "perplexity", (10, 130)),
+        ("translation", 60, "perplexity", (10, 190)),
     ],
 )
 def test_an_example_learns_through_a_nan(tmp_path, example, steps, score, bounds):
