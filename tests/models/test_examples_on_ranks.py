@@ -28,6 +28,7 @@ PLACES = {
         ("questions", None, "user_mrr", (0.7, 1)),
         ("magic", None, "auc", (0.93, 1)),
         ("fact", None, "auc", (0.8, 0.95)),
+        ("shifted", None, "domain_auc", (0.45, 0.55)),
         ("reviews", None, "accuracy", (0.76, 1)),
         ("reversal", None, "exact", (0.95, 1)),
         # Guessing by frequency gives 27 and 271.
@@ -42,6 +43,8 @@ def test_an_example_learns_through_a_nan(tmp_path, example, steps, score, bounds
         pytest.skip(f"set EVENKEEL_TEST_DATA to a folder with {', '.join(PLACES[name] for name in places)}")
     if example == "reversal":
         generated.digits(tmp_path)
+    if example == "shifted":
+        generated.shifted(tmp_path)
     settings = ["--set", "recovery.mode=rollback", *["--set", f"train.max_steps={steps}"] * bool(steps)]
     variables = os.environ | {name: str(path) for name, path in places.items()}
     evenkeel(
