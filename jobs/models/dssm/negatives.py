@@ -8,7 +8,7 @@ from evenkeel.jobs.data.catalogue import Catalogue, NegativeRows, identities
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import PADDING_ROW, Rows
 from evenkeel.jobs.data.order import mix
-from evenkeel.jobs.models.batches import Batch, Batcher, chained, padded
+from evenkeel.jobs.models.batches import NO_KEYS, Batch, Batcher, chained, padded
 from evenkeel.jobs.spec.models import DssmSpec
 from evenkeel.monitor.collectives import Array
 from evenkeel.monitor.errors import InputError
@@ -43,7 +43,7 @@ class NegativesBatcher(Batcher):
 
     def batch(self, step: int, rows: Rows, left_out: Array) -> Batch:
         own = padded(rows, self.capacity)
-        in_step = self.data.order.shares(range(step, step + 1), 0, 1)[0][: self._step_rows]
+        in_step = self._keys_of(step) if self._wanted.batch else NO_KEYS
         shared = self._read(np.concatenate([in_step, self._sampled(step)]), left_out)
         from_file = self._from_file(step, own)
         drawn = self._read(np.unique(from_file[from_file != ABSENT]), left_out)
@@ -72,8 +72,11 @@ class NegativesBatcher(Batcher):
 
     def borrowed(self, step: int, rows: Rows, left_out: Array, rank: int) -> Rows:
         keys = np.concatenate([self._from_file(step, rows), self._sampled(step)[: None if rank == 0 else 0]])
-        in_step = self.data.order.shares(range(step, step + 1), 0, 1)[0]
-        return self._read(np.setdiff1d(keys[keys != ABSENT], in_step), left_out)
+        return self._read(np.setdiff1d(keys[keys != ABSENT], self._keys_of(step)), left_out)
+
+    def _keys_of(self, step: int) -> Array:
+        """On all ranks."""
+        return self.data.order.shares(range(step, step + 1), 0, 1)[0]
 
     def _sampled(self, step: int) -> Array:
         draws = mix(np.arange(self._wanted.sampled), self.data.order.split.seed, _SAMPLING_STREAM, step)
