@@ -12,7 +12,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15) and "Evenkeel needs Python 3.11 to 3.14: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --compile --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python -m evenkeel.jobs.training.warm_up
+	$(BIN)/python -m evenkeel.jobs.training.precompile
 	touch $@
 
 demo: install
@@ -39,7 +39,7 @@ lint: install build/links
 
 # Adds new public names to those that no later version may change.
 pin: install
-	$(BIN)/python tests/support_compatibility.py
+	$(BIN)/python tests/support/compatibility.py
 
 bench: install
 	$(BIN)/python -m benchmarks

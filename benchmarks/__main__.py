@@ -16,7 +16,7 @@ from benchmarks.speed import faults, movielens, overheads, runs, tables, through
 from benchmarks.speed.plot import bar_chart
 from benchmarks.speed.results import Options, Table
 from benchmarks.speed.workload import Workload
-from evenkeel.jobs.engines import horovod_problem
+from evenkeel.monitor.distributed.engines import horovod_problem
 
 RESULTS_FORMAT = 1
 PARTS = {

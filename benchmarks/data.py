@@ -150,11 +150,11 @@ def _measured(work: Callable[[Path], None], job: Path) -> tuple[float, int]:
 
 def _waiting_share(job_file: Path, steps: int) -> float:
     """The time that one rank's loop spends in asking for rows."""
-    from evenkeel.jobs.training.assembly import train
-    from evenkeel.launcher.opening import opened_run
-    from evenkeel.launcher.progress import Terminal
-    from evenkeel.monitor.collectives import Solo
-    from evenkeel.monitor.run_folder import RunFolder
+    from evenkeel.jobs.training.main import train
+    from evenkeel.launcher.console.progress import Terminal
+    from evenkeel.launcher.runs.open import opened_run
+    from evenkeel.monitor.common.run_folder import RunFolder
+    from evenkeel.monitor.distributed.communicator import SingleProcess
 
     spans, untimed = [], Feed.rows
 
@@ -168,7 +168,7 @@ def _waiting_share(job_file: Path, steps: int) -> float:
     job = load_job(job_file, [f"train.max_steps={steps + _WARM_UP_STEPS}"])
     data, folder = Dataset(job), RunFolder(job_file.with_name("run"))
     with opened_run(job, data, folder, Terminal(io.StringIO())) as journal:
-        train(job, data, folder, ranks=Solo(), publish=journal.publish)
+        train(job, data, folder, comm=SingleProcess(), publish=journal.publish)
     spans = spans[_WARM_UP_STEPS:]
     return sum(end - start for start, end in spans) / (spans[-1][1] - spans[0][0])
 

@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from evenkeel.monitor.mpi_collectives import launched_ranks
+from evenkeel.monitor.distributed.mpi import launched_ranks
 
 # Rows a rank, and the widths of the layers.
 LOOPS = [(128, [64]), (1024, [256, 128, 64]), (1024, [1024, 512, 256])]

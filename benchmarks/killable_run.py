@@ -12,9 +12,9 @@ import psutil
 import yaml
 
 from evenkeel.jobs.examples.clicks import ClickLog, write_csv
+from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.events import Event
 from evenkeel.monitor.journal.reader import read_events
-from evenkeel.monitor.run_folder import RunFolder
 
 T = TypeVar("T")
 

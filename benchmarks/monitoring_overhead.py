@@ -17,9 +17,9 @@ from importlib.resources import files
 from pathlib import Path
 
 from evenkeel.jobs.examples.clicks import ClickLog, write_csv
+from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.reader import read_events
-from evenkeel.monitor.run_folder import RunFolder
 
 _SCRIPTS = Path(sysconfig.get_path("scripts"))
 _MPIRUN = [_SCRIPTS / "mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]

@@ -8,11 +8,11 @@ from urllib.request import urlopen
 import psutil
 
 from benchmarks.simulated_journal import SimulatedRun
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.common.settings import MetricsSettings, MonitorSettings
+from evenkeel.monitor.exporters.observers import observed
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.writer import Journal
-from evenkeel.monitor.observers import observed
-from evenkeel.monitor.run_folder import RunFolder
-from evenkeel.monitor.settings import MetricsSettings, MonitorSettings
 
 _READINGS = 10
 _SCRAPES_IN_A_READING = 5

@@ -16,9 +16,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks.simulated_journal import SimulatedRun, Spike
+from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.page.live import LivePage
-from evenkeel.monitor.run_folder import RunFolder
-from tests.support_page import Browser, has_chromium, journal_at, served, view_from
+from tests.support.page import Browser, has_chromium, journal_at, served, view_from
 
 _WATCH = "import typer; from evenkeel.launcher.commands.page import watch; typer.run(watch)"
 _REPORT = "import typer; from evenkeel.launcher.commands.page import report; typer.run(report)"

@@ -14,14 +14,14 @@ from itertools import cycle
 from pathlib import Path
 
 from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.debug.injections import Injection
 from evenkeel.jobs.examples.clicks import ClickLog, write_csv
-from evenkeel.jobs.injections import Injection
 from evenkeel.jobs.process import use_threads
 from evenkeel.jobs.spec.loading import load_job
-from evenkeel.monitor.collectives import Solo
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.common.settings import DetectorSettings
+from evenkeel.monitor.distributed.communicator import SingleProcess
 from evenkeel.monitor.journal.run_state import RunState
-from evenkeel.monitor.run_folder import RunFolder
-from evenkeel.monitor.settings import DetectorSettings
 
 EXAMPLES = Path(str(files("evenkeel.jobs.examples")))
 MOVIELENS, CLICKS = EXAMPLES / "movielens.yaml", EXAMPLES / "clicks.yaml"
@@ -45,14 +45,21 @@ class Result:
 
 
 def run(job_file: Path, *overrides: str, inject: str | None = None) -> Result:
-    from evenkeel.jobs.training.assembly import train
+    from evenkeel.jobs.training.main import train
 
     job, state = load_job(job_file, overrides), RunState()
     injections = [Injection.parse(inject)] if inject else []
     with tempfile.TemporaryDirectory() as folder:
         run_folder = RunFolder(Path(folder))
         state.apply(
-            train(job, Dataset(job), run_folder, ranks=Solo(), publish=state.apply, injections=injections)
+            train(
+                job,
+                Dataset(job),
+                run_folder,
+                comm=SingleProcess(),
+                publish=state.apply,
+                injections=injections,
+            )
         )
     return Result(state)
 

@@ -12,8 +12,8 @@ from unittest.mock import patch
 
 import yaml
 
+from evenkeel.jobs.data.cache import parallel
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.data.prepared import parallel
 from evenkeel.jobs.examples.clicks import ClickLog, write_csv
 from evenkeel.jobs.spec.loading import load_job
 

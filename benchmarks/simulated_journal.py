@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Event
 from evenkeel.monitor.journal.writer import Journal
-from evenkeel.monitor.run_folder import RunFolder
 
 _RANKS_PER_HOST = 8
 _ROWS_PER_RANK = 1024

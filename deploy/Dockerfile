@@ -24,7 +24,7 @@ COPY deploy /source/deploy
 COPY docs /source/docs
 RUN python -m venv /opt/evenkeel \
     && /opt/evenkeel/bin/pip install --no-cache-dir --compile --constraint /source/constraints.txt /source \
-    && /opt/evenkeel/bin/python -m evenkeel.jobs.training.warm_up \
+    && /opt/evenkeel/bin/python -m evenkeel.jobs.training.precompile \
     && rm -rf /source
 
 ENV PATH=/opt/evenkeel/bin:$PATH

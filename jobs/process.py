@@ -12,7 +12,7 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from evenkeel.monitor.collectives import Collectives
+from evenkeel.monitor.distributed.communicator import Communicator
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
@@ -23,12 +23,12 @@ def end_with_parent(how: signal.Signals = signal.SIGKILL) -> None:
     _prctl(_PR_SET_PDEATHSIG, int(how), 0, 0, 0)
 
 
-def claim_cores(ranks: Collectives) -> list[int]:
+def claim_cores(comm: Communicator) -> list[int]:
     """Collective, before TensorFlow is imported. Ranks that may run on the same cores split them evenly."""
     allowed = sorted(os.sched_getaffinity(0), key=_place_in_machine)
-    places = ranks.gather_objects((socket.gethostname(), allowed))
-    sharing = [rank for rank, place in enumerate(places) if place == places[ranks.rank]]
-    mine = share_of_cores(allowed, sharing.index(ranks.rank), len(sharing))
+    places = comm.all_gather_object((socket.gethostname(), allowed))
+    sharing = [rank for rank, place in enumerate(places) if place == places[comm.rank]]
+    mine = share_of_cores(allowed, sharing.index(comm.rank), len(sharing))
     # With more ranks than cores, pinning would make the ranks that share a core everyone's stragglers.
     if len(sharing) <= len(allowed):
         os.sched_setaffinity(0, mine)
@@ -36,14 +36,14 @@ def claim_cores(ranks: Collectives) -> list[int]:
     return mine
 
 
-def claim_gpu(ranks: Collectives) -> str | None:
+def claim_gpu(comm: Communicator) -> str | None:
     """Collective, before TensorFlow is imported. Ranks that see the same GPUs take one each, in turn."""
     visible = _visible_gpus()
-    places = ranks.gather_objects((socket.gethostname(), visible))
+    places = comm.all_gather_object((socket.gethostname(), visible))
     if not visible:
         return None
-    sharing = [rank for rank, place in enumerate(places) if place == places[ranks.rank]]
-    mine = os.environ["CUDA_VISIBLE_DEVICES"] = visible[sharing.index(ranks.rank) % len(visible)]
+    sharing = [rank for rank, place in enumerate(places) if place == places[comm.rank]]
+    mine = os.environ["CUDA_VISIBLE_DEVICES"] = visible[sharing.index(comm.rank) % len(visible)]
     if len(sharing) > len(visible):
         # TensorFlow would otherwise give all of a GPU's memory to the first rank.
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")

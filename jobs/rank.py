@@ -11,28 +11,28 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from evenkeel.jobs.engines import Engine, start_engine
-from evenkeel.jobs.injections import Injection
+from evenkeel.jobs.debug.injections import Injection
 from evenkeel.jobs.process import claim_cores, claim_gpu, end_with_parent, importing_for_good
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import load_stored_job
 from evenkeel.monitor import Guard, InputError
-from evenkeel.monitor.collectives import from_rank_zero
-from evenkeel.monitor.errors import EXIT_BAD_INPUT, EXIT_STATUS
+from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.distributed.communicator import from_rank_zero
+from evenkeel.monitor.distributed.engines import Engine, start_engine
 from evenkeel.monitor.journal.events import Crashed, Ended, Publish
-from evenkeel.monitor.journal.heartbeats import Heart, Position, launched_rank, main_frame
+from evenkeel.monitor.journal.heartbeats import HeartbeatSender, Position, launched_rank, main_frame
 from evenkeel.monitor.journal.pipe import EventSender
-from evenkeel.monitor.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from evenkeel.jobs.data.dataset import Dataset
 
 # The phase is read off the main thread's stack, so the loop pays nothing for it. The innermost match counts.
 PHASE_OF_MODULE = {
-    "evenkeel.monitor.checkpoints.keeper": "saving",
+    "evenkeel.monitor.checkpoints.manager": "saving",
     "evenkeel.jobs.training.warm_start": "saving",
-    "evenkeel.monitor.recovery.responder": "recovering",
-    "evenkeel.jobs.training.evaluation": "evaluating",
+    "evenkeel.monitor.recovery.manager": "recovering",
+    "evenkeel.jobs.evaluation.evaluator": "evaluating",
 }
 _log = logging.getLogger("evenkeel")
 
@@ -56,25 +56,25 @@ class Rank:
         """Collective."""
         self.engine = start_engine(engine)
         # MPI connects hosts on first use, so a wrong interface shows only now.
-        self._hosts = self.engine.gather_objects(socket.gethostname())
+        self._hosts = self.engine.all_gather_object(socket.gethostname())
         self._phase = "preparing"
 
     def train(self, job: Job, folder: RunFolder, publish: Publish, injections: Sequence[Injection]) -> Ended:
         """Collective. Rank 0 has published the ending when this returns."""
-        ranks = self.engine
-        cores, gpu = claim_cores(ranks), claim_gpu(ranks)
+        comm = self.engine
+        cores, gpu = claim_cores(comm), claim_gpu(comm)
         place = f"cores {cores}" + (f", GPU {gpu}" if gpu else "")
-        _log.info("rank %d of %d, process %d, %s", ranks.rank, ranks.size, os.getpid(), place)
+        _log.info("rank %d of %d, process %d, %s", comm.rank, comm.world_size, os.getpid(), place)
         data = self._prepared(job, folder)
         self._phase = "starting"
         # Only now: TensorFlow sizes its thread pools when it is imported.
         with importing_for_good():
-            from evenkeel.jobs.training.assembly import train
+            from evenkeel.jobs.training.main import train
 
         ending = train(
-            job, data, folder, ranks=ranks, publish=publish, injections=injections, on_guard=self._adopt
+            job, data, folder, comm=comm, publish=publish, injections=injections, on_guard=self._adopt
         )
-        if ranks.rank == 0:
+        if comm.rank == 0:
             publish(ending)
         return ending
 
@@ -93,26 +93,26 @@ class Rank:
 
     def _prepared(self, job: Job, folder: RunFolder) -> "Dataset":
         """Collective. The data from this host's cache, once it is sure that all hosts have the same."""
+        from evenkeel.jobs.data.cache.store import Cache
         from evenkeel.jobs.data.dataset import Dataset
-        from evenkeel.jobs.data.prepared.cache import Cache
         from evenkeel.jobs.data.sources.changes import recorded_files, refuse_changed_files
         from evenkeel.jobs.data.sources.listing import as_recorded
-        from evenkeel.jobs.host import agreement, memory, software
-        from evenkeel.jobs.host.handover import shared_inheritance
+        from evenkeel.jobs.host import consistency, memory, software
+        from evenkeel.jobs.host.parent_features import shared_inheritance
 
-        ranks, host = self.engine, self._hosts[self.engine.rank]
-        agreement.insist_on_the_same(ranks, software.versions(), agreement.SAME_SOFTWARE)
-        record = from_rank_zero(ranks, lambda: recorded_files(folder))
+        comm, host = self.engine, self._hosts[self.engine.rank]
+        consistency.insist_on_the_same(comm, software.versions(), consistency.SAME_SOFTWARE)
+        record = from_rank_zero(comm, lambda: recorded_files(folder))
         cache = Cache(job.data.cache)
-        inherited = shared_inheritance(ranks, folder, cache) if job.train.init_from else None
+        inherited = shared_inheritance(comm, folder, cache) if job.train.init_from else None
         try:
             data = Dataset(as_recorded(job, record).inheriting_from(inherited))
         except InputError as error:
             if host == self._hosts[0]:
                 raise
-            raise InputError(f"rank {ranks.rank} ({host}): {error}\n{agreement.SAME_FILES}") from None
-        from_rank_zero(ranks, lambda: refuse_changed_files(record, data.tables))
-        agreement.insist_on_the_same(ranks, agreement.facts_of(job, data), agreement.SAME_FILES)
+            raise InputError(f"rank {comm.rank} ({host}): {error}\n{consistency.SAME_FILES}") from None
+        from_rank_zero(comm, lambda: refuse_changed_files(record, data.tables))
+        consistency.insist_on_the_same(comm, consistency.facts_of(job, data), consistency.SAME_FILES)
         memory.check_tables_fit(data.layout, job.train.optimizer.kind, self._hosts.count(host))
         return data
 
@@ -144,7 +144,7 @@ def main() -> NoReturn:
     folder, engine, *injections = sys.argv[1:]
     try:
         rank = Rank()
-        heart = Heart(rank.position, sender.publish)
+        heart = HeartbeatSender(rank.position, sender.publish)
         rank.join(engine)
         run = RunFolder(Path(folder))
         job = from_rank_zero(rank.engine, lambda: _stored_job(run))

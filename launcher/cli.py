@@ -15,16 +15,16 @@ from evenkeel.launcher.commands import (
     examples,
     horovod,
     incidents,
+    inference,
     init,
     page,
     rank,
     run,
-    serving,
     status,
     stop,
     submit,
 )
-from evenkeel.monitor.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError
+from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -45,11 +45,11 @@ for command in (
     incidents.replay,
     page.watch,
     page.report,
-    serving.evaluate,
-    serving.predict,
-    serving.recommend,
-    serving.generate,
-    serving.export,
+    inference.evaluate,
+    inference.predict,
+    inference.recommend,
+    inference.generate,
+    inference.export,
     drill.drill,
     horovod.install_horovod,
 ):
@@ -79,7 +79,7 @@ def main() -> None:
     try:
         app()
     except InputError as error:
-        from evenkeel.monitor.phrases import printable
+        from evenkeel.monitor.common.formatting import printable
 
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT)

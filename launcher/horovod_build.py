@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 VERSION = "0.28.1"
 SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"

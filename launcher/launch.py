@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.engines import check_engine
+from evenkeel.jobs.debug.injections import Injection
 from evenkeel.jobs.host.memory import check_tables_fit
-from evenkeel.jobs.injections import Injection
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.models import CustomSpec
 from evenkeel.launcher.cluster.cluster import Cluster
-from evenkeel.launcher.opening import exit_status_of, opened_run
-from evenkeel.launcher.planning import ByHand, Plan, plan_run
-from evenkeel.launcher.progress import Terminal
+from evenkeel.launcher.console.progress import Terminal
+from evenkeel.launcher.runs.open import exit_status_of, opened_run
+from evenkeel.launcher.runs.plan import ByHand, Plan, plan_run
 from evenkeel.launcher.supervision.supervisor import Supervisor
-from evenkeel.monitor.errors import EXIT_BAD_INPUT, InputError
-from evenkeel.monitor.run_folder import RunFolder
+from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, InputError
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.distributed.engines import check_engine
 
 
 def prepare(

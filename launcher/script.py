@@ -11,17 +11,17 @@ from pydantic import Field
 
 from evenkeel.jobs.spec.cluster import ClusterSpec
 from evenkeel.launcher.cluster.cluster import Cluster
-from evenkeel.launcher.progress import Terminal, shown
+from evenkeel.launcher.console.progress import Terminal, shown
 from evenkeel.launcher.supervision.supervisor import Supervisor
-from evenkeel.monitor.errors import EXIT_BAD_INPUT, InputError
-from evenkeel.monitor.hook.outlet import LAUNCH_VARIABLE, default_run_dir
+from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, InputError
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.common.settings import MonitorSettings, RecoverySettings
+from evenkeel.monitor.exporters.observers import observed
+from evenkeel.monitor.integrations.event_sink import LAUNCH_VARIABLE, default_run_dir
 from evenkeel.monitor.journal.events import Launched
 from evenkeel.monitor.journal.reader import read_snapshot
 from evenkeel.monitor.journal.writer import Journal
-from evenkeel.monitor.observers import observed
-from evenkeel.monitor.reopening import is_complete, nothing_to_do, refuse_foreign_folder
-from evenkeel.monitor.run_folder import RunFolder
-from evenkeel.monitor.settings import MonitorSettings, RecoverySettings
+from evenkeel.monitor.open_run import is_complete, nothing_to_do, refuse_foreign_folder
 
 _SHOWN_LOG_LINES = 15
 

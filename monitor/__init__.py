@@ -4,20 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from evenkeel.monitor.errors import InputError, RunEnded
+    from evenkeel.monitor.common.errors import InputError, RunEnded
     from evenkeel.monitor.guard import Guard, Seconds
-    from evenkeel.monitor.health.numbers import Health
-    from evenkeel.monitor.hook.model_guard import ModelGuard, Step
+    from evenkeel.monitor.health.step_stats import Health
+    from evenkeel.monitor.integrations.model_guard import ModelGuard, Step
 
 __all__ = ["Guard", "Health", "InputError", "ModelGuard", "RunEnded", "Seconds", "Step"]
 
 _HOMES = {
     "Guard": "guard",
-    "Health": "health.numbers",
-    "InputError": "errors",
-    "ModelGuard": "hook.model_guard",
-    "RunEnded": "errors",
-    "Step": "hook.model_guard",
+    "Health": "health.step_stats",
+    "InputError": "common.errors",
+    "ModelGuard": "integrations.model_guard",
+    "RunEnded": "common.errors",
+    "Step": "integrations.model_guard",
     "Seconds": "guard",
 }
 

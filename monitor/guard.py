@@ -5,19 +5,20 @@ from typing import NamedTuple
 
 import psutil
 
-from evenkeel.monitor.checkpoints.keeper import Keeper
-from evenkeel.monitor.collectives import Array, Collectives
-from evenkeel.monitor.errors import RunEnded
+from evenkeel.monitor.checkpoints.manager import CheckpointManager
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import RunEnded
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.common.settings import MonitorSettings
+from evenkeel.monitor.distributed.communicator import Communicator
+from evenkeel.monitor.health.checker import HealthChecker
 from evenkeel.monitor.health.faults import Fault
-from evenkeel.monitor.health.inspector import Inspector
-from evenkeel.monitor.health.numbers import SLOT_WIDTH, Health, Slot
+from evenkeel.monitor.health.step_stats import SLOT_WIDTH, Health, Slot
+from evenkeel.monitor.health.step_windows import StepWindows
 from evenkeel.monitor.journal.events import Event, Incident, Notice, Publish, Training
-from evenkeel.monitor.journal.windows import StepWindows
+from evenkeel.monitor.recovery.manager import RecoveryManager
 from evenkeel.monitor.recovery.policy import RunSize
-from evenkeel.monitor.recovery.responder import Responder
-from evenkeel.monitor.run_folder import RunFolder
-from evenkeel.monitor.settings import MonitorSettings
-from evenkeel.monitor.trainee import Attempt, Rehearsal, Trainee
+from evenkeel.monitor.recovery.protocols import ReplayableStep, TrainState, TrialSteps
 
 _STEPS_BETWEEN_MEMORY_READINGS = 64
 
@@ -55,33 +56,33 @@ class Guard:
         folder: RunFolder,
         settings: MonitorSettings,
         *,
-        trainee: Trainee,
+        trainee: TrainState,
         size: RunSize,
-        ranks: Collectives,
+        comm: Communicator,
         publish: Publish,
-        rehearsal: Rehearsal | None = None,
+        rehearsal: TrialSteps | None = None,
     ) -> None:
         self.step = 1
         self.stop_requested = False
         """Set it on any rank, also from a signal handler: all ranks save and stop after the same step."""
         self._trainee = trainee
         self._size = size
-        self._ranks = ranks
-        self._publish = publish if ranks.rank == 0 else _drop
-        self._inspector = Inspector(settings.recovery.detectors, self._publish)
-        self._keeper = Keeper(folder, settings.checkpoint, ranks, self._publish)
-        self._responder = Responder(
+        self._comm = comm
+        self._publish = publish if comm.rank == 0 else _drop
+        self._inspector = HealthChecker(settings.recovery.detectors, self._publish)
+        self._keeper = CheckpointManager(folder, settings.checkpoint, comm, self._publish)
+        self._responder = RecoveryManager(
             folder,
             settings.recovery,
             trainee=trainee,
             rehearsal=rehearsal,
             size=size,
             inspector=self._inspector,
-            ranks=ranks,
+            comm=comm,
             publish=publish,
         )
         self._windows = (
-            StepWindows(self._publish, self._inspector.detectors.thresholds) if ranks.rank == 0 else None
+            StepWindows(self._publish, self._inspector.detectors.thresholds) if comm.rank == 0 else None
         )
         self._process = psutil.Process()
         self._memory_bytes = 0
@@ -125,7 +126,9 @@ class Guard:
         requests = self.stop_requested, self._keeper.is_due_by_clock(), self._keeper.is_checked()
         return (*health, *requests, *(seconds or Seconds()), self._memory_bytes)
 
-    def clears(self, slots: Array, attempt: Attempt | None, undo: Callable[[], None] | None = None) -> bool:
+    def clears(
+        self, slots: Array, attempt: ReplayableStep | None, undo: Callable[[], None] | None = None
+    ) -> bool:
         """Whether the step may be applied. If not, recovery has run. `slots` has one row a rank.
 
         `undo` is for a loop whose forward pass is not pure. It is called before a fault is diagnosed.
@@ -174,11 +177,11 @@ class Guard:
 
     def state_is_sound(self) -> bool:
         """Check every value of the state on all ranks, which is slow. If it is not sound, recovery has run."""
-        if fault := self._inspector.scan(self._trainee.arrays(), self._ranks):
+        if fault := self._inspector.scan(self._trainee.arrays(), self._comm):
             self.recover(fault)
         return fault is None
 
-    def recover(self, fault: Fault, attempt: Attempt | None = None) -> None:
+    def recover(self, fault: Fault, attempt: ReplayableStep | None = None) -> None:
         """Act on a fault that all ranks agree on, such as one that an evaluation found."""
         self._flush()
         # A fault that shows only in the check after the last update belongs to the last step.

@@ -14,12 +14,13 @@ settings.register_profile(
 settings.load_profile("evenkeel")
 
 LONG = (
-    "cluster/test_real_runs.py",
-    "cluster/test_slurm.py",
-    "engines/test_training_on_horovod.py",
-    "hook/test_scripts.py::test_on_the_users_horovod",
-    "hook/test_scripts.py::test_the_twin_ends_in_nan_and_the_guarded_example_rolls_back_and_finishes[fit]",
-    "runs/test_examples.py::test_the_drill_scores_a_natural_fault",
+    "launcher/supervision/test_real_runs.py",
+    "launcher/cluster/test_slurm.py",
+    "monitor/distributed/test_training_on_horovod.py",
+    "monitor/integrations/test_scripts.py::test_on_the_users_horovod",
+    "monitor/integrations/test_scripts.py::"
+    "test_the_twin_ends_in_nan_and_the_guarded_example_rolls_back_and_finishes[fit]",
+    "launcher/commands/test_examples.py::test_the_drill_scores_a_natural_fault",
 )
 
 

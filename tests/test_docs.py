@@ -19,8 +19,8 @@ from evenkeel.jobs.spec.loading import job_as_stored, load_job
 from evenkeel.jobs.spec.models import DssmSpec
 from evenkeel.launcher.cli import app
 from evenkeel.monitor import InputError
-from support import EXAMPLES, ROOT, SMALL_LOG, custom_job, evenkeel, summary_of, train_here
-from support_docs import PAGES, blocks, commands, script_names
+from support.common import EXAMPLES, ROOT, SMALL_LOG, custom_job, evenkeel, summary_of, train_here
+from support.docs import PAGES, blocks, commands, script_names
 
 EDITOR = Draft202012Validator(json.loads(SCHEMA.read_text()))
 JOB_FILES = sorted([*EXAMPLES.rglob("*.yaml"), *ROOT.glob("deploy/**/job.yaml")])

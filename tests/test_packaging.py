@@ -5,7 +5,7 @@ import tomllib
 
 from packaging.requirements import Requirement
 
-from support import ROOT
+from support.common import ROOT
 
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 

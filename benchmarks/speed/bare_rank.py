@@ -11,10 +11,10 @@ from typing import Any
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.feed import Feed
-from evenkeel.jobs.engines import start_engine
 from evenkeel.jobs.process import claim_cores, end_with_parent
 from evenkeel.jobs.spec.loading import load_job
 from evenkeel.monitor import Guard, Health
+from evenkeel.monitor.distributed.engines import start_engine
 from evenkeel.monitor.journal.events import Steps
 
 _WINDOW_STEPS = 10
@@ -22,13 +22,13 @@ _WINDOW_STEPS = 10
 
 def main() -> None:
     end_with_parent()
-    ranks = start_engine("mpi")
-    claim_cores(ranks)
+    comm = start_engine("mpi")
+    claim_cores(comm)
     from evenkeel.jobs.training.trainer import Trainer
 
     class UncheckedTrainer(Trainer):
         def examine(self, result: Any, batch: Any, live: int) -> Any:
-            return Health(weight=live), self.embeddings.gradients(batch.ids, result.of_embedded)
+            return Health(weight=live), self.embeddings.gradients(batch.ids, result.embedding_grads)
 
         def _digest(self) -> int:
             return 0
@@ -36,15 +36,15 @@ def main() -> None:
     assert all(hasattr(Trainer, name) for name in ("examine", "_digest")), "the checks have moved"
     job, folder = load_job(Path(sys.argv[1]), []), Path(sys.argv[2])
     data = Dataset(job)
-    feed = Feed(data, ranks.rank, ranks.size)
-    trainer = UncheckedTrainer(job, data, ranks, feed.capacity)
+    feed = Feed(data, comm.rank, comm.world_size)
+    trainer = UncheckedTrainer(job, data, comm, feed.capacity)
     trainer.reset()
     folder.mkdir(exist_ok=True)
     unused, opened_at = (0.0,) * (Guard.slot_width - len(Health._fields)), time.monotonic()
     for step in itertools.count(1):
         trainer.share((*trainer.compute(step, feed.rows(step)), *unused))
         trainer.update(step, job.train.optimizer.rate)
-        if step % _WINDOW_STEPS == 0 and ranks.rank == 0:
+        if step % _WINDOW_STEPS == 0 and comm.rank == 0:
             seconds = time.monotonic() - opened_at
             opened_at += seconds
             with (folder / "events.jsonl").open("a") as journal:

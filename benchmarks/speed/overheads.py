@@ -11,8 +11,8 @@ import numpy as np
 from benchmarks.speed import runs
 from benchmarks.speed.results import Figure, Options, Table, ratios
 from benchmarks.speed.workload import Workload
+from evenkeel.monitor.common.settings import CheckpointSettings
 from evenkeel.monitor.journal.events import Checkpoint, Steps
-from evenkeel.monitor.settings import CheckpointSettings
 
 _TURNS_A_REPEAT = 20
 _SMALL_JOB = Workload(users=2000, items=500, rows=20_000)

@@ -16,11 +16,12 @@ import numpy as np
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.feed import Feed
 from evenkeel.jobs.data.order import share_of
-from evenkeel.jobs.engines import Engine, mpi
 from evenkeel.jobs.process import claim_cores, end_with_parent
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import load_job
 from evenkeel.jobs.spec.models import DssmSpec
+from evenkeel.monitor.distributed import mpi_engine
+from evenkeel.monitor.distributed.engines import Engine
 from evenkeel.monitor.health.auc import AucSketch
 
 _WARM_UP_STEPS, _BLOCK_STEPS, _MOST_BATCHES = 5, 5, 600
@@ -32,11 +33,11 @@ _CYCLE_MILLISECONDS = "0.1"
 class Contest:
     """The rivals get Evenkeel's own batches, already in memory as tensors."""
 
-    def __init__(self, job: Job, ranks: Engine) -> None:
+    def __init__(self, job: Job, comm: Engine) -> None:
         import tensorflow as tf
 
-        self._job, self._ranks, self._data = job, ranks, Dataset(job)
-        feed, self._batches = Feed(self._data, ranks.rank, ranks.size), []
+        self._job, self._comm, self._data = job, comm, Dataset(job)
+        feed, self._batches = Feed(self._data, comm.rank, comm.world_size), []
         for step in range(1, min(self._data.last_step, _MOST_BATCHES) + 1):
             rows = feed.rows(step)
             shares = np.zeros(feed.capacity, np.float32)
@@ -57,16 +58,16 @@ class Contest:
         rate = self._rate(train, seconds)
         return {
             "rate": rate,
-            "losses": np.sum(self._ranks.gather_objects(losses), 0)[:_MOST_BATCHES].tolist(),
+            "losses": np.sum(self._comm.all_gather_object(losses), 0)[:_MOST_BATCHES].tolist(),
         }
 
     def time_to(self, program: str, auc: float) -> dict[str, Any]:
         """When the first step ended, and when an evaluation first reached the AUC."""
         import tensorflow as tf
 
-        ranks, validation = self._ranks, self._data.validation["validation"]
+        comm, validation = self._comm, self._data.validation["validation"]
         held = validation.rows.read(
-            validation.keys(np.array(share_of(range(validation.size), ranks.rank, ranks.size)))
+            validation.keys(np.array(share_of(range(validation.size), comm.rank, comm.world_size)))
         )
         model, step = self._program(program)
         predict = tf.function(lambda ids, numbers: model.logits(model.look_up(ids), numbers), autograph=False)
@@ -77,7 +78,7 @@ class Contest:
             if number % (self._job.train.evaluate_every_steps or 1) == 0:
                 sketch = AucSketch()
                 sketch.add(predict(held.ids, held.numbers).numpy(), held.labels, held.weights)
-                if (sketch.over_ranks(ranks).auc() or 0) >= auc:
+                if (sketch.over_ranks(comm).auc() or 0) >= auc:
                     return {"first_step_at": first_step_at, "reached_at": time.time(), "step": number}
         return {}
 
@@ -122,13 +123,13 @@ class Contest:
     def _rate(self, step: Callable[[], None], seconds: float) -> float:
         for _ in range(_WARM_UP_STEPS):
             step()
-        self._ranks.gather_objects(None)
+        self._comm.all_gather_object(None)
         steps, block, elapsed, started = 0, _BLOCK_STEPS, 0.0, time.perf_counter()
         while elapsed < seconds or steps < _LEAST_STEPS:
             for _ in range(block):
                 step()
             steps += block
-            elapsed = max(self._ranks.gather_objects(time.perf_counter() - started))
+            elapsed = max(self._comm.all_gather_object(time.perf_counter() - started))
             block = max(_BLOCK_STEPS, round((seconds - elapsed) * steps / elapsed))
         return steps * self._job.train.batch_size / elapsed
 
@@ -136,12 +137,12 @@ class Contest:
 _STRATEGIES: list[Any] = []
 
 
-def _join_strategy(ranks: Engine) -> None:
+def _join_strategy(comm: Engine) -> None:
     import tensorflow as tf
 
     with socket.create_server(("127.0.0.1", 0)) as free:
-        workers = ranks.gather_objects(f"127.0.0.1:{free.getsockname()[1]}")
-    task = {"type": "worker", "index": ranks.rank}
+        workers = comm.all_gather_object(f"127.0.0.1:{free.getsockname()[1]}")
+    task = {"type": "worker", "index": comm.rank}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": task})
     _STRATEGIES.append(tf.distribute.MultiWorkerMirroredStrategy())
 
@@ -160,11 +161,11 @@ def main() -> None:
     # Before Evenkeel's engine would ask for less: Horovod calls MPI from its own thread.
     from mpi4py import MPI  # noqa: F401
 
-    ranks = mpi.start()
-    claim_cores(ranks)
+    comm = mpi_engine.start()
+    claim_cores(comm)
     if "mirrored" in options.programs:
-        _join_strategy(ranks)
-    contest, found = Contest(load_job(options.job, options.set), ranks), {}
+        _join_strategy(comm)
+    contest, found = Contest(load_job(options.job, options.set), comm), {}
     # The limit comes first, while Horovod's thread takes nothing from it.
     for program in sorted(options.programs, key=lambda name: name != "limit"):
         if program not in ("limit", "mirrored"):
@@ -176,9 +177,9 @@ def main() -> None:
             found[program] = contest.time_to(program, options.until_auc)
         else:
             found[program] = contest.speed(program, options.seconds)
-    if ranks.rank == 0:
+    if comm.rank == 0:
         options.result.write_text(json.dumps(found))
-    ranks.gather_objects(None)
+    comm.all_gather_object(None)
     # TensorFlow takes seconds to leave. The caller goes by the result, not by mpirun's exit status.
     os._exit(0)
 

@@ -127,13 +127,13 @@ def expert(model: Model, *, xla: bool, distinct: bool = False) -> Step:
     def step(ids: Any, *rest: Any) -> Any:
         with tf.GradientTape() as tape:
             looked_up = model.look_up(ids)
-        loss, of_dense, of_looked_up = run_towers(
+        loss, dense_grads, of_looked_up = run_towers(
             looked_up, *rest, *(model.distinct_items(ids) if distinct else ())
         )
         of_tables = tape.gradient(looked_up, list(model.tables.values()), of_looked_up)
         rows, sums = zip(*map(_merged, of_tables), strict=True)
         gathered = map(tf.IndexedSlices, hvd.grouped_allgather(sums), hvd.grouped_allgather(rows))
-        apply([*hvd.grouped_allreduce(of_dense, op=hvd.Sum), *gathered])
+        apply([*hvd.grouped_allreduce(dense_grads, op=hvd.Sum), *gathered])
         return loss
 
     return _function(step)

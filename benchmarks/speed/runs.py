@@ -21,9 +21,9 @@ import psutil
 from benchmarks.speed.workload import home
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.spec.loading import load_job
+from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.events import Checkpoint, Event, Steps
 from evenkeel.monitor.journal.reader import read_events
-from evenkeel.monitor.run_folder import RunFolder
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from evenkeel.monitor.collectives import Array
+from evenkeel.monitor.common.arrays import Array
 
 ROWS_A_RANK = 1024
 BAD_LINES = (2, 5, 7)

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from evenkeel.jobs.data.cache.store import map_columns, write_columns
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import Layout, Rows
 from evenkeel.jobs.data.order import mix
-from evenkeel.jobs.data.prepared.cache import map_columns, write_columns
 from evenkeel.jobs.data.row_set import RowSet
-from evenkeel.monitor.collectives import Array
+from evenkeel.monitor.common.arrays import Array
 
 _BLOCK_ROWS = 1 << 14
 _COLUMNS = "columns.arrow"

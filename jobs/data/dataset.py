@@ -8,24 +8,24 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from evenkeel.jobs.data.fitting.fit import fit
-from evenkeel.jobs.data.fitting.labels import refuse_needless_keys
-from evenkeel.jobs.data.fitting.remaps import Remaps
-from evenkeel.jobs.data.fitting.selection import split_of
-from evenkeel.jobs.data.fitting.weighing import Weighing
+from evenkeel.jobs.data.artifacts.features import FEATURES_FILE, FittedFeatures, StoredFeatures
+from evenkeel.jobs.data.artifacts.warm_start import refuse_other_features
+from evenkeel.jobs.data.cache.parts import Flaw
+from evenkeel.jobs.data.cache.store import Cache, map_columns
+from evenkeel.jobs.data.cache.tables import Table, open_tables
 from evenkeel.jobs.data.order import Order
-from evenkeel.jobs.data.prepared.cache import Cache, map_columns
-from evenkeel.jobs.data.prepared.parts import Flaw
-from evenkeel.jobs.data.prepared.tables import Table, open_tables
+from evenkeel.jobs.data.preprocessing.fit import fit
+from evenkeel.jobs.data.preprocessing.labels import refuse_needless_keys
+from evenkeel.jobs.data.preprocessing.remaps import Remaps
+from evenkeel.jobs.data.preprocessing.row_weights import RowWeighting
+from evenkeel.jobs.data.preprocessing.selection import split_of
 from evenkeel.jobs.data.row_set import Fitted, RowSet
 from evenkeel.jobs.data.sources.files import file_key
-from evenkeel.jobs.data.stored.features import FEATURES_FILE, FittedFeatures, StoredFeatures
-from evenkeel.jobs.data.stored.inheritance import refuse_other_features
 from evenkeel.jobs.spec.data import CACHE_KEYS, LISTING_KEYS, Files
 from evenkeel.jobs.spec.job import Job
-from evenkeel.monitor.collectives import Array
-from evenkeel.monitor.errors import InputError
-from evenkeel.monitor.run_folder import RunFolder
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,10 @@ class Dataset:
 
         fitted = Fitted(tables, self.layout, Remaps(self._folder), self.features.rule, self.features.logs)
         held, *others = (
-            RowSet(table, fitted, Weighing(), self._set_aside_rows(number))
+            RowSet(table, fitted, RowWeighting(), self._set_aside_rows(number))
             for number, table in enumerate(tables.labelled)
         )
-        self.train = RowSet(tables.train, fitted, Weighing(**self._index["weighing"]), held.set_aside)
+        self.train = RowSet(tables.train, fitted, RowWeighting(**self._index["weighing"]), held.set_aside)
         self.validation = (
             {"validation": ValidationSet(held, split.held, split.held_rows)} if split.held else {}
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from evenkeel.jobs.spec.features import FeatureKind, Tokens
-from evenkeel.monitor.collectives import Array
+from evenkeel.monitor.common.arrays import Array
 
 PADDING_ROW, UNKNOWN_ROW, FIRST_ID_ROW = 0, 1, 2
 

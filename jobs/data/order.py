@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from evenkeel.monitor.collectives import Array
+from evenkeel.monitor.common.arrays import Array
 
 _ROUNDS = 6
 

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.parts import Part
+from evenkeel.jobs.data.cache.tables import Table, Tables
 from evenkeel.jobs.data.features import PADDING_ROW, UNKNOWN_ROW, Layout, Rows
-from evenkeel.jobs.data.fitting.histories import Log, whose_and_when
-from evenkeel.jobs.data.fitting.joins import NO_MATCH
-from evenkeel.jobs.data.fitting.labels import LabelRule
-from evenkeel.jobs.data.fitting.remaps import Remaps
-from evenkeel.jobs.data.fitting.statistics import numbers_of, stretches
-from evenkeel.jobs.data.fitting.weighing import Weighing
-from evenkeel.jobs.data.prepared.cells import Column
-from evenkeel.jobs.data.prepared.parts import Part
-from evenkeel.jobs.data.prepared.tables import Table, Tables
-from evenkeel.monitor.collectives import Array
-from evenkeel.monitor.phrases import counted
+from evenkeel.jobs.data.preprocessing.histories import Log, whose_and_when
+from evenkeel.jobs.data.preprocessing.joins import NO_MATCH
+from evenkeel.jobs.data.preprocessing.labels import LabelRule
+from evenkeel.jobs.data.preprocessing.remaps import Remaps
+from evenkeel.jobs.data.preprocessing.row_weights import RowWeighting
+from evenkeel.jobs.data.preprocessing.statistics import numbers_of, stretches
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.formatting import counted
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Fitted:
 
 
 class RowSet:
-    def __init__(self, table: Table, fitted: Fitted, weighing: Weighing, set_aside: Array) -> None:
+    def __init__(self, table: Table, fitted: Fitted, weighing: RowWeighting, set_aside: Array) -> None:
         self.size = table.rows
         self.set_aside = set_aside
         self._table = table

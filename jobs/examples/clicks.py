@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from evenkeel.monitor.collectives import Array
+from evenkeel.monitor.common.arrays import Array
 
 _TRAITS = 4
 _CATEGORIES = 12

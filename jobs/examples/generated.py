@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from evenkeel.jobs.examples.clicks import write_csv
-from evenkeel.monitor.collectives import Array
+from evenkeel.monitor.common.arrays import Array
 
 
 def digits(folder: Path, rows: int = 20_000, longest: int = 10) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 
 from evenkeel.jobs.data.features import Layout
-from evenkeel.monitor.errors import InputError
-from evenkeel.monitor.phrases import counted
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import counted
 
 _OPTIMIZER_SLOTS = {"sgd": 0, "adagrad": 1, "adam": 2}
 # The state in use, and the copy that a checkpoint is written from.

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from evenkeel.jobs.data.features import Rows
-from evenkeel.jobs.metrics.tally import Findings, Predictions, Sums, Tally, ratio
-from evenkeel.monitor.collectives import Array, Collectives
+from evenkeel.jobs.metrics.metric import Findings, Metric, Predictions, Sums, ratio
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.auc import AucSketch
 
 LEAST_PROBABILITY = 1e-7
@@ -17,7 +18,7 @@ def probabilities_of(outputs: Array, are_logits: bool = True) -> Array:
     return np.exp(-np.logaddexp(0, -exact)) if are_logits else exact
 
 
-class Auc(Tally):
+class Auc(Metric):
     """An optional one says nothing of rows that are all positive."""
 
     def __init__(self, are_logits: bool = True, *, is_optional: bool = False) -> None:
@@ -28,9 +29,9 @@ class Auc(Tally):
         self._sketch.add(predictions["output"], rows.labels, rows.weights)
         self._counts += np.bincount(rows.labels > 0, minlength=2)
 
-    def findings(self, ranks: Collectives) -> Findings:
-        ranking = self._sketch.over_ranks(ranks)
-        negatives, positives = np.sum(ranks.gather_objects(self._counts), axis=0).tolist()
+    def findings(self, comm: Communicator) -> Findings:
+        ranking = self._sketch.over_ranks(comm)
+        negatives, positives = np.sum(comm.all_gather_object(self._counts), axis=0).tolist()
         if self._is_optional and positives and not negatives:
             return Findings()
         scores = {"auc": ranking.auc(), "positives": positives, "negatives": negatives}

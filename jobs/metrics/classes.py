@@ -5,26 +5,27 @@ from collections.abc import Sequence
 import numpy as np
 
 from evenkeel.jobs.data.features import FIRST_ID_ROW, Layout, Rows
-from evenkeel.jobs.metrics.tally import Findings, Predictions, Sums, Tally, ratio
-from evenkeel.monitor.collectives import Array, Collectives
+from evenkeel.jobs.metrics.metric import Findings, Metric, Predictions, Sums, ratio
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.auc import AucSketch
 
 # A larger matrix would swell the journal at each evaluation.
 _MOST_CONFUSED_CLASSES = 100
 
 
-class Labelled(Tally):
+class Labelled(Metric):
     """Passes over rows that have no label."""
 
-    def __init__(self, tally: Tally) -> None:
-        self._tally = tally
+    def __init__(self, metric: Metric) -> None:
+        self._tally = metric
 
     def add(self, rows: Rows, predictions: Predictions) -> None:
         has_label = rows.labels >= 0
         self._tally.add(rows[has_label], {name: values[has_label] for name, values in predictions.items()})
 
-    def findings(self, ranks: Collectives) -> Findings:
-        return self._tally.findings(ranks)
+    def findings(self, comm: Communicator) -> Findings:
+        return self._tally.findings(comm)
 
 
 class Classes(Sums):
@@ -52,7 +53,7 @@ class Classes(Sums):
         return Findings(scores, classes=self._classes, confusion=sums.tolist())
 
 
-class Domains(Tally):
+class Domains(Metric):
     """The AUC of each domain against the others, as a mean. At 0.5 the adversary cannot tell them apart."""
 
     def __init__(self, layout: Layout, feature: str, domains: int) -> None:
@@ -68,6 +69,6 @@ class Domains(Tally):
                 log_shares[:, domain], (domains == domain).astype(np.float32), rows.weights * (domains >= 0)
             )
 
-    def findings(self, ranks: Collectives) -> Findings:
-        aucs = [auc for sketch in self._sketches if (auc := sketch.over_ranks(ranks).auc()) is not None]
+    def findings(self, comm: Communicator) -> Findings:
+        aucs = [auc for sketch in self._sketches if (auc := sketch.over_ranks(comm).auc()) is not None]
         return Findings({"domain_auc": ratio(sum(aucs), len(aucs))})

@@ -7,12 +7,12 @@ import numpy as np
 
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.metrics.binary import probabilities_of
-from evenkeel.jobs.metrics.tally import Findings, Predictions, Tally
-from evenkeel.jobs.models.user_errors import blamed_on
-from evenkeel.monitor.collectives import Collectives
+from evenkeel.jobs.metrics.metric import Findings, Metric, Predictions
+from evenkeel.jobs.user_errors import blamed_on
+from evenkeel.monitor.distributed.communicator import Communicator
 
 
-class KerasMetrics(Tally):
+class KerasMetrics(Metric):
     """They get labels and probabilities. The state of each is a set of sums, so the ranks' states add up."""
 
     def __init__(self, metrics: dict[str, Any], are_logits: bool, source_file: str) -> None:
@@ -28,15 +28,15 @@ class KerasMetrics(Tally):
             for metric in self._metrics.values():
                 metric.update_state(rows.labels[:, None], probabilities[:, None], rows.weights)
 
-    def findings(self, ranks: Collectives) -> Findings:
+    def findings(self, comm: Communicator) -> Findings:
         findings = Findings()
         with blamed_on(self._source_file):
             for name, metric in self._metrics.items():
                 own = [variable.numpy() for variable in metric.variables] if self._has_rows else None
-                states = [state for state in ranks.gather_objects(own) if state is not None]
+                states = [state for state in comm.all_gather_object(own) if state is not None]
                 for variable, values in zip(metric.variables, zip(*states, strict=True), strict=False):
                     variable.assign(sum(values))
                 mine = float(np.mean(metric.result())) if self._has_rows else math.nan
-                found = [value for value in ranks.gather_objects(mine) if math.isfinite(value)]
+                found = [value for value in comm.all_gather_object(mine) if math.isfinite(value)]
                 findings.scores[name] = found[0] if found else None
         return findings

@@ -7,14 +7,15 @@ import numpy as np
 from evenkeel.jobs.data.catalogue import identities
 from evenkeel.jobs.data.features import UNKNOWN_ROW, Rows
 from evenkeel.jobs.data.order import mix
-from evenkeel.jobs.metrics.tally import Findings, Predictions, Scoring, Tally, ratio
-from evenkeel.monitor.collectives import Array, Collectives
+from evenkeel.jobs.metrics.metric import Findings, Metric, Predictions, Scoring, ratio
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.distributed.communicator import Communicator
 
 # Every rank gathers these rows. Of a larger set, a fixed share of the users is scored.
 MOST_ROWS = 1_000_000
 
 
-class PerUser(Tally):
+class PerUser(Metric):
     """Users count if they have rows of both classes: by their rows' weight in the AUC, and alike in the MRR."""
 
     def __init__(self, scoring: Scoring, names: Sequence[str]) -> None:
@@ -32,9 +33,9 @@ class PerUser(Tally):
             (users[counts], predictions["output"][counts], rows.labels[counts], rows.weights[counts])
         )
 
-    def findings(self, ranks: Collectives) -> Findings:
+    def findings(self, comm: Communicator) -> Findings:
         mine = [np.concatenate(column) for column in zip(*self._parts, strict=True)]
-        users, scores, labels, weights = map(np.concatenate, zip(*ranks.gather_objects(mine), strict=True))
+        users, scores, labels, weights = map(np.concatenate, zip(*comm.all_gather_object(mine), strict=True))
         if len(labels) and labels.all():
             return Findings()
         auc, mrr = per_user(users, scores, labels, weights.astype(np.float64))

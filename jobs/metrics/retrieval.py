@@ -11,8 +11,8 @@ from evenkeel.jobs.data.dataset import ValidationSet
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.data.order import mix
 from evenkeel.jobs.data.row_set import RowSet
-from evenkeel.jobs.metrics.tally import Findings, Predictions, Scoring, Sums, ratio
-from evenkeel.monitor.collectives import Array
+from evenkeel.jobs.metrics.metric import Findings, Predictions, Scoring, Sums, ratio
+from evenkeel.monitor.common.arrays import Array
 
 # Beyond this many pairs of a row and an item, a fixed share of the rows is ranked.
 MOST_PAIRS, LEAST_ROWS = 2_000_000_000, 2000

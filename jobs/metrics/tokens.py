@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from evenkeel.jobs.data.features import Rows
-from evenkeel.jobs.metrics.tally import Findings, Predictions, Sums, ratio
-from evenkeel.monitor.collectives import Array
+from evenkeel.jobs.metrics.metric import Findings, Predictions, Sums, ratio
+from evenkeel.monitor.common.arrays import Array
 
 _MOST_NATS = 700
 

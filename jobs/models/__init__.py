@@ -8,13 +8,13 @@ from evenkeel.jobs.data.features import Layout
 from evenkeel.jobs.spec.models import ModelSpec
 
 if TYPE_CHECKING:
-    from evenkeel.jobs.models.blueprint import Blueprint
+    from evenkeel.jobs.models.bundle import ModelBundle
 
 
 def build_model(
     spec: ModelSpec, layout: Layout, classes: Sequence[str], positive_share: float = 0.5
-) -> "Blueprint":
+) -> "ModelBundle":
     """`positive_share` only sets first weights."""
     module = import_module(f"{__name__}.{spec.kind}")
-    blueprint: Blueprint = module.build(spec, layout, classes, positive_share)
-    return blueprint
+    bundle: ModelBundle = module.build(spec, layout, classes, positive_share)
+    return bundle

@@ -7,7 +7,7 @@ import numpy as np
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import Rows
-from evenkeel.monitor.collectives import Array
+from evenkeel.monitor.common.arrays import Array
 
 NO_KEYS = np.empty(0, np.int64)
 

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from evenkeel.jobs.metrics.binary import LEAST_PROBABILITY
-from evenkeel.jobs.models.blueprint import Tensors
+from evenkeel.jobs.models.bundle import Tensors
 
 
 def logit_loss(labels: Any, logits: Any) -> Any:

@@ -14,13 +14,13 @@ from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import FIRST_ID_ROW, Layout, Rows
 from evenkeel.jobs.metrics.binary import Auc, Decisions, LogLoss
 from evenkeel.jobs.metrics.classes import Classes, Domains, Labelled
-from evenkeel.jobs.metrics.tally import MeanLoss, Scoring, Tally
+from evenkeel.jobs.metrics.metric import MeanLoss, Metric, Scoring
 from evenkeel.jobs.models.batches import Batch, Batcher
 from evenkeel.jobs.models.binary import logit_loss
-from evenkeel.jobs.models.blueprint import Blueprint, Tensors
+from evenkeel.jobs.models.bundle import ModelBundle, Tensors
 from evenkeel.jobs.models.layers import Encoders, Hidden, dense, dropper
 from evenkeel.jobs.spec.models.classifier import DOMAIN, Adversary, ClassifierSpec
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 
 class Classifier(keras.Model):  # type: ignore[misc]
@@ -128,7 +128,7 @@ class _ClassBatcher(Batcher):
         return Batch.of(rows, np.full((len(rows), 1), strength, np.float32))
 
 
-def build(spec: ClassifierSpec, layout: Layout, classes: Sequence[str], positive_share: float) -> Blueprint:
+def build(spec: ClassifierSpec, layout: Layout, classes: Sequence[str], positive_share: float) -> ModelBundle:
     domains = (layout.features[DOMAIN].vocabulary_size or 0) - FIRST_ID_ROW if spec.adversary else 0
     if spec.adversary and not 2 <= domains <= 1000:
         raise InputError(
@@ -138,18 +138,18 @@ def build(spec: ClassifierSpec, layout: Layout, classes: Sequence[str], positive
     model, is_binary = Classifier(spec, layout, len(classes), domains), len(classes) == 2
     model.build(None)
 
-    def tallies(scoring: Scoring) -> list[Tally]:
-        own: list[Tally] = (
+    def metrics(scoring: Scoring) -> list[Metric]:
+        own: list[Metric] = (
             [Auc(), LogLoss(), Decisions(classes=classes)]
             if is_binary
             else [Classes(classes), MeanLoss("logloss")]
         )
         return [*map(Labelled, own), *([Domains(layout, DOMAIN, domains)] if domains else [])]
 
-    return Blueprint(
+    return ModelBundle(
         model=model,
         objective=Classifying(model, bool(domains)),
-        tallies=tallies,
+        metrics=metrics,
         batcher=partial(_ClassBatcher, spec.adversary),
         output="logit" if is_binary else "other",
         is_log_loss=is_binary and not domains,

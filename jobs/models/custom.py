@@ -14,12 +14,12 @@ import tensorflow as tf
 from evenkeel.jobs.data.features import Feature, Layout
 from evenkeel.jobs.metrics.binary import Auc, Decisions, LogLoss
 from evenkeel.jobs.metrics.keras_metrics import KerasMetrics
-from evenkeel.jobs.metrics.tally import MeanLoss, Scoring, Tally
+from evenkeel.jobs.metrics.metric import MeanLoss, Metric, Scoring
 from evenkeel.jobs.models.binary import Binary, logit_loss, probability_loss
-from evenkeel.jobs.models.blueprint import Blueprint, Tensors
-from evenkeel.jobs.models.user_errors import blamed_on
+from evenkeel.jobs.models.bundle import ModelBundle, Tensors
 from evenkeel.jobs.spec.models import CustomSpec
-from evenkeel.monitor.errors import InputError
+from evenkeel.jobs.user_errors import blamed_on
+from evenkeel.monitor.common.errors import InputError
 
 _MODULE = "evenkeel_user_model"
 
@@ -43,7 +43,7 @@ class Input:
         return vars(self)[field]
 
 
-def build(spec: CustomSpec, layout: Layout, classes: Sequence[str], positive_share: float) -> Blueprint:
+def build(spec: CustomSpec, layout: Layout, classes: Sequence[str], positive_share: float) -> ModelBundle:
     with blamed_on(spec.file):
         module = _load(Path(spec.file))
         if not callable(getattr(module, "build", None)):
@@ -56,22 +56,25 @@ def build(spec: CustomSpec, layout: Layout, classes: Sequence[str], positive_sha
             )
         # A subclassed model makes its weights at the first call.
         model({name: tf.ones((2, *own.shape), own.dtype) for name, own in described.items()})
-        own_loss, metrics = getattr(module, "loss", None), _named_metrics(getattr(module, "metrics", None))
+        own_loss, own_metrics = (
+            getattr(module, "loss", None),
+            _named_metrics(getattr(module, "metrics", None)),
+        )
     is_logit = spec.output == "logit"
 
-    def tallies(scoring: Scoring) -> list[Tally]:
-        users = KerasMetrics(metrics, is_logit, spec.file)
+    def metrics(scoring: Scoring) -> list[Metric]:
+        users = KerasMetrics(own_metrics, is_logit, spec.file)
         own = [MeanLoss("loss")] * (own_loss is not None)
         return [Auc(is_logit), LogLoss(is_logit), *own, users, Decisions(is_logit)]
 
     usual_loss = logit_loss if is_logit else probability_loss
-    return Blueprint(
+    return ModelBundle(
         model=model,
         objective=Binary(
             partial(_outputs, model, list(described), spec.file),
             usual_loss if own_loss is None else partial(_losses, own_loss, spec.file),
         ),
-        tallies=tallies,
+        metrics=metrics,
         output=spec.output,
         is_log_loss=own_loss is None,
         source_file=spec.file,

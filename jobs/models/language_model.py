@@ -7,9 +7,9 @@ from typing import Any
 import keras
 
 from evenkeel.jobs.data.features import Layout
-from evenkeel.jobs.models.blueprint import Blueprint, Tensors
+from evenkeel.jobs.models.autoregressive import delayed, writer
+from evenkeel.jobs.models.bundle import ModelBundle, Tensors
 from evenkeel.jobs.models.layers import dense, dropper, recurrent
-from evenkeel.jobs.models.writing import delayed, writer
 from evenkeel.jobs.spec.models.sequences import TEXT, LanguageModelSpec
 
 
@@ -36,5 +36,5 @@ class LanguageModel(keras.Model):  # type: ignore[misc]
 
 def build(
     spec: LanguageModelSpec, layout: Layout, classes: Sequence[str], positive_share: float
-) -> Blueprint:
+) -> ModelBundle:
     return writer(LanguageModel(spec, layout.features[TEXT].vocabulary_size or 0), TEXT, ends=False)

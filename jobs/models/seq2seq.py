@@ -7,10 +7,10 @@ import keras
 import tensorflow as tf
 
 from evenkeel.jobs.data.features import Layout
-from evenkeel.jobs.models.blueprint import Blueprint, Tensors
+from evenkeel.jobs.models.autoregressive import delayed, writer
+from evenkeel.jobs.models.bundle import ModelBundle, Tensors
 from evenkeel.jobs.models.inputs import ids_of
 from evenkeel.jobs.models.layers import at_last_token, dense, dropper, lengths_of, recurrent
-from evenkeel.jobs.models.writing import delayed, writer
 from evenkeel.jobs.spec.models.sequences import INPUT, TARGET, Seq2SeqSpec
 
 # Finite, so that attention over an empty input is no 0/0.
@@ -53,5 +53,5 @@ def _mirrored(sequences: Any, lengths: Any) -> Any:
     return tf.reverse_sequence(sequences, lengths, seq_axis=1, batch_axis=0)
 
 
-def build(spec: Seq2SeqSpec, layout: Layout, classes: Sequence[str], positive_share: float) -> Blueprint:
+def build(spec: Seq2SeqSpec, layout: Layout, classes: Sequence[str], positive_share: float) -> ModelBundle:
     return writer(Seq2Seq(spec, layout.features[TARGET].vocabulary_size or 0), TARGET, ends=True)

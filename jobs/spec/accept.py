@@ -2,7 +2,7 @@
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from evenkeel.monitor.settings import Section
+from evenkeel.monitor.common.settings import Section
 
 
 class AcceptSpec(Section):

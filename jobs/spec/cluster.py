@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from evenkeel.jobs.spec.data import JobPath
-from evenkeel.monitor.settings import Section
+from evenkeel.monitor.common.settings import Section
 
 
 def _matching(pattern: str, complaint: str) -> AfterValidator:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from evenkeel.monitor.settings import Section
+from evenkeel.monitor.common.settings import Section
 
 
 def with_home(path: str) -> Path:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from evenkeel.jobs.spec.data import JobPath, Names
-from evenkeel.monitor.settings import Section
+from evenkeel.monitor.common.settings import Section
 
 FeatureKind = Literal["id", "ids", "number", "numbers", "text"]
 Tokens = Literal["words", "characters", "trigrams"]

@@ -10,7 +10,7 @@ from evenkeel.jobs.spec.cluster import ClusterSpec
 from evenkeel.jobs.spec.data import DataSpec
 from evenkeel.jobs.spec.models import ModelSpec
 from evenkeel.jobs.spec.train import TrainSpec
-from evenkeel.monitor.settings import MonitorSettings
+from evenkeel.monitor.common.settings import MonitorSettings
 
 JOB_FORMAT = 1
 

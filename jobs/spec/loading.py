@@ -12,13 +12,13 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from evenkeel.jobs.spec import yaml_text
-from evenkeel.jobs.spec.complaints import complain, nearest
 from evenkeel.jobs.spec.data import Validation, is_share_as_text, with_home
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.patterns import has_patterns
+from evenkeel.jobs.spec.validation_errors import complain, nearest
 from evenkeel.jobs.spec.yaml_text import Document, KeyPath
-from evenkeel.monitor.errors import InputError
-from evenkeel.monitor.run_folder import RunFolder
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.run_folder import RunFolder
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
 

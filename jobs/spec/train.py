@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from evenkeel.jobs.spec.data import JobPath
-from evenkeel.monitor.settings import Section
+from evenkeel.monitor.common.settings import Section
 
 _DEFAULT_RATES = {"adam": 1e-3, "adagrad": 0.05, "sgd": 0.1}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32

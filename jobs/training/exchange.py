@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from evenkeel.jobs.training.embeddings import SparseGradient
-from evenkeel.monitor.collectives import Collectives
+from evenkeel.jobs.embeddings.tables import SparseGradient
+from evenkeel.monitor.distributed.communicator import Communicator
 
 
 class Exchange:
@@ -12,12 +12,12 @@ class Exchange:
     A rank writes only its own row, so the sum hands every rank all rows unchanged, NaN included.
     """
 
-    def __init__(self, ranks: Collectives, dense: int, moving: int, slot_width: int, dims: list[int]) -> None:
-        self._ranks = ranks
+    def __init__(self, comm: Communicator, dense: int, moving: int, slot_width: int, dims: list[int]) -> None:
+        self._comm = comm
         self._dims = dims
-        self._buffer = np.zeros(dense + moving + ranks.size * (slot_width + 2 * len(dims)), np.float32)
+        self._buffer = np.zeros(dense + moving + comm.world_size * (slot_width + 2 * len(dims)), np.float32)
         self.dense, self.moves, rest = np.split(self._buffer, [dense, dense + moving])
-        self._rows = rest.reshape(ranks.size, -1)
+        self._rows = rest.reshape(comm.world_size, -1)
         self.slots = self._rows[:, :slot_width]
         self._counts = self._rows[:, slot_width:]
         self._sparse: list[SparseGradient] = []
@@ -28,11 +28,11 @@ class Exchange:
         # In two halves, because float32 holds whole numbers only up to 2**24.
         counts = [half for gradient in sparse for half in divmod(len(gradient.rows), 1 << 16)]
         with np.errstate(over="ignore"):
-            self._rows[self._ranks.rank] = (*slot, *counts)
-        self._ranks.sum_in_place(self._buffer)
+            self._rows[self._comm.rank] = (*slot, *counts)
+        self._comm.all_reduce(self._buffer)
 
     def sparse_by_rank(self) -> list[list[SparseGradient]]:
-        if self._ranks.size == 1 or not self._dims:
+        if self._comm.world_size == 1 or not self._dims:
             return [self._sparse]
         halves = self._counts.astype(np.int64)
         counts = (halves[:, ::2] * (1 << 16) + halves[:, 1::2]).tolist()
@@ -40,7 +40,7 @@ class Exchange:
         mine = np.concatenate(
             [part for g in self._sparse for part in (g.rows.view(np.float32), g.sums.reshape(-1))]
         )
-        received = self._ranks.concatenate(mine, lengths)
+        received = self._comm.all_gather(mine, lengths)
         by_rank: list[list[SparseGradient]] = []
         start = 0
         for own in counts:

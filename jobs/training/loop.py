@@ -4,9 +4,9 @@ from time import perf_counter
 
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.data.feed import Feed
-from evenkeel.jobs.training.attempt import StepAttempt
-from evenkeel.jobs.training.scoring import Scorer
+from evenkeel.jobs.training.replayable_step import TrainingStep
 from evenkeel.jobs.training.trainer import Trainer
+from evenkeel.jobs.training.validation import Validator
 from evenkeel.monitor import Guard, Seconds
 
 
@@ -15,7 +15,7 @@ class Loop:
 
     def __init__(self, trainer: Trainer, feed: Feed, guard: Guard) -> None:
         self._trainer, self._feed, self._guard = trainer, feed, guard
-        self._scorer = Scorer(trainer, guard)
+        self._scorer = Validator(trainer, guard)
         self._waited = self._updated = 0.0
 
     def run(self) -> None:
@@ -56,7 +56,7 @@ class Loop:
             guard.slot(health, Seconds(fed - started, computed - fed + self._updated, self._waited))
         )
         self._waited = perf_counter() - computed
-        return rows if guard.clears(slots, StepAttempt(trainer, step, rows, left_out)) else None
+        return rows if guard.clears(slots, TrainingStep(trainer, step, rows, left_out)) else None
 
     def _is_over(self) -> bool:
         trainer = self._trainer

@@ -9,46 +9,47 @@ import keras
 import numpy as np
 import xxhash
 
+from evenkeel.jobs import kernels
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import Rows
+from evenkeel.jobs.embeddings.tables import Embeddings, SparseGradient
+from evenkeel.jobs.evaluation.predictor import Predictor, harmless_rows
+from evenkeel.jobs.execution.network import Network, Pass
+from evenkeel.jobs.execution.weights import Weights
 from evenkeel.jobs.models import build_model
 from evenkeel.jobs.models.batches import NO_KEYS, Batch
+from evenkeel.jobs.optim.optimizer import Optimizer
+from evenkeel.jobs.optim.schedule import Scoreboard, scheduled_rate
 from evenkeel.jobs.spec.job import Job
-from evenkeel.jobs.training import kernels
-from evenkeel.jobs.training.embeddings import Embeddings, SparseGradient
 from evenkeel.jobs.training.exchange import Exchange
-from evenkeel.jobs.training.network import Network, Pass
-from evenkeel.jobs.training.optimizer import Optimizer
-from evenkeel.jobs.training.predictor import Predictor, harmless_rows
-from evenkeel.jobs.training.schedule import Scoreboard, scheduled_rate
-from evenkeel.jobs.training.weights import Weights
 from evenkeel.monitor import Guard, Health
-from evenkeel.monitor.checkpoints.files import Arrays, Notes
-from evenkeel.monitor.collectives import Array, Collectives
+from evenkeel.monitor.checkpoints.format import Notes
+from evenkeel.monitor.common.arrays import Array, Arrays
+from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.collapse import LEAST_SPREAD
-from evenkeel.monitor.health.numbers import LEAST_ROWS_FOR_A_SPREAD, Slot
+from evenkeel.monitor.health.step_stats import LEAST_ROWS_FOR_A_SPREAD, Slot
 
 
 class Trainer:
     """Making one, `reset`, `share` and `update` are collective."""
 
     def __init__(
-        self, job: Job, data: Dataset, ranks: Collectives, capacity: int, like: Batch | None = None
+        self, job: Job, data: Dataset, comm: Communicator, capacity: int, like: Batch | None = None
     ) -> None:
         """With `like`, it runs batches of that shape and not the batcher's."""
-        self.job, self.data, self.ranks, self.capacity = job, data, ranks, capacity
+        self.job, self.data, self.comm, self.capacity = job, data, comm, capacity
         keras.backend.clear_session(free_memory=False)
         keras.utils.set_random_seed(job.seed)
-        blueprint = build_model(job.model, data.layout, data.classes, data.positive_share)
-        self.weights, self.batcher = Weights(blueprint.model), blueprint.batcher(data, capacity)
+        bundle = build_model(job.model, data.layout, data.classes, data.positive_share)
+        self.weights, self.batcher = Weights(bundle.model), bundle.batcher(data, capacity)
         blank = harmless_rows(data.layout, capacity)
         example = like.harmless() if like else self.batcher.trial(1, blank, blank[:0], capacity)
-        self.network = Network(blueprint, self.weights, data.layout, example)
+        self.network = Network(bundle, self.weights, data.layout, example)
         self._optimizer = Optimizer(job.train.optimizer)
-        self.embeddings = Embeddings(data.layout, self._optimizer, len(example.ids), ranks.size)
-        self.predict = Predictor(blueprint, self.weights, data.layout, self.embeddings.look_up, capacity)
+        self.embeddings = Embeddings(data.layout, self._optimizer, len(example.ids), comm.world_size)
+        self.predict = Predictor(bundle, self.weights, data.layout, self.embeddings.look_up, capacity)
         sizes = len(self.weights.dense), len(self.network.moving)
-        self._exchange = Exchange(ranks, *sizes, Guard.slot_width, self.embeddings.dims)
+        self._exchange = Exchange(comm, *sizes, Guard.slot_width, self.embeddings.dims)
         # Matrices decay, and biases and scales do not. To the optimizer each group is a table of one row.
         groups = {"matrices": slice(self.weights.decaying), "vectors": slice(self.weights.decaying, None)}
         self._groups = {
@@ -82,7 +83,7 @@ class Trainer:
             result = self.forward_backward(step, batch)
             health, self._sparse = self.examine(result, batch, len(rows))
             self.outputs = result.outputs[: len(rows)]
-            exchange.dense[:] = result.of_dense
+            exchange.dense[:] = result.dense_grads
             if len(result.moved) and not health.nonfinite_state:
                 exchange.moves[:] = (result.moved - self.weights.state[self.network.moving]) * health.weight
         else:
@@ -102,18 +103,18 @@ class Trainer:
         embedded = self.embeddings.look_up(batch.ids)
         result = self.network.gradients(embedded, batch, self.seed_of(step))
         if l2 := self.job.train.optimizer.embedding_l2:
-            result.of_embedded[: len(batch)] += 2 * l2 * batch.weights[:, None] * embedded[: len(batch)]
+            result.embedding_grads[: len(batch)] += 2 * l2 * batch.weights[:, None] * embedded[: len(batch)]
         return result
 
     def examine(self, result: Pass, batch: Batch, live: int) -> tuple[Health, list[SparseGradient]]:
-        sparse = self.embeddings.gradients(batch.ids, result.of_embedded)
+        sparse = self.embeddings.gradients(batch.ids, result.embedding_grads)
         # In float32, as the optimizer squares them: what would overflow there is not finite here.
         with np.errstate(all="ignore"):
-            squares = sum(float(np.vdot(g, g)) for g in (result.of_dense, *(s.sums for s in sparse)))
+            squares = sum(float(np.vdot(g, g)) for g in (result.dense_grads, *(s.sums for s in sparse)))
         nonfinite, outside, spread, weight, positives = kernels.survey(
             result.outputs, batch.labels, batch.weights
         )
-        are_logits = self.network.blueprint.output != "probability"
+        are_logits = self.network.bundle.output != "probability"
         is_log_loss = self.network.is_log_loss
         expected = (
             kernels.expected_log_loss(result.outputs, batch.weights, are_logits) if is_log_loss else math.nan
@@ -159,7 +160,7 @@ class Trainer:
         self._expected_digest = self._digest()
 
     def seed_of(self, step: int) -> int:
-        return xxhash.xxh32_intdigest(b"%d %d" % (step, self.ranks.rank), self.job.seed) >> 1
+        return xxhash.xxh32_intdigest(b"%d %d" % (step, self.comm.rank), self.job.seed) >> 1
 
     def weights_sha256(self) -> str:
         digest = hashlib.sha256()
@@ -183,8 +184,8 @@ class Trainer:
     def reset(self) -> None:
         self.weights.reset()
         # A model file may draw its first weights from a source that the seed does not reach.
-        self.ranks.broadcast_in_place(self.weights.dense)
-        self.ranks.broadcast_in_place(self.weights.state)
+        self.comm.broadcast(self.weights.dense)
+        self.comm.broadcast(self.weights.state)
         self.embeddings.reset(self.job.seed, self.data.pretrained)
         for slots in self._slots.values():
             self._optimizer.reset(slots)

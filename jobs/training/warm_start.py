@@ -5,18 +5,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.features import UNKNOWN_ROW
-from evenkeel.jobs.data.stored.features import StoredFeatures
-from evenkeel.jobs.training.evaluation import evaluate
+from evenkeel.jobs.evaluation.evaluator import evaluate
 from evenkeel.jobs.training.trainer import Trainer
-from evenkeel.monitor.checkpoints import files
-from evenkeel.monitor.checkpoints.files import Arrays
-from evenkeel.monitor.checkpoints.inheritance import Inheritance
-from evenkeel.monitor.collectives import Array, from_rank_zero
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.checkpoints import format as checkpoint_format
+from evenkeel.monitor.checkpoints.parent import Inheritance
+from evenkeel.monitor.common.arrays import Array, Arrays
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import list_rows
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.distributed.communicator import from_rank_zero
 from evenkeel.monitor.journal.events import Scores
-from evenkeel.monitor.phrases import list_rows
-from evenkeel.monitor.run_folder import RunFolder
 
 _DENSE_WEIGHTS, _DENSE_SLOTS = "weights/dense/", "slots/dense/"
 
@@ -27,7 +27,7 @@ class WarmStart:
     def __init__(self, trainer: Trainer, folder: RunFolder) -> None:
         self._trainer, self._inheritance = trainer, Inheritance(folder)
         self._new_ids_are_unknown = False
-        parent = from_rank_zero(trainer.ranks, self._inheritance.parent)
+        parent = from_rank_zero(trainer.comm, self._inheritance.parent)
         if parent is None:
             raise InputError(f"{self._inheritance.path} is gone. Start a new run with another --run-dir.")
         self._parent = parent
@@ -45,14 +45,14 @@ class WarmStart:
         }
 
     def _prime(self, arrays: Arrays) -> None:
-        from_rank_zero(self._trainer.ranks, lambda: self._copy_into(arrays))
+        from_rank_zero(self._trainer.comm, lambda: self._copy_into(arrays))
         for array in arrays.values():
-            self._trainer.ranks.broadcast_in_place(array)
+            self._trainer.comm.broadcast(array)
 
     def _copy_into(self, arrays: Arrays) -> None:
         try:
-            stored = files.read_mapped(self._inheritance.checkpoint)
-        except files.DamagedCheckpoint as error:
+            stored = checkpoint_format.read_mapped(self._inheritance.checkpoint)
+        except checkpoint_format.DamagedCheckpoint as error:
             raise InputError(
                 f"This run needs the weights of its parent {self._parent.run}, and its copy of them in "
                 f"{self._inheritance.checkpoint} is damaged: {error}. Start a new run with another --run-dir."

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 # Never starts with a dash, which ssh would take for an option.
 _ENTRY = re.compile(r"(?P<name>(?:\w[\w.-]*@)?\w[\w.-]*)(?::(?P<slots>\d{1,6}))?", re.ASCII)

@@ -9,8 +9,8 @@ import yaml
 from evenkeel.jobs.spec import yaml_text
 from evenkeel.jobs.spec.cluster import KubernetesSpec
 from evenkeel.launcher.cluster.scheduler import Submission, ask, ever_more_rarely, hand_in
-from evenkeel.launcher.progress import Terminal
-from evenkeel.monitor.errors import EXIT_STATUS, InputError
+from evenkeel.launcher.console.progress import Terminal
+from evenkeel.monitor.common.errors import EXIT_STATUS, InputError
 
 # The operator lists the workers in this file of the launcher's pod.
 _HOSTFILE = "/etc/mpi/hostfile"

@@ -9,7 +9,7 @@ from evenkeel.jobs.host import mpich_link
 from evenkeel.jobs.spec.cluster import ClusterSpec
 from evenkeel.launcher.cluster.flavours import Mpi
 from evenkeel.launcher.cluster.placement import Placement
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 # What Open MPI's --tag-output puts before each piece of a rank's output. MPICH is asked for the same.
 RANK_TAG = re.compile(rb"\[[^\],]*,(\d+)\]<std(?:out|err)>: ?")

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from evenkeel.launcher.cluster.hosts import Host
-from evenkeel.monitor.errors import InputError
-from evenkeel.monitor.phrases import counted
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import counted
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from evenkeel.jobs.process import end_with_parent
-from evenkeel.launcher.cluster.leftovers import cleared_up_after, remove_session_folder
+from evenkeel.launcher.cluster.cleanup import cleared_up_after, remove_session_folder
 from evenkeel.launcher.cluster.mpirun import RANK_TAG
 
 # SIGTERM lets mpirun end the ranks of other hosts, and clear its shared memory away.

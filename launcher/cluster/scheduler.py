@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evenkeel.jobs.spec.job import Job
-from evenkeel.monitor.errors import InputError
-from evenkeel.monitor.run_folder import RunFolder
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.run_folder import RunFolder
 
 _ANSWER_SECONDS = 120
 _LONGEST_PAUSE_SECONDS = 30.0

@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 from evenkeel.launcher.cluster.scheduler import Submission, ask, ever_more_rarely, hand_in
-from evenkeel.launcher.progress import Terminal
-from evenkeel.launcher.telling import outcome
-from evenkeel.monitor.errors import EXIT_STATUS, InputError
+from evenkeel.launcher.console.progress import Terminal
+from evenkeel.launcher.console.status_text import outcome
+from evenkeel.monitor.common.errors import EXIT_STATUS, InputError
 from evenkeel.monitor.journal.reader import read_state
-from evenkeel.monitor.reopening import is_complete
+from evenkeel.monitor.open_run import is_complete
 
 # Slurm may send its warning this much early.
 _EARLY_SECONDS = 60

@@ -8,19 +8,19 @@ from pathlib import Path
 import typer
 
 from evenkeel.launcher.commands import options
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 _FAULT = "nan-prediction@130:1"
 
 
 def demo(run_dir: options.RunDir = None, overrides: options.Overrides = None) -> None:
     """Train on a generated click log with two ranks, survive a NaN, and show the diagnosis."""
+    from evenkeel.jobs.debug.injections import Injection
     from evenkeel.jobs.examples.clicks import ClickLog, write_csv
-    from evenkeel.jobs.injections import Injection
     from evenkeel.jobs.spec.loading import load_job
+    from evenkeel.launcher.console.progress import Terminal
     from evenkeel.launcher.launch import launch
-    from evenkeel.launcher.progress import Terminal
-    from evenkeel.monitor.run_folder import RunFolder
+    from evenkeel.monitor.common.run_folder import RunFolder
 
     names = (Path("runs") / ("demo" if n == 1 else f"demo-{n}") for n in count(1))
     folder = RunFolder(run_dir or next(path for path in names if not path.exists()))

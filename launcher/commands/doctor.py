@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from evenkeel.launcher.commands import options
-from evenkeel.monitor.errors import EXIT_STATUS, InputError
+from evenkeel.monitor.common.errors import EXIT_STATUS, InputError
 
 if TYPE_CHECKING:
     from evenkeel.jobs.spec.cluster import ClusterSpec
@@ -25,10 +25,10 @@ def doctor(
 ) -> None:
     """Test the installation and the hosts, and say how to mend what fails."""
     from evenkeel.jobs.spec.loading import load_job
-    from evenkeel.launcher.cluster.examination import examine
-    from evenkeel.launcher.opening import folder_for
-    from evenkeel.launcher.progress import Terminal
-    from evenkeel.monitor.phrases import counted
+    from evenkeel.launcher.console.progress import Terminal
+    from evenkeel.launcher.doctor import examine
+    from evenkeel.launcher.runs.open import folder_for
+    from evenkeel.monitor.common.formatting import counted
 
     overrides = options.with_hosts(overrides or [], hosts, hostfile)
     job = load_job(job_file, overrides) if job_file else None

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from evenkeel.monitor.errors import EXIT_STATUS, InputError
+from evenkeel.monitor.common.errors import EXIT_STATUS, InputError
 
 
 def drill(

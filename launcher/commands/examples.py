@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 # The installed package has the layout of the repository, so the paths that the manual gives hold in the copy.
 _PACKAGE = Path(__file__).resolve().parents[2]

@@ -18,8 +18,8 @@ def install_horovod(
     force: Annotated[bool, typer.Option("--force", help="Build again, as after a change of MPI.")] = False,
 ) -> None:
     """Build Horovod for the installed TensorFlow and MPI. It takes a few minutes."""
-    from evenkeel.jobs.engines import horovod_problem
     from evenkeel.launcher import horovod_build
+    from evenkeel.monitor.distributed.engines import horovod_problem
 
     if not force and horovod_problem() is None:
         print("Horovod is already built for this TensorFlow. --force builds it again.")

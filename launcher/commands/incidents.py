@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 
 from evenkeel.launcher.commands import options
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 
 def incidents(run: options.Run) -> None:
     """List a run's incidents, each with its diagnosis."""
+    from evenkeel.monitor.common.formatting import printable
+    from evenkeel.monitor.common.run_folder import RunFolder
     from evenkeel.monitor.journal.reader import read_state
-    from evenkeel.monitor.phrases import printable
-    from evenkeel.monitor.run_folder import RunFolder
 
     folder = RunFolder.existing(run)
     found = read_state(folder).incidents
@@ -31,9 +31,9 @@ def replay(
     debug: Annotated[bool, typer.Option("--debug", help="Run the step op by op under pdb.")] = False,
 ) -> None:
     """Run an incident's failing step again, in this process and without MPI."""
-    from evenkeel.monitor.phrases import printable
-    from evenkeel.monitor.recovery.dossier import read_dossier
-    from evenkeel.monitor.run_folder import RunFolder
+    from evenkeel.monitor.common.formatting import printable
+    from evenkeel.monitor.common.run_folder import RunFolder
+    from evenkeel.monitor.recovery.incident_store import read_dossier
 
     folder = RunFolder.existing(run)
     if not folder.incident(number).is_dir():
@@ -51,7 +51,7 @@ def replay(
 
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    from evenkeel.jobs.training.replay import Replay
+    from evenkeel.jobs.debug.replay import Replay
 
     step = Replay(folder, dossier)
     if debug:

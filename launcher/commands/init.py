@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 
 def init(
@@ -20,11 +20,11 @@ def init(
     ] = None,
 ) -> None:
     """Draft a commented job file from data."""
-    from evenkeel.jobs.data.advice.draft_text import job_text, verdict
-    from evenkeel.jobs.data.advice.drafting import draft
+    from evenkeel.jobs.data.inspect.draft import draft
+    from evenkeel.jobs.data.inspect.draft_text import job_text, verdict
     from evenkeel.jobs.data.sources.files import matching_files
     from evenkeel.jobs.spec.data import Files
-    from evenkeel.launcher.progress import Terminal
+    from evenkeel.launcher.console.progress import Terminal
 
     found = matching_files(Files(files=[str(file)]))
     drafted = draft(found, label)

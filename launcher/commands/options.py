@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="The job file.", show_default=False)]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)]

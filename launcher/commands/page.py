@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from evenkeel.monitor.errors import InputError
-from evenkeel.monitor.run_folder import RunFolder
-from evenkeel.monitor.storage import write_atomically
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.common.storage import write_atomically
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The run folder.", show_default=False)]
 
@@ -19,8 +19,8 @@ def watch(
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port. 0 takes a free one.")] = 0,
 ) -> None:
     """Serve the page of a run, live or ended, until Ctrl-C."""
+    from evenkeel.monitor.exporters.page_server import PageServer
     from evenkeel.monitor.page.document import live_document
-    from evenkeel.monitor.page.server import PageServer
 
     folder = RunFolder.existing(run)
     # Made now, so that a broken installation is reported here and not in the browser.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from evenkeel.launcher.commands import options
-from evenkeel.monitor.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError
+from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError
 
 if TYPE_CHECKING:
     from evenkeel.monitor.journal.writer import Journal
@@ -27,17 +27,17 @@ def rank(
     exclude: options.Exclude = None,
 ) -> None:
     """Be one rank of a job, under your own mpirun or srun."""
-    from evenkeel.jobs.injections import Injection
+    from evenkeel.jobs.debug.injections import Injection
     from evenkeel.jobs.rank import Rank, crash_report, leave
     from evenkeel.jobs.spec.loading import load_job
+    from evenkeel.launcher.console.progress import Terminal
     from evenkeel.launcher.launch import prepare
-    from evenkeel.launcher.opening import exit_status_of, folder_for, opened_run
-    from evenkeel.launcher.planning import ByHand, plan_run
-    from evenkeel.launcher.progress import Terminal
+    from evenkeel.launcher.runs.open import exit_status_of, folder_for, opened_run
+    from evenkeel.launcher.runs.plan import ByHand, plan_run
     from evenkeel.launcher.supervision.postmortem import ending_after
-    from evenkeel.monitor.collectives import from_rank_zero
+    from evenkeel.monitor.common.stop_requests import watch_stop_file
+    from evenkeel.monitor.distributed.communicator import from_rank_zero
     from evenkeel.monitor.journal.heartbeats import launched_rank
-    from evenkeel.monitor.stop_requests import watch_stop_file
 
     terminal, errors = (Terminal(os.fdopen(os.dup(stream), "w", errors="replace")) for stream in (1, 2))
     number = launched_rank()
@@ -48,7 +48,7 @@ def rank(
             job = load_job(job_file, options.with_flags(overrides, engine=engine))
             me = Rank()
             me.join(job.engine)
-            number, job = me.engine.rank, job.model_copy(update={"ranks": me.engine.size})
+            number, job = me.engine.rank, job.model_copy(update={"ranks": me.engine.world_size})
             folder = folder_for(job, run_dir)
 
             def open_run() -> bool:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from evenkeel.launcher.commands import options
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 _USES = {"language_model": "generate {} --prompt TEXT", "seq2seq": "generate {} --prompt TEXT"}
 
@@ -33,12 +33,12 @@ def run(
 
     Keys of the job file have no flags of their own: write --set train.epochs=5.
     """
-    from evenkeel.jobs.injections import Injection
+    from evenkeel.jobs.debug.injections import Injection
     from evenkeel.jobs.spec.loading import load_job
+    from evenkeel.launcher.console.progress import Terminal
     from evenkeel.launcher.launch import cluster_of, launch, rank_program
-    from evenkeel.launcher.opening import folder_for
-    from evenkeel.launcher.planning import ByHand
-    from evenkeel.launcher.progress import Terminal
+    from evenkeel.launcher.runs.open import folder_for
+    from evenkeel.launcher.runs.plan import ByHand
 
     injections = [Injection.parse(text) for text in inject or ()]
     overrides = options.with_hosts(options.with_flags(overrides, ranks=ranks, engine=engine), hosts, hostfile)
@@ -71,7 +71,7 @@ def run(
 
 def _run_script(command: list[str], overrides: list[str], run_dir: Path | None, dry_run: bool) -> int:
     from evenkeel.jobs.spec.loading import load_overrides
-    from evenkeel.launcher.progress import Terminal
+    from evenkeel.launcher.console.progress import Terminal
     from evenkeel.launcher.script import Script, ScriptSpec
 
     script = Script(command, load_overrides(ScriptSpec, overrides), run_dir)

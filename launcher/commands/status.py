@@ -13,15 +13,15 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
     """Show where a run stands, live or ended."""
-    from evenkeel.launcher import telling
+    from evenkeel.launcher.console import status_text
+    from evenkeel.monitor.common.formatting import printable
+    from evenkeel.monitor.common.run_folder import RunFolder
     from evenkeel.monitor.journal.reader import read_state
-    from evenkeel.monitor.phrases import printable
-    from evenkeel.monitor.run_folder import RunFolder
 
     state = read_state(RunFolder.existing(run))
     if as_json:
         print(json.dumps(state.summary(), indent=1))
         return
-    first, *rest = telling.outcome(state)
-    pace = "  ".join(telling.pace(state))
+    first, *rest = status_text.outcome(state)
+    pace = "  ".join(status_text.pace(state))
     print(printable("\n".join([first, *[f"  {pace}"] * bool(pace), *rest])))

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from evenkeel.launcher.commands import options
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 _POLL_SECONDS = 0.1
 
@@ -17,11 +17,11 @@ def stop(
     wait: Annotated[bool, typer.Option("--wait/--no-wait", help="Wait until the run has saved.")] = True,
 ) -> None:
     """Have a run save at the next step and stop. The command that started it resumes it."""
-    from evenkeel.launcher import telling
+    from evenkeel.launcher.console import status_text
+    from evenkeel.monitor.common.formatting import printable
+    from evenkeel.monitor.common.run_folder import RunFolder
+    from evenkeel.monitor.common.stop_requests import stop_file
     from evenkeel.monitor.journal.reader import read_state
-    from evenkeel.monitor.phrases import printable
-    from evenkeel.monitor.run_folder import RunFolder
-    from evenkeel.monitor.stop_requests import stop_file
 
     folder = RunFolder.existing(run)
     request = stop_file(folder)
@@ -39,4 +39,4 @@ def stop(
         time.sleep(_POLL_SECONDS)
     with suppress(OSError):
         request.unlink()
-    print(printable("\n".join(telling.outcome(read_state(folder)))))
+    print(printable("\n".join(status_text.outcome(read_state(folder)))))

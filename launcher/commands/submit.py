@@ -33,11 +33,11 @@ def submit(
     ] = False,
 ) -> None:
     """Hand a job to Slurm or Kubernetes, and print its id."""
-    from evenkeel.jobs.injections import Injection
+    from evenkeel.jobs.debug.injections import Injection
     from evenkeel.jobs.spec.loading import load_job
     from evenkeel.launcher.cluster.scheduler import Submission
-    from evenkeel.launcher.opening import folder_for
-    from evenkeel.launcher.progress import Terminal
+    from evenkeel.launcher.console.progress import Terminal
+    from evenkeel.launcher.runs.open import folder_for
 
     overrides = options.with_flags(overrides, engine=engine)
     job = load_job(job_file, options.with_flags(overrides, ranks=ranks))

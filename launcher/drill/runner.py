@@ -8,19 +8,19 @@ from pathlib import Path
 import numpy as np
 
 from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.debug.injections import Injection
 from evenkeel.jobs.examples.clicks import ClickLog, write_csv
-from evenkeel.jobs.injections import Injection
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import load_job
+from evenkeel.launcher.console.progress import Terminal
 from evenkeel.launcher.drill.cases import Case
 from evenkeel.launcher.drill.score import Score, score, with_straggler
 from evenkeel.launcher.launch import launch
-from evenkeel.launcher.progress import Terminal
-from evenkeel.monitor.errors import EXIT_STATUS
+from evenkeel.monitor.common.errors import EXIT_STATUS
+from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.events import Notice
 from evenkeel.monitor.journal.reader import read_events, read_state
 from evenkeel.monitor.journal.run_state import RunState
-from evenkeel.monitor.run_folder import RunFolder
 
 # The header is line 1, and rows count from 0.
 _LINE_OF_ROW_ZERO = 2

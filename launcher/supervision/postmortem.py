@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from evenkeel.launcher.cluster.processes import gist
-from evenkeel.launcher.supervision.shift import Outcome
+from evenkeel.launcher.supervision.attempt import Outcome
 from evenkeel.launcher.supervision.watchdog import Hang
-from evenkeel.monitor.errors import EXIT_BAD_INPUT, EXIT_STATUS
+from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS
+from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.events import Crashed, Ended, Heartbeat
-from evenkeel.monitor.run_folder import RunFolder
 
 INTERFACE_HINT = (
     "If the hosts have several networks (docker0, veth, a VPN), name the one that joins them: "

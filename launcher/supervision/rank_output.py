@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import IO
 
 from evenkeel.launcher.cluster.mpirun import RANK_TAG
+from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.events import Event
 from evenkeel.monitor.journal.pipe import EventReceiver
-from evenkeel.monitor.run_folder import RunFolder
 
 _LONGEST_LINE_BYTES = 1 << 16
 _KEPT_COMPLAINTS = 100

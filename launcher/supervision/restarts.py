@@ -1,8 +1,8 @@
 """Whether another start is worth trying, and after what pause."""
 
 from evenkeel.launcher.supervision.postmortem import Failure
-from evenkeel.monitor.phrases import counted
-from evenkeel.monitor.settings import RecoverySettings
+from evenkeel.monitor.common.formatting import counted
+from evenkeel.monitor.common.settings import RecoverySettings
 
 _LONGEST_PAUSE_SECONDS = 60.0
 

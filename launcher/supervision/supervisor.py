@@ -6,21 +6,21 @@ from contextlib import suppress
 
 from evenkeel.jobs.host.survey import Survey
 from evenkeel.launcher.cluster.cluster import Cluster, Unreachable
+from evenkeel.launcher.supervision.attempt import Attempt, Outcome
+from evenkeel.launcher.supervision.host_pool import HostPool
 from evenkeel.launcher.supervision.postmortem import Failure, ending_after, examine, note_oom_kill
 from evenkeel.launcher.supervision.restarts import RestartPolicy
-from evenkeel.launcher.supervision.roster import Roster
-from evenkeel.launcher.supervision.shift import Outcome, Shift
 from evenkeel.launcher.supervision.stragglers import Stragglers
 from evenkeel.launcher.supervision.watchdog import Watchdog
-from evenkeel.monitor.checkpoints.shelf import Shelf
-from evenkeel.monitor.errors import EXIT_STATUS
+from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
+from evenkeel.monitor.common.errors import EXIT_STATUS
+from evenkeel.monitor.common.formatting import counted
+from evenkeel.monitor.common.settings import RecoverySettings
+from evenkeel.monitor.common.stop_requests import StopRequests
 from evenkeel.monitor.journal.events import Ended, Event, Incident, Notice, Steps
 from evenkeel.monitor.journal.writer import Journal
-from evenkeel.monitor.phrases import counted
 from evenkeel.monitor.recovery.clerk import Clerk
-from evenkeel.monitor.recovery.dossier import Dossier
-from evenkeel.monitor.settings import RecoverySettings
-from evenkeel.monitor.stop_requests import StopRequests
+from evenkeel.monitor.recovery.incident_store import Dossier
 
 STACKS = "stacks.txt"
 
@@ -39,7 +39,7 @@ class Supervisor:
         self._outlasts_ending = outlasts_ending
         self._journal, self._folder = journal, journal.folder
         self._program, self._settings = program, settings
-        self._roster = Roster(cluster, self._folder, settings.phase_seconds.connecting)
+        self._roster = HostPool(cluster, self._folder, settings.phase_seconds.connecting)
         self._policy = RestartPolicy(settings, self._newest_checkpoint())
         self._stops = StopRequests(self._folder)
         self._stragglers = Stragglers()
@@ -62,7 +62,7 @@ class Supervisor:
             self._roster.drop(self._faulty_hosts)
             self._faulty_hosts = []
         cluster = self._roster.cluster
-        shift = Shift(
+        shift = Attempt(
             self._folder,
             self._pass_on,
             Watchdog(cluster.placement.ranks, self._settings),
@@ -190,7 +190,7 @@ class Supervisor:
         return str(next((log for log in logs if log.exists()), self._folder.logs))
 
     def _newest_checkpoint(self) -> int:
-        return max(Shelf(self._folder.checkpoints).steps(), default=0)
+        return max(CheckpointDirectory(self._folder.checkpoints).steps(), default=0)
 
     @staticmethod
     def _stopped() -> Ended:

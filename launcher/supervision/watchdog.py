@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from evenkeel.monitor.common.settings import RecoverySettings
 from evenkeel.monitor.journal.events import Heartbeat
-from evenkeel.monitor.settings import RecoverySettings
 
 # A longer gap between two looks means that the launcher itself was paused, and heard nothing meanwhile.
 _LONGEST_GAP_SECONDS = 2.0

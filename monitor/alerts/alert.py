@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from evenkeel.monitor.common.settings import AlertSettings
 from evenkeel.monitor.journal.events import Checkpoint, Ended, Incident
 from evenkeel.monitor.journal.run_state import RunState
-from evenkeel.monitor.settings import AlertSettings
 
 # The names are those of the rules in deploy/, so that one runbook entry and one route serve both.
 Name = Literal[

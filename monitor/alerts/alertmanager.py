@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from evenkeel.monitor.alerts.alert import Alert, Receiver
-from evenkeel.monitor.settings import AlertSettings
+from evenkeel.monitor.common.settings import AlertSettings
 
 # Nobody is left to send a dead run's page again, so it carries its own end.
 _PAGE_SECONDS = 12 * 3600

@@ -4,10 +4,10 @@ import time
 from dataclasses import replace
 
 from evenkeel.monitor.alerts.alert import Origin, firing
-from evenkeel.monitor.alerts.courier import Courier
+from evenkeel.monitor.alerts.sender import Sender
+from evenkeel.monitor.common.settings import AlertSettings, ReceiverUrls
 from evenkeel.monitor.journal.events import Checkpoint, Event, Heartbeat
 from evenkeel.monitor.journal.run_state import RunState
-from evenkeel.monitor.settings import AlertSettings, ReceiverUrls
 
 
 class Dispatcher:
@@ -18,7 +18,7 @@ class Dispatcher:
         self._origin = origin
         self._firing = firing(state, origin)
         kinds = [kind for kind in ReceiverUrls.model_fields if getattr(settings, kind)]
-        self._couriers = [Courier(kind, settings, self._firing.values()) for kind in kinds]
+        self._couriers = [Sender(kind, settings, self._firing.values()) for kind in kinds]
 
     def listen(self, event: Event) -> None:
         if isinstance(event, Heartbeat) or not self._couriers:

@@ -3,7 +3,7 @@
 from html import escape
 
 from evenkeel.monitor.alerts.alert import Alert, Receiver
-from evenkeel.monitor.settings import AlertSettings
+from evenkeel.monitor.common.settings import AlertSettings
 
 # Slack splits messages that are much longer.
 _MOST_CHARACTERS = 3000

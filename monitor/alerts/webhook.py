@@ -1,7 +1,7 @@
 """Alerts as plain JSON: the event's own fields, and what the alert adds."""
 
 from evenkeel.monitor.alerts.alert import Alert, Receiver
-from evenkeel.monitor.settings import AlertSettings
+from evenkeel.monitor.common.settings import AlertSettings
 
 WEBHOOK_FORMAT = 1
 

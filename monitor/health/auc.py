@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evenkeel.monitor.collectives import Array, Collectives
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.journal.events import Curve
 
 _CURVE_POINTS = 101
@@ -88,8 +89,8 @@ class AucSketch:
         if self._pending > 1 << 20:
             self._parts, self._pending = [self._mine()], 0
 
-    def over_ranks(self, ranks: Collectives) -> Ranking:
-        return Ranking.merged(ranks.gather_objects(self._mine()))
+    def over_ranks(self, comm: Communicator) -> Ranking:
+        return Ranking.merged(comm.all_gather_object(self._mine()))
 
     def _mine(self) -> Ranking:
         return Ranking.merged(self._parts).thinned(self._points)

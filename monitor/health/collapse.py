@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from evenkeel.monitor.health.faults import Fault
-from evenkeel.monitor.health.numbers import Reading
+from evenkeel.monitor.health.step_stats import Reading
 
 LEAST_SPREAD = 1e-5
 _PATIENCE_STEPS = 50

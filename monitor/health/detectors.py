@@ -3,13 +3,13 @@
 from dataclasses import asdict, replace
 from typing import Any, ClassVar, Protocol
 
+from evenkeel.monitor.common.settings import DetectorSettings
 from evenkeel.monitor.health.collapse import Collapse
 from evenkeel.monitor.health.faults import Fault
 from evenkeel.monitor.health.high_loss import HighLoss
-from evenkeel.monitor.health.numbers import Reading
 from evenkeel.monitor.health.overconfidence import Overconfidence
 from evenkeel.monitor.health.spikes import GradientSpike, LossSpike
-from evenkeel.monitor.settings import DetectorSettings
+from evenkeel.monitor.health.step_stats import Reading
 
 
 class Detector(Protocol):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from evenkeel.monitor.health.numbers import Health
+from evenkeel.monitor.health.step_stats import Health
 from evenkeel.monitor.journal.events import Tensor
 
 Kind = Literal["nonfinite", "out_of_range", "broken_weights", "spike", "trend"]

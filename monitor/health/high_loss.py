@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from evenkeel.monitor.health.faults import Fault
-from evenkeel.monitor.health.numbers import COIN_LOSS, SURPRISE_LOSS, Reading
+from evenkeel.monitor.health.step_stats import COIN_LOSS, SURPRISE_LOSS, Reading
 
 _WINDOW_STEPS = 25
 _HIGH_WINDOWS = 3

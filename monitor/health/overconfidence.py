@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from evenkeel.monitor.health.faults import Fault
-from evenkeel.monitor.health.numbers import Reading
+from evenkeel.monitor.health.step_stats import Reading
 
 # Earlier, healthy runs overshoot too. Later, a change in the data is the likelier cause, and no cut cures that.
 _WATCHED_STEPS = range(26, 226)

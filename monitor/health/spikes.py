@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from evenkeel.monitor.health.faults import Fault
-from evenkeel.monitor.health.numbers import COIN_LOSS, SURPRISE_LOSS, Reading
+from evenkeel.monitor.health.step_stats import COIN_LOSS, SURPRISE_LOSS, Reading
 from evenkeel.monitor.journal.events import Tensor
 
 _BLOCK_STEPS = 50

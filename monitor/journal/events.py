@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from evenkeel.monitor.errors import Ending
+from evenkeel.monitor.common.errors import Ending
 
 JOURNAL_FORMAT = 1
 STOPPED_EARLY = "the score stopped improving"

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import psutil
 
-from evenkeel.monitor.errors import EXIT_STATUS
+from evenkeel.monitor.common.errors import EXIT_STATUS
 from evenkeel.monitor.journal.events import Heartbeat, Publish
 
 _BEAT_SECONDS = 1.0
@@ -29,7 +29,7 @@ class Position(NamedTuple):
     collectives: int
 
 
-class Heart:
+class HeartbeatSender:
     """Beats once when it is made, then each second. Ends the process once nobody listens."""
 
     def __init__(self, position: Callable[[], Position], publish: Publish) -> None:

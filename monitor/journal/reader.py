@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.common.storage import refuse_newer
 from evenkeel.monitor.journal.events import JOURNAL_FORMAT, Event, Record, parse_event
 from evenkeel.monitor.journal.run_state import RunState
-from evenkeel.monitor.run_folder import RunFolder
-from evenkeel.monitor.storage import refuse_newer
 
 SNAPSHOT_FORMAT = 1
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from evenkeel.monitor.errors import Ending
+from evenkeel.monitor.common.errors import Ending
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Event, Record
 

@@ -7,11 +7,11 @@ import threading
 import time
 from collections.abc import Callable
 
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.common.storage import write_atomically
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Event
 from evenkeel.monitor.journal.reader import Snapshot, read_snapshot
-from evenkeel.monitor.run_folder import RunFolder
-from evenkeel.monitor.storage import write_atomically
 
 _ROLL_UP_SECONDS = 5.0
 _log = logging.getLogger("evenkeel")

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from urllib.parse import parse_qs
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.page import document
 from evenkeel.monitor.page.charts import Json, chart_data
-from evenkeel.monitor.page.follower import Follower
+from evenkeel.monitor.page.journal_follower import Follower
 from evenkeel.monitor.page.view import as_seen, view_of
 
 # A long journal with no stored history is read in slices, and the curves fill in as it goes.

@@ -9,9 +9,9 @@ import numpy as np
 
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.page.buckets import HIGH, LOW, MEAN, Bucket, Values, stacked
+from evenkeel.monitor.page.formatting import title
 from evenkeel.monitor.page.history import History
-from evenkeel.monitor.page.trail import Trail
-from evenkeel.monitor.page.wording import title
+from evenkeel.monitor.page.series import Series
 
 Json = dict[str, Any]
 
@@ -77,14 +77,14 @@ def _rank_charts(history: History, ranks: int, asked: Sequence[int]) -> Json:
     }
 
 
-def _excess(trail: Trail, ranks: int) -> Values:
+def _excess(trail: Series, ranks: int) -> Values:
     """For each rank, the most by which its peak ever was a multiple of the median rank's."""
     highs = stacked(_all_buckets(trail), ranks)[:, HIGH, :ranks]
     ratios = highs / np.abs(np.nanmedian(highs, axis=1, keepdims=True))
     return np.asarray(np.fmax.reduce(ratios, axis=0, initial=0))
 
 
-def _curve(name: str, trail: Trail, column: int = 0) -> Json:
+def _curve(name: str, trail: Series, column: int = 0) -> Json:
     def line(buckets: list[Bucket]) -> Json:
         values = np.full((len(buckets), 4), np.nan)
         for row, bucket in zip(values, buckets, strict=True):
@@ -95,7 +95,7 @@ def _curve(name: str, trail: Trail, column: int = 0) -> Json:
     return {"name": name, "kept": line(trail.kept), "discarded": [line(each) for each in trail.discarded]}
 
 
-def _crowd_curve(trail: Trail, ranks: int) -> Json:
+def _crowd_curve(trail: Series, ranks: int) -> Json:
     """The median rank, between the extremes of all ranks."""
 
     def line(buckets: list[Bucket]) -> Json:
@@ -124,5 +124,5 @@ def _listed(numbers: Sequence[float]) -> list[float | None]:
     return [float(f"{number:.5g}") if math.isfinite(number) else None for number in numbers]
 
 
-def _all_buckets(trail: Trail) -> list[Bucket]:
+def _all_buckets(trail: Series) -> list[Bucket]:
     return [bucket for stretch in (trail.kept, *trail.discarded) for bucket in stretch]

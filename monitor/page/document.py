@@ -6,11 +6,11 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.page.charts import Json
-from evenkeel.monitor.page.follower import Follower
+from evenkeel.monitor.page.journal_follower import Follower
 from evenkeel.monitor.page.view import ASSETS, as_seen, templates, view_of
-from evenkeel.monitor.run_folder import RunFolder
 
 _OWN_SCRIPTS = ("scales.js", "paint.js", "overlays.js", "plot.js", "charts.js", "page.js")
 

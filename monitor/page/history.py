@@ -4,12 +4,12 @@ from itertools import pairwise
 
 from pydantic import Field
 
+from evenkeel.monitor.common.metric_names import headline
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Event, Record
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.page.buckets import Bucket
-from evenkeel.monitor.page.trail import Trail
-from evenkeel.monitor.scores import headline
+from evenkeel.monitor.page.series import Series
 
 MOST_CHECKPOINTS = 120
 _RECENT_CHECKPOINTS = 20
@@ -28,14 +28,14 @@ class CheckpointMark(Record):
 
 class History(Record):
     state: RunState = Field(default_factory=RunState)
-    loss: Trail = Field(default_factory=Trail)
-    gradient_norm: Trail = Field(default_factory=Trail)
-    learning_rate: Trail = Field(default_factory=Trail)
-    throughput: Trail = Field(default_factory=Trail)
-    training_auc: Trail = Field(default_factory=Trail)
+    loss: Series = Field(default_factory=Series)
+    gradient_norm: Series = Field(default_factory=Series)
+    learning_rate: Series = Field(default_factory=Series)
+    throughput: Series = Field(default_factory=Series)
+    training_auc: Series = Field(default_factory=Series)
     # The charted score is the AUC for a binary label, and else the model's first.
     score_name: str = "auc"
-    auc_by_set: dict[str, Trail] = {}
+    auc_by_set: dict[str, Series] = {}
     checkpoints: list[CheckpointMark] = []
     # From the step restored to the step at which the run turned back.
     discarded_spans: list[tuple[int, int]] = []
@@ -57,7 +57,7 @@ class History(Record):
             case events.Evaluated():
                 self.score_name = headline(next(iter(event.metrics.values()), {}))
                 for name, scores in event.metrics.items():
-                    trail = self.auc_by_set.setdefault(name, Trail())
+                    trail = self.auc_by_set.setdefault(name, Series())
                     _add_number(trail, event.step, event.step, scores.get(self.score_name))
             case events.Checkpoint():
                 self._mark(event)
@@ -104,7 +104,7 @@ class History(Record):
         del marks[min(range(1, len(marks) - _RECENT_CHECKPOINTS), key=worth)]
 
 
-def _add_number(trail: Trail, first: int, last: int, number: float | None, weight: float = 1) -> None:
+def _add_number(trail: Series, first: int, last: int, number: float | None, weight: float = 1) -> None:
     if number is not None:
         trail.add(Bucket.of(first, last, [number], [number], [number], weight))
 

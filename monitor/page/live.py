@@ -7,13 +7,13 @@ import time
 from collections.abc import Iterable
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Event
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.journal.writer import Journal
 from evenkeel.monitor.page.app import PageApp
-from evenkeel.monitor.page.follower import Follower
+from evenkeel.monitor.page.journal_follower import Follower
 
 # The thread may share an interpreter with training, so it works in short turns.
 _TURN_SECONDS = 0.05

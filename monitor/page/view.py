@@ -6,29 +6,29 @@ from pathlib import Path
 
 import jinja2
 
+from evenkeel.monitor.common.metric_names import display_name
 from evenkeel.monitor.journal.events import Confusion, Evaluated
 from evenkeel.monitor.journal.run_state import RunState
-from evenkeel.monitor.page import wording
+from evenkeel.monitor.page import formatting
 from evenkeel.monitor.page.buckets import MEAN
 from evenkeel.monitor.page.charts import MOST_INCIDENTS, Json, chart_data
 from evenkeel.monitor.page.history import History
 from evenkeel.monitor.page.ranks import rank_rows
-from evenkeel.monitor.scores import spelt
 
 ASSETS = Path(__file__).with_name("assets")
 
 _PANELS = ("heading", "tiles", "incidents", "evaluation", "ranks", "checkpoints")
 _MOST_CLASSES_SHOWN = 12
 _FILTERS = (
-    wording.compact,
-    wording.counted,
-    wording.duration,
-    wording.moment,
-    wording.number,
-    wording.score,
-    wording.share,
-    wording.size,
-    spelt,
+    formatting.compact,
+    formatting.counted,
+    formatting.duration,
+    formatting.moment,
+    formatting.number,
+    formatting.score,
+    formatting.share,
+    formatting.size,
+    display_name,
 )
 
 
@@ -76,7 +76,7 @@ def view_of(history: History, state: RunState, asked_ranks: Sequence[int] = ()) 
         # The state's own may be from a step that was discarded since.
         "training_auc": float(aucs[-1].values[MEAN, 0]) if aucs else None,
         "rank_rows": rank_rows(state),
-        "score_title": wording.title(history.score_name),
+        "score_title": formatting.title(history.score_name),
         "confusions": _confusions(state.evaluation) if state.evaluation else {},
         "most_incidents": MOST_INCIDENTS,
     }

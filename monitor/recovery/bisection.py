@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evenkeel.monitor.collectives import Array
+from evenkeel.monitor.common.arrays import Array
 
 # Whether the first rows fail, with the second, which are known to be healthy, filling the batch.
 Fails = Callable[[Array, Array], bool]

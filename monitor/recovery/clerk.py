@@ -4,10 +4,10 @@ import logging
 import shlex
 from dataclasses import replace
 
+from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.events import Incident, Publish
-from evenkeel.monitor.recovery.dossier import Dossier, write_dossier
-from evenkeel.monitor.recovery.ledger import Ledger
-from evenkeel.monitor.run_folder import RunFolder
+from evenkeel.monitor.recovery.incident_store import Dossier, write_dossier
+from evenkeel.monitor.recovery.state import RecoveryState
 
 _log = logging.getLogger("evenkeel")
 
@@ -19,7 +19,7 @@ class Clerk:
         self._folder = folder
         self._publish = publish
 
-    def keep(self, ledger: Ledger) -> None:
+    def keep(self, ledger: RecoveryState) -> None:
         try:
             ledger.save(self._folder.ledger)
         except OSError as error:

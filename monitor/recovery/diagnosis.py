@@ -4,14 +4,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from evenkeel.monitor.checkpoints.files import Arrays
-from evenkeel.monitor.collectives import Collectives
+from evenkeel.monitor.common.arrays import Arrays
+from evenkeel.monitor.distributed.communicator import Communicator
+from evenkeel.monitor.health.checker import HealthChecker
 from evenkeel.monitor.health.faults import Fault
-from evenkeel.monitor.health.inspector import Inspector
-from evenkeel.monitor.health.numbers import Health
+from evenkeel.monitor.health.step_stats import Health
 from evenkeel.monitor.journal.events import Cause
 from evenkeel.monitor.recovery.bisection import sort_rows
-from evenkeel.monitor.trainee import Attempt, Coupled, Culprit
+from evenkeel.monitor.recovery.protocols import BadRow, Coupled, ReplayableStep
 
 # So few rows say nothing about "most": the last batch of an epoch may be one bad row.
 _TINY_BATCH_ROWS = 4
@@ -25,7 +25,7 @@ class Diagnosis:
     step: int
     fault: Fault
     cause: Cause
-    culprits: tuple[Culprit, ...] = ()
+    bad_rows: tuple[BadRow, ...] = ()
     rows_in_step: int = 0
     most_rows_fail: bool = False
     origin: str | None = None
@@ -44,30 +44,30 @@ class _Finding:
     rest: Health
     guilty: int = 0
     most_fail: bool = False
-    culprits: list[Culprit] = field(default_factory=list)
+    bad_rows: list[BadRow] = field(default_factory=list)
     origin: str | None = None
 
 
 def diagnose(
     step: int,
     fault: Fault,
-    attempt: Attempt | None,
+    attempt: ReplayableStep | None,
     *,
-    ranks: Collectives,
-    inspector: Inspector,
+    comm: Communicator,
+    inspector: HealthChecker,
     state: Arrays,
 ) -> Diagnosis:
     """Collective. Without an attempt, as after a failed evaluation, only the state can be examined."""
     if fault.kind == "broken_weights":
         return Diagnosis(step=step, fault=fault, cause="corruption")
-    if broken := inspector.scan(state, ranks):
+    if broken := inspector.scan(state, comm):
         return Diagnosis(step=step, fault=broken, cause="corruption")
     if attempt is None or fault.kind == "trend":
         return Diagnosis(
             step=step, fault=fault, cause="model" if fault.kind == "out_of_range" else "divergence"
         )
 
-    again = ranks.gather_objects(
+    again = comm.all_gather_object(
         attempt.repeat()
         if isinstance(attempt, Coupled)
         else attempt.measure(np.arange(attempt.size), _NO_ROWS)
@@ -77,11 +77,11 @@ def diagnose(
         return Diagnosis(step=step, fault=fault, cause="transient")
     if repeated.kind == "out_of_range":
         return Diagnosis(step=step, fault=repeated, cause="model")
-    findings = ranks.gather_objects(_search(attempt, again[ranks.rank], inspector))
+    findings = comm.all_gather_object(_search(attempt, again[comm.rank], inspector))
     return _weigh(step, repeated, findings, inspector)
 
 
-def _search(attempt: Attempt, whole: Health, inspector: Inspector) -> _Finding:
+def _search(attempt: ReplayableStep, whole: Health, inspector: HealthChecker) -> _Finding:
     def fails(health: Health) -> bool:
         return inspector.judge([health]) is not None
 
@@ -96,12 +96,12 @@ def _search(attempt: Attempt, whole: Health, inspector: Inspector) -> _Finding:
         origin = attempt.locate(suspects, rows.cleared)
     if not rows.is_whole:
         return _Finding(attempt.size, whole, len(rows.guilty), most_fail=rows.most_fail, origin=origin)
-    culprits = attempt.name(rows.guilty, rows.cleared, fails)
+    bad_rows = attempt.name(rows.guilty, rows.cleared, fails)
     rest = attempt.measure(rows.cleared, _NO_ROWS)
-    return _Finding(attempt.size, rest, len(rows.guilty), culprits=culprits, origin=origin)
+    return _Finding(attempt.size, rest, len(rows.guilty), bad_rows=bad_rows, origin=origin)
 
 
-def _weigh(step: int, fault: Fault, findings: list[_Finding], inspector: Inspector) -> Diagnosis:
+def _weigh(step: int, fault: Fault, findings: list[_Finding], inspector: HealthChecker) -> Diagnosis:
     rows, guilty = sum(found.rows for found in findings), sum(found.guilty for found in findings)
     is_tiny = rows <= _TINY_BATCH_ROWS and step > 1
     most_fail = any(found.most_fail for found in findings) or (2 * guilty > rows and not is_tiny)
@@ -118,6 +118,6 @@ def _weigh(step: int, fault: Fault, findings: list[_Finding], inspector: Inspect
         return diagnosis
     blamed = tuple(rank for rank, found in enumerate(findings) if found.guilty)
     # Several ranks may have borrowed the same row.
-    by_row = {(own.key, own.file, own.line): own for found in findings for own in found.culprits}
-    culprits = tuple(by_row.values())
-    return replace(diagnosis, cause="data", culprits=culprits, fault=replace(fault, ranks=blamed))
+    by_row = {(own.key, own.file, own.line): own for found in findings for own in found.bad_rows}
+    bad_rows = tuple(by_row.values())
+    return replace(diagnosis, cause="data", bad_rows=bad_rows, fault=replace(fault, ranks=blamed))

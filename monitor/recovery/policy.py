@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from evenkeel.monitor.common.settings import RecoverySettings
 from evenkeel.monitor.journal.events import Action, Cause
 from evenkeel.monitor.recovery.diagnosis import Diagnosis
-from evenkeel.monitor.recovery.ledger import Cut, Ledger, Stretch, Trouble
-from evenkeel.monitor.settings import RecoverySettings
+from evenkeel.monitor.recovery.state import Cut, RecoveryState, StepRange, Trouble
 
 # A run that trained well for a while gets the benefit of the doubt once: its fault may be a one-off, and a
 # lasting cut costs accuracy. A run that is bad from its start, or keeps failing, is far off.
@@ -30,14 +30,16 @@ class Decision:
     cause: Cause
     restore_up_to: int | None = None
     cut: float = 1.0
-    skip: Stretch | None = None
+    skip: StepRange | None = None
     repeats: int = 0
     rates_tried: int = 0
     """If the cut comes from rehearsals."""
     why_stop: str = ""
 
 
-def decide(diagnosis: Diagnosis, ledger: Ledger, settings: RecoverySettings, size: RunSize) -> Decision:
+def decide(
+    diagnosis: Diagnosis, ledger: RecoveryState, settings: RecoverySettings, size: RunSize
+) -> Decision:
     cause = diagnosis.cause
     fresh_weights_are_broken = cause == "corruption" and diagnosis.step == 1 and ledger.trouble is not None
     if cause == "model" or fresh_weights_are_broken:
@@ -46,7 +48,7 @@ def decide(diagnosis: Diagnosis, ledger: Ledger, settings: RecoverySettings, siz
         return _stop(cause, "recovery.mode is stop")
     if cause == "data":
         allowed = _quarantine_allowance(settings, size.rows or diagnosis.step * diagnosis.rows_in_step)
-        if len(ledger.quarantined) + len(diagnosis.culprits) > allowed:
+        if len(ledger.quarantined) + len(diagnosis.bad_rows) > allowed:
             return _stop(cause, f"recovery.max_quarantined_share allows {allowed:,} quarantined rows")
         if settings.mode == "auto":
             return Decision(action="quarantine", cause=cause)
@@ -63,12 +65,14 @@ def decide(diagnosis: Diagnosis, ledger: Ledger, settings: RecoverySettings, siz
     return decision
 
 
-def record(ledger: Ledger, diagnosis: Diagnosis, decision: Decision, restored_step: int | None) -> Ledger:
+def record(
+    ledger: RecoveryState, diagnosis: Diagnosis, decision: Decision, restored_step: int | None
+) -> RecoveryState:
     """The ledger after a decision was carried out."""
     after = ledger.model_copy(deep=True)
     if decision.action == "stop":
         return after
-    after.quarantined |= dict.fromkeys((culprit.key for culprit in diagnosis.culprits), diagnosis.step)
+    after.quarantined |= dict.fromkeys((bad_row.key for bad_row in diagnosis.bad_rows), diagnosis.step)
     after.retries_spent += decision.action == "retry"
     if restored_step is None:
         return after
@@ -97,7 +101,9 @@ def record(ledger: Ledger, diagnosis: Diagnosis, decision: Decision, restored_st
     return after
 
 
-def _rollback(diagnosis: Diagnosis, ledger: Ledger, settings: RecoverySettings, size: RunSize) -> Decision:
+def _rollback(
+    diagnosis: Diagnosis, ledger: RecoveryState, settings: RecoverySettings, size: RunSize
+) -> Decision:
     step, cause, last = diagnosis.step, diagnosis.cause, ledger.trouble
     before = max(0, step - 1 - diagnosis.fault.lasted_steps)
     plain = Decision(action="rollback", cause=cause, restore_up_to=before)
@@ -119,7 +125,7 @@ def _rollback(diagnosis: Diagnosis, ledger: Ledger, settings: RecoverySettings, 
         if allowed > 0:
             return replace(
                 plain,
-                skip=Stretch(
+                skip=StepRange(
                     first=step, last=min(stretch.last, step + allowed - 1, size.steps or stretch.last)
                 ),
             )
@@ -134,15 +140,15 @@ def _cut(healthy_steps: int, strikes: int) -> float:
     return _HARD_CUT if healthy_steps < _FIRST_STEPS or strikes > 1 else _FIRM_CUT if strikes else GENTLE_CUT
 
 
-def _stretch_to_skip(diagnosis: Diagnosis, ledger: Ledger, last: Trouble) -> Stretch | None:
+def _stretch_to_skip(diagnosis: Diagnosis, ledger: RecoveryState, last: Trouble) -> StepRange | None:
     """A fault that stays with the same rows while the rate falls belongs to those rows."""
     step = diagnosis.step
     if diagnosis.fault.kind == "trend" or step <= _FIRST_STEPS:
         return None
     if ledger.skipped and ledger.skipped[-1].last + 1 == step:
-        return Stretch(first=step, last=step + 4 * len(ledger.skipped[-1].steps) - 1)
+        return StepRange(first=step, last=step + 4 * len(ledger.skipped[-1].steps) - 1)
     if last.step == step and last.repeats_in_place + 1 >= _REPEATS_BEFORE_SKIPPING:
-        return Stretch(first=step, last=step)
+        return StepRange(first=step, last=step)
     return None
 
 

@@ -26,7 +26,7 @@ from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.examples.clicks import ClickLog, write_csv
 from evenkeel.jobs.spec.loading import load_job
 from evenkeel.jobs.training.trainer import Trainer
-from evenkeel.monitor.collectives import Solo
+from evenkeel.monitor.distributed.communicator import SingleProcess
 
 JOB = """\
 name: released
@@ -72,7 +72,7 @@ def newest(shelf):
 
 def probabilities(folder, weights):
     job = load_job(folder / "job.yaml")
-    trainer = Trainer(job, Dataset(job), Solo(), job.train.batch_size)
+    trainer = Trainer(job, Dataset(job), SingleProcess(), job.train.batch_size)
     trainer.restore(load_file(weights), trainer.notes())
     # Beside the same held-out share, so that the vocabularies and the normalisation are the run's.
     sets = f"data.validation.sets.new={folder / 'new_rows.csv'}"

@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from evenkeel.jobs.data.stored.features import StoredFeatures
-from evenkeel.monitor.checkpoints.files import _checksum_of, read_manifest
-from evenkeel.monitor.errors import InputError
-from support import ROOT, evenkeel, train_here
-from support_compatibility import RELEASED, unpacked
+from evenkeel.jobs.data.artifacts.features import StoredFeatures
+from evenkeel.monitor.checkpoints.format import _checksum_of, read_manifest
+from evenkeel.monitor.common.errors import InputError
+from support.common import ROOT, evenkeel, train_here
+from support.compatibility import RELEASED, unpacked
 
 RESUME = ("run", "job.yaml", "--run-dir", "run", "--set", "train.max_steps=40")
 REFUSAL = r"(?i)reads formats up to \d+[.;] upgrade Evenkeel"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support_compatibility import Names, broken, pinned
+from support.compatibility import Names, broken, pinned
 
 
 @pytest.fixture(scope="module")

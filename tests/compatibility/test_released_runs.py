@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from support import brief, evenkeel, train_here
-from support_compatibility import RELEASED, unpacked
+from support.common import brief, evenkeel, train_here
+from support.compatibility import RELEASED, unpacked
 
 # Another processor rounds otherwise. Ten steps move the weights a hundred times as far.
 ROUNDING = 1e-4

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, summary_of
-from support_cluster import finish, running
-from support_monitoring import get
+from support.cluster import finish, running
+from support.common import ROOT, summary_of
+from support.monitoring import get
 
 pytestmark = pytest.mark.long
 

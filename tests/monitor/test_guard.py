@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from support_guard import keys_of, once, run_toy, toy_data
+from support.guard import keys_of, once, run_toy, toy_data
 
 
 def nan_prediction(toy, guard, health):

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from evenkeel.jobs.spec.complaints import nearest
-from evenkeel.monitor.collectives import Array
-from evenkeel.monitor.errors import InputError
+from evenkeel.jobs.spec.validation_errors import nearest
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import InputError
 
 LINES_ABOVE_A_HEADER = 20
 _LISTED_COLUMNS = 20

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 _CODECS = {
     # PyArrow's gzip reads zlib streams too, which TensorFlow can write.

@@ -20,7 +20,7 @@ import pyarrow.csv
 from evenkeel.jobs.data.readers import text
 from evenkeel.jobs.data.readers.chunk import LINES_ABOVE_A_HEADER, Chunk, folded, header_score, positions_of
 from evenkeel.jobs.spec.data import Files
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 _BLOCK_CHARACTERS = 1 << 23
 _DELIMITERS = (",", "\t", ";", "|", "::", " ")

@@ -17,7 +17,7 @@ from evenkeel.jobs.data.readers.chunk import (
     positions_of,
 )
 from evenkeel.jobs.spec.data import Files
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 # A spreadsheet keeps 15 digits of a number.
 _LEAST_ROUNDED = 1e15

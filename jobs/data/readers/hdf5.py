@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from evenkeel.jobs.data.readers.chunk import Chunk, chunk_rows, header_score, positions_of
 from evenkeel.jobs.spec.data import Files
-from evenkeel.monitor.collectives import Array
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import InputError
 
 
 def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from evenkeel.jobs.data.readers import records, text
 from evenkeel.jobs.data.readers.chunk import Chunk
 from evenkeel.jobs.spec.data import Files
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 # Numbers stay text, so that no digit of a 64-bit id is lost.
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False).decode

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from evenkeel.jobs.data.readers.chunk import Chunk, chunk_rows, positions_of
 from evenkeel.jobs.spec.data import Files
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 
 def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from evenkeel.jobs.data.readers.chunk import Chunk, column_hint, folded
 from evenkeel.jobs.spec.data import Files
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 # A line, and its fields or why it has none. A value is text, None or a list of those.
 Record = tuple[int, dict[str, Any] | str]

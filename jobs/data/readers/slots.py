@@ -7,7 +7,7 @@ from pathlib import Path
 from evenkeel.jobs.data.readers import records, text
 from evenkeel.jobs.data.readers.chunk import Chunk
 from evenkeel.jobs.spec.data import Files
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 
 def is_slot_line(line: str) -> bool:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from evenkeel.jobs.data.readers.compression import decompressed
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 MAX_LINE_CHARACTERS = 1 << 22
 

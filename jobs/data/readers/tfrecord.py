@@ -14,7 +14,7 @@ from evenkeel.jobs.data.readers import records
 from evenkeel.jobs.data.readers.chunk import Chunk
 from evenkeel.jobs.data.readers.compression import decompressed
 from evenkeel.jobs.spec.data import Files
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 MAX_RECORD_BYTES = 1 << 26
 _HEAD = struct.Struct("<QI")

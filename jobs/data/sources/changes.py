@@ -1,10 +1,10 @@
 """Whether a job's files are still those that its run began with. Files are known by content, so they may move."""
 
-from evenkeel.jobs.data.prepared.tables import Tables
-from evenkeel.monitor.errors import InputError
-from evenkeel.monitor.phrases import list_rows
-from evenkeel.monitor.run_folder import RunFolder
-from evenkeel.monitor.storage import read_record
+from evenkeel.jobs.data.cache.tables import Tables
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import list_rows
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.common.storage import read_record
 
 IDENTITY_FORMAT = 1
 

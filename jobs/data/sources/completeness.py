@@ -4,8 +4,8 @@ from pathlib import Path
 
 from evenkeel.jobs.data.sources.files import expanded
 from evenkeel.jobs.spec.data import Files
-from evenkeel.monitor.errors import InputError
-from evenkeel.monitor.phrases import counted, list_rows
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import counted, list_rows
 
 
 def refuse_incomplete(source: Files, paths: list[Path]) -> None:

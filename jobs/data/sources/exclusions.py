@@ -4,11 +4,11 @@ from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
+from evenkeel.jobs.data.cache.tables import Table
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.data.prepared.tables import Table
-from evenkeel.monitor.collectives import Array
-from evenkeel.monitor.run_folder import RunFolder
-from evenkeel.monitor.storage import read_record, write_record
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.common.storage import read_record, write_record
 
 EXCLUSIONS_FORMAT = 1
 

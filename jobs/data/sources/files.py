@@ -4,10 +4,10 @@ import glob
 from collections.abc import Sequence
 from pathlib import Path
 
-from evenkeel.jobs.data.prepared.cache import Cache
+from evenkeel.jobs.data.cache.store import Cache
 from evenkeel.jobs.data.readers import reader_for
 from evenkeel.jobs.spec.data import LISTING_KEYS, Files
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 
 def matching_files(options: Files) -> list[Path]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from evenkeel.jobs.data.prepared.parts import content_hash
+from evenkeel.jobs.data.cache.parts import content_hash
 from evenkeel.jobs.data.sources.changes import FileRecord
 from evenkeel.jobs.data.sources.files import matching_files
 from evenkeel.jobs.spec.data import Files

@@ -2,13 +2,13 @@
 
 from fnmatch import fnmatchcase
 
-from evenkeel.jobs.data.prepared.cache import Cache
+from evenkeel.jobs.data.cache.store import Cache
 from evenkeel.jobs.data.readers.chunk import column_hint, folded
 from evenkeel.jobs.data.sources.files import column_names, matching_files
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.patterns import RANGE, WILDCARD, declares_many, is_pattern
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 MAX_FEATURES = 2000
 

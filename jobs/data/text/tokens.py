@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.prepared.spelling import mask
+from evenkeel.jobs.data.cache.parsing import mask
 from evenkeel.jobs.spec.features import Tokens
-from evenkeel.monitor.collectives import Array
+from evenkeel.monitor.common.arrays import Array
 
 TOKEN_END, WORD_EDGE, LINE_END = "\x1f", "#", "\n"
 

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.prepared.cells import Column
-from evenkeel.jobs.data.prepared.spelling import mask
+from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.parsing import mask
 from evenkeel.jobs.data.readers import format_of, text
 from evenkeel.jobs.data.readers.chunk import Chunk
 from evenkeel.jobs.data.text.tokens import LINE_END
 from evenkeel.jobs.spec.data import Files
-from evenkeel.monitor.collectives import Array
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import InputError
 
 _BLOCK_CHARACTERS = 1 << 21
 

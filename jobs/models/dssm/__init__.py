@@ -5,35 +5,35 @@ from functools import partial
 
 from evenkeel.jobs.data.features import Layout
 from evenkeel.jobs.metrics.binary import Auc, Decisions, LogLoss
+from evenkeel.jobs.metrics.metric import Metric, Scoring
 from evenkeel.jobs.metrics.per_user import PerUser
 from evenkeel.jobs.metrics.retrieval import Retrieval
-from evenkeel.jobs.metrics.tally import Scoring, Tally
 from evenkeel.jobs.models.batches import Batcher
-from evenkeel.jobs.models.blueprint import Blueprint
-from evenkeel.jobs.models.dssm.by_hand import DssmPass
+from evenkeel.jobs.models.bundle import ModelBundle
 from evenkeel.jobs.models.dssm.losses import Matching
 from evenkeel.jobs.models.dssm.negatives import NegativesBatcher
+from evenkeel.jobs.models.dssm.numpy_pass import DssmPass
 from evenkeel.jobs.models.dssm.towers import Dssm
 from evenkeel.jobs.spec.models import DssmSpec
 
 
-def build(spec: DssmSpec, layout: Layout, classes: Sequence[str], positive_share: float) -> Blueprint:
+def build(spec: DssmSpec, layout: Layout, classes: Sequence[str], positive_share: float) -> ModelBundle:
     model = Dssm(spec, layout, 0.5 if spec.rivals else positive_share)
     model.build(None)
     has_sequences = any(len(feature.shape) == 2 for feature in layout.features.values())
     has_extras = spec.rivals or spec.cuts or spec.dropout or spec.layer_norm or spec.temperature
-    return Blueprint(
+    return ModelBundle(
         model=model,
         objective=Matching(model, spec),
-        tallies=partial(_tallies, spec),
+        metrics=partial(_tallies, spec),
         batcher=partial(NegativesBatcher, spec) if spec.rivals else Batcher,
         output="other" if spec.rivals else "logit",
         is_log_loss=not spec.rivals,
-        by_hand=DssmPass if spec.layers and not (has_extras or has_sequences) else None,
+        numpy_pass=DssmPass if spec.layers and not (has_extras or has_sequences) else None,
     )
 
 
-def _tallies(spec: DssmSpec, scoring: Scoring) -> list[Tally]:
+def _tallies(spec: DssmSpec, scoring: Scoring) -> list[Metric]:
     ranked = [Retrieval(scoring, list(spec.item), spec.cuts)] if spec.cuts or spec.rivals else []
     per_user = PerUser(scoring, spec.user_names)
     if not spec.rivals:

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from evenkeel.jobs.models.binary import logit_loss
-from evenkeel.jobs.models.blueprint import Tensors
+from evenkeel.jobs.models.bundle import Tensors
 from evenkeel.jobs.models.dssm.negatives import ABSENT, ITEM, LOG_CHANCE
 from evenkeel.jobs.models.dssm.towers import Dssm
 from evenkeel.jobs.spec.models import DssmSpec

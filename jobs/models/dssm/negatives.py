@@ -10,8 +10,8 @@ from evenkeel.jobs.data.features import PADDING_ROW, Rows
 from evenkeel.jobs.data.order import mix
 from evenkeel.jobs.models.batches import NO_KEYS, Batch, Batcher, chained, padded
 from evenkeel.jobs.spec.models import DssmSpec
-from evenkeel.monitor.collectives import Array
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import InputError
 
 # The columns of a batch's context: a number that equal items share, and the log of the chance to be a negative.
 ITEM, LOG_CHANCE = 0, 1

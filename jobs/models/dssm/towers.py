@@ -11,7 +11,7 @@ from evenkeel.jobs.data.features import Feature, Layout
 from evenkeel.jobs.models.inputs import ids_of
 from evenkeel.jobs.models.layers import Encoders, Hidden, dense, dropper
 from evenkeel.jobs.spec.models import DssmSpec
-from evenkeel.monitor.errors import InputError
+from evenkeel.monitor.common.errors import InputError
 
 _FIRST_SCALE = 2.0
 

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import model_validator
 
 from evenkeel.jobs.spec.features import FeatureSpec, check_shared_tables, filled_in
-from evenkeel.monitor.settings import Section
+from evenkeel.monitor.common.settings import Section
 
 Labels = Literal["binary", "clicks", "classes", "none"]
 

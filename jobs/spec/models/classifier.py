@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt
 
 from evenkeel.jobs.spec.features import Features, FeatureSpec
 from evenkeel.jobs.spec.models.base import Labels, ModelSection, pooled
-from evenkeel.monitor.settings import Section
+from evenkeel.monitor.common.settings import Section
 
 DOMAIN = "domain"
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from evenkeel.jobs.spec.data import listed
 from evenkeel.jobs.spec.features import Features, FeatureSpec
 from evenkeel.jobs.spec.models.base import Labels, ModelSection, pooled
-from evenkeel.monitor.settings import Section
+from evenkeel.monitor.common.settings import Section
 
 _USUAL_TOP_K = [10, 100]
 _COSINE_TEMPERATURE = 0.1

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.jobs.spec.models.base import Labels, ModelSection
-from evenkeel.monitor.settings import Section
+from evenkeel.monitor.common.settings import Section
 
 TEXT, INPUT, TARGET = "text", "input", "target"
 

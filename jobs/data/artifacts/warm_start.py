@@ -1,0 +1,94 @@
+"""Whether a job's features fit those of the run that it starts from."""
+
+from typing import Any
+
+from evenkeel.jobs.data.artifacts.features import StoredFeatures
+from evenkeel.jobs.data.features import FIRST_ID_ROW
+from evenkeel.jobs.data.preprocessing.labels import LabelRule, listed
+from evenkeel.jobs.spec.features import FeatureSpec
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import list_rows
+
+
+def refuse_other_features(parent: StoredFeatures, specs: dict[str, FeatureSpec]) -> None:
+    """Needs no data, so it comes before any is read."""
+    before = list(parent.layout.features)
+    found = [f"the feature {name} is new" for name in specs if name not in before]
+    found += [f"the feature {name} is gone" for name in before if name not in specs]
+    if not found and before != list(specs):
+        found.append(f"the order of the features was {', '.join(before)}")
+    for name in (name for name in specs if name in before):
+        was, now = _stored_options(parent, name), _asked_options(specs, name)
+        for option in ("kind",) if was["kind"] != now["kind"] else now:
+            if was[option] != now[option]:
+                found.append(
+                    f"{name}: `{option}` was {_shown(was[option])}, and is now {_shown(now[option])}"
+                )
+    _refuse(parent, found)
+
+
+def refuse_other_data(parent: StoredFeatures, rule: LabelRule, widths: dict[str, int]) -> None:
+    found = [
+        f"{name} had {feature.width:,} numbers a row, and now has {widths[name]:,}"
+        for name, feature in parent.layout.features.items()
+        if feature.kind == "numbers" and feature.width != widths[name]
+    ]
+    if new := [name for name in rule.classes if name not in parent.classes]:
+        found.append(
+            f"the classes were {listed(parent.classes) or 'none'}, and the labels now hold {listed(new)}"
+        )
+    elif rule.classes != parent.classes:
+        found.append(
+            f"the classes were {listed(parent.classes)}, and are now {listed(rule.classes) or 'none'}"
+        )
+    _refuse(parent, found)
+
+
+def _stored_options(parent: StoredFeatures, name: str) -> dict[str, Any]:
+    feature, column = parent.layout.features[name], parent.columns[name]
+    is_bucketed = feature.boundaries is not None
+    return {
+        "kind": "text" if column.tokens else "number with buckets" if is_bucketed else column.kind,
+        "dim": feature.dim,
+        "table": feature.table,
+        "hash_buckets": (feature.vocabulary_size or 0) - FIRST_ID_ROW if feature.is_hashed else None,
+        "tokens": column.tokens,
+        "lowercase": column.lowercase,
+        "encoder or pooling": _reading(feature.pooling),
+        "normalize: log": feature.signed_log,
+        "buckets": feature.boundaries,
+        "history.rows": parent.histories[name].rows if name in parent.histories else None,
+    }
+
+
+def _asked_options(specs: dict[str, FeatureSpec], name: str) -> dict[str, Any]:
+    spec = specs[name]
+    options: dict[str, Any] = {
+        "kind": "number with buckets" if spec.buckets else spec.kind,
+        "dim": spec.dim,
+        "table": spec.table,
+        "hash_buckets": specs[spec.table or name].hash_buckets,
+        "encoder or pooling": _reading("none" if spec.encoder == "lstm" else spec.pooling),
+        "normalize: log": spec.normalize == "log",
+        "history.rows": spec.history and spec.history.rows,
+    }
+    if spec.kind == "text":
+        options |= {"tokens": spec.tokens, "lowercase": spec.lowercase}
+    if isinstance(spec.buckets, list):
+        options["buckets"] = spec.buckets
+    return options
+
+
+def _reading(pooling: str) -> str:
+    return "in sequence" if pooling == "none" else pooling
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _refuse(parent: StoredFeatures, found: list[str]) -> None:
+    if found:
+        heading = f"The job does not fit the features in {parent.folder}, which it starts from:"
+        advice = "Undo that, or remove train.init_from to train from scratch."
+        raise InputError("\n".join([heading, *list_rows(found), advice]))

@@ -1,0 +1,264 @@
+"""From the cells that a reader found to the canonical columns of the cache."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evenkeel.jobs.data.cache import parsing
+from evenkeel.jobs.data.cache.parsing import Notation, mask
+from evenkeel.jobs.data.text.tokens import Tokenizer
+from evenkeel.jobs.spec.features import MAX_LIST_WIDTH, FeatureKind, Tokens
+from evenkeel.monitor.common.arrays import Array
+
+MAX_LIST_ITEMS = 100_000
+
+_NOT_OF_ITS_KIND = {
+    "label": "is not a label; for class names, set data.label.positive",
+    "time": "is neither a number nor a date such as 2024-01-31",
+}
+
+
+@dataclass(frozen=True, order=True)
+class Column:
+    """A column of a file, and how its cells are read."""
+
+    name: str
+    kind: FeatureKind | Literal["label", "time", "verbatim"]
+    separator: str = ""
+    missing: tuple[str, ...] = ()
+    gathered: tuple[str, ...] = ()
+    """The file's columns that each give one item, where this is a list of several."""
+    positive: str = ""
+    """The positive class, where labels are names."""
+    strip_zeros: bool = False
+    keeps_none: bool = False
+    """Whether `none` is a name, as it may be of a class, and not a missing value."""
+    tokens: Tokens | Literal[""] = ""
+    """Where the ids of a list are the tokens of a text."""
+    lowercase: bool = False
+    window: int = 0
+    """How many tokens make a row, where rows are stretches of whole files."""
+
+    @cached_property
+    def key(self) -> str:
+        """Without the defaults, so that a new field leaves stored keys as they are."""
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        return json.dumps({name: value for name, value in own.items() if value})
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        assert self.tokens
+        return Tokenizer(self.tokens, self.lowercase, keeps_lines=bool(self.window))
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return self.gathered or (self.name,)
+
+
+class BadCells(NamedTuple):
+    """Cells that are neither empty nor a value of their column's kind."""
+
+    rows: Array
+    source: str
+    problem: str
+
+
+class ListTooLong(Exception):
+    def __init__(self, row: int) -> None:
+        self.row = row
+
+
+def convert(
+    found: Mapping[str, pa.Array], column: Column, notation: Notation
+) -> tuple[pa.Array, list[BadCells]]:
+    """Ids become a dictionary of canonical text, null where missing. Numbers become floats, NaN where missing."""
+    if column.gathered:
+        return _gather(found, column, notation)
+    cells = found[column.name]
+    if pa.types.is_dictionary(cells.type):
+        cells = cells.dictionary_decode()
+    if column.kind == "verbatim":
+        return _as_text(cells, "|"), []
+    if column.tokens:
+        return _convert_text(cells, column), []
+    if column.kind in ("ids", "numbers"):
+        return _convert_lists(cells, column, notation)
+    bad = []
+    if is_list(cells.type):
+        cells, is_long = _only_items(cells)
+        bad.append(BadCells(np.flatnonzero(is_long), column.name, "is a list, and one value is expected"))
+    values, others = _convert_items(cells, column, notation)
+    return values, bad + others
+
+
+def _convert_items(cells: pa.Array, column: Column, notation: Notation) -> tuple[pa.Array, list[BadCells]]:
+    if column.kind in ("id", "ids"):
+        ids, rounded = _ids(cells, column)
+        problem = "is an id that lost digits when it was saved as a float; save the column as text"
+        return ids, [BadCells(rounded, column.name, problem)]
+    if column.positive:
+        return _named_labels(cells, column), []
+    if column.kind == "time":
+        parsed = parsing.parse_times(cells, notation)
+    else:
+        parsed = parsing.parse_numbers(cells, notation, column.missing, is_label=column.kind == "label")
+    with np.errstate(over="ignore", invalid="ignore"):
+        numbers = parsed.values.astype(np.float64 if column.kind == "time" else np.float32)
+        for word in column.missing:
+            with suppress(ValueError):
+                numbers[numbers == np.float32(word)] = np.nan
+    is_bad = parsed.is_bad | np.isinf(numbers)
+    numbers[is_bad] = np.nan
+    return pa.array(numbers), [
+        BadCells(
+            np.flatnonzero(parsed.is_ambiguous),
+            column.name,
+            "can be read in two ways; set the source's `decimal`",
+        ),
+        BadCells(
+            np.flatnonzero(is_bad), column.name, _NOT_OF_ITS_KIND.get(column.kind, "is not a finite number")
+        ),
+    ]
+
+
+def _ids(cells: pa.Array, column: Column) -> tuple[pa.DictionaryArray, Array]:
+    """Also the rows whose id has lost digits."""
+    if pa.types.is_float16(cells.type):
+        cells = cells.cast(pa.float32())
+    encoded = pc.dictionary_encode(
+        cells if parsing.is_numeric(cells.type) else cells.cast(pa.string()), null_encoding="encode"
+    )
+    names, is_rounded = parsing.canonical_ids(encoded.dictionary, strip_zeros=column.strip_zeros)
+    if column.keeps_none and pa.types.is_string(encoded.dictionary.type):
+        written = pc.utf8_trim_whitespace(encoded.dictionary)
+        names = pc.if_else(pc.equal(pc.ascii_lower(written), "none"), written, names)
+    if column.missing:
+        missing, _ = parsing.canonical_ids(pa.array(column.missing), strip_zeros=column.strip_zeros)
+        names = pc.if_else(pc.is_in(names, missing), None, names)
+    rounded = np.flatnonzero(is_rounded[encoded.indices.to_numpy()] if is_rounded.any() else ())
+    return pa.DictionaryArray.from_arrays(encoded.indices, names, safe=False), rounded
+
+
+def _named_labels(cells: pa.Array, column: Column) -> pa.Array:
+    ids, _ = _ids(cells, column)
+    positive = parsing.canonical_ids(pa.array([column.positive]), strip_zeros=False)[0]
+    is_positive = pc.equal(pc.utf8_lower(ids.dictionary), pc.utf8_lower(positive)[0])
+    return is_positive.cast(pa.float32()).fill_null(np.nan).take(ids.indices)
+
+
+def _convert_lists(cells: pa.Array, column: Column, notation: Notation) -> tuple[pa.Array, list[BadCells]]:
+    keeps_commas = column.kind == "numbers" and (notation.decimal == "," or notation.suggests_comma)
+    items, rows = _items(cells, column.separator, keeps_commas)
+    values, bad = _convert_items(items, column, notation)
+    return _as_lists(values, rows, len(cells)), [own._replace(rows=np.unique(rows[own.rows])) for own in bad]
+
+
+def _convert_text(cells: pa.Array, column: Column) -> pa.ListArray:
+    """A text is never a number or a word for a missing value, unless the feature's `missing` lists it."""
+    if column.window and is_list(cells.type):
+        tokens, rows = _flattened(cells)
+    else:
+        texts = _as_text(cells, " ")
+        if column.missing:
+            texts = pc.if_else(
+                pc.is_in(pc.utf8_trim_whitespace(texts), pa.array(column.missing)), None, texts
+            )
+        tokens, rows = column.tokenizer.cut(texts)
+        is_in_reach = _places_in_lists(rows) < MAX_LIST_WIDTH
+        tokens, rows = tokens.filter(is_in_reach), rows[is_in_reach]
+    return _as_lists(pc.dictionary_encode(tokens), rows, len(cells))
+
+
+def _as_text(cells: pa.Array, between_items: str) -> pa.Array:
+    if is_list(cells.type):
+        return pc.binary_join(cells.cast(pa.list_(pa.string())), between_items)
+    return cells.cast(pa.string())
+
+
+def _places_in_lists(rows: Array) -> Array:
+    lengths = np.bincount(rows)
+    return np.asarray(np.arange(len(rows)) - np.repeat(np.cumsum(lengths) - lengths, lengths))
+
+
+def _gather(
+    found: Mapping[str, pa.Array], column: Column, notation: Notation
+) -> tuple[pa.Array, list[BadCells]]:
+    kind: FeatureKind = "id" if column.kind == "ids" else "number"
+    each = [
+        convert(found, replace(column, name=name, kind=kind, gathered=()), notation)
+        for name in column.gathered
+    ]
+    items = pa.concat_arrays([values.dictionary_decode() if kind == "id" else values for values, _ in each])
+    width, size = len(each), len(items) // len(each)
+    items = items.take(np.arange(width * size).reshape(width, size).T.ravel())
+    if kind == "id":
+        items = pc.dictionary_encode(items, null_encoding="encode")
+    return _as_lists(items, np.repeat(np.arange(size), width), size), [own for _, bad in each for own in bad]
+
+
+def _as_lists(items: pa.Array, rows: Array, size: int) -> pa.ListArray:
+    """A missing id leaves its list. A missing number keeps its place."""
+    lengths = np.bincount(rows, minlength=size)
+    if lengths.max(initial=0) > MAX_LIST_ITEMS:
+        raise ListTooLong(int(lengths.argmax()))
+    if pa.types.is_dictionary(items.type) and items.dictionary.null_count:
+        is_present = mask(items.dictionary.is_valid())[items.indices.to_numpy()]
+        items, lengths = items.filter(is_present), np.bincount(rows[is_present], minlength=size)
+    return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), items)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def _flattened(lists: pa.Array) -> tuple[pa.Array, Array]:
+    """The items, and the row of each."""
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    items = lists.flatten()
+    return items.dictionary_decode() if pa.types.is_dictionary(items.type) else items, np.repeat(
+        np.arange(len(lists)), lengths
+    )
+
+
+def _only_items(lists: pa.Array) -> tuple[pa.Array, Array]:
+    """TFRecord and slot lines hold even one value as a list. Also returns which lists are longer."""
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    return _flattened(lists)[0].take(pa.array(np.cumsum(lengths) - 1, mask=lengths != 1)), lengths > 1
+
+
+def _items(cells: pa.Array, separator: str, keeps_commas: bool) -> tuple[pa.Array, Array]:
+    if not is_list(cells.type):
+        if parsing.is_numeric(cells.type):
+            return cells.drop_null(), np.flatnonzero(mask(cells.is_valid()))
+        return _flattened(_split(cells.cast(pa.string()), separator, keeps_commas))
+    items, rows = _flattened(cells)
+    if separator and not parsing.is_numeric(items.type):
+        items, inner = _flattened(pc.split_pattern(items.cast(pa.string()).fill_null(""), separator))
+        rows = rows[inner]
+    return items, rows
+
+
+def _split(text: pa.Array, separator: str, keeps_commas: bool) -> pa.Array:
+    text = pc.utf8_trim_whitespace(text)
+    characters = bytes(text.buffers()[2] or b"")
+    if b"[" in characters:
+        # As pandas and JSON write a list.
+        is_bracketed = pc.and_(pc.starts_with(text, "["), pc.ends_with(text, "]"))
+        text = pc.if_else(is_bracketed, pc.replace_substring_regex(text, r"""^\[|\]$|['"]""", ""), text)
+    if not separator:
+        for mark in "|;" + "," * (not keeps_commas):
+            if mark.encode() in characters:
+                text = pc.replace_substring(text, mark, " ")
+    text = pc.utf8_trim_whitespace(text)
+    is_empty = pc.is_in(pc.ascii_lower(pc.utf8_slice_codeunits(text, 0, 6)), pa.array(parsing.MISSING_WORDS))
+    text = pc.if_else(is_empty, None, text) if pc.any(is_empty).as_py() else text
+    if separator:
+        return pc.split_pattern(text, separator)
+    return pc.ascii_split_whitespace(text) if characters.isascii() else pc.utf8_split_whitespace(text)

@@ -1,0 +1,195 @@
+"""Ids, numbers and times as people and programs spell them."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evenkeel.monitor.common.arrays import Array
+
+MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "\\n", "<na>")
+
+_TRUTHS = {"true": "1", "false": "0"}
+_LABEL_WORDS = _TRUTHS | {"yes": "1", "y": "1", "t": "1", "no": "0", "n": "0", "f": "0"}
+_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_SPACES = r" '\x{a0}\x{202f}\x{2009}\x{2019}"
+_GROUPED = r"^[-+]?[1-9]\d{0,2}([%s]\d{3})+([%s]\d*)?$"
+_EITHER_WAY = r"^[-+]?[1-9]\d{0,2}[%s]\d{3}$"
+_MONTHS = dict(
+    zip(re.findall("...", "janfebmaraprmayjunjulaugsepoctnovdec"), map(str, range(1, 13)), strict=True)
+)
+# With the groups that hold year, month and day.
+_OTHER_DATES = [
+    (re.compile(r"(\d{4})[/.](\d\d?)[/.](\d\d?)"), (1, 2, 3)),
+    (re.compile(r"(\d\d?)\.(\d\d?)\.(\d{4})"), (3, 2, 1)),
+    (re.compile(r"(\d\d?)[ -]([A-Za-z]{3})[a-z]*[ -](\d{4})"), (3, 2, 1)),
+]
+_ROUNDED_ID = r"^-?\d(\.\d+[eE]\+|E\+)\d\d$"
+
+
+@dataclass(frozen=True)
+class Notation:
+    decimal: str | None = None
+    """As the job file sets it."""
+    suggests_comma: bool = False
+
+
+@dataclass(frozen=True)
+class Parsed:
+    values: Array
+    """Float64, and NaN where missing or bad."""
+    is_bad: Array
+    is_ambiguous: Array
+
+
+def mask(flags: pa.Array) -> Array:
+    return np.asarray(flags.fill_null(False).to_numpy(zero_copy_only=False))
+
+
+def is_numeric(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+
+def or_null(text: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
+    """Trimmed, and null where it spells a missing value."""
+    text = pc.utf8_trim_whitespace(text)
+    words = pa.array([*MISSING_WORDS, *(word.lower() for word in missing)])
+    return pc.if_else(pc.is_in(pc.utf8_lower(text), words), None, text)
+
+
+def canonical_ids(names: pa.Array, *, strip_zeros: bool) -> tuple[pa.Array, Array]:
+    """Text, null where missing. Also which ids went through a float that could not hold all their digits."""
+    if pa.types.is_floating(names.type):
+        values = names.to_numpy(zero_copy_only=False)
+        is_rounded = np.abs(values) > 2.0 ** (np.finfo(values.dtype).nmant + 1)
+        # Arrow would write large whole numbers with an exponent.
+        whole = [None if v != v else f"{v:.0f}" if v.is_integer() else str(v) for v in values]
+        return pa.array(whole, pa.string()), is_rounded
+    names, is_rounded = names.cast(pa.string()), np.zeros(len(names), bool)
+    if not pc.all(pc.ascii_is_decimal(names)).as_py():
+        names = or_null(names)
+        characters = bytes(names.buffers()[2] or b"")
+        if b".0" in characters:
+            names = pc.replace_substring_regex(names, r"^(-?\d+)\.0+$", r"\1")
+        if b"+" in characters:
+            is_rounded = mask(pc.match_substring_regex(names, _ROUNDED_ID))
+        if any(word in characters for word in (b"True", b"TRUE", b"False", b"FALSE")):
+            lower = pc.ascii_lower(names)
+            names = pc.if_else(pc.is_in(lower, pa.array(list(_TRUTHS))), lower, names)
+        if not characters.isascii():
+            names = pc.utf8_normalize(names, "NFC")
+    return without_leading_zeros(names) if strip_zeros else names, is_rounded
+
+
+def without_leading_zeros(names: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(names, r"^0+(\d+)$", r"\1")
+
+
+def parse_numbers(cells: pa.Array, notation: Notation, missing: Sequence[str], *, is_label: bool) -> Parsed:
+    nowhere = np.zeros(len(cells), bool)
+    if is_numeric(cells.type):
+        return Parsed(_floats(cells), nowhere, nowhere)
+    if pa.types.is_decimal(cells.type):
+        notation = Notation(".")
+    text = cells.cast(pa.string())
+    if notation.decimal != "," and not notation.suggests_comma:
+        try:
+            is_empty = pc.equal(pc.binary_length(text), pa.scalar(0, pa.int32()))
+            return Parsed(
+                _floats(pc.if_else(is_empty, None, text) if is_empty.true_count else text), nowhere, nowhere
+            )
+        except pa.ArrowInvalid:
+            pass
+    # Each spelling is parsed once, since untidy columns often hold few.
+    encoded = pc.dictionary_encode(text, null_encoding="encode")
+    parsed, codes = _parse_untidy(encoded.dictionary, notation, missing, is_label), encoded.indices.to_numpy()
+    return Parsed(parsed.values[codes], parsed.is_bad[codes], parsed.is_ambiguous[codes])
+
+
+def parse_times(cells: pa.Array, notation: Notation) -> Parsed:
+    """Numbers as they are, and dates as seconds since 1970. A date without a zone is in UTC."""
+    if pa.types.is_string(cells.type):
+        for zone in (None, "UTC"):
+            with suppress(pa.ArrowInvalid):
+                cells = cells.cast(pa.timestamp("us", zone))
+                break
+    if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
+        microseconds = cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
+        cells = pc.divide(microseconds.cast(pa.float64(), safe=False), 1e6)
+    numbers = parse_numbers(cells, notation, (), is_label=False)
+    if not numbers.is_bad.any():
+        return numbers
+    encoded = pc.dictionary_encode(or_null(cells.cast(pa.string())), null_encoding="encode")
+    seconds = np.array([_seconds(text or "") for text in encoded.dictionary.to_pylist()])[
+        encoded.indices.to_numpy()
+    ]
+    values = np.where(numbers.is_bad, seconds, numbers.values)
+    return Parsed(values, numbers.is_bad & np.isnan(seconds), numbers.is_ambiguous)
+
+
+def _seconds(text: str) -> float:
+    """01/02/2024 is left unread, since it names two days."""
+    for pattern, order in _OTHER_DATES:
+        if found := pattern.match(text):
+            year, month, day = (found[group] for group in order)
+            text = f"{year}-{_MONTHS.get(month.lower(), month):0>2}-{day:0>2}{text[found.end() :]}"
+    try:
+        moment = datetime.fromisoformat(text.removesuffix(" UTC"))
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    except (ValueError, OverflowError):
+        return np.nan
+
+
+def _floats(cells: pa.Array) -> Array:
+    return np.asarray(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+
+
+def _parse_untidy(cells: pa.Array, notation: Notation, missing: Sequence[str], is_label: bool) -> Parsed:
+    text = pc.replace_substring(or_null(cells, missing), "\N{MINUS SIGN}", "-")
+    words = _LABEL_WORDS if is_label else _TRUTHS
+    written = pa.array(list(words.values())).take(pc.index_in(pc.ascii_lower(text), pa.array(list(words))))
+    text = pc.coalesce(written, text)
+    is_present = mask(text.is_valid())
+    with_point, with_comma = _read_with(text, ".", ","), _read_with(text, ",", ".")
+    if notation.decimal:
+        values, is_ambiguous = (
+            with_point if notation.decimal == "." else with_comma,
+            np.zeros(len(text), bool),
+        )
+    else:
+        values, is_ambiguous = _settled(text, with_point, with_comma, notation.suggests_comma)
+    return Parsed(values, is_present & np.isnan(values), is_ambiguous)
+
+
+def _settled(
+    text: pa.Array, with_point: Array, with_comma: Array, suggests_comma: bool
+) -> tuple[Array, Array]:
+    """`1,234` is a thousand times off if read the wrong way, so the other cells must show which way is meant."""
+    only_point, only_comma = (
+        np.isnan(with_comma) & ~np.isnan(with_point),
+        np.isnan(with_point) & ~np.isnan(with_comma),
+    )
+    has_both_marks = mask(pc.and_(pc.match_substring(text, "."), pc.match_substring(text, ",")))
+    comma_cells, point_cells = (mask(pc.match_substring_regex(text, _EITHER_WAY % mark)) for mark in ",.")
+    if only_comma.any() and not only_point.any():
+        values, is_ambiguous = with_comma, point_cells & ~(only_comma & has_both_marks).any()
+    else:
+        values = np.where(np.isnan(with_point), with_comma, with_point)
+        is_ambiguous = comma_cells & (only_comma.any() or not (only_point & has_both_marks).any())
+        is_ambiguous |= point_cells & (only_comma.any() or (suggests_comma and not only_point.any()))
+    return np.where(is_ambiguous, np.nan, values), is_ambiguous
+
+
+def _read_with(text: pa.Array, decimal: str, thousands: str) -> Array:
+    """NaN where the text is no number in that notation."""
+    is_grouped = pc.match_substring_regex(text, _GROUPED % (thousands + _SPACES, decimal))
+    if pc.any(is_grouped).as_py():
+        text = pc.if_else(is_grouped, pc.replace_substring_regex(text, f"[{thousands}{_SPACES}]", ""), text)
+    text = pc.replace_substring(pc.if_else(pc.match_substring(text, thousands), None, text), decimal, ".")
+    is_number = pc.match_substring_regex(text, _NUMBER)
+    return _floats(pc.if_else(is_number, pc.ascii_ltrim(text, "+"), None)).copy()

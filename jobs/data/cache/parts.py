@@ -1,0 +1,237 @@
+"""Each input file, read once into memory-mapped parts that depend on no vocabulary and no other file."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from evenkeel.jobs.data.cache import cells
+from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.parsing import Notation
+from evenkeel.jobs.data.cache.store import Cache, map_columns, write_columns
+from evenkeel.jobs.data.readers import reader_for
+from evenkeel.jobs.data.readers.chunk import Chunk
+from evenkeel.jobs.data.sources.files import file_key
+from evenkeel.jobs.data.text import windows
+from evenkeel.jobs.spec.data import Files
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import InputError
+
+LISTED_FLAWS = 1000
+MOST_SET_ASIDE_SHARE = 0.01
+_LINE, _IS_BAD = "line", "is bad"
+_CONVERTING_THREADS = 2
+
+_LineFlaw = tuple[int, str | None, str]
+
+
+class Flaw(NamedTuple):
+    """Why a row is set aside."""
+
+    file: str
+    line: int
+    column: str | None
+    problem: str
+
+
+class Part:
+    """Consecutive rows of one file."""
+
+    def __init__(self, path: Path, rows: int, file: "CachedFile") -> None:
+        self.rows = rows
+        self.file = file
+        self.path = path
+        self._arrays: dict[Column, tuple[Array | None, Array]] = {}
+
+    @cached_property
+    def _batch(self) -> pa.RecordBatch:
+        return map_columns(self.path)
+
+    @property
+    def lines(self) -> Array:
+        return np.asarray(self._batch[_LINE])
+
+    @property
+    def is_bad(self) -> Array:
+        return np.asarray(self._batch[_IS_BAD])
+
+    def has(self, column: Column) -> bool:
+        return column in self._arrays or self._batch.schema.get_field_index(column.key) >= 0
+
+    def place(self, row: int) -> str:
+        return f"{self.file.path}, line {self.lines[row]}"
+
+    def values(self, column: Column) -> Array:
+        """Numbers, or positions in the column's dictionary. The items of lists follow each other."""
+        return self._views(column)[1]
+
+    def offsets(self, column: Column) -> Array:
+        """Where each row's list begins in `values`, and where the last one ends."""
+        offsets = self._views(column)[0]
+        assert offsets is not None
+        return offsets
+
+    def dictionary(self, column: Column) -> pa.Array:
+        stored = self._batch[column.key]
+        return (stored.values if column.kind == "ids" else stored).dictionary
+
+    def stored(self, column: Column) -> pa.Array:
+        return self._batch[column.key]
+
+    def cell(self, column: Column, row: int) -> Any:
+        return self._batch[column.key][row].as_py()
+
+    def _views(self, column: Column) -> tuple[Array | None, Array]:
+        if column not in self._arrays:
+            stored, offsets = self._batch[column.key], None
+            if column.kind in ("ids", "numbers"):
+                stored, offsets = stored.values, stored.offsets.to_numpy()
+            self._arrays[column] = (
+                offsets,
+                (stored.indices if column.kind in ("id", "ids") else stored).to_numpy(),
+            )
+        return self._arrays[column]
+
+
+@dataclass
+class CachedFile:
+    path: Path
+    options: Files
+    folder: Path
+    index: dict[str, Any]
+
+    @property
+    def fingerprint(self) -> str:
+        return str(self.index["fingerprint"])
+
+    @property
+    def malformed_lines(self) -> int:
+        return int(self.index["malformed"])
+
+    @property
+    def flaws(self) -> list[Flaw]:
+        """The first ones."""
+        return [Flaw(str(self.path), *flaw) for flaw in self.index["flaws"]]
+
+    def parts(self) -> list[Part]:
+        return [Part(self.folder / f"{n}.arrow", rows, self) for n, rows in enumerate(self.index["rows"])]
+
+
+def cached_file(
+    cache: Cache,
+    path: Path,
+    options: Files,
+    columns: Sequence[Column],
+    constants: Mapping[str, str] | None = None,
+) -> CachedFile:
+    """`constants` are columns that the file need not have, with what all their cells hold."""
+    columns, constants = sorted(set(columns)), dict(constants or {})
+
+    def read_into(folder: Path) -> dict[str, Any]:
+        before = file_key(path, options)
+        with ThreadPoolExecutor(1, "evenkeel-hash") as pool:
+            fingerprint = pool.submit(content_hash, path)
+            index = store_chunks(folder, chunks_of(path, options, columns, constants), columns, path, options)
+        if file_key(path, options) != before:
+            raise InputError(f"{path} changed while it was read. Wait until it is written whole.")
+        return index | {"fingerprint": fingerprint.result()}
+
+    key = [file_key(path, options), [column.key for column in columns], constants]
+    return CachedFile(path, options, *cache.entry("files", key, read_into))
+
+
+def chunks_of(
+    path: Path, options: Files, columns: Sequence[Column], constants: Mapping[str, str]
+) -> Iterator[Chunk]:
+    wanted = list(dict.fromkeys(name for c in columns for name in c.sources if name not in constants))
+    if windowed := next((column for column in columns if column.window), None):
+        if others := [name for name in wanted if name != windowed.name]:
+            raise InputError(f"{path} is read as plain text, so it has no column {others[0]}.")
+        chunks = windows.read(path, options, windowed)
+    else:
+        chunks = reader_for(path, options).read(path, options, wanted)
+    for chunk in chunks:
+        filled = {name: pa.repeat(value, len(chunk.lines)) for name, value in constants.items()}
+        yield replace(chunk, columns=chunk.columns | filled)
+
+
+def store_chunks(
+    folder: Path,
+    chunks: Iterator[Chunk],
+    columns: Sequence[Column],
+    path: Path,
+    options: Files,
+    most_flaws: int = LISTED_FLAWS,
+) -> dict[str, Any]:
+    """Writes a part for each chunk, and returns the index of a `CachedFile`."""
+    rows: list[int] = []
+    flaws: list[_LineFlaw] = []
+    malformed = 0
+    with ThreadPoolExecutor(_CONVERTING_THREADS, "evenkeel-prepare") as pool:
+        pending: deque[Future[list[_LineFlaw]]] = deque()
+        for chunk in chunks:
+            malformed += len(chunk.malformed)
+            to = folder / f"{len(rows)}.arrow"
+            pending.append(pool.submit(_store, chunk, columns, path, options, to, most_flaws))
+            rows += [len(chunk.lines)] * bool(len(chunk.lines))
+            if len(pending) > _CONVERTING_THREADS:
+                flaws += pending.popleft().result()[: most_flaws - len(flaws)]
+        for stored in pending:
+            flaws += stored.result()[: most_flaws - len(flaws)]
+    return {"rows": rows, "flaws": flaws, "malformed": malformed}
+
+
+def _store(
+    chunk: Chunk, columns: Sequence[Column], path: Path, options: Files, to: Path, most_flaws: int
+) -> list[_LineFlaw]:
+    """Writes the chunk as a part, unless it has no rows. Returns its first flaws."""
+    flaws: list[_LineFlaw] = [(line, None, why) for line, why in chunk.malformed.items()]
+    if not len(chunk.lines):
+        return flaws
+    is_bad, stored = np.isin(chunk.lines, list(chunk.malformed)), {}
+    for column in columns:
+        try:
+            stored[column.key], bad = cells.convert(
+                chunk.columns, column, Notation(options.decimal, chunk.decimal_comma)
+            )
+        except pa.ArrowException as error:
+            found = chunk.columns[column.sources[0]].type
+            raise InputError(
+                f"{path}: column {column.name} holds {found}, not {column.kind} values: {error}"
+            ) from None
+        except cells.ListTooLong as error:
+            raise InputError(
+                f"{path}, line {chunk.lines[error.row]}, column {column.name}: "
+                f"a list of more than {cells.MAX_LIST_ITEMS:,} items."
+            ) from None
+        for rows, source, problem in bad:
+            for row in rows[~is_bad[rows]][:most_flaws].tolist():
+                flaws.append(
+                    (int(chunk.lines[row]), source, f"{_shown(chunk.columns[source][row])} {problem}")
+                )
+            is_bad[rows] = True
+    write_columns(to, {_LINE: pa.array(chunk.lines), _IS_BAD: pa.array(is_bad), **stored})
+    return sorted(flaws, key=lambda flaw: flaw[0])
+
+
+def _shown(cell: pa.Scalar) -> str:
+    try:
+        value = cell.as_py()
+    except (ValueError, OverflowError):
+        return "the cell"
+    return f"{value[0] if isinstance(value, list) and len(value) == 1 else value!r:.60}"
+
+
+def content_hash(path: Path) -> str:
+    content = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            content.update(block)
+    return content.hexdigest()

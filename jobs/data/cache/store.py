@@ -1,0 +1,99 @@
+"""Folders of prepared data, built once however many processes ask at the same time."""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from evenkeel.jobs.data.cache.eviction import evict, lease_on
+from evenkeel.monitor.common.errors import InputError
+
+# Part of every key: a new format never reads an old entry.
+CACHE_FORMAT = 2
+_INDEX = "index.json"
+
+
+class Cache:
+    """No process evicts an entry while the process that got it has a `Cache` of that folder."""
+
+    def __init__(self, folder: str | None) -> None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "evenkeel"
+        self.folder = Path(folder or os.environ.get("EVENKEEL_CACHE") or home).absolute()
+        self._lease = lease_on(self.folder)
+
+    def entry(
+        self, shelf: str, key: object, build: Callable[[Path], dict[str, Any]]
+    ) -> tuple[Path, dict[str, Any]]:
+        """The entry's folder and index. If there is none, `build` fills a folder and returns the index."""
+        path = self.folder / shelf / digest([CACHE_FORMAT, key])
+        self._lease.cover(path)
+        try:
+            if (index := _whole_index(path)) is None:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.with_suffix(".lock").open("w") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    index = _whole_index(path) or _build(path, build)
+        except OSError as error:
+            raise InputError(
+                f"The data cache {self.folder} cannot be written: {error.strerror or error}. "
+                "Set data.cache or EVENKEEL_CACHE to another folder."
+            ) from None
+        return path, index
+
+    def trim(self, most_bytes: float) -> int:
+        """Evict what was used longest ago. Returns the bytes that stay, which are more if they are in use."""
+        try:
+            return evict(self.folder, most_bytes)
+        except OSError as error:
+            raise InputError(f"The data cache {self.folder} cannot be trimmed: {error}.") from None
+
+
+def digest(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def write_columns(path: Path, columns: dict[str, pa.Array]) -> None:
+    batch = pa.record_batch(columns)
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, batch.schema) as writer:
+        writer.write_batch(batch)
+
+
+def map_columns(path: Path) -> pa.RecordBatch:
+    """Memory-mapped. The file's descriptor is closed again, so thousands can be mapped at once."""
+    with pa.memory_map(str(path)) as file:
+        return pa.ipc.open_file(file).get_batch(0)
+
+
+def _whole_index(path: Path) -> dict[str, Any] | None:
+    """None also if a cleaner or a crash took part of the entry."""
+    try:
+        index: dict[str, Any] = json.loads((path / _INDEX).read_bytes())
+        is_whole = all((path / name).stat().st_size == size for name, size in index["sizes"].items())
+    except (OSError, ValueError, KeyError):
+        return None
+    return index if is_whole else None
+
+
+def _build(path: Path, build: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+    partial = path.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    try:
+        index = build(partial)
+        index["sizes"] = {
+            str(f.relative_to(partial)): f.stat().st_size for f in partial.rglob("*") if f.is_file()
+        }
+        text = json.dumps(index)
+        (partial / _INDEX).write_text(text)
+        shutil.rmtree(path, ignore_errors=True)
+        partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    stored: dict[str, Any] = json.loads(text)
+    return stored

@@ -1,0 +1,270 @@
+"""The files of a job as tables: which column comes from where, and which part holds which row."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.parallel import in_parallel
+from evenkeel.jobs.data.cache.parts import CachedFile, Part, cached_file
+from evenkeel.jobs.data.cache.store import Cache
+from evenkeel.jobs.data.readers.chunk import column_hint, folded
+from evenkeel.jobs.data.sources.files import column_names, matching_files
+from evenkeel.jobs.spec.data import DataSpec, Files, Label, Source
+from evenkeel.jobs.spec.features import FeatureSpec, id_feature
+from evenkeel.jobs.spec.job import Job
+from evenkeel.jobs.spec.validation_errors import nearest
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import InputError
+
+DOMAIN = "domain"
+
+
+@dataclass(frozen=True)
+class HistoryColumns:
+    of: Column
+    by: Column
+    time: Column
+    rows: str
+
+
+class Table:
+    """The rows of some files, end to end. `columns` holds the features that these files supply.
+
+    `histories` holds those that are looked up for their rows, by user and time.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        files: list[CachedFile],
+        columns: dict[str, Column],
+        histories: dict[str, HistoryColumns],
+    ) -> None:
+        self.name = name
+        self.files = files
+        self.columns = columns
+        self.histories = histories
+        self.parts = [part for file in files for part in file.parts()]
+        self.starts = np.cumsum([0] + [part.rows for part in self.parts])
+        self.rows = int(self.starts[-1])
+
+    def spans(self) -> Iterator[tuple[Part, slice]]:
+        for part, start in zip(self.parts, self.starts.tolist(), strict=False):
+            yield part, slice(start, start + part.rows)
+
+    def pieces(self, rows: Array) -> Iterator[tuple[int, Array, Array]]:
+        """For each part that holds some of the rows: its number, its own rows, and their positions in `rows`."""
+        order = np.argsort(rows)
+        rising = rows[order]
+        cuts = np.searchsorted(rising, self.starts)
+        for number in np.flatnonzero(np.diff(cuts)).tolist():
+            span = slice(cuts[number], cuts[number + 1])
+            yield number, rising[span] - self.starts[number], order[span]
+
+    def find(self, row: int) -> tuple[int, int]:
+        """The number of the row's part, and its position there."""
+        number = int(np.searchsorted(self.starts, row, side="right")) - 1
+        return number, row - int(self.starts[number])
+
+
+@dataclass(frozen=True)
+class Tables:
+    train: Table
+    sets: dict[str, Table]
+    sides: list[Table]
+    keys: list[Column]
+    """The column that joins each side table."""
+    label: Column | None
+    split: Column | None
+    """The time or the group that decides which rows are held out."""
+    reweighted: list[Column]
+
+    @property
+    def labelled(self) -> list[Table]:
+        return [self.train, *self.sets.values()]
+
+    @property
+    def all(self) -> list[Table]:
+        return [*self.labelled, *self.sides]
+
+
+def source_of(part: Part) -> Source:
+    assert isinstance(part.file.options, Source)
+    return part.file.options
+
+
+def weight_column(source: Source) -> Column | None:
+    return Column(source.weight_column, "number") if source.weight_column else None
+
+
+def open_tables(job: Job, cache: Cache, on_file: Callable[[Path], None]) -> Tables:
+    data, windowed = job.data, job.model.windowed()
+    strip_zeros = data.leading_zeros == "ignore"
+    columns = {
+        name: column_of(name, feature, strip_zeros, is_windowed=name == windowed)
+        for name, feature in job.model.inputs().items()
+    }
+    histories = _history_columns(job.model.inputs(), columns, strip_zeros)
+    columns = {name: column for name, column in columns.items() if name not in histories}
+    keys, label = join_keys(data), _label_column(job, columns)
+    split = None
+    if by := data.validation.by_time or data.validation.by_group:
+        split = Column(by, "time") if data.validation.by_time else Column(by, "id", strip_zeros=strip_zeros)
+    reweighted = [Column(name, "number") for name in (data.reweight.columns if data.reweight else ())]
+    assigned: list[dict[str, Column]]
+    if windowed:
+        assigned = [columns, *({} for _ in data.join)]
+    else:
+        wanted = names_of([*columns.values(), *keys, *([label] if label else [])])
+        paths = [matching_files(source)[0] for source in (data.train[0], *data.join)]
+        constants = constants_of(data.train[0], columns)
+        wanted = [name for name in wanted if name not in constants]
+        headers = [
+            column_names(cache, path, source, wanted)
+            for path, source in zip(paths, (data.train[0], *data.join), strict=True)
+        ]
+        headers[0] += constants
+        assigned = assign(columns, headers, paths)
+    own, *joined = assigned
+
+    def prepare(path: Path, source: Files, needed: list[Column], constants: dict[str, str]) -> CachedFile:
+        on_file(path)
+        return cached_file(cache, path, source, needed, constants)
+
+    def table(
+        name: str, sources: Sequence[Files], supplied: dict[str, Column], others: list[Column]
+    ) -> Table:
+        tasks, common = [], [*supplied.values(), *others]
+        built = histories if isinstance(sources[0], Source) else {}
+        common += [column for own in built.values() for column in (own.of, own.by, own.time)]
+        has_labels = label and (not may_lack_labels(job) or _any_has(label, sources, common, cache))
+        for source in sources:
+            wanted: list[Column | None] = [*common]
+            if isinstance(source, Source):
+                wanted += [label if has_labels and source.reads_labels else None, weight_column(source)]
+            needed, constants = [column for column in wanted if column], constants_of(source, supplied)
+            tasks += [partial(prepare, path, source, needed, constants) for path in matching_files(source)]
+        return filled_table(name, in_parallel(tasks), supplied, built)
+
+    return Tables(
+        train=table("train", data.train, own, [*keys, *reweighted, *([split] if split else [])]),
+        sets={
+            name: table(f"set {name}", sources, own, keys) for name, sources in data.validation.sets.items()
+        },
+        sides=[table(f"join {n}", [join], joined[n], [keys[n]]) for n, join in enumerate(data.join)],
+        keys=keys,
+        label=label,
+        split=split,
+        reweighted=reweighted,
+    )
+
+
+def filled_table(
+    name: str,
+    files: list[CachedFile],
+    columns: dict[str, Column],
+    histories: dict[str, HistoryColumns] | None = None,
+) -> Table:
+    table = Table(name, files, columns, histories or {})
+    if not table.rows:
+        flaws = "".join(f" Line {flaw.line} {flaw.problem}." for flaw in files[0].flaws[:1])
+        raise InputError(f"{files[0].path} has no rows.{flaws}")
+    return table
+
+
+def join_keys(data: DataSpec) -> list[Column]:
+    return [Column(join.key, "id", strip_zeros=data.leading_zeros == "ignore") for join in data.join]
+
+
+def may_lack_labels(job: Job) -> bool:
+    """A run's own job file spells out the default, so `label: label` counts as not set."""
+    return job.model.labels() == "clicks" and job.data.label == Label(column="label")
+
+
+def names_of(columns: Iterable[Column]) -> list[str]:
+    return list(dict.fromkeys(name for column in columns for name in column.sources))
+
+
+def constants_of(source: Files, columns: dict[str, Column]) -> dict[str, str]:
+    domain = source.domain if isinstance(source, Source) else None
+    return {columns[DOMAIN].name: domain} if domain and DOMAIN in columns else {}
+
+
+def _history_columns(
+    features: dict[str, FeatureSpec], columns: dict[str, Column], strip_zeros: bool
+) -> dict[str, HistoryColumns]:
+    def ids(name: str) -> Column:
+        feature = id_feature(name, features)
+        return columns[feature] if feature else Column(name, "id", strip_zeros=strip_zeros)
+
+    return {
+        name: HistoryColumns(ids(own.of), ids(own.by), Column(own.time, "time"), own.rows)
+        for name, feature in features.items()
+        if (own := feature.history)
+    }
+
+
+def _any_has(label: Column, sources: Sequence[Files], others: list[Column], cache: Cache) -> bool:
+    """Every file is asked, so that one shard without labels is an error and not a log of clicks."""
+    wanted = names_of([*others, label])
+    return any(
+        folded(label.name) in map(folded, column_names(cache, path, source, wanted))
+        for source in sources
+        if isinstance(source, Source) and source.reads_labels
+        for path in matching_files(source)
+    )
+
+
+def _label_column(job: Job, features: dict[str, Column]) -> Column | None:
+    label, labels = job.data.label, job.model.labels()
+    if labels == "none":
+        return None
+    if any(source.reads_labels for source in job.data.train):
+        for name, column in features.items():
+            if folded(label.column) in map(folded, column.sources):
+                raise InputError(
+                    f"The feature {name} reads the label's column, {label.column}. Remove the feature."
+                )
+    if labels == "classes" and label.at_least is None and label.positive is None:
+        return Column(label.column, "id", strip_zeros=job.data.leading_zeros == "ignore", keeps_none=True)
+    return Column(label.column, "label", positive=label.positive or "")
+
+
+def column_of(name: str, feature: FeatureSpec, strip_zeros: bool, *, is_windowed: bool = False) -> Column:
+    column = Column(
+        feature.column or name,
+        feature.kind,
+        separator=feature.separator or "",
+        missing=tuple(feature.missing or ()),
+        gathered=tuple(feature.columns or ()),
+        strip_zeros=strip_zeros and feature.kind in ("id", "ids"),
+    )
+    if feature.kind != "text":
+        return column
+    if is_windowed and feature.tokens == "trigrams":
+        raise InputError(f"{name}: running text is read as `words` or `characters`, not as `trigrams`.")
+    window = feature.max_length * is_windowed
+    return replace(column, kind="ids", tokens=feature.tokens, lowercase=feature.lowercase, window=window)
+
+
+def assign(
+    columns: dict[str, Column], headers: list[list[str]], paths: list[Path]
+) -> list[dict[str, Column]]:
+    """Give each feature to the first table that has its column."""
+    holders = {folded(name): n for n, names in reversed(list(enumerate(headers))) for name in names}
+    assigned: list[dict[str, Column]] = [{} for _ in headers]
+    for name, column in columns.items():
+        first = column.sources[0]
+        if folded(first) not in holders:
+            # Another feature's column is no misspelling of this one.
+            taken = {folded(source) for other in columns.values() for source in other.sources}
+            names = [found for own in headers for found in own]
+            is_taken = folded(nearest(first, names) or "") in taken
+            hint = "Add it to the file." if is_taken else column_hint(first, names)
+            raise InputError(f"There is no column {first} in {' or '.join(map(str, paths))}. {hint}")
+        assigned[holders[folded(first)]][name] = column
+    return assigned

@@ -1,0 +1,290 @@
+"""Guesses a job from the first rows of a file, for `evenkeel init`."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from evenkeel.jobs.data.cache.cells import Column, ListTooLong, convert
+from evenkeel.jobs.data.cache.parsing import Notation
+from evenkeel.jobs.data.readers import delimited, reader_for, text
+from evenkeel.jobs.data.readers.chunk import column_hint, folded
+from evenkeel.jobs.data.text.tokens import Tokenizer
+from evenkeel.jobs.spec.data import Files
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import InputError
+
+_SAMPLE_ROWS = 100_000
+_TOP_LINES = 50
+_PROSE_CELLS, _PROSE_CHARACTERS = 1000, 100_000
+_LABEL_NAMES = ("label", "clicked", "click", "target", "class", "y", "outcome", "rating", "liked", "score")
+_GRADE_WORDS = {"rating", "score", "stars"}
+_MOST_CLASSES = 30
+# Two leading columns with so many ids each are taken for users and items, whatever their names.
+_MANY_IDS = 50
+_ASKERS = {"user", "uid", "userid", "customer", "client", "member", "visitor", "query", "qtext", "question"}
+_USER_WORDS = _ASKERS | {"history", "age", "gender", "sex"}
+_KEY_WORDS = {"id", "uid", "key", "code", "zip", "token"}
+_ID_WORDS = _KEY_WORDS | _ASKERS | {"item", "product", "movie", "sku", "category", "type"}
+_TIME_WORDS = {"timestamp", "time", "date", "datetime", "ts"}
+
+
+@dataclass(frozen=True)
+class Guess:
+    """Of a column. Without options it is left out, and the note says why."""
+
+    options: dict[str, Any]
+    note: str
+    is_time: bool = False
+    ids: int = 0
+    """How many there are, if it is a column of ids."""
+
+
+@dataclass
+class Draft:
+    source: dict[str, Any] = field(default_factory=dict)
+    """Options of the source, beside its files."""
+    label: dict[str, Any] = field(default_factory=dict)
+    """Empty if no column looks like one."""
+    has_many_classes: bool = False
+    has_negatives: bool = False
+    columns: dict[str, Guess] = field(default_factory=dict)
+    user: list[str] = field(default_factory=list)
+    """The user tower's columns. Empty unless the rows pair users with items."""
+    rows: int = 0
+    """Counted no further than a sample's size."""
+
+    @property
+    def ranks_items(self) -> bool:
+        return bool(self.user) and not self.has_negatives
+
+
+def words_of(name: str) -> list[str]:
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def draft(files: list[Path], label: str | None) -> Draft:
+    path = files[0]
+    options = Files(files=[str(path)])
+    found = Draft(
+        source=_text_options(path, options, label) if reader_for(path, options) is delimited else {}
+    )
+    options = options.model_copy(update=found.source)
+    reader = reader_for(path, options)
+    names = reader.columns(path, options, [label] if label else [])
+    spellings = Counter(map(folded, names))
+    names = [name.strip() for name in names if folded(name) and spellings[folded(name)] == 1]
+    chunks = reader.read(path, options, names) if names else iter(())
+    chunk = next((chunk for chunk in chunks if len(chunk.lines)), None)
+    if chunk is None:
+        raise InputError(f"{path} has no rows.")
+    notation = Notation(suggests_comma=chunk.decimal_comma)
+    # Spread over the chunk, since a file may be sorted by its label.
+    rows = np.arange(0, len(chunk.lines), -(-len(chunk.lines) // _SAMPLE_ROWS))
+    samples = {name: _Sample(name, chunk.columns[name].take(rows), notation) for name in names}
+    found.rows = len(chunk.lines) * len(files)
+    while found.rows < _SAMPLE_ROWS and (more := next(chunks, None)):
+        found.rows += len(more.lines) * len(files)
+    guesses = {name: _guess(sample) for name, sample in samples.items()}
+    if "columns" in found.source and len(names) <= 4:
+        guesses |= _unnamed_ids(list(samples.values())[:2])
+    column = _label_column(path, samples, guesses, label)
+    found.columns = {name: guess for name, guess in guesses.items() if name != column}
+    if not any(guess.options for guess in found.columns.values()):
+        raise InputError(f"{path} has no column that could be a feature.")
+    found.user = _user_columns(found.columns)
+    if column is not None:
+        _read_label(path, samples[column], found)
+    return found
+
+
+def _unnamed_ids(leading: "list[_Sample]") -> dict[str, Guess]:
+    """A narrow file without a header, such as `user::film::rating`, has only its values to go by."""
+    counts = {sample.name: len(sample.ids() or ()) for sample in leading if sample.is_whole()}
+    if len(counts) < 2 or not all(_MANY_IDS <= count < len(leading[0].cells) for count in counts.values()):
+        return {}
+    return {name: _ids(count) for name, count in counts.items()}
+
+
+def _user_columns(columns: dict[str, Guess]) -> list[str]:
+    """The one that names the user comes first."""
+    used = [name for name, guess in columns.items() if guess.options]
+    naming = [name for name in used if columns[name].options["kind"] in ("id", "text")]
+    askers = [name for name in naming if _is_asker(name)]
+    if not askers and all(columns[name].ids >= _MANY_IDS for name in used[:2]):
+        askers = used[:1]
+    user = list(dict.fromkeys(askers + [name for name in used if _USER_WORDS & set(words_of(name))]))
+    return user if askers and set(naming) - set(user) else []
+
+
+def _is_asker(name: str) -> bool:
+    words = set(words_of(name))
+    return bool(words & _ASKERS) and words <= _ASKERS | _KEY_WORDS | {"name", "text"}
+
+
+def _text_options(path: Path, options: Files, label: str | None) -> dict[str, Any]:
+    """What a text file needs said: that it is no table, or that it has no header."""
+    header = delimited.find_header(path, options, [label] if label else [])
+    with text.opened(path, None) as lines:
+        top = [lines.line() for _ in range(header.lines + _TOP_LINES)][header.lines :]
+    rows = [header.split(line) for line in top if line.strip()]
+    is_ragged = 2 * sum(len(row) == len(header.names) for row in rows) < len(rows)
+    if (is_ragged or len(header.names) == 1) and not (label or {".csv", ".tsv"} & set(path.suffixes)):
+        if any("\0" in line for line in top):
+            raise InputError(f"{path} is neither a table nor text. Save it as CSV, Parquet or Excel.")
+        return {"format": "text"}
+    names = [name.strip() for name in header.names]
+    is_counting = names == [str(number) for number in range(len(names))]
+    has_numbers = 3 * sum(bool(re.fullmatch(r"-?[\d.,]*\d", name)) for name in names) >= len(names)
+    recurs = any(
+        name and name == cell
+        for row in rows
+        if row != header.names
+        for name, cell in zip(names, row, strict=False)
+    )
+    if is_counting or (label and folded(label) in map(folded, names)) or not (has_numbers or recurs):
+        return {}
+    return {"columns": [f"c{number}" for number in range(1, len(names) + 1)], "delimiter": header.delimiter}
+
+
+@dataclass(frozen=True)
+class _Sample:
+    name: str
+    cells: pa.Array
+    notation: Notation
+
+    def read_as(self, kind: Any, separator: str = "") -> pa.Array | None:
+        """None if more than a few cells are not of that kind."""
+        try:
+            values, bad = convert({self.name: self.cells}, Column(self.name, kind, separator), self.notation)
+        except (pa.ArrowException, ListTooLong):
+            return None
+        rows = np.unique(np.concatenate([np.empty(0), *(own.rows for own in bad)]))
+        return values if len(rows) <= 0.005 * len(self.cells) else None
+
+    def numbers(self, kind: str = "number") -> Array | None:
+        if (values := self.read_as(kind)) is None:
+            return None
+        return np.asarray(values.to_numpy()[~np.isnan(values.to_numpy())])
+
+    def ids(self) -> Counter[str] | None:
+        values = self.read_as("id")
+        return None if values is None else Counter(values.dictionary_decode().drop_null().to_pylist())
+
+    def is_whole(self) -> bool:
+        numbers = self.numbers()
+        return numbers is not None and bool((numbers == np.round(numbers)).all())
+
+    def holds_classes(self) -> bool:
+        """A few names or whole numbers, which recur."""
+        is_few = 2 <= len(self.ids() or ()) <= min(_MOST_CLASSES, len(self.cells) / 2)
+        return is_few and (self.numbers() is None or self.is_whole())
+
+    def is_yes_or_no(self) -> bool:
+        values = self.numbers("label")
+        return values is not None and len(values) > 0 and any(set(values) <= {no, 1} for no in (0, -1))
+
+
+def _label_column(
+    path: Path, samples: dict[str, _Sample], guesses: dict[str, Guess], chosen: str | None
+) -> str | None:
+    if chosen:
+        for name in samples:
+            if folded(name) == folded(chosen):
+                return name
+        raise InputError(f"{path} has no column {chosen}. {column_hint(chosen, list(samples), header=False)}")
+    names = [name for word in _LABEL_NAMES for name in samples if folded(name).split(":")[0] == word]
+    if names:
+        return names[0]
+    used = [name for name, guess in guesses.items() if guess.options]
+    user = _user_columns(guesses)
+    pairs = [name for name in reversed(used) if name not in user and len(samples[name].ids() or ()) == 2]
+    if user:
+        # In a log, a column of two names is more often a device or a shop than an outcome.
+        names = [name for name in pairs if samples[name].is_yes_or_no()]
+    elif len(used) > 1:
+        last, first = ([name] * samples[name].holds_classes() for name in (used[-1], used[0]))
+        names = last + pairs + first
+    return next(iter(names), None)
+
+
+def _read_label(path: Path, sample: _Sample, found: Draft) -> None:
+    found.label, found.has_negatives = {"column": sample.name}, True
+    values, classes = sample.numbers("label"), sample.ids()
+    if values is None or not len(values):
+        if not classes:
+            raise InputError(
+                f"{path}: column {sample.name} holds no labels. Name another with --label COLUMN."
+            )
+        if len(classes) > 2:
+            found.has_many_classes, found.user = True, []
+        else:
+            found.label["positive"] = classes.most_common(2)[-1][0]
+        return
+    distinct = np.unique(values)
+    is_grade = found.user or _GRADE_WORDS & set(words_of(sample.name))
+    if sample.is_yes_or_no():
+        found.has_negatives = bool(distinct[0] < 1)
+    elif len(distinct) > 2 and sample.holds_classes() and not is_grade:
+        found.has_many_classes = True
+    else:
+        above = distinct[1:]
+        threshold = above[np.abs(above - np.median(values)).argmin()] if len(above) else distinct[0]
+        found.label["at_least"], found.has_negatives = float(str(threshold)), len(above) > 0
+
+
+def _ids(count: int) -> Guess:
+    return Guess({"kind": "id"}, f"{count:,} ids", ids=count)
+
+
+def _guess(sample: _Sample) -> Guess:
+    words, ids, numbers = set(words_of(sample.name)), sample.ids(), sample.numbers()
+    if ids is not None and len(ids) < 2:
+        return Guess({}, "the same in all rows" if ids else "empty")
+    if (
+        ids
+        and sample.numbers("time") is not None
+        and (numbers is None or (words & _TIME_WORDS and numbers.min() > 1e7))
+    ):
+        return Guess({}, "a time", is_time=True)
+    if numbers is not None and len(numbers):
+        is_padded = any(re.fullmatch(r"0\d+", name) for name in ids or ())
+        # `item` is an id, and `item_price` is not.
+        is_named = words & _KEY_WORDS or _ID_WORDS & set(words_of(sample.name)[-1:])
+        looks_like_id = is_named or sample.name.isdecimal() or is_padded or np.abs(numbers).max() > 1e12
+        if not (ids and sample.is_whole() and looks_like_id):
+            is_skewed = numbers.min() >= -1 and numbers.max() > 20 * max(np.median(numbers), 1)
+            options = {"kind": "number"} | ({"normalize": "log"} if is_skewed else {})
+            return Guess(options, f"{numbers.min():g} to {numbers.max():g}")
+    if ids and _is_prose(ids):
+        return Guess({"kind": "text"}, f"texts of up to {max(map(len, ids)):,} characters")
+    if ids is None or sum(n for name, n in ids.items() if re.search(r"[|;,\s]", name)) > 0.2 * ids.total():
+        return _guess_list(sample, any("|" in name for name in ids or ()))
+    if len(ids) == len(sample.cells) > 100:
+        return Guess({}, "different in every row")
+    return _ids(len(ids))
+
+
+def _is_prose(cells: Counter[str]) -> bool:
+    """Several words a cell, and few of the digits and bars that lists of ids have."""
+    joined = " ".join(some := list(cells)[:_PROSE_CELLS])
+    tokens = Tokenizer("words").split(joined[:_PROSE_CHARACTERS])
+    words = sum(token.isalpha() for token in tokens)
+    has_gaps = sum(" " in cell or not cell.isascii() for cell in some) > len(some) / 2
+    is_long = words * max(len(joined) / _PROSE_CHARACTERS, 1) >= 3 * len(some)
+    return has_gaps and is_long and words > len(tokens) / 2 and joined.count("|") < len(some) / 5
+
+
+def _guess_list(sample: _Sample, has_bars: bool) -> Guess:
+    if (numbers := sample.read_as("numbers")) is not None:
+        lengths, values = set(np.diff(numbers.offsets.to_numpy()).tolist()) - {0}, numbers.values.to_numpy()
+        if len(lengths) == 1 and (values % 1 > 0).any():
+            return Guess({"kind": "numbers"}, f"{lengths.pop()} numbers a row")
+    if (ids := sample.read_as("ids", "|" * has_bars)) is None:
+        return Guess({}, "neither ids nor numbers")
+    longest = np.diff(ids.offsets.to_numpy()).max()
+    return Guess({"kind": "ids"} | ({"separator": "|"} if has_bars else {}), f"lists of up to {longest:,}")

@@ -1,0 +1,155 @@
+"""Fits one feature after another, and writes the vocabularies, histories and vectors that they need."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from evenkeel.jobs.data.artifacts.features import StoredFeatures
+from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.store import write_columns
+from evenkeel.jobs.data.cache.tables import Tables
+from evenkeel.jobs.data.features import FIRST_ID_ROW, UNKNOWN_ROW, Feature
+from evenkeel.jobs.data.preprocessing.histories import Log, write_log
+from evenkeel.jobs.data.preprocessing.pretrained import read_vectors
+from evenkeel.jobs.data.preprocessing.remaps import Remaps, hashed_into, positions_in
+from evenkeel.jobs.data.preprocessing.statistics import (
+    Uses,
+    Vocabulary,
+    fit_buckets,
+    fit_numbers,
+    longest_list,
+    missing_cells,
+)
+from evenkeel.jobs.spec.features import FeatureSpec
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import counted
+
+
+class Origin(NamedTuple):
+    """The cells that a feature is fitted to."""
+
+    column: Column
+    uses: Uses
+
+
+class Fitter:
+    def __init__(
+        self,
+        folder: Path,
+        tables: Tables,
+        specs: dict[str, FeatureSpec],
+        origins: dict[str, Origin],
+        parent: StoredFeatures | None,
+    ) -> None:
+        self.vocabularies: dict[str, str] = {}
+        self.pretrained: dict[str, str] = {}
+        self.histories: dict[str, dict[str, Any]] = {}
+        self.missing: dict[str, int] = {}
+        self.first_missing: dict[str, str] = {}
+        self.remarks: list[str] = []
+        self._folder, self._remaps, self._tables = folder, Remaps(folder), tables
+        self._specs, self._origins, self._parent = specs, origins, parent
+        self._sizes: dict[str, int] = {}
+
+    def feature(self, name: str, width: int) -> Feature:
+        spec, (column, uses) = self._specs[name], self._origins[name]
+        inherited = self._parent.layout.features[name] if self._parent else None
+        self.missing[name], self.first_missing[name] = (
+            (0, "") if spec.history else missing_cells(column, width, uses)
+        )
+        if spec.buckets:
+            return inherited or fit_buckets(name, spec, column, uses)
+        if spec.table is None:
+            return inherited or fit_numbers(name, spec, column, width, uses)
+        if spec.table not in self._sizes:
+            self._sizes[spec.table] = self._write_table(spec.table)
+        if spec.history:
+            width = self._write_history(name)
+        elif column.kind == "ids":
+            width = self._list_width(name)
+        return Feature(
+            name=name,
+            kind="id" if spec.kind == "id" else "ids",
+            tokens=column.tokens or None,
+            width=max(width, inherited.width if inherited else 1),
+            table=spec.table,
+            vocabulary_size=FIRST_ID_ROW + self._sizes[spec.table],
+            is_hashed=self._specs[spec.table].hash_buckets is not None,
+            dim=spec.dim,
+            pooling="none" if spec.encoder == "lstm" else spec.pooling,
+        )
+
+    def _list_width(self, name: str) -> int:
+        longest = longest_list(*self._origins[name])
+        if longest > (width := min(longest, self._specs[name].max_length)):
+            self.remarks.append(
+                f"{name} has texts of up to {longest:,} tokens; each keeps its first {width:,}."
+                if self._specs[name].kind == "text"
+                else f"{name} has lists of up to {longest:,} ids; each keeps its last {width:,}."
+            )
+        return width
+
+    def _write_history(self, name: str) -> int:
+        """Returns its width."""
+        stem, max_length = f"history-{len(self.histories)}", self._specs[name].max_length
+        self.histories[name] = asdict(self._tables.train.histories[name]) | {"files": stem}
+        log, inherited = Log(self._folder, stem), self._parent.logs[name] if self._parent else None
+        write_log(log, name, self._tables, self._origins[name].uses, self._remaps, inherited, max_length)
+        if not log.longest:
+            self.remarks.append(f"No training row counts for {name}, so every history is empty.")
+        return min(log.longest, max_length)
+
+    def _write_table(self, owner: str) -> int:
+        """Maps the ids of all features that share the table to its rows. Returns how many it has for ids."""
+        spec, sharing = self._specs[owner], [name for name, s in self._specs.items() if s.table == owner]
+        if spec.hash_buckets:
+            size, look_up = spec.hash_buckets, hashed_into(spec.hash_buckets, FIRST_ID_ROW, UNKNOWN_ROW)
+        else:
+            ids = self._write_vocabulary(owner, sharing)
+            size, look_up = len(ids), positions_in(ids, FIRST_ID_ROW, UNKNOWN_ROW)
+            if spec.pretrained:
+                self._write_vectors(owner, Path(spec.pretrained), ids)
+        for name in sharing:
+            for table in self._tables.all:
+                if name in table.columns or name in table.histories:
+                    self._remaps.write(table, name, self._origins[name].column, look_up)
+        return size
+
+    def _write_vocabulary(self, owner: str, sharing: list[str]) -> pa.Array:
+        spec, vocabulary = self._specs[owner], Vocabulary()
+        read = [self._origins[name].column for name in sharing if not self._specs[name].history]
+        for name in sharing:
+            column, uses = self._origins[name]
+            # A history repeats its items' own column, which must not count twice.
+            if not (self._specs[name].history and column in read):
+                vocabulary.learn(column, self._specs[name].max_length, uses)
+        inherited = self._parent.vocabulary(owner) if self._parent else pa.array([], pa.string())
+        ids = vocabulary.ids(spec.min_count, spec.most_ids, inherited)
+        self.vocabularies[owner] = f"vocabulary-{len(self.vocabularies)}.arrow"
+        write_columns(self._folder / self.vocabularies[owner], {"id": ids})
+        if not len(ids):
+            why = (
+                "is empty in all training rows" if spec.min_count == 1 else "has no id that reaches min_count"
+            )
+            self.remarks.append(f"{owner} {why}, so every id is the unknown one.")
+        elif self._parent and len(ids) > len(inherited):
+            new = counted(len(ids) - len(inherited), "new id")
+            self.remarks.append(f"{owner} has {new}, beside the {len(inherited):,} that it inherits.")
+        return ids
+
+    def _write_vectors(self, owner: str, path: Path, ids: pa.Array) -> None:
+        if (dim := self._specs[owner].dim) is None:
+            raise InputError(f"{owner} has pretrained vectors, so set its `dim` to their width.")
+        covered, vectors = read_vectors(path, ids, self._origins[owner].column, dim)
+        if len(ids) and not len(covered):
+            raise InputError(f"{path} has a vector for no id of {owner}, such as {ids[0]}.")
+        self.pretrained[owner] = f"pretrained-{len(self.pretrained)}.arrow"
+        lists = pa.FixedSizeListArray.from_arrays(vectors.ravel(), dim)
+        write_columns(
+            self._folder / self.pretrained[owner], {"row": pa.array(FIRST_ID_ROW + covered), "vector": lists}
+        )
+        self.remarks.append(
+            f"{path} has vectors for {len(covered):,} of the {counted(len(ids), 'id')} of {owner}."
+        )

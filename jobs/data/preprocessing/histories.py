@@ -1,0 +1,175 @@
+"""Each user's earlier items, from the training rows: sorted once on disk, and searched for each row."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from evenkeel.jobs.data.cache.parts import Part
+from evenkeel.jobs.data.cache.store import map_columns, write_columns
+from evenkeel.jobs.data.cache.tables import HistoryColumns, Table, Tables
+from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW
+from evenkeel.jobs.data.preprocessing.remaps import Remaps, positions_in
+from evenkeel.jobs.data.preprocessing.statistics import Uses, Vocabulary
+from evenkeel.monitor.common.arrays import Array
+
+NO_USER = -1
+
+_EVENTS_A_SORT = 1 << 20
+_ENTRY = np.dtype([("time", "<f8"), ("item", "<i4")])
+_UNSORTED = np.dtype([("time", "<f8"), ("item", "<i4"), ("origin", "i1")])
+# A row that does not count still cancels its own copy in an inherited history.
+_INHERITED, _COUNTED, _UNCOUNTED = range(3)
+
+
+class Log:
+    """Memory-mapped. Each user's entries lie together, earliest first. An item is a row of its table."""
+
+    def __init__(self, folder: Path, stem: str) -> None:
+        self.files = [folder / f"{stem}-users.arrow", folder / f"{stem}-entries.bin"]
+
+    @cached_property
+    def users(self) -> pa.Array:
+        return map_columns(self.files[0])["id"]
+
+    @cached_property
+    def offsets(self) -> Array:
+        return np.concatenate([[0], map_columns(self.files[0])["end"].to_numpy()])
+
+    @cached_property
+    def entries(self) -> Array:
+        return np.asarray(np.memmap(self.files[1], _ENTRY, "r")) if self.offsets[-1] else np.empty(0, _ENTRY)
+
+    @property
+    def longest(self) -> int:
+        return int(np.diff(self.offsets).max(initial=0))
+
+    def before(self, users: Array, times: Array, width: int) -> Array:
+        """Each user's latest items of a strictly earlier time, oldest first. A time of NaN sees all."""
+        if not len(self.entries):
+            return np.full((len(users), width), PADDING_ROW, np.int32)
+        starts = np.where(users == NO_USER, 0, self.offsets[users])
+        ends, high = starts, self.offsets[users + 1]
+        while (is_open := ends < high).any():
+            middle = (ends + high) // 2
+            is_earlier = is_open & ~(self.entries["time"][np.where(is_open, middle, 0)] >= times)
+            ends, high = np.where(is_earlier, middle + 1, ends), np.where(is_open & ~is_earlier, middle, high)
+        places = np.maximum(starts, ends - width)[:, None] + np.arange(width)
+        is_item = places < ends[:, None]
+        return np.where(is_item, self.entries["item"][np.where(is_item, places, 0)], PADDING_ROW)
+
+
+def match_users(table: Table, name: str, users: pa.Array, remaps: Remaps) -> None:
+    remaps.write(table, _users_of(name), table.histories[name].by, positions_in(users, 0, NO_USER))
+
+
+def whose_and_when(
+    table: Table, name: str, number: int, rows: Array | slice, remaps: Remaps
+) -> tuple[Array, Array]:
+    """Of some rows of a part, after `match_users`."""
+    part, columns = table.parts[number], table.histories[name]
+    users = remaps.of(table, _users_of(name))[number][part.values(columns.by)[rows]]
+    return users, part.values(columns.time)[rows] if part.has(columns.time) else np.full(len(users), np.nan)
+
+
+class _Events(NamedTuple):
+    users: Array
+    times: Array
+    items: Array
+    origins: Array
+
+
+def write_log(
+    log: Log, name: str, tables: Tables, counted: Uses, remaps: Remaps, inherited: Log | None, max_length: int
+) -> None:
+    """`counted` marks the training rows that count. Of an inherited log, each user's latest are kept."""
+    columns: HistoryColumns = tables.train.histories[name]
+    vocabulary = Vocabulary()
+    vocabulary.learn(columns.by, 1, counted)
+    users = vocabulary.ids(1, None, inherited.users if inherited else pa.array([], pa.string()))
+    for table in tables.labelled:
+        match_users(table, name, users, remaps)
+
+    def of_part(table: Table, number: int, part: Part, counts: Array) -> _Events:
+        whose, when = whose_and_when(table, name, number, slice(None), remaps)
+        items = remaps.of(table, name)[number][part.values(columns.of)]
+        rows = (
+            (whose != NO_USER) & (items >= FIRST_ID_ROW) & ~np.isnan(when) & ((counts > 0) | bool(inherited))
+        )
+        return _Events(whose[rows], when[rows], items[rows], np.where(counts[rows], _COUNTED, _UNCOUNTED))
+
+    def events() -> Iterator[_Events]:
+        yield from _inherited_events(inherited) if inherited else ()
+        for number, (part, counts) in enumerate(counted()):
+            yield of_part(tables.train, number, part, counts)
+        for table in tables.sets.values() if inherited else ():
+            for number, part in enumerate(table.parts):
+                yield of_part(table, number, part, np.zeros(part.rows, bool))
+
+    scratch = log.files[1].with_suffix(".unsorted")
+    grouped, offsets = _grouped_by_user(events, len(users), scratch)
+    lengths, first = np.zeros(len(users), np.int64), 0
+    with log.files[1].open("wb") as file:
+        while first < len(users):
+            stop = max(first + 1, int(np.searchsorted(offsets, offsets[first] + _EVENTS_A_SORT, "right")) - 1)
+            block = np.array(grouped[offsets[first] : offsets[stop]])
+            whose = np.repeat(np.arange(stop - first), np.diff(offsets[first : stop + 1]))
+            kept = _in_time_order(block, whose, max_length)
+            lengths[first:stop] = np.bincount(whose[kept], minlength=stop - first)
+            file.write(block[kept][["time", "item"]].astype(_ENTRY).tobytes())
+            first = stop
+    scratch.unlink()
+    write_columns(log.files[0], {"id": users, "end": pa.array(np.cumsum(lengths))})
+
+
+def _users_of(name: str) -> str:
+    return f"the users of {name}"
+
+
+def _inherited_events(log: Log) -> Iterator[_Events]:
+    for start in range(0, len(log.entries), _EVENTS_A_SORT):
+        entries = log.entries[start : start + _EVENTS_A_SORT]
+        users = np.searchsorted(log.offsets, start + np.arange(len(entries)), "right") - 1
+        yield _Events(users, entries["time"], entries["item"], np.full(len(entries), _INHERITED))
+
+
+def _grouped_by_user(events: Callable[[], Iterator[_Events]], users: int, path: Path) -> tuple[Array, Array]:
+    """A counting sort into a file, which keeps the order of each user's events. Also where each user begins."""
+    counts = np.zeros(users, np.int64)
+    for some in events():
+        np.add.at(counts, some.users, 1)
+    offsets = np.concatenate([[0], np.cumsum(counts)])
+    # Written out first, since a full disk kills a process that writes to a hole in a mapped file.
+    with path.open("wb") as file:
+        for _ in range(0, offsets[-1] + 1, 1 << 16):
+            file.write(bytes(_UNSORTED.itemsize << 16))
+    grouped, following = np.memmap(path, _UNSORTED, "r+"), offsets[:-1].copy()
+    for some in events():
+        order = np.argsort(some.users, kind="stable")
+        rising = some.users[order]
+        places = following[rising] + np.arange(len(rising)) - np.searchsorted(rising, rising)
+        for field, values in zip(("time", "item", "origin"), some[1:], strict=True):
+            grouped[field][places] = values[order]
+        np.add.at(following, rising, 1)
+    return grouped, offsets
+
+
+def _in_time_order(events: Array, users: Array, most_inherited: int) -> Array:
+    """The positions of the events that stay."""
+    order: Array = np.lexsort((events["time"], users))
+    is_inherited = events["origin"] == _INHERITED
+    stays: Array = events["origin"] != _UNCOUNTED
+    if not is_inherited.any():
+        return np.asarray(order[stays[order]])
+    # Logs overlap where a window of files moves on. A row that is read again is not inherited as well.
+    alike = np.lexsort((events["item"], events["time"], users))
+    differs = [np.diff(values[alike]) != 0 for values in (events["item"], events["time"], users)]
+    group = np.concatenate([[0], np.cumsum(np.logical_or.reduce(differs))])
+    stays[alike] &= ~(is_inherited[alike] & (np.bincount(group, ~is_inherited[alike]) > 0)[group])
+    old = order[(stays & is_inherited)[order]]
+    later_ones = np.searchsorted(users[old], users[old], "right") - 1 - np.arange(len(old))
+    stays[old[later_ones >= most_inherited]] = False
+    return np.asarray(order[stays[order]])

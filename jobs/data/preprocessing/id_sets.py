@@ -1,0 +1,66 @@
+"""Counting, sorting and finding ids.
+
+Most ids fit in eight bytes. Those are handled as integers that sort as their text does, which is several
+times quicker than hashing text.
+"""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evenkeel.monitor.common.arrays import Array
+
+_KEPT_BYTES = np.array([2**64 - 2 ** (64 - 8 * length) for length in range(9)], np.uint64)
+
+
+def summed(ids: pa.Array, counts: Array) -> tuple[pa.Array, Array]:
+    """Each id once, with the sum of its counts. No id is null."""
+    if (keys := _packed(ids)) is None:
+        encoded = pc.dictionary_encode(ids)
+        return encoded.dictionary, np.bincount(encoded.indices.to_numpy(), counts)
+    order = np.argsort(keys)
+    firsts = np.flatnonzero(np.diff(keys[order], prepend=~keys[order[:1]]))
+    return ids.take(order[firsts]), np.add.reduceat(counts[order], firsts)
+
+
+def in_order(ids: pa.Array) -> pa.Array:
+    """By their UTF-8 bytes."""
+    return ids.sort() if (keys := _packed(ids)) is None else ids.take(np.argsort(keys, kind="stable"))
+
+
+class Finder:
+    """The first position of ids in `known`, or -1. A null is never found."""
+
+    def __init__(self, known: pa.Array) -> None:
+        self._known = known
+        self._keys = None if known.null_count else _packed(known)
+        if self._keys is not None:
+            self._positions = np.argsort(self._keys, kind="stable").astype(np.int32)
+            self._keys = self._keys[self._positions]
+
+    @property
+    def cost(self) -> int:
+        """What each call costs beforehand, in ids."""
+        return len(self._known) if self._keys is None else 0
+
+    def find(self, ids: pa.Array) -> Array:
+        if self._keys is None or (keys := _packed(ids.fill_null(""))) is None:
+            return np.asarray(pc.index_in(ids, self._known, skip_nulls=True).fill_null(-1))
+        # Searching in order keeps the search in the processor's cache.
+        order, places = np.argsort(keys), np.empty(len(keys), np.int64)
+        places[order] = np.minimum(np.searchsorted(self._keys, keys[order]), len(self._keys) - 1)
+        return np.where(self._keys[places] == keys, self._positions[places], np.int32(-1))
+
+
+def _packed(ids: pa.Array) -> Array | None:
+    """None unless each id has eight bytes at most, and none of them is zero."""
+    if not len(ids):
+        return None
+    offsets = np.frombuffer(ids.buffers()[1], np.int32, len(ids) + 1, 4 * ids.offset)
+    lengths = np.diff(offsets)
+    characters = np.frombuffer(ids.buffers()[2] or b"", np.uint8)[: offsets[-1]]
+    if lengths.max() > 8 or not characters[offsets[0] :].all():
+        return None
+    padded = np.concatenate([characters, np.zeros(8, np.uint8)])
+    from_each_byte: Array = np.ndarray((len(characters) + 1,), ">u8", padded, strides=(1,))
+    return np.asarray(from_each_byte[offsets[:-1]].astype(np.uint64) & _KEPT_BYTES[lengths])

@@ -1,0 +1,50 @@
+"""Matches rows to their side tables, and counts what does not match."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evenkeel.jobs.data.cache.tables import Tables
+from evenkeel.jobs.data.preprocessing.remaps import Remaps, positions_in
+from evenkeel.jobs.data.preprocessing.statistics import Uses
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import counted
+
+NO_MATCH = -1
+
+
+def write_joins(tables: Tables, remaps: Remaps) -> list[str]:
+    """Returns remarks on keys that have several rows."""
+    remarks = []
+    for number, (side, key) in enumerate(zip(tables.sides, tables.keys, strict=True)):
+        ids = pa.concat_arrays([part.dictionary(key).take(part.values(key)) for part in side.parts])
+        firsts = pc.index_in(ids, ids).to_numpy()
+        repeated = np.flatnonzero((firsts != np.arange(len(ids))) & np.asarray(ids.is_valid()))
+        if len(repeated):
+            part, row = side.find(int(repeated[0]))
+            remarks.append(
+                f"{side.parts[part].place(row)}: {key.name} {ids[repeated[0]]} has a row already. "
+                f"The first row counts, for {counted(len(repeated), 'such key')}."
+            )
+        for table in tables.labelled:
+            remaps.write(table, number, key, positions_in(ids, 0, NO_MATCH))
+    return remarks
+
+
+def side_counts(tables: Tables, number: int, remaps: Remaps, uses: Uses) -> tuple[Array, list[str]]:
+    """How many training rows join each side row, and a remark on those that join none."""
+    side, key = tables.sides[number], tables.keys[number]
+    counts, first = np.zeros(side.rows + 1, np.int64), ""
+    for (part, used), remap in zip(uses(), remaps.of(tables.train, number), strict=True):
+        side_rows = remap[part.values(key)]
+        np.add.at(counts, side_rows[used > 0], 1)
+        if counts[NO_MATCH] and not first:
+            row = int(np.argmax((side_rows == NO_MATCH) & (used > 0)))
+            first = f"{key.name} {part.cell(key, row) or '(empty)'} in {part.place(row)}"
+    if not counts[:NO_MATCH].any():
+        raise InputError(
+            f"No {key.name} of the training rows has a row in {side.files[0].path}. The first is {first}."
+        )
+    remark = f"{side.files[0].path} has no row for {counted(int(counts[NO_MATCH]), 'training row')}, such as {first}."
+    return counts[:NO_MATCH], [remark] * bool(first)

@@ -1,0 +1,228 @@
+"""From a label column, or a source's own label, to the number of a row's class."""
+
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evenkeel.jobs.data.cache import parsing
+from evenkeel.jobs.data.cache.cells import Column, convert
+from evenkeel.jobs.data.cache.parsing import Notation
+from evenkeel.jobs.data.cache.parts import MOST_SET_ASIDE_SHARE, Part
+from evenkeel.jobs.data.cache.tables import DOMAIN, Table, Tables, source_of
+from evenkeel.jobs.spec.data import Source
+from evenkeel.jobs.spec.job import Job
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import counted
+
+MAX_CLASSES = 1000
+NO_LABEL = -1
+
+Check = tuple[Column, Array, str]
+
+
+@dataclass(frozen=True)
+class LabelRule:
+    column: Column | None
+    """None if the model has no labels. Of the kind `id` where it may hold any classes."""
+    at_least: float | None = None
+    negative: float = 0.0
+    """Without a threshold, the value that is not 1: 0 or -1."""
+    names: tuple[str, ...] = ()
+    """Of the classes, unless the labels are a negative and a positive one."""
+    absent: float = 1.0
+    """The label of rows whose file has none."""
+
+    @property
+    def classes(self) -> list[str]:
+        if self.column is None or self.names:
+            return list(self.names)
+        return [f"not {self.column.positive}", self.column.positive] if self.column.positive else ["0", "1"]
+
+    def of(self, part: Part, rows: Array | slice = slice(None)) -> Array:
+        """A label that is unfit reads as class 0. `checks` finds those."""
+        if self.column and part.has(self.column):
+            return np.asarray(np.nan_to_num(self._classes_of(self._raw(part, rows))), np.float32)
+        return np.full(len(part.lines[rows]), self.of_source(source_of(part)), np.float32)
+
+    def of_source(self, source: Source) -> float:
+        """NaN if its label is no class."""
+        if self.column is None:
+            return 0.0
+        if source.label is None:
+            return self.absent if source.labelled else NO_LABEL
+        if self.names:
+            return self._numbers.get(_name_of(source.label), np.nan)
+        if source.label in (0, 1, "0", "1"):
+            return float(source.label)
+        as_cell = Column("", "label", positive=self.column.positive)
+        raw = convert({"": pa.array([str(source.label)])}, as_cell, Notation())[0].to_numpy()
+        return float(self._classes_of(raw)[0])
+
+    def checks(self, part: Part) -> list[Check]:
+        if not (self.column and part.has(self.column)):
+            return []
+        raw = self._raw(part, slice(None))
+        unfit = "is no class of the training rows" if self.names else f"is neither {self.negative:g} nor 1"
+        return [
+            (self.column, np.isnan(raw), "the label is missing"),
+            (self.column, np.isnan(self._classes_of(raw)), f"the label {unfit}"),
+        ]
+
+    def _classes_of(self, raw: Array) -> Array:
+        if self.names:
+            return np.where(np.isinf(raw), np.nan, raw)
+        if self.at_least is not None:
+            return np.where(np.isnan(raw), np.nan, raw >= np.float32(self.at_least))
+        return np.where((raw == 1) | (raw == self.negative), raw == 1, np.nan)
+
+    def _raw(self, part: Part, rows: Array | slice) -> Array:
+        """NaN where missing, and infinite for a name that stands for nothing."""
+        assert self.column
+        values: Array = part.values(self.column)[rows]
+        if self.column.kind != "id":
+            return values
+        if part not in self._meanings:
+            names = part.dictionary(self.column)
+            known = pa.array(self.names, pa.string())
+            meant = pc.index_in(names, known).to_numpy(False) if self.names else _as_numbers(names)
+            self._meanings[part] = np.where(np.isnan(meant) & parsing.mask(names.is_valid()), np.inf, meant)
+        return np.asarray(self._meanings[part][values])
+
+    @cached_property
+    def _meanings(self) -> dict[Part, Array]:
+        return {}
+
+    @cached_property
+    def _numbers(self) -> dict[str, float]:
+        return {name: float(number) for number, name in enumerate(self.names)}
+
+
+def refuse_needless_keys(job: Job) -> None:
+    """Keys of the data section that this kind of model has no use for."""
+    data, labels, kind = job.data, job.model.labels(), job.model.kind
+    sources = [*data.train, *(source for own in data.validation.sets.values() for source in own)]
+    if labels == "none":
+        given = {
+            "data.balance": data.balance,
+            "data.downsample": data.downsample.drops_rows,
+            "data.reweight": data.reweight,
+            "a source's `label`": any(source.label is not None for source in sources),
+        }
+        if key := next((key for key, is_set in given.items() if is_set), None):
+            raise InputError(f"Remove {key}: it is about classes, and a {kind} model has no labels.")
+    if labels != "classes" and not all(source.labelled for source in sources):
+        raise InputError(f"`labelled: false` is for a classifier's domain head, and this is a {kind} model.")
+    if DOMAIN not in job.model.inputs() and any(source.domain for source in sources):
+        raise InputError(
+            "A source sets `domain`, but the model has no domain head. Add one, or remove the key."
+        )
+
+
+def label_rule(tables: Tables, at_least: float | None, inherited: LabelRule | None = None) -> LabelRule:
+    column = tables.label
+    if column is None:
+        return LabelRule(None)
+    if column.kind == "id":
+        rule = _class_rule(tables.train, column, inherited.names if inherited else ())
+    else:
+        rule = _binary_rule(tables.train, column, at_least)
+    for table in tables.labelled:
+        refuse_unfit_sources(table, rule)
+    return rule
+
+
+def refuse_unfit_sources(table: Table, rule: LabelRule) -> None:
+    for file in table.files:
+        if isinstance(file.options, Source) and np.isnan(rule.of_source(file.options)):
+            raise InputError(
+                f"{file.path} has the label {file.options.label}, and the classes are {listed(rule.classes)}."
+            )
+
+
+def lookalikes(classes: list[str]) -> list[str]:
+    """A remark on the first two classes that may be one, typed in two ways."""
+    seen: dict[str, str] = {}
+    for name in classes:
+        first = seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if first != name:
+            return [f"{first!r} and {name!r} count as two classes. If they are one, spell them alike."]
+    return []
+
+
+def listed(classes: list[str]) -> str:
+    return ", ".join(name[:40] for name in classes[:10]) + ", ..." * (len(classes) > 10)
+
+
+def _binary_rule(table: Table, column: Column, at_least: float | None) -> LabelRule:
+    parts = [part for part in table.parts if part.has(column)]
+    raws = [part.values(column) for part in parts]
+    zeros, minus_ones = (sum(int((raw == value).sum()) for raw in raws) for value in (0, -1))
+    rule = LabelRule(column, at_least, -1.0 if minus_ones > zeros else 0.0)
+    others, first = 0, ""
+    for part, raw in zip(parts, raws, strict=True):
+        (_, is_missing, _), (_, is_unfit, _) = rule.checks(part)
+        rows = np.flatnonzero(is_unfit & ~is_missing)
+        others += len(rows)
+        if len(rows) and not first:
+            first = f"{part.place(rows[0])}: the label is {raw[rows[0]]:g}"
+    if others > MOST_SET_ASIDE_SHARE * table.rows:
+        low, high = (extreme.reduce([extreme.reduce(raw) for raw in raws]) for extreme in (np.fmin, np.fmax))
+        raise InputError(
+            f"{first}. The column {column.name} holds values from {low:g} to {high:g}, and in "
+            f"{counted(others, 'row')} not 0 and 1, or -1 and 1. "
+            f"Say which are positive: label: {{column: {column.name}, at_least: {high:g}}}\n"
+            "If they are classes, use `model.kind: classifier`."
+        )
+    return rule
+
+
+def _class_rule(table: Table, column: Column, inherited: tuple[str, ...]) -> LabelRule:
+    counts = _class_counts(table, column)
+    if inherited and counts.keys() <= set(inherited):
+        return LabelRule(column, names=inherited)
+    names = sorted(counts)
+    numbers, rows = _as_numbers(pa.array(names, pa.string())), np.array([counts[name] for name in names])
+    found = set(numbers[~np.isnan(numbers)].tolist())
+    if rows[np.isnan(numbers)].sum() <= MOST_SET_ASIDE_SHARE * rows.sum() and (
+        found <= {0, 1} or found <= {-1, 1}
+    ):
+        return LabelRule(column, negative=-1.0 if -1 in found else 0.0)
+    if len(names) < 2:
+        raise InputError(f"All training rows are of the class {names[0]}. Add rows of another.")
+    if not np.isnan(numbers).any():
+        names = [names[place] for place in np.argsort(numbers, kind="stable")]
+    return LabelRule(column, names=tuple(names))
+
+
+def _class_counts(table: Table, column: Column) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for part in table.parts:
+        if part.has(column):
+            names = part.dictionary(column)
+            rows = np.bincount(part.values(column)[~part.is_bad], minlength=len(names))
+            for name, count in zip(names.to_pylist(), rows.tolist(), strict=True):
+                if name is not None and count:
+                    counts[name] += count
+        elif (label := source_of(part).label) is not None:
+            counts[_name_of(label)] += part.rows
+        if len(counts) > MAX_CLASSES:
+            raise InputError(
+                f"{part.file.path}: column {column.name} has over {MAX_CLASSES:,} classes, which is the limit. "
+                "Check data.label, or set its `at_least` to make two classes of a number."
+            )
+    return counts
+
+
+def _name_of(label: int | str) -> str:
+    """As a cell would be read."""
+    return str(parsing.canonical_ids(pa.array([str(label)]), strip_zeros=False)[0][0].as_py() or label)
+
+
+def _as_numbers(names: pa.Array) -> Array:
+    return parsing.parse_numbers(names, Notation(), (), is_label=True).values

@@ -1,0 +1,49 @@
+"""Finds an id that one file writes as `007` and another as `7`, as after a trip through a spreadsheet."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.parsing import without_leading_zeros
+from evenkeel.jobs.data.cache.parts import CachedFile
+from evenkeel.monitor.common.errors import InputError
+
+
+def refuse_disagreement(places: Sequence[tuple[CachedFile, Column]]) -> None:
+    """The places hold ids of one kind. A file that has both spellings shows that they are two ids."""
+    if len(places) < 2:
+        return
+    padded = [_padded_ids(file, column) for file, column in places]
+    if not any(map(len, padded)):
+        return
+    written = pc.unique(pa.chunked_array(padded))
+    bare = without_leading_zeros(written)
+    twins = [_among(file, column, bare) for file, column in places]
+    if any(len(own) and len(found) for own, found in zip(padded, twins, strict=True)):
+        return
+    for (file, column), found in zip(places, twins, strict=True):
+        if len(found):
+            long = written[pc.index(bare, found[0]).as_py()]
+            other = next(
+                f for (f, _), own in zip(places, padded, strict=True) if pc.index(own, long).as_py() >= 0
+            )
+            raise InputError(
+                f"{column.name} is {found[0]} in {file.path}, and {long} in {other.path}. "
+                "Set data.leading_zeros to `ignore` if those are one id, or to `keep` if they are two."
+            )
+
+
+def _padded_ids(file: CachedFile, column: Column) -> pa.Array:
+    found = []
+    for part in file.parts():
+        ids = part.dictionary(column)
+        ids = ids.filter(pc.starts_with(ids, "0"))
+        found.append(ids.filter(pc.match_substring_regex(ids, r"^0\d+$")))
+    return pc.unique(pa.chunked_array(found, pa.string()))
+
+
+def _among(file: CachedFile, column: Column, sought: pa.Array) -> pa.Array:
+    ids = pa.chunked_array([part.dictionary(column) for part in file.parts()], pa.string())
+    return ids.filter(pc.is_in(ids, sought))

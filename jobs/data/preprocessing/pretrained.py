@@ -1,0 +1,137 @@
+"""Vectors for a vocabulary, from a file of GloVe, word2vec or fastText, or from Parquet."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evenkeel.jobs.data.cache import parsing
+from evenkeel.jobs.data.cache.cells import Column, convert, is_list
+from evenkeel.jobs.data.cache.parsing import Notation
+from evenkeel.jobs.data.preprocessing.id_sets import Finder
+from evenkeel.jobs.data.readers import format_of, parquet, text
+from evenkeel.jobs.data.readers.chunk import folded
+from evenkeel.jobs.data.text.tokens import Tokenizer
+from evenkeel.jobs.spec.data import Files
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import InputError
+
+_BLOCK_CHARACTERS = 1 << 23
+_UNMATCHED, _OTHER_CASE, _EXACT = range(3)
+
+
+class _Block(NamedTuple):
+    ids: pa.Array
+    lines: Array
+    vectors: pa.Array | list[str]
+    """Unparsed, since most are not needed."""
+
+
+def read_vectors(path: Path, vocabulary: pa.Array, column: Column, dim: int) -> tuple[Array, Array]:
+    """The positions in the vocabulary that the file covers, and their vectors.
+
+    Of several lines for one id the first counts. In lower case, `Paris` stands in only if there is no `paris`.
+    """
+    options = Files(files=[str(path)])
+    if not path.is_file():
+        raise InputError(f"{path} is not a regular file. `pretrained` names one file.")
+    found = format_of(path, options)
+    if found in ("excel", "hdf5", "tfrecord"):
+        raise InputError(f"{path} is neither text nor Parquet. If it is an archive, unpack it first.")
+    blocks = _parquet_blocks(path, options, column) if found == "parquet" else _text_blocks(path, dim)
+    finder, matches = Finder(vocabulary), np.full(len(vocabulary), _UNMATCHED, np.int8)
+    vectors = np.zeros((len(vocabulary), dim), np.float32)
+    for block in blocks:
+        ids, is_exact = _as_in_vocabulary(block.ids, column)
+        places = finder.find(ids)
+        for row in np.flatnonzero(places >= 0).tolist():
+            place, match = places[row], _EXACT if is_exact[row] else _OTHER_CASE
+            if match > matches[place]:
+                cells = block.vectors[row]
+                numbers = cells.split() if isinstance(cells, str) else cells.as_py() or []
+                vectors[place] = _vector(numbers, dim, f"{path}, line {block.lines[row]}")
+                matches[place] = match
+    covered = np.flatnonzero(matches)
+    return covered, vectors[covered]
+
+
+def _as_in_vocabulary(ids: pa.Array, column: Column) -> tuple[pa.Array, Array]:
+    if column.tokens:
+        texts = ids.cast(pa.string()).fill_null("")
+        tokens = column.tokenizer.folded(texts)
+        return tokens, parsing.mask(pc.equal(tokens, Tokenizer("words", lowercase=False).folded(texts)))
+    names, _ = convert({"": ids}, Column("", "id", strip_zeros=column.strip_zeros), Notation())
+    return names.dictionary_decode(), np.ones(len(ids), bool)
+
+
+def _vector(numbers: list[str] | list[float], dim: int, place: str) -> Array:
+    if len(numbers) != dim:
+        raise _wrong_width(place, len(numbers), dim)
+    try:
+        with np.errstate(over="ignore"):
+            vector = np.array(numbers, np.float64).astype(np.float32)
+    except (ValueError, TypeError):
+        vector = np.full(1, np.nan, np.float32)
+    if not np.isfinite(vector).all():
+        raise InputError(f"{place}: the vector holds something that is not a finite number.")
+    return vector
+
+
+def _wrong_width(place: str, found: int, dim: int) -> InputError:
+    return InputError(f"{place}: the vector has {found:,} numbers, and the feature's `dim` is {dim}.")
+
+
+def _text_blocks(path: Path, dim: int) -> Iterator[_Block]:
+    is_first = True
+    with text.opened(path, None) as lines:
+        for first, block in lines.numbered_blocks(_BLOCK_CHARACTERS):
+            if "\0" in block:
+                raise InputError(
+                    f"{path} is binary. Save the vectors as text, one id and its numbers a line."
+                )
+            ids, numbers, vectors = [], [], []
+            for number, line in enumerate(block.replace("\t", " ").split("\n"), first):
+                name, _, rest = line.strip(" \x1a").partition(" ")
+                if not name:
+                    continue
+                is_header, is_first = is_first and name.isdecimal() and rest.isdecimal(), False
+                if is_header and int(rest) == dim:
+                    continue
+                if is_header or (rest.count(" ") != dim - 1 and _is_of_another_width(rest.split(), dim)):
+                    found = int(rest) if is_header else len(rest.split())
+                    raise _wrong_width(f"{path}, line {number}", found, dim)
+                if rest.count(" ") < dim or len(rest.split()) == dim:
+                    ids.append(name)
+                    numbers.append(number)
+                    vectors.append(rest)
+            yield _Block(pa.array(ids, pa.string()), np.array(numbers), vectors)
+    if is_first:
+        raise InputError(f"{path} is empty.")
+
+
+def _is_of_another_width(fields: list[str], dim: int) -> bool:
+    """Some of GloVe's words hold spaces, such as `at name@domain.com`. Those lines are passed over."""
+    if len(fields) <= dim:
+        return len(fields) < dim
+    try:
+        float(fields[0])
+    except ValueError:
+        return False
+    return True
+
+
+def _parquet_blocks(path: Path, options: Files, column: Column) -> Iterator[_Block]:
+    schema = parquet.schema(path)
+    lists = [field.name for field in schema if is_list(field.type)]
+    others = [name for name in schema.names if name not in lists]
+    if not (lists and others):
+        raise InputError(
+            f"{path} needs a column `id`, and a column `vector` with a list of numbers in each row."
+        )
+    vector = next((name for name in lists if folded(name) == "vector"), lists[0])
+    key = next((name for name in others if folded(name) in ("id", folded(column.name))), others[0])
+    for chunk in parquet.read(path, options, [key, vector]):
+        yield _Block(chunk.columns[key], chunk.lines, chunk.columns[vector])

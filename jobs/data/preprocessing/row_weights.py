@@ -1,0 +1,146 @@
+"""What each row counts for: its source's weight and its own, and for training rows the job's corrections."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.parts import Part
+from evenkeel.jobs.data.cache.tables import Tables, source_of, weight_column
+from evenkeel.jobs.data.preprocessing.labels import NO_LABEL, LabelRule
+from evenkeel.jobs.data.preprocessing.quantiles import equal_boundaries
+from evenkeel.jobs.data.preprocessing.statistics import Uses, rounded, values_of
+from evenkeel.jobs.spec.data import DataSpec
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import InputError
+
+_CLASSES = ("negative", "positive")
+
+
+@dataclass(frozen=True)
+class RowWeighting:
+    """Without arguments it corrects nothing, which is how validation rows are weighed."""
+
+    by_class: list[float] = field(default_factory=list)
+    reweighted_label: int = 0
+    boundaries: dict[str, list[float]] = field(default_factory=dict)
+    by_cell: list[float] = field(default_factory=list)
+    """For the reweighted class, in each cell of the histogram that `boundaries` span."""
+
+    def weights(self, part: Part, rows: Array | slice, labels: Array) -> Array:
+        source = source_of(part)
+        # A row without a label takes the last factor, and so does any row if there is no other.
+        factors = np.array([*self.by_class, 1.0])
+        weights: Array = source.weight * factors[np.minimum(labels.astype(np.int64), len(self.by_class))]
+        if column := weight_column(source):
+            weights *= part.values(column)[rows]
+        if self.by_cell:
+            weights *= np.where(labels == self.reweighted_label, self._by_cell[self.cells(part, rows)], 1)
+        return weights
+
+    def cells(self, part: Part, rows: Array | slice) -> Array:
+        """A missing value has a bin of its own, the last."""
+        cells = 0
+        for name, boundaries in self.boundaries.items():
+            values = part.values(Column(name, "number"))[rows]
+            bins = np.where(
+                np.isnan(values), len(boundaries) + 1, np.searchsorted(boundaries, values, "right")
+            )
+            cells = cells * (len(boundaries) + 2) + bins  # type: ignore[assignment]
+        return np.asarray(cells)
+
+    @cached_property
+    def _by_cell(self) -> Array:
+        return np.array(self.by_cell)
+
+
+@dataclass(frozen=True)
+class Weighed:
+    weighing: RowWeighting
+    rows: list[int]
+    """The training rows of each class."""
+    unlabelled: int
+    positive_share: float
+    """Of the last class, by weight, after all corrections."""
+    remarks: list[str]
+
+
+def refuse_two_class_corrections(data: DataSpec, classes: list[str]) -> None:
+    if len(classes) > 2 and (data.reweight or data.downsample.drops_rows):
+        raise InputError(
+            f"data.reweight and data.downsample are for two classes, and there are {len(classes):,}. "
+            "data.balance works for any number."
+        )
+
+
+def weigh(tables: Tables, data: DataSpec, rule: LabelRule, uses: Uses, *, needs_negatives: bool) -> Weighed:
+    classes = rule.classes
+    kept = (
+        [data.downsample.negatives, data.downsample.positives] if len(classes) == 2 else [1.0] * len(classes)
+    )
+    weighing, remarks = RowWeighting([1 / share for share in kept]), []
+    if data.reweight:
+        boundaries = {
+            column.name: equal_boundaries(partial(values_of, column, uses), data.reweight.bins)
+            for column in tables.reweighted
+        }
+        weighing = replace(weighing, reweighted_label=data.reweight.label, boundaries=boundaries)
+    rows, histograms = _tally(weighing, rule, uses)
+    rows, unlabelled, totals = rows[:-1], int(rows[-1]), histograms[:-1].sum(axis=1)
+    if not rows.any():
+        raise InputError("No training row has a label. Remove `labelled: false` from a source.")
+    if not totals.sum():
+        raise InputError("All training rows have a weight of 0.")
+    if rule.column is None:
+        return Weighed(weighing, [], int(rows.sum()), 0.0, [])
+    if len(classes) > 2 and not totals.all():
+        remarks.append(
+            f"No training row is of the class {classes[totals.argmin()]}, so it cannot be learned."
+        )
+    elif not totals.all():
+        absent = (rule.names or _CLASSES)[int(totals.argmin())]
+        if data.balance or data.reweight or (rule.column.positive and absent == "positive"):
+            raise InputError(
+                f"No training row is {absent}. Check data.label against {tables.train.files[0].path}."
+            )
+        if needs_negatives or not totals[1]:
+            advice = " For a log of clicks alone, use a dssm with `loss: softmax`." * bool(totals[1])
+            remarks.append(
+                f"No training row is {absent}, so there is little to learn. Check data.label.{advice}"
+            )
+    if data.reweight:
+        own, target = histograms[data.reweight.label], histograms[1 - data.reweight.label]
+        if not (covered := target[own > 0].sum()):
+            raise InputError(
+                "data.reweight: the classes share no cell of the histogram. Use fewer bins or columns."
+            )
+        by_cell = np.divide(target / covered * own.sum(), own, out=np.zeros(len(own)), where=own > 0)
+        weighing = replace(weighing, by_cell=rounded(by_cell))
+        if (uncovered := 1 - covered / target.sum()) > 0.001:
+            other = _CLASSES[1 - data.reweight.label]
+            remarks.append(
+                f"data.reweight: {uncovered:.1%} of the {other} weight lies in cells that the other class lacks."
+            )
+    if data.balance:
+        each = totals[totals > 0].mean()
+        factors = each / np.where(totals > 0, totals, each)
+        weighing = replace(weighing, by_class=rounded(factors * weighing.by_class))
+        totals = np.sign(totals)
+    return Weighed(weighing, rows.tolist(), unlabelled, rounded(totals / totals.sum())[-1], remarks)
+
+
+def _tally(weighing: RowWeighting, rule: LabelRule, uses: Uses) -> tuple[Array, Array]:
+    """For each class, and last for the rows without a label: the rows, and the weight in each cell."""
+    size = int(np.prod([len(boundaries) + 2 for boundaries in weighing.boundaries.values()]))
+    groups = max(len(rule.classes), 1) + 1
+    rows, weights = np.zeros(groups, np.int64), np.zeros(groups * size)
+    for part, counts in uses():
+        own = np.flatnonzero(counts)
+        labels = rule.of(part, own).astype(np.int64)
+        group = np.where(labels == NO_LABEL, groups - 1, labels)
+        rows += np.bincount(group, minlength=groups)
+        weights += np.bincount(
+            group * size + weighing.cells(part, own), weighing.weights(part, own, labels), groups * size
+        )
+    return rows, weights.reshape(groups, size)

@@ -1,0 +1,136 @@
+"""Which rows train and which are held out, where that depends on what the rows hold."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from evenkeel.jobs.data.cache.hashing import fingerprints
+from evenkeel.jobs.data.cache.parts import Part
+from evenkeel.jobs.data.cache.tables import Tables
+from evenkeel.jobs.data.order import Split, mix
+from evenkeel.jobs.data.preprocessing.labels import LabelRule
+from evenkeel.jobs.data.preprocessing.quantiles import quantiles
+from evenkeel.jobs.spec.data import DataSpec
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import InputError
+
+_KEPT, _HELD = "kept-rows.int64", "held-rows.int64"
+_GROUP_STREAM, _SAMPLING_STREAM = 3, 4
+
+
+@dataclass(frozen=True)
+class ListedSplit:
+    """The rows of both sides, listed in memory-mapped files."""
+
+    seed: int
+    _kept: Array
+    _held: Array
+
+    @property
+    def kept(self) -> int:
+        return len(self._kept)
+
+    @property
+    def held(self) -> int:
+        return len(self._held)
+
+    def kept_rows(self, indices: Array) -> Array:
+        return np.asarray(self._kept[indices])
+
+    def held_rows(self, indices: Array) -> Array:
+        return np.asarray(self._held[indices])
+
+
+class Selection(NamedTuple):
+    """For each part, one bit a row."""
+
+    trains: list[Array]
+    is_not_held: list[Array]
+    """Those that would train without downsampling."""
+
+
+def split_of(folder: Path, tables: Tables, data: DataSpec, seed: int) -> Split | ListedSplit:
+    """Of a folder that `select` has filled."""
+    if not _needs_lists(data):
+        return _random_split(tables, data, seed)
+    kept, held = (
+        np.memmap(path, np.int64, "r") if path.stat().st_size else np.empty(0, np.int64)
+        for path in (folder / _KEPT, folder / _HELD)
+    )
+    return ListedSplit(seed, kept, held)
+
+
+def select(
+    folder: Path, tables: Tables, data: DataSpec, seed: int, rule: LabelRule, set_aside: Array
+) -> Selection:
+    """Lists the rows too, if they cannot be computed."""
+    is_held = _holder(tables, data, seed, set_aside)
+    # The last is for rows without a label.
+    keeping = np.array([data.downsample.negatives, data.downsample.positives, 1])
+    selection, kept, held = Selection([], []), 0, 0
+    with (folder / _KEPT).open("wb") as kept_file, (folder / _HELD).open("wb") as held_file:
+        for part, span in tables.train.spans():
+            is_sound, is_out = _is_sound(span, set_aside), is_held(part, span)
+            is_kept = is_sound & ~is_out
+            selection.is_not_held.append(bits := np.packbits(is_kept))
+            if keeping.min() < 1:
+                draws = _uniform(np.arange(span.start, span.stop), seed, _SAMPLING_STREAM)
+                is_kept &= draws < keeping[rule.of(part).astype(int)]
+                bits = np.packbits(is_kept)
+            if _needs_lists(data):
+                kept_file.write((span.start + np.flatnonzero(is_kept)).tobytes())
+                held_file.write((span.start + np.flatnonzero(is_sound & is_out)).tobytes())
+            selection.trains.append(bits)
+            kept, held = kept + int(is_kept.sum()), held + int(is_out.sum())
+    if not kept:
+        cause = (
+            "data.validation holds out"
+            if held == tables.train.rows
+            else "data.downsample and data.validation drop"
+        )
+        raise InputError(f"{cause} all {tables.train.rows:,} rows, and leaves none to train on.")
+    if tables.split and data.validation.share and not held:
+        raise InputError(
+            f"data.validation holds out no row: {tables.split.name} has too few different values."
+        )
+    return selection
+
+
+def _needs_lists(data: DataSpec) -> bool:
+    return bool(data.validation.by_time or data.validation.by_group or data.downsample.drops_rows)
+
+
+def _random_split(tables: Tables, data: DataSpec, seed: int) -> Split:
+    return Split(tables.train.rows, round(tables.train.rows * (data.validation.share or 0)), seed)
+
+
+def _holder(tables: Tables, data: DataSpec, seed: int, set_aside: Array) -> Callable[[Part, slice], Array]:
+    column, share = tables.split, data.validation.share
+    if column is None or not share:
+        split = _random_split(tables, data, seed)
+        return lambda part, span: split.is_held_in(span)
+    if column.kind == "id":
+        return lambda part, span: (
+            _uniform(fingerprints(part.dictionary(column)), seed, _GROUP_STREAM) < share
+        )[part.values(column)]
+
+    def times() -> Iterator[tuple[Array, Array]]:
+        return ((part.values(column), _is_sound(span, set_aside)) for part, span in tables.train.spans())
+
+    # Rows of one moment stay together, and the earliest moment always trains.
+    earliest, first_held = quantiles(times, [0, 1 - share], np.float64)
+    first_held = max(first_held, np.nextafter(earliest, np.inf))
+    return lambda part, span: part.values(column) >= first_held
+
+
+def _is_sound(span: slice, set_aside: Array) -> Array:
+    is_sound = np.ones(span.stop - span.start, bool)
+    is_sound[set_aside[slice(*np.searchsorted(set_aside, [span.start, span.stop]))] - span.start] = False
+    return is_sound
+
+
+def _uniform(values: Array, seed: int, stream: int) -> Array:
+    return np.asarray((mix(values, seed, stream) >> np.uint64(11)) / 2.0**53)

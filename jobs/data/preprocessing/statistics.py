@@ -1,0 +1,196 @@
+"""Vocabularies and normalisation, from the training rows alone."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.parsing import mask
+from evenkeel.jobs.data.cache.parts import Part
+from evenkeel.jobs.data.features import FIRST_ID_ROW, Feature, signed_log
+from evenkeel.jobs.data.preprocessing import id_sets
+from evenkeel.jobs.data.preprocessing.quantiles import equal_boundaries
+from evenkeel.jobs.spec.features import FeatureSpec
+from evenkeel.monitor.common.arrays import Array
+
+# Each part of a table, with how many training rows each of its rows stands in: for a side table, those it joins.
+Uses = Callable[[], Iterator[tuple[Part, Array]]]
+
+_LEAST_IDS_A_MERGE = 1 << 19
+
+
+class Vocabulary:
+    """Counts ids. The first entry of each list holds what has been merged so far."""
+
+    def __init__(self) -> None:
+        self._ids = [pa.array([], pa.string())]
+        self._counts: list[Array] = [np.zeros(0)]
+
+    def learn(self, column: Column, max_length: int, uses: Uses) -> None:
+        for part, counts in uses():
+            if column.kind == "ids":
+                offsets = part.offsets(column)
+                lengths = np.diff(offsets)
+                counts = np.repeat(counts, lengths)
+                if lengths.max() > max_length:
+                    firsts = offsets[:-1] if column.tokens else offsets[1:] - max_length
+                    places = np.arange(len(counts)) - np.repeat(firsts, lengths)
+                    counts[(places < 0) | (places >= max_length)] = 0
+            dictionary = part.dictionary(column)
+            counts = np.bincount(part.values(column), counts, len(dictionary))
+            is_seen = (counts > 0) & mask(dictionary.is_valid())
+            self._ids.append(dictionary.filter(is_seen))
+            self._counts.append(counts[is_seen])
+            if sum(map(len, self._ids[1:])) > max(len(self._ids[0]), _LEAST_IDS_A_MERGE):
+                self._merge()
+
+    def ids(self, min_count: int, most: int | None, inherited: pa.Array) -> pa.Array:
+        """The inherited ids, then the new ones.
+
+        Those are sorted, so that the order depends neither on the files' format nor on how they are cut.
+        Of equally frequent ids, the first in that order get the last places.
+        """
+        self._merge()
+        ids, counts = self._ids[0], self._counts[0]
+        is_new = counts >= min_count
+        if len(inherited):
+            is_new &= id_sets.Finder(inherited).find(ids) < 0
+        ids, counts = ids.filter(is_new), counts[is_new]
+        if most is not None and len(ids) > (room := max(most - len(inherited), 0)):
+            ranked = pc.sort_indices(
+                pa.table({"count": counts, "id": ids}), [("count", "descending"), ("id", "ascending")]
+            )
+            ids = ids.take(ranked[:room])
+        return pa.concat_arrays([inherited, id_sets.in_order(ids)])
+
+    def _merge(self) -> None:
+        ids, counts = id_sets.summed(pa.concat_arrays(self._ids), np.concatenate(self._counts))
+        self._ids, self._counts = [ids], [counts]
+
+
+def longest_list(column: Column, uses: Uses) -> int:
+    return max(int(np.diff(part.offsets(column)).max(where=counts > 0, initial=1)) for part, counts in uses())
+
+
+def missing_cells(column: Column, width: int, uses: Uses) -> tuple[int, str]:
+    """How many the training rows have, and where the first is."""
+    total, first = 0, ""
+    for part, counts in uses():
+        if column.kind == "id":
+            if not part.dictionary(column).null_count:
+                continue
+            missing = mask(part.dictionary(column).is_null())[part.values(column)]
+        elif column.kind == "ids":
+            missing = np.diff(part.offsets(column)) == 0
+        else:
+            missing = np.isnan(numbers_of(part, column, width, slice(None))).sum(axis=1)
+        rows = np.flatnonzero(missing)
+        rows = rows[counts[rows] > 0]
+        total += int((missing[rows] * counts[rows].astype(np.int64)).sum())
+        if len(rows) and not first:
+            first = part.place(int(rows[0]))
+    return total, first
+
+
+def fit_buckets(name: str, spec: FeatureSpec, column: Column, uses: Uses) -> Feature:
+    if isinstance(spec.buckets, int):
+        boundaries = equal_boundaries(partial(values_of, column, uses), spec.buckets)
+    else:
+        boundaries = list(spec.buckets or ())
+    size = FIRST_ID_ROW + len(boundaries) + 1
+    return Feature(
+        name=name, kind="id", table=name, vocabulary_size=size, boundaries=boundaries, dim=spec.dim
+    )
+
+
+def values_of(column: Column, uses: Uses) -> Iterator[tuple[Array, Array]]:
+    return ((part.values(column), counts) for part, counts in uses())
+
+
+@dataclass
+class _Moments:
+    count: Array
+    mean: Array
+    squares: Array
+    low: Array
+    high: Array
+
+    def add(self, values: Array, counts: Array) -> None:
+        weights = np.where(np.isnan(values), 0.0, counts[:, None])
+        values = np.where(weights > 0, values, 0.0)
+        count = weights.sum(axis=0)
+        mean = (values * weights).sum(axis=0) / np.maximum(count, 1)
+        total = np.maximum(self.count + count, 1)
+        self.squares += (weights * (values - mean) ** 2).sum(axis=0) + (
+            mean - self.mean
+        ) ** 2 * self.count * count / total
+        self.mean += (mean - self.mean) * count / total
+        self.count += count
+        self.low = np.minimum(self.low, values.min(axis=0, where=weights > 0, initial=np.inf))
+        self.high = np.maximum(self.high, values.max(axis=0, where=weights > 0, initial=-np.inf))
+
+
+def fit_numbers(name: str, spec: FeatureSpec, column: Column, width: int, uses: Uses) -> Feature:
+    moments = _Moments(
+        np.zeros(width), np.zeros(width), np.zeros(width), np.full(width, np.inf), np.full(width, -np.inf)
+    )
+    for part, counts in uses():
+        raw = numbers_of(part, column, width, slice(None))
+        moments.add(signed_log(raw) if spec.normalize == "log" else raw.astype(np.float64), counts)
+    varies = moments.high > moments.low
+    center, scale = np.zeros(width), np.ones(width)
+    if spec.normalize == "minmax":
+        center, scale = (
+            np.where(moments.count > 0, moments.low, 0),
+            np.where(varies, moments.high - moments.low, 1),
+        )
+    elif spec.normalize != "none":
+        center, scale = (
+            moments.mean,
+            np.where(varies, np.sqrt(moments.squares / np.maximum(moments.count, 1)), 1),
+        )
+    return Feature(
+        name=name,
+        kind=spec.kind,
+        width=width,
+        signed_log=spec.normalize == "log",
+        mean=rounded(moments.mean),
+        center=rounded(center),
+        scale=rounded(scale),
+    )
+
+
+def numbers_of(part: Part, column: Column, width: int, rows: Array | slice) -> Array:
+    """Shaped [rows, width]. A list of any other length reads as missing."""
+    values = part.values(column)
+    if column.kind == "number":
+        return np.asarray(values[rows, None])
+    offsets = part.offsets(column)
+    starts = offsets[:-1][rows]
+    is_whole = offsets[1:][rows] - starts == width
+    if len(values) == part.rows * width and is_whole.all() and isinstance(rows, slice):
+        return np.asarray(values.reshape(-1, width)[rows])
+    numbers = stretches(values, starts, width)
+    numbers[~is_whole] = np.nan
+    return numbers
+
+
+def stretches(values: Array, starts: Array, width: int) -> Array:
+    """`width` values from each start on, and anything past the end. Each is one copy, not `width` look-ups."""
+    last = len(values) - width
+    if last < 0:
+        return stretches(np.concatenate([values, np.zeros(width, values.dtype)]), starts, width)
+    windows = np.ndarray(last + 1, f"V{width * values.itemsize}", values, strides=values.strides)
+    found: Array = windows[np.minimum(starts, last)].view(values.dtype).reshape(-1, width)
+    if len(late := np.flatnonzero(starts > last)):
+        found[late] = values.take(starts[late, None] + np.arange(width), mode="clip")
+    return found
+
+
+def rounded(values: Array) -> list[float]:
+    """The last digits of a sum depend on where the files are cut."""
+    return [float(f"{value:.9g}") for value in values.tolist()]

@@ -1,0 +1,1 @@
+"""Fault injection, and the replay of an incident."""

@@ -1,0 +1,109 @@
+"""Runs the failing step of an incident again: one process, no MPI."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+
+from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.data.feed import Feed
+from evenkeel.jobs.data.run_dataset import dataset_of_run
+from evenkeel.jobs.execution.nan_origin import first_nonfinite
+from evenkeel.jobs.execution.network import Pass
+from evenkeel.jobs.models.batches import Batch
+from evenkeel.jobs.spec.loading import load_stored_job
+from evenkeel.jobs.training.trainer import Trainer
+from evenkeel.jobs.training.trial_run import TrialRun
+from evenkeel.monitor import Health, InputError
+from evenkeel.monitor.checkpoints import format as checkpoint_format
+from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
+from evenkeel.monitor.checkpoints.parent import Inheritance
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.distributed.communicator import SingleProcess
+from evenkeel.monitor.health.checker import HealthChecker
+from evenkeel.monitor.health.faults import Fault
+from evenkeel.monitor.recovery.incident_store import Dossier
+from evenkeel.monitor.recovery.state import RecoveryState
+
+_MISFIT = "The model or the data has changed shape since the incident, so its weights do not fit."
+
+
+@dataclass(frozen=True)
+class Replayed:
+    health: Health
+    fault: Fault | None
+    origin: str | None
+
+
+class Replay:
+    """Imports the model's file as it is now, so it also shows whether a change mends the fault."""
+
+    def __init__(self, folder: RunFolder, dossier: Dossier) -> None:
+        self._dossier = dossier
+        self._job = load_stored_job(folder.job)
+        batch = dict(dossier.exhibits["batch"])
+        self._seed = int(batch.pop("seed")[0])
+        # A batch that holds nothing but its rows may be stored without a context.
+        self._batch = Batch(**{"context": np.empty((len(batch["keys"]), 0), np.float32)} | batch)
+        data = dataset_of_run(self._job, folder)
+        weights = dossier.exhibits.get("weights") or self._weights_from_checkpoint(folder, data)
+        widths = self._batch.ids.shape[1], self._batch.numbers.shape[1]
+        if widths != (data.layout.id_width, data.layout.number_width):
+            raise InputError(_MISFIT)
+        # Files that were excluded since may have left fewer items to be negatives.
+        self._trainer = Trainer(self._job, data, SingleProcess(), len(self._batch), like=self._batch)
+        own = self._trainer.weights
+        if (own.dense.shape, own.state.shape) != (weights["dense"].shape, weights["state"].shape):
+            raise InputError(_MISFIT)
+        own.dense[:], own.state[:] = weights["dense"], weights["state"]
+        self._embedded = weights["embedded"]
+
+    def run(self) -> Replayed:
+        """Compiled, as in training."""
+        network = self._trainer.network
+        result = network.gradients(self._embedded, self._batch, self._seed)
+        health = self._trainer.examine(result, self._batch, int(np.count_nonzero(self._batch.weights)))[0]
+        health = health._replace(nonfinite_weights=int(np.count_nonzero(~np.isfinite(network.weights.dense))))
+        inspector = HealthChecker(self._job.recovery.detectors, lambda event: None)
+        inspector.detectors.restore(self._dossier.context["detectors"])
+        fault = inspector.judge([health])
+        is_nonfinite = fault is not None and fault.kind == "nonfinite"
+        origin = first_nonfinite(network, self._embedded, self._batch, self._seed) if is_nonfinite else None
+        return Replayed(health, fault, origin)
+
+    def run_eagerly(self) -> Pass:
+        """Op by op, so that breakpoints in the model see real tensors."""
+        network = self._trainer.network
+        arguments = network.arguments(self._embedded, self._batch, self._seed)
+        return Pass(*network.forward_backward(*map(tf.constant, arguments)))
+
+    def _weights_from_checkpoint(self, folder: RunFolder, data: Dataset) -> dict[str, Array]:
+        """For weights too large to keep with the incident: train up to its step again."""
+        step, shelf = self._dossier.incident.step, CheckpointDirectory(folder.checkpoints)
+        start = max((saved for saved in shelf.steps() if saved < step), default=None)
+        if start is None:
+            raise InputError(
+                f"This replay needs a checkpoint from before step {step}, and those are gone from "
+                f"{folder.checkpoints}. Raise checkpoint.keep to hold them for longer."
+            )
+        feed, ledger = Feed(data, 0, 1), RecoveryState.model_validate(self._dossier.context["ledger"])
+        trainer = Trainer(self._job, data, SingleProcess(), feed.capacity)
+        if parent := Inheritance(folder).parent():
+            trainer.earlier_steps = parent.updates
+        arrays = trainer.arrays()
+        try:
+            trainer.restore(arrays, checkpoint_format.read_into(shelf.path(start), arrays)["trainee"])
+        except checkpoint_format.DamagedCheckpoint as error:
+            raise InputError(f"This replay needs {shelf.path(start)}, which is damaged: {error}.") from None
+        trial = TrialRun(trainer, feed)
+        for earlier in range(start + 1, step):
+            if not ledger.is_skipped(earlier):
+                trial.measure(
+                    earlier,
+                    np.array(sorted(k for k, since in ledger.quarantined.items() if since <= earlier)),
+                )
+                trial.apply(earlier, trainer.learning_rate(earlier) * ledger.rate_factor(earlier))
+        feed.close()
+        embedded = trainer.embeddings.look_up(self._batch.ids)
+        return {"dense": trainer.weights.dense, "state": trainer.weights.state, "embedded": embedded}

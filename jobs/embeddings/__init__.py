@@ -1,0 +1,1 @@
+"""Embedding tables, which live outside the Keras model and get sparse updates."""

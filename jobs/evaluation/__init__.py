@@ -1,0 +1,1 @@
+"""Computes the metrics of a validation set over all ranks."""

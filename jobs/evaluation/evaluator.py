@@ -1,0 +1,121 @@
+"""Scores a validation set over all ranks. No prediction reaches a metric unchecked."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from evenkeel.jobs.data.dataset import Dataset, ValidationSet
+from evenkeel.jobs.data.features import Rows
+from evenkeel.jobs.data.order import share_of
+from evenkeel.jobs.evaluation.predictor import Predictor
+from evenkeel.jobs.metrics.metric import Findings, Metric, Predictions, Scoring
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.distributed.communicator import Communicator
+from evenkeel.monitor.health.faults import Fault
+from evenkeel.monitor.recovery.bisection import sort_rows
+
+if TYPE_CHECKING:
+    from evenkeel.jobs.training.trainer import Trainer
+
+_BATCHES_A_READ = 16
+_MOST_KEYS_A_RANK = 1000
+
+
+@dataclass
+class _Counts:
+    rows: int = 0
+    out_of_range: int = 0
+    left_out: int = 0
+    left_out_keys: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Report(Findings):
+    """Equal on all ranks."""
+
+    left_out_keys: list[int] = field(default_factory=list)
+    """Rows whose prediction or loss is not finite: the first of them."""
+    fault: Fault | None = None
+
+
+def evaluate(trainer: "Trainer", validation: ValidationSet) -> Report:
+    """Collective."""
+    return score(trainer.predict, validation, trainer.comm, lambda: trainer.data)
+
+
+def score(
+    predict: Predictor, validation: ValidationSet, comm: Communicator, training_data: Callable[[], Dataset]
+) -> Report:
+    """Collective. Only the ranking of a catalogue asks for the training data."""
+    metrics, counts = (
+        predict.bundle.metrics(Scoring(predict.layout, validation, predict, training_data)),
+        _Counts(),
+    )
+    for batch in _batches(validation, predict.rows, comm):
+        rows, predictions = _predict_sound_rows(predict, batch)
+        counts.rows += len(rows)
+        counts.left_out += len(batch) - len(rows)
+        if len(rows) < len(batch) and len(counts.left_out_keys) < _MOST_KEYS_A_RANK:
+            counts.left_out_keys += np.setdiff1d(batch.keys, rows.keys).tolist()
+        if predict.bundle.output == "probability":
+            counts.out_of_range += int(((predictions["output"] < 0) | (predictions["output"] > 1)).sum())
+        if len(rows) and not counts.out_of_range:
+            for metric in metrics:
+                metric.add(rows, predictions)
+    return _report(metrics, comm.all_gather_object(counts), comm)
+
+
+def _report(metrics: list[Metric], counts: list[_Counts], comm: Communicator) -> Report:
+    report = Report(left_out_keys=[key for own in counts for key in own.left_out_keys], fault=_fault(counts))
+    for found in [metric.findings(comm) for metric in metrics]:
+        report.scores |= {name: value for name, value in found.scores.items() if name not in report.scores}
+        report.curve = report.curve or found.curve
+        if found.confusion:
+            report.classes, report.confusion = found.classes, found.confusion
+    report.scores |= {
+        "rows": sum(own.rows for own in counts),
+        "left_out_rows": sum(c.left_out for c in counts),
+    }
+    return report
+
+
+def _batches(validation: ValidationSet, size: int, comm: Communicator) -> Iterator[Rows]:
+    mine = share_of(range(validation.size), comm.rank, comm.world_size)
+    for start in mine[:: size * _BATCHES_A_READ]:
+        positions = np.arange(start, min(start + size * _BATCHES_A_READ, mine.stop))
+        rows = validation.rows.read(validation.keys(positions)).without(validation.rows.set_aside)
+        yield from (rows[first : first + size] for first in range(0, len(rows), size))
+
+
+def _predict_sound_rows(predict: Predictor, rows: Rows) -> tuple[Rows, Predictions]:
+    def attempt(some: Rows) -> tuple[Predictions, Array]:
+        found = predict(some)
+        return found, np.isfinite(found["output"]) & np.isfinite(found["loss"])
+
+    predictions, is_sound = attempt(rows)
+    if is_sound.all():
+        return rows, predictions
+    # Once more, so that a transient fault costs no rows.
+    predictions, is_sound = attempt(rows)
+    if not is_sound.any():
+        # In a model that mixes its rows, one can spoil them all.
+        sorting = sort_rows(
+            len(rows), lambda some, beside: not attempt(rows[np.append(some, beside)])[1].all()
+        )
+        if len(sorting.cleared) and sorting.is_whole:
+            rows = rows[sorting.cleared]
+            predictions, is_sound = attempt(rows)
+    return rows[is_sound], {name: values[is_sound] for name, values in predictions.items()}
+
+
+def _fault(counts: list[_Counts]) -> Fault | None:
+    if ranks := tuple(rank for rank, own in enumerate(counts) if own.out_of_range):
+        what = "produced probabilities outside 0 to 1 in the evaluation"
+        return Fault(kind="out_of_range", tensor="predictions", what=what, ranks=ranks)
+    if sum(own.left_out - own.rows for own in counts) > 0:
+        ranks = tuple(rank for rank, own in enumerate(counts) if own.left_out)
+        what = "produced NaN or infinity for most rows of the evaluation"
+        return Fault(kind="nonfinite", tensor="predictions", what=what, ranks=ranks)
+    return None

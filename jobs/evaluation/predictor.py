@@ -1,0 +1,89 @@
+"""The model in inference mode."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from evenkeel.jobs.data.features import Layout, Rows
+from evenkeel.jobs.execution.compiled import Compiled
+from evenkeel.jobs.execution.network import build_numpy_pass
+from evenkeel.jobs.execution.weights import Weights
+from evenkeel.jobs.metrics.metric import Predictions
+from evenkeel.jobs.models.batches import padded
+from evenkeel.jobs.models.bundle import ModelBundle, Tensors
+from evenkeel.jobs.models.inputs import model_inputs
+from evenkeel.jobs.user_errors import blamed_on, raise_unless_about_nan
+from evenkeel.monitor.common.arrays import Array
+
+_USUAL_ROWS, _USUAL_TOKENS = 512, 8192
+
+
+class Predictor:
+    """It reads the weights as they are at each call. `look_up` is `Embeddings.look_up`."""
+
+    def __init__(
+        self,
+        bundle: ModelBundle,
+        weights: Weights,
+        layout: Layout,
+        look_up: Callable[[Array], Array],
+        rows: int = 1,
+    ) -> None:
+        self.bundle, self.layout = bundle, layout
+        longest = max((f.width for f in layout.features.values() if len(f.shape) == 2), default=1)
+        self.rows = max(rows, min(_USUAL_ROWS, _USUAL_TOKENS // longest))
+        """How many it takes at a time."""
+        self._weights, self._look_up = weights, look_up
+        self._numpy_pass = build_numpy_pass(bundle, weights, layout, np.empty_like(weights.dense), self.rows)
+
+    def __call__(self, rows: Rows) -> Predictions:
+        """For one row or more."""
+        parts = [self._predict(rows[start : start + self.rows]) for start in range(0, len(rows), self.rows)]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _predict(self, rows: Rows) -> Predictions:
+        batch = padded(rows, self.rows)
+        embedded = self._look_up(batch.ids)
+        found = (
+            self._predict_with_numpy(embedded, batch)
+            if self._numpy_pass
+            else self._predict_compiled(embedded, batch)
+        )
+        return {name: values[: len(rows)] for name, values in found.items()}
+
+    def _predict_with_numpy(self, embedded: Array, batch: Rows) -> Predictions:
+        with np.errstate(all="ignore"):
+            return dict(zip(("output", "loss"), self._numpy_pass.forward(embedded, batch), strict=True))
+
+    def _predict_compiled(self, embedded: Array, batch: Rows) -> Predictions:
+        try:
+            return dict(self._compiled(*self._arguments(embedded, batch)))
+        except tf.errors.OpError as error:
+            raise_unless_about_nan(error, self.bundle.source_file)
+            return dict.fromkeys(("output", "loss"), np.full(len(batch), np.nan, np.float32))
+
+    def _arguments(self, embedded: Array, batch: Rows) -> list[Array]:
+        return [self._weights.dense, self._weights.state, embedded, batch.ids, batch.numbers, batch.labels]
+
+    @cached_property
+    def _compiled(self) -> Compiled:
+        def predict(dense: Any, state: Any, embedded: Any, ids: Any, numbers: Any, labels: Any) -> Tensors:
+            with keras.StatelessScope(self._weights.unpacked(dense, state, [0])):
+                return self.bundle.objective.predict(
+                    model_inputs(self.layout, embedded, ids, numbers), labels
+                )
+
+        embedded = np.ones((self.rows, self.layout.embedded_width), np.float32)
+        with blamed_on(self.bundle.source_file):
+            return Compiled(predict, self._arguments(embedded, harmless_rows(self.layout, self.rows)))
+
+
+def harmless_rows(layout: Layout, size: int) -> Rows:
+    """To compile a model on: ones, by which it can divide."""
+    rows = Rows.blank(layout, size)
+    rows.ids[:], rows.numbers[:] = 1, 1
+    return rows

@@ -1,0 +1,40 @@
+"""A TensorFlow function compiled with XLA, or run as a graph where XLA cannot compile it."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from evenkeel.monitor.common.arrays import Array
+
+_log = logging.getLogger("evenkeel")
+
+
+class Compiled:
+    """For arrays shaped like the examples. Making one traces the function and runs it on them."""
+
+    def __init__(self, function: Callable[..., Any], examples: Sequence[Array]) -> None:
+        self.uses_xla = True
+        self._concrete = _traced(function, examples, jit_compile=True)
+        try:
+            self(*examples)
+        except tf.errors.OpError as error:
+            _log.warning("XLA cannot compile the model, so it runs as a graph: %s", error.message)
+            self.uses_xla = False
+            self._concrete = _traced(function, examples, jit_compile=False)
+
+    def __call__(self, *arrays: Array) -> Any:
+        """Arrays, in the list or dict that the function gives. They may be written to: nothing else holds them."""
+        return tf.nest.map_structure(_as_array, self._concrete(*map(tf.constant, arrays)))
+
+
+def _traced(function: Callable[..., Any], examples: Sequence[Array], *, jit_compile: bool) -> Any:
+    specs = [tf.TensorSpec(example.shape, example.dtype) for example in examples]
+    # AutoGraph is slow to start, hides the user's lines, and never reaches into a Keras layer anyway.
+    return tf.function(function, jit_compile=jit_compile, autograph=False).get_concrete_function(*specs)
+
+
+def _as_array(tensor: Any) -> Array:
+    return np.asarray(tensor.numpy())

@@ -1,0 +1,108 @@
+"""Forward and backward, as a pure function of flat weights and a batch."""
+
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from evenkeel.jobs.data.features import Layout
+from evenkeel.jobs.execution.compiled import Compiled
+from evenkeel.jobs.execution.weights import Weights, joined, views
+from evenkeel.jobs.models.batches import Batch
+from evenkeel.jobs.models.bundle import ModelBundle
+from evenkeel.jobs.models.inputs import model_inputs
+from evenkeel.jobs.user_errors import blamed_on, raise_unless_about_nan
+from evenkeel.monitor.common.arrays import Array
+
+
+class Pass(NamedTuple):
+    """What forward and backward give. The loss and its gradients are sums over weighted rows."""
+
+    outputs: Array
+    loss: Array
+    dense_grads: Array
+    embedding_grads: Array
+    moved: Array
+    """The new values of the moving statistics."""
+
+
+class Network:
+    """For batches shaped like the example."""
+
+    def __init__(self, bundle: ModelBundle, weights: Weights, layout: Layout, example: Batch) -> None:
+        self.bundle, self.weights = bundle, weights
+        self.is_log_loss = bundle.is_log_loss
+        self._layout, self._spans = layout, layout.embedded
+        self._moving: list[int] = []
+        self._dense_grads = np.empty_like(weights.dense)
+        self._numpy_pass = build_numpy_pass(bundle, weights, layout, self._dense_grads, len(example))
+        if not self._numpy_pass:
+            embedded = np.ones((len(example.ids), layout.embedded_width), np.float32)
+            with blamed_on(bundle.source_file):
+                self._compiled = Compiled(self.forward_backward, self.arguments(embedded, example, 0))
+        self.moving = weights.positions_in_state(self._moving)
+        """The positions in the weights' `state` that a step changes."""
+
+    @property
+    def runs_as_graph(self) -> bool:
+        """Because XLA cannot compile it."""
+        return not self._numpy_pass and not self._compiled.uses_xla
+
+    def arguments(self, embedded: Array, batch: Batch, seed: int) -> list[Array]:
+        own = batch.ids, batch.numbers, batch.labels, batch.weights, batch.context
+        return [self.weights.dense, self.weights.state, np.array([seed], np.int32), embedded, *own]
+
+    def gradients(self, embedded: Array, batch: Batch, seed: int) -> Pass:
+        """Valid until the next call."""
+        if self._numpy_pass:
+            return self._gradients_with_numpy(embedded, batch)
+        try:
+            return Pass(*self._compiled(*self.arguments(embedded, batch, seed)))
+        except tf.errors.OpError as error:
+            raise_unless_about_nan(error, self.bundle.source_file)
+            shapes = (len(batch),), (), self._dense_grads.shape, embedded.shape, self.moving.shape
+            return Pass(*(np.full(shape, np.nan, np.float32) for shape in shapes))
+
+    def forward_backward(self, dense: Any, state: Any, seed: Any, embedded: Any, *batch: Any) -> list[Any]:
+        """Takes `arguments` as tensors, and gives a `Pass` of tensors. Runs eagerly too."""
+        ids, numbers, labels, row_weights, context = batch
+        values = self.weights.unpacked(dense, state, seed)
+        trainable = [value for _, value in values[: len(self.weights.trainable)]]
+        inputs = model_inputs(self._layout, embedded, ids, numbers)
+        looked_up = [inputs[name] for name in self._spans]
+        with tf.GradientTape() as tape, keras.StatelessScope(values, collect_losses=True) as scope:
+            before = [scope.get_current_value(variable) for variable in self.weights.fixed]
+            tape.watch([*trainable, *looked_up])
+            outputs, losses = self.bundle.objective.train(inputs, labels, context)
+            loss = tf.reduce_sum(row_weights * losses)
+            if penalties := self.bundle.model.losses:
+                self.is_log_loss = False
+                loss += tf.reduce_sum(row_weights) * tf.reduce_sum(joined(penalties))
+        of_trainable, of_looked_up = tape.gradient(loss, (trainable, looked_up), unconnected_gradients="zero")
+        after = [scope.get_current_value(variable) for variable in self.weights.fixed]
+        self._moving = [n for n, (old, new) in enumerate(zip(before, after, strict=True)) if new is not old]
+        embedding_grads = [tf.reshape(gradient, (embedded.shape[0], -1)) for gradient in of_looked_up]
+        return [
+            outputs,
+            loss,
+            joined(of_trainable),
+            tf.concat(embedding_grads, axis=1) if embedding_grads else tf.zeros_like(embedded),
+            joined([after[n] for n in self._moving]),
+        ]
+
+    def _gradients_with_numpy(self, embedded: Array, batch: Batch) -> Pass:
+        with np.errstate(all="ignore"):
+            outputs, loss, embedding_grads = self._numpy_pass(embedded, batch)
+        return Pass(outputs, loss, self._dense_grads, embedding_grads, self.weights.state[:0])
+
+
+def build_numpy_pass(
+    bundle: ModelBundle, weights: Weights, layout: Layout, dense_grads: Array, rows: int
+) -> Any:
+    """None if the model has none, or a GPU is faster."""
+    if bundle.numpy_pass is None or tf.config.list_physical_devices("GPU"):
+        return None
+    return bundle.numpy_pass(
+        bundle.model, layout, *(views(f, weights.trainable) for f in (weights.dense, dense_grads)), rows
+    )

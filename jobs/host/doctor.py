@@ -1,0 +1,103 @@
+"""The ranks of `evenkeel doctor`: `python -m evenkeel.jobs.host.doctor [JOB_AS_JSON]`.
+
+With no job they test MPI and TensorFlow, and with one they compare its data. Each finding is one marked line.
+"""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from evenkeel.jobs.host.findings import Finding
+from evenkeel.jobs.process import end_with_parent
+from evenkeel.jobs.spec.job import Job
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import counted
+from evenkeel.monitor.distributed.communicator import Communicator
+from evenkeel.monitor.distributed.engines import start_engine
+
+_VALUES, _ROUNDS = 1 << 18, 5
+
+
+def _allreduce(comm: Communicator) -> Finding:
+    pattern, seconds, is_right = np.arange(_VALUES, dtype=np.float32) % 7, [], True
+    for _ in range(_ROUNDS):
+        values = pattern + comm.rank % 100
+        started = time.perf_counter()
+        comm.all_reduce(values)
+        seconds.append(time.perf_counter() - started)
+        is_right &= np.array_equal(
+            values, pattern * comm.world_size + sum(rank % 100 for rank in range(comm.world_size))
+        )
+    if not all(comm.all_gather_object(is_right)):
+        return Finding(
+            "allreduce", "the sums are wrong", "Test the hosts' memory and network, or try another MPI."
+        )
+    return Finding(
+        "allreduce", f"1 MiB over {counted(comm.world_size, 'rank')} in {1000 * min(seconds):.1f} ms"
+    )
+
+
+def _tensorflow(comm: Communicator) -> Finding:
+    hosts, problem = comm.all_gather_object(socket.gethostname()), None
+    if hosts.index(hosts[comm.rank]) == comm.rank:
+        # In a process of its own: on a processor that is too old, the import kills.
+        done = subprocess.run(
+            [sys.executable, "-P", "-c", "import tensorflow"], capture_output=True, text=True
+        )
+        if done.returncode:
+            problem = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+    for host, found in zip(hosts, comm.all_gather_object(problem), strict=True):
+        if found:
+            return Finding("TensorFlow", f"does not load on {host}: {found}", "Install Evenkeel there again.")
+    return Finding("TensorFlow", f"loads on {counted(len(set(hosts)), 'host')}")
+
+
+def _data(comm: Communicator, job: Job) -> Iterator[Finding]:
+    from evenkeel.jobs.data.dataset import Dataset
+    from evenkeel.jobs.host import consistency, memory
+
+    host, problem, facts, shortage = socket.gethostname(), None, {}, None
+    ranks_here = comm.all_gather_object(host).count(host)
+    try:
+        data = Dataset(job)
+        facts = consistency.facts_of(job, data)
+        shortage = memory.shortage(data.layout, job.train.optimizer.kind, ranks_here)
+    except InputError as error:
+        problem = f"on {host}: {error}"
+    if problem := next(filter(None, comm.all_gather_object(problem)), None):
+        yield Finding("data", problem, consistency.SAME_FILES)
+        return
+    if problem := consistency.disagreement(comm, facts):
+        yield Finding("data", problem, consistency.SAME_FILES)
+    else:
+        yield Finding("data", "prepared, and the same on every host")
+    if shortage := next(filter(None, comm.all_gather_object(shortage)), None):
+        yield Finding("memory", *shortage)
+    else:
+        yield Finding("memory", "the embedding tables fit on every host")
+
+
+def main() -> None:
+    end_with_parent()
+    job = Job.model_validate(json.loads(sys.argv[1])) if sys.argv[1:] else None
+    try:
+        comm = start_engine(job.engine if job else "mpi")
+    except InputError as error:
+        problem, _, cure = str(error).partition("\n")
+        Finding("mpi4py", problem, cure or "Mend that, and try again.").send()
+        # A clean exit, lest mpirun end the others before any has spoken.
+        os._exit(0)
+    for finding in _data(comm, job) if job else (check(comm) for check in (_allreduce, _tensorflow)):
+        if comm.rank == 0:
+            finding.send()
+    comm.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""Brings the parent's vocabularies and normalisation to ranks that cannot see the run folder."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from evenkeel.jobs.data.cache.parts import content_hash
+from evenkeel.jobs.data.cache.store import Cache
+from evenkeel.monitor.checkpoints.parent import Inheritance
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.distributed.communicator import Communicator, from_rank_zero
+
+
+def shared_inheritance(comm: Communicator, folder: RunFolder, cache: Cache) -> Path:
+    """Collective. A folder on this host that holds the parent's `features`."""
+    inheritance = Inheritance(folder)
+    wanted = from_rank_zero(comm, lambda: _contents(inheritance.features))
+    if not wanted:
+        raise InputError(f"{inheritance.features} is gone. Start a new run with another --run-dir.")
+    sees_it = comm.rank == 0 or _contents(inheritance.features) == wanted
+    if all(comm.all_gather_object(sees_it)):
+        return inheritance.path.absolute()
+
+    received = {}
+    for name, (size, _) in wanted.items():
+        # Padded, since engines carry float32 bit for bit.
+        words = np.zeros(-(-size // 4), np.float32)
+        received[name] = words.view(np.uint8)[:size]
+        if comm.rank == 0:
+            received[name][:] = np.fromfile(inheritance.features / name, np.uint8)
+        comm.broadcast(words)
+
+    def store(entry: Path) -> dict[str, Any]:
+        RunFolder(entry).features.mkdir()
+        for name, content in received.items():
+            content.tofile(RunFolder(entry).features / name)
+        return {}
+
+    return inheritance.path.absolute() if sees_it else cache.entry("inherited", wanted, store)[0]
+
+
+def _contents(features: Path) -> dict[str, tuple[int, str]]:
+    try:
+        return {path.name: (path.stat().st_size, content_hash(path)) for path in sorted(features.iterdir())}
+    except OSError:
+        return {}

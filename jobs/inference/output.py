@@ -1,0 +1,157 @@
+"""Writes a table of results: whole or not at all, and never over a file that the command reads."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+
+from evenkeel.jobs.inference.reading import TABLE_SUFFIXES, existing_files
+from evenkeel.jobs.inference.trained_run import TrainedRun
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.storage import sync
+
+_PARQUET = (".parquet", ".pq")
+_NOT_WRITTEN = (TABLE_SUFFIXES | {".xls", ".gz", ".bz2", ".xz", ".zst", ".zip"}) - {".csv", ".tsv", *_PARQUET}
+_FORMULA = r"^[\t\r]|^[\s\pZ]*[-=+@\x{FF0B}\x{FF0D}\x{FF1D}\x{FF20}]"
+_NUMBER = r"^ *[-+][\d.,]*(\d[eE][-+]?\d+)?%? *$"
+_ROWS_A_GROUP = 1 << 17
+
+
+class Output:
+    """Standard output if `path` is None or `-`. Making one checks the path, before any work is done."""
+
+    def __init__(self, path: Path | None, run: TrainedRun, inputs: Iterable[Path] = ()) -> None:
+        self.path = path = None if path == Path("-") else path
+        self.rows = 0
+        if path is None:
+            return
+        if path.suffix.lower() in _NOT_WRITTEN:
+            raise InputError(f"{path}: the output can be .csv, .tsv or .parquet, and not {path.suffix}.")
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Name a file, such as {path / 'results.csv'}.")
+        if not path.parent.is_dir():
+            raise InputError(f"{path} cannot be written: there is no folder {path.parent}.")
+        if not path.exists():
+            return
+        if any(map(path.samefile, inputs)):
+            raise InputError(f"{path} is the input. Write the results to another file.")
+        data = run.job.data
+        sets = (own for sources in data.validation.sets.values() for own in sources)
+        owned = [*existing_files([*data.train, *data.join, *sets]), *filter(Path.exists, _records(run))]
+        if any(map(path.samefile, owned)):
+            raise InputError(f"{path} belongs to the run. Write the results to another file.")
+
+    def write(self, tables: Iterable[pa.Table]) -> None:
+        """All have the same columns."""
+        suffix = self.path.suffix.lower() if self.path else ""
+        with self._opened() as file:
+            if suffix in _PARQUET:
+                write_parquet(self._counted(tables), file)
+            else:
+                _write_delimited(self._counted(tables), file, "\t" if suffix == ".tsv" else ",")
+
+    def _counted(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        for table in tables:
+            self.rows += len(table)
+            yield table
+
+    @contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        try:
+            if self.path is None:
+                with _standard_output() as stream:
+                    yield stream
+            elif self.path.exists() and not self.path.is_file():
+                with self.path.open("wb") as device:
+                    yield device
+            else:
+                with _replacing(self.path.resolve()) as file:
+                    yield file
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise InputError(f"{self.path or 'The output'} cannot be written: {error.strerror}.") from None
+
+
+def kept_columns(asked: Sequence[str], header: list[str]) -> list[str]:
+    """Each is a name, names with commas between them, or `*`."""
+    if "*" in asked:
+        return [name for name in dict.fromkeys(header) if name.strip()]
+    names = (name for each in asked for name in ([each] if each in header else each.split(",")))
+    return list(dict.fromkeys(name.strip() for name in names if name.strip()))
+
+
+def with_carried(carried: dict[str, pa.Array], results: dict[str, pa.Array]) -> pa.Table:
+    """An input column that is named like a result becomes `input_NAME`."""
+    columns = {}
+    for name, cells in carried.items():
+        own = name
+        while own in results or (own != name and own in carried):
+            own = f"input_{own}"
+        columns[own] = cells
+    return pa.table(columns | results)
+
+
+def write_parquet(tables: Iterable[pa.Table], file: BinaryIO) -> None:
+    tables = iter(tables)
+    waiting = [next(tables)]
+    with pyarrow.parquet.ParquetWriter(file, waiting[0].schema) as writer:
+        for table in tables:
+            if sum(map(len, waiting)) >= _ROWS_A_GROUP:
+                writer.write_table(pa.concat_tables(waiting))
+                waiting = []
+            waiting.append(table)
+        writer.write_table(pa.concat_tables(waiting))
+
+
+def as_fields(cells: pa.Array) -> pa.Array:
+    """What a spreadsheet would run as a formula gets an apostrophe before it, which makes it text."""
+    text = cells.cast(pa.string()).fill_null("")
+    if not pa.types.is_string(cells.type):
+        return text
+    is_formula = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _NUMBER))
+    text = pc.if_else(is_formula, pc.binary_join_element_wise("'", text, ""), text)
+    quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
+    return pc.if_else(pc.match_substring_regex(text, r'[",;\t\r\n]'), quoted, text)
+
+
+def _write_delimited(tables: Iterable[pa.Table], file: BinaryIO, delimiter: str) -> None:
+    for number, table in enumerate(tables):
+        lines = [] if number else [delimiter.join(as_fields(pa.array(table.column_names)).to_pylist())]
+        fields = [as_fields(column.combine_chunks()) for column in table.columns]
+        lines += pc.binary_join_element_wise(*fields, delimiter).to_pylist()
+        file.write("\n".join([*lines, ""]).encode())
+
+
+@contextmanager
+def _standard_output() -> Iterator[BinaryIO]:
+    """What a user's model prints meanwhile goes to standard error, and not among the rows."""
+    stream, sys.stdout = sys.stdout, sys.stderr
+    try:
+        yield stream.buffer
+        stream.buffer.flush()
+    finally:
+        sys.stdout = stream
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    partial = path.with_name(f".{path.name[:50]}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _records(run: TrainedRun) -> list[Path]:
+    folder = run.folder
+    return [folder.job, folder.ledger, *folder.features.iterdir(), *run.choice.path.iterdir()]

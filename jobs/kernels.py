@@ -1,0 +1,286 @@
+"""The inner loops of a step, compiled by Numba.
+
+None uses fast-math, which may delete a test for NaN. Sums run in a fixed order, so all ranks get the same bits.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from evenkeel.monitor.common.arrays import Array
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MEAN, SUM, NONE = 0, 1, 2
+POOLINGS = {"mean": MEAN, "sum": SUM, "none": NONE}
+FREE = -1
+
+_LANES = 32
+# Rows lie all over a large table, so each is asked for this many rows before it is needed.
+_AHEAD = 8
+_FLOATS_A_CACHE_LINE = 16
+_ZERO, _ONE = np.float32(0), np.float32(1)
+# Arithmetic on denormal numbers is a hundred times slower, and a decaying moment would linger among them.
+_TINY = np.float32(1e-30)
+_LEAST_PROBABILITY = np.float32(1e-7)
+
+
+def _kernel(function: F) -> F:
+    kernel = numba.njit(nogil=True, error_model="numpy", forceinline=True)(function)
+    # Where neither the package nor the home folder can be written, each start compiles anew.
+    with suppress(RuntimeError):
+        kernel.enable_caching()
+    return cast(F, kernel)
+
+
+def _prefetch_code(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    address = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    # For reading, into every level of the cache, as data.
+    builder.call(prefetch, [address, *map(cgutils.int32_t, (0, 3, 1))])
+
+
+_prefetch = intrinsic(lambda context, address: (numba.void(numba.intp), _prefetch_code))
+
+
+@_kernel
+def _fetch(start: np.intp, row: int, dim: int) -> None:
+    """Ask for a row of the float32 matrix at the address `start`."""
+    for column in range(0, dim, _FLOATS_A_CACHE_LINE):
+        _prefetch(start + 4 * (row * dim + column))
+
+
+@_kernel
+def add_bias(values: Array, bias: Array, then_relu: bool) -> None:
+    floor = _ZERO if then_relu else np.float32(-np.inf)
+    for row in range(len(values)):
+        for column in range(len(bias)):
+            value = values[row, column] + bias[column]
+            # Not max(), which may drop a NaN.
+            values[row, column] = floor if value < floor else value
+
+
+@_kernel
+def back_through_bias(gradients: Array, values: Array, of_bias: Array, had_relu: bool) -> None:
+    of_bias[:] = 0
+    for row in range(len(values)):
+        own, outputs = gradients[row], values[row]
+        if had_relu:
+            for column in range(len(own)):
+                own[column] *= np.float32(outputs[column] > 0)
+        for column in range(len(own)):
+            of_bias[column] += own[column]
+
+
+@_kernel
+def sum_by_group(values: Array, factors: Array, groups: Array, count: int) -> Array:
+    """For each of `count` groups, the sum of its rows of `values`, each times its factor."""
+    sums = np.zeros((count, values.shape[1]), np.float32)
+    for row in range(len(values)):
+        source, target = values[row], sums[groups[row]]
+        for column in range(len(source)):
+            target[column] += factors[row] * source[column]
+    return sums
+
+
+@_kernel
+def _share(ids: Array, pooling: int) -> np.float32:
+    present = 0
+    for item in range(len(ids)):
+        present += ids[item] != 0
+    return _ONE / np.float32(present) if pooling == MEAN and present else _ONE
+
+
+@_kernel
+def look_up(table: Array, ids: Array, first: int, width: int, pooling: int, out: Array, column: int) -> None:
+    """Add the embeddings of `ids[:, first : first + width]` into `out`, from `column` on. Id 0 is padding."""
+    dim, address = table.shape[1], np.intp(table.ctypes.data)
+    for row in range(len(ids)):
+        coming = min(row + 1 + _AHEAD // width, len(ids) - 1)
+        for item in range(width):
+            _fetch(address, ids[coming, first + item], dim)
+        own = ids[row, first : first + width]
+        share = _share(own, pooling)
+        for item in range(width):
+            if own[item]:
+                start = column + item * dim if pooling == NONE else column
+                source, target = table[own[item]], out[row, start : start + dim]
+                for d in range(dim):
+                    target[d] += share * source[d]
+
+
+@_kernel
+def accumulate(
+    ids: Array,
+    first: int,
+    width: int,
+    pooling: int,
+    gradients: Array,
+    column: int,
+    index: Array,
+    rows: Array,
+    sums: Array,
+    count: int,
+) -> int:
+    """The gradient of `look_up`, with duplicates merged into the first `count` of `rows` and `sums`.
+
+    `index` is a hash table of positions in `rows`; its size is a power of two. Returns the new count.
+    """
+    dim, mask = sums.shape[1], len(index) - 1
+    for row in range(len(ids)):
+        own = ids[row, first : first + width]
+        share = _share(own, pooling)
+        for item in range(width):
+            key = own[item]
+            if not key:
+                continue
+            slot = (np.int64(key) * 0x9E3779B1 >> 15) & mask
+            while index[slot] != FREE and rows[index[slot]] != key:
+                slot = (slot + 1) & mask
+            start = column + item * dim if pooling == NONE else column
+            source = gradients[row, start : start + dim]
+            if index[slot] == FREE:
+                index[slot], rows[count] = count, key
+                target = sums[count]
+                count += 1
+                for d in range(dim):
+                    target[d] = share * source[d]
+            else:
+                target = sums[index[slot]]
+                for d in range(dim):
+                    target[d] += share * source[d]
+    return count
+
+
+@_kernel
+def sum_of_squares(values: Array) -> float:
+    """Slower than BLAS, whose last bits depend on the processor."""
+    lanes = np.zeros(_LANES, np.float32)
+    whole = len(values) // _LANES
+    blocks = values[: whole * _LANES].reshape(whole, _LANES)
+    for block in range(whole):
+        for lane in range(_LANES):
+            lanes[lane] += blocks[block, lane] * blocks[block, lane]
+    for value in values[whole * _LANES :]:
+        lanes[0] += value * value
+    return float(lanes.sum())
+
+
+@_kernel
+def survey(outputs: Array, labels: Array, weights: Array) -> tuple[float, float, float, float, float]:
+    """Outputs that are not finite, those outside 0 to 1, their deviation, the rows' weight, and the positives'."""
+    nonfinite = outside = total = squares = weight = positives = 0.0
+    for row in range(len(outputs)):
+        output = np.float64(outputs[row])
+        nonfinite += not np.isfinite(output)
+        outside += output < 0 or output > 1
+        total += output - outputs[0]
+        squares += (output - outputs[0]) ** 2
+        weight += weights[row]
+        positives += weights[row] * labels[row]
+    variance = squares / len(outputs) - (total / len(outputs)) ** 2
+    return nonfinite, outside, np.sqrt(abs(variance)), weight, positives
+
+
+@_kernel
+def expected_log_loss(outputs: Array, weights: Array, are_logits: bool) -> float:
+    """The weighted sum of log losses to expect, if labels were drawn as the outputs say."""
+    mean = 0.0
+    for row in range(len(outputs)):
+        output = outputs[row]
+        if not are_logits:
+            output = min(max(output, _LEAST_PROBABILITY), _ONE - _LEAST_PROBABILITY)
+            output = np.log(output / (_ONE - output))
+        margin = abs(output)
+        odds = np.exp(-margin)
+        miss = odds / (_ONE + odds)
+        mean += weights[row] * (miss * margin + np.log(_ONE + odds))
+    return mean
+
+
+@_kernel
+def _fetch_ahead(weights: Array, slots: Array, rows: Array, at: int) -> None:
+    if at + _AHEAD < len(rows):
+        _fetch(np.intp(weights.ctypes.data), rows[at + _AHEAD], weights.shape[1])
+        for slot in range(len(slots)):
+            _fetch(np.intp(slots.ctypes.data), slot * len(weights) + rows[at + _AHEAD], weights.shape[1])
+
+
+# Each rule updates the given rows and returns how many values it left not finite. `numbers` holds the
+# gradients' scale, the rate, the factor that decay leaves, epsilon, beta 1 and beta 2.
+
+
+@_kernel
+def sgd(weights: Array, slots: Array, rows: Array, gradients: Array, numbers: Array) -> int:
+    step, kept = numbers[0] * numbers[1], numbers[2]
+    broken = 0
+    for at in range(len(rows)):
+        _fetch_ahead(weights, slots, rows, at)
+        own, gradient = weights[rows[at]], gradients[at]
+        for d in range(len(own)):
+            weight = kept * own[d] - step * gradient[d]
+            own[d] = weight
+            broken += weight - weight != _ZERO
+    return broken
+
+
+@_kernel
+def adagrad(weights: Array, slots: Array, rows: Array, gradients: Array, numbers: Array) -> int:
+    scale, rate, kept, epsilon = numbers[0], numbers[1], numbers[2], numbers[3]
+    broken = 0
+    for at in range(len(rows)):
+        _fetch_ahead(weights, slots, rows, at)
+        own, squares, gradient = weights[rows[at]], slots[0, rows[at]], gradients[at]
+        for d in range(len(own)):
+            g = scale * gradient[d]
+            square = squares[d] + g * g
+            weight = kept * own[d] - rate * g / (np.sqrt(square) + epsilon)
+            own[d], squares[d] = weight, square
+            broken += (weight - weight) + (square - square) != _ZERO
+    return broken
+
+
+@_kernel
+def adam(weights: Array, slots: Array, rows: Array, gradients: Array, numbers: Array) -> int:
+    scale, rate, kept, epsilon, beta_1, beta_2 = (
+        numbers[0],
+        numbers[1],
+        numbers[2],
+        numbers[3],
+        numbers[4],
+        numbers[5],
+    )
+    broken = 0
+    for at in range(len(rows)):
+        _fetch_ahead(weights, slots, rows, at)
+        own, means, squares, gradient = (
+            weights[rows[at]],
+            slots[0, rows[at]],
+            slots[1, rows[at]],
+            gradients[at],
+        )
+        for d in range(len(own)):
+            g = scale * gradient[d]
+            mean = beta_1 * means[d] + (_ONE - beta_1) * g
+            square = beta_2 * squares[d] + (_ONE - beta_2) * g * g
+            mean = _ZERO if abs(mean) < _TINY else mean
+            square = _ZERO if square < _TINY else square
+            weight = kept * own[d] - rate * mean / (np.sqrt(square) + epsilon)
+            own[d], means[d], squares[d] = weight, mean, square
+            broken += (weight - weight) + (square - square) != _ZERO
+    return broken
+
+
+def aligned(*shape: int) -> Array:
+    """An empty float32 array that starts on a cache line, so that a row spans no more lines than it must."""
+    size = int(np.prod(shape))
+    spare = np.empty(size + _FLOATS_A_CACHE_LINE, np.float32)
+    start = -(spare.ctypes.data // 4) % _FLOATS_A_CACHE_LINE
+    return spare[start : start + size].reshape(shape)

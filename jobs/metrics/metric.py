@@ -1,0 +1,73 @@
+"""What every metric is: something that adds up a rank's rows, and then the ranks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from evenkeel.jobs.data.dataset import Dataset, ValidationSet
+from evenkeel.jobs.data.features import Layout, Rows
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.distributed.communicator import Communicator
+from evenkeel.monitor.journal.events import Curve, Scores
+
+Predictions = dict[str, Array]
+"""`output`, `loss` and whatever else the objective gives, each with a row for each row."""
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What one evaluation has at hand."""
+
+    layout: Layout
+    validation: ValidationSet
+    predict: Callable[[Rows], Predictions]
+    training_data: Callable[[], Dataset]
+
+
+@dataclass
+class Findings:
+    scores: Scores = field(default_factory=dict)
+    curve: Curve | None = None
+    classes: list[str] = field(default_factory=list)
+    confusion: list[list[float]] = field(default_factory=list)
+    """The weight of rows, by label and then by predicted class."""
+
+
+class Metric:
+    def add(self, rows: Rows, predictions: Predictions) -> None:
+        raise NotImplementedError
+
+    def findings(self, comm: Communicator) -> Findings:
+        """Collective. Equal on all ranks, and None for a score that no row defines."""
+        raise NotImplementedError
+
+
+class Sums(Metric):
+    """A metric that follows from sums over rows."""
+
+    def __init__(self, size: int | tuple[int, int]) -> None:
+        self.sums = np.zeros(size)
+
+    def findings(self, comm: Communicator) -> Findings:
+        return self.conclude(np.sum(comm.all_gather_object(self.sums), axis=0))
+
+    def conclude(self, sums: Array) -> Findings:
+        raise NotImplementedError
+
+
+class MeanLoss(Sums):
+    def __init__(self, name: str) -> None:
+        super().__init__(2)
+        self._name = name
+
+    def add(self, rows: Rows, predictions: Predictions) -> None:
+        weights = rows.weights.astype(np.float64)
+        self.sums += weights @ predictions["loss"], weights.sum()
+
+    def conclude(self, sums: Array) -> Findings:
+        return Findings({self._name: ratio(*sums)})
+
+
+def ratio(part: float, whole: float) -> float | None:
+    return float(part / whole) if whole else None

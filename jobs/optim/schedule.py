@@ -1,0 +1,74 @@
+"""The learning rate over time, and what evaluations have shown so far."""
+
+import math
+from dataclasses import dataclass
+
+from evenkeel.jobs.spec.train import TrainSpec
+from evenkeel.monitor.common.metric_names import merit
+from evenkeel.monitor.journal.events import Scores
+
+
+@dataclass
+class Scoreboard:
+    """Saved in checkpoints. Scores are signed so that higher is better."""
+
+    evaluated_step: int = 0
+    best: float | None = None
+    benchmark: float | None = None
+    """The last score that counted as progress."""
+    stale: int = 0
+    """Evaluations since then."""
+    plateaus: int = 0
+
+    def record(self, step: int, scores: Scores, spec: TrainSpec, *, is_regular: bool) -> bool:
+        """Returns whether this is the best model so far.
+
+        An evaluation that happens only because the run ends leaves the patience alone, so that a run that is
+        extended goes on like one that was long from the start.
+        """
+        self.evaluated_step = step
+        score = _score(scores, spec)
+        if score is None:
+            return False
+        if is_regular:
+            least_gain = spec.early_stopping.min_delta if spec.early_stopping else 0.0
+            if self.benchmark is None or score > self.benchmark + least_gain:
+                self.benchmark, self.stale = score, 0
+            else:
+                self.stale += 1
+                self.plateaus += self.stale % spec.schedule.patience == 0
+        if self.best is not None and score <= self.best:
+            return False
+        self.best = score
+        return True
+
+    def is_out_of_patience(self, spec: TrainSpec) -> bool:
+        return spec.early_stopping is not None and self.stale >= spec.early_stopping.patience
+
+
+def _score(scores: Scores, spec: TrainSpec) -> float | None:
+    """Where the rows do not define the score, as one class does no AUC, the log loss decides."""
+    name = "logloss" if scores.get(spec.best_by) is None else spec.best_by
+    value = scores.get(name)
+    return None if value is None else merit(name, value)
+
+
+def scheduled_rate(
+    spec: TrainSpec, step: int, *, steps_per_epoch: int, last_step: int, plateaus: int
+) -> float:
+    schedule, peak = spec.schedule, spec.optimizer.rate
+    if step <= schedule.warmup_steps:
+        return peak * step / schedule.warmup_steps
+    done = step - 1 - schedule.warmup_steps
+    floor = min(schedule.min_learning_rate, peak)
+    match schedule.kind:
+        case "exponential":
+            return max(
+                floor, peak * math.pow(schedule.factor, done / (schedule.decay_steps or steps_per_epoch))
+            )
+        case "cosine":
+            progress = min(1, done / (schedule.decay_steps or max(1, last_step - schedule.warmup_steps)))
+            return floor + (peak - floor) * (1 + math.cos(math.pi * progress)) / 2
+        case "plateau":
+            return max(floor, peak * schedule.factor**plateaus)
+    return peak

@@ -1,0 +1,29 @@
+"""Compiles the kernels into Numba's cache at install time, so that no job waits for it."""
+
+import numpy as np
+
+from evenkeel.jobs import kernels
+from evenkeel.jobs.data.features import Feature, Layout, Rows
+from evenkeel.jobs.embeddings.tables import Embeddings
+from evenkeel.jobs.optim.optimizer import Optimizer
+from evenkeel.jobs.spec.train import OptimizerSpec
+
+
+def warm_up() -> None:
+    layout = Layout([Feature(name="id", kind="id", table="id", vocabulary_size=4, dim=2)])
+    rows = Rows.blank(layout, 2)
+    kernels.survey(rows.labels, rows.labels, rows.weights)
+    kernels.expected_log_loss(rows.labels, rows.weights, True)
+    layer = np.zeros((2, 2), np.float32)
+    kernels.add_bias(layer, layer[0], True)
+    kernels.back_through_bias(layer, layer, layer[0], True)
+    kernels.sum_by_group(layer, layer[0], np.zeros(2, np.int64), 1)
+    kernels.sum_of_squares(np.zeros(2, np.float32))
+    for kind in ("sgd", "adagrad", "adam"):
+        embeddings = Embeddings(layout, Optimizer(OptimizerSpec(kind=kind)), len(rows), ranks=1)
+        embeddings.reset(seed=0, pretrained={})
+        embeddings.update(embeddings.gradients(rows.ids, embeddings.look_up(rows.ids)))
+
+
+if __name__ == "__main__":
+    warm_up()

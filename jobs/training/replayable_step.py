@@ -1,0 +1,117 @@
+"""One rank's share of a step, as diagnosis handles it after a fault."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from evenkeel.jobs.data.features import Rows
+from evenkeel.jobs.execution.nan_origin import first_nonfinite
+from evenkeel.jobs.models.batches import Batch, chained
+from evenkeel.jobs.training.trainer import Trainer
+from evenkeel.monitor import Health
+from evenkeel.monitor.common.arrays import Array, Arrays
+from evenkeel.monitor.recovery.protocols import BadRow, Test
+
+# Trying every column costs a run each, so later rows try only the columns that earlier ones blamed.
+_ROWS_THAT_TRY_EVERY_COLUMN = 4
+_ROWS_FOR_AN_EAGER_RUN = 16
+
+
+@dataclass
+class TrainingStep:
+    trainer: Trainer
+    step: int
+    own: Rows
+    left_out: Array
+
+    @cached_property
+    def rows(self) -> Rows:
+        """A row that the step only borrows an item from can be guilty too."""
+        rank, own = self.trainer.comm.rank, self.own
+        return (
+            chained(own, self.trainer.batcher.borrowed(self.step, own, self.left_out, rank))
+            if len(own)
+            else own
+        )
+
+    @property
+    def size(self) -> int:
+        return len(self.rows)
+
+    def repeat(self) -> Health:
+        return self._health(self._batch(), len(self.own)) if len(self.own) else Health()
+
+    def measure(self, rows: Array, beside: Array) -> Health:
+        """More rows than a batch holds go in turns, and the worst turn counts."""
+        turns = np.array_split(rows, max(1, -(-len(rows) // self.trainer.capacity)))
+        return _worst([self._measure(self.rows[turn], self.rows[beside]) for turn in turns])
+
+    def name(self, rows: Array, healthy: Array, fails: Test) -> list[BadRow]:
+        data, bad_rows = self.trainer.data, []
+        blamed: dict[str, None] = {}
+        for number, row in enumerate(rows.tolist()):
+            candidates = data.layout.features if number < _ROWS_THAT_TRY_EVERY_COLUMN else blamed
+            feature = self._suspect(row, list(candidates), healthy, fails) if len(healthy) else None
+            key = int(self.rows.keys[row])
+            if feature:
+                blamed[feature] = None
+            cell = data.train.cell(key, feature) if feature else (None, None)
+            bad_rows.append(BadRow(key, *data.train.place(key), *cell))
+        return bad_rows
+
+    def locate(self, rows: Array, beside: Array) -> str | None:
+        trainer = self.trainer
+        size = max(len(rows), min(_ROWS_FOR_AN_EAGER_RUN, trainer.capacity))
+        batch = trainer.batcher.trial(self.step, self.rows[rows], self.rows[beside], size)
+        return first_nonfinite(
+            trainer.network, trainer.embeddings.look_up(batch.ids), batch, trainer.seed_of(self.step)
+        )
+
+    def exhibits(self) -> dict[str, Arrays]:
+        if not len(self.own):
+            return {}
+        trainer, batch = self.trainer, self._batch()
+        seed = np.array([trainer.seed_of(self.step)])
+        weights = {"dense": trainer.weights.dense, "state": trainer.weights.state}
+        return {
+            "batch": {field: getattr(batch, field) for field in Batch.__slots__} | {"seed": seed},
+            "weights": {name: array.copy() for name, array in weights.items()}
+            | {"embedded": trainer.embeddings.look_up(batch.ids)},
+        }
+
+    def _batch(self) -> Batch:
+        return self.trainer.batcher.batch(self.step, self.own, self.left_out)
+
+    def _health(self, batch: Batch, live: int) -> Health:
+        return self.trainer.examine(self.trainer.forward_backward(self.step, batch), batch, live)[0]
+
+    def _measure(self, rows: Rows, beside: Rows) -> Health:
+        if not len(rows):
+            return Health()
+        trials = self.trainer.batcher.trials(self.step, rows, beside)
+        return _worst([self._health(batch, len(rows)) for batch in trials])
+
+    def _suspect(self, row: int, features: list[str], healthy: Array, fails: Test) -> str | None:
+        """The one feature that cures the row when a healthy row lends its value, or else spoils a healthy row."""
+        layout, beside = self.trainer.data.layout, self.rows[healthy]
+
+        def fails_with(base: int, lender: int, feature: str) -> bool:
+            mixed = self.rows[np.array([base])]
+            mixed.cells(layout, feature)[0] = self.rows.cells(layout, feature)[lender]
+            return fails(self._measure(mixed, beside))
+
+        donor = int(healthy[0])
+        suspects = [feature for feature in features if not fails_with(row, donor, feature)]
+        if len(suspects) > 1:
+            suspects = [feature for feature in suspects if fails_with(donor, row, feature)]
+        return suspects[0] if len(suspects) == 1 else None
+
+
+def _worst(healths: list[Health]) -> Health:
+    for health in healths:
+        if health.nonfinite_predictions or not math.isfinite(health.loss + health.gradient_norm):
+            return health
+    steepest = max(health.gradient_norm for health in healths)
+    return max(healths, key=lambda health: health.loss)._replace(gradient_norm=steepest)

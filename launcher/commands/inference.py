@@ -1,0 +1,203 @@
+"""The commands that use a trained run. Results go to standard output, and all else to standard error."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from evenkeel.launcher.commands import options
+from evenkeel.monitor.common.formatting import printable
+
+if TYPE_CHECKING:
+    from evenkeel.jobs.inference.trained_run import TrainedRun
+
+Best = Annotated[bool, typer.Option("--best", help="Take the best model, not the last good checkpoint.")]
+ModelFile = Annotated[
+    Path | None, typer.Option("--model-file", metavar="FILE", help="A custom model's file, if it has moved.")
+]
+Reading = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--read",
+        metavar="KEY=VALUE",
+        help="A key of a source, such as sheet=Test, for the input. May repeat.",
+    ),
+]
+Table = Annotated[
+    Path | None,
+    typer.Option(
+        "-o", "--output", metavar="OUT.csv", help="A .csv, .tsv or .parquet file. Else standard output."
+    ),
+]
+Items = Annotated[
+    Path | None, typer.Option("--items", metavar="FILE", help="An item on each row. Else the training log's.")
+]
+Keep = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--keep", metavar="COLUMN,...", help="Columns of the input to copy to the output, or * for all."
+    ),
+]
+
+
+def evaluate(
+    run: options.Run,
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="Labelled rows.", show_default=False)
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
+    best: Best = False,
+    reading: Reading = None,
+    model_file: ModelFile = None,
+) -> None:
+    """Score a run's model on labelled rows."""
+    from evenkeel.jobs.inference import evaluate
+
+    # A user's model may print.
+    with redirect_stdout(sys.stderr):
+        found = evaluate.evaluate(_opened(run, best, model_file), files, reading or ())
+    print(json.dumps(found, indent=1) if as_json else printable("\n".join(evaluate.in_words(found))))
+
+
+def predict(
+    run: options.Run,
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE", help="A file, a glob, or a folder of shards or of text files.", show_default=False
+        ),
+    ],
+    output: Table = None,
+    keep: Keep = None,
+    best: Best = False,
+    reading: Reading = None,
+    model_file: ModelFile = None,
+) -> None:
+    """Write the model's prediction for each row of a file, in order."""
+    from evenkeel.jobs.inference import predict
+
+    predict.predict(_opened(run, best, model_file), file, output, keep or (), reading or ())
+
+
+def recommend(
+    run: options.Run,
+    ids: Annotated[list[str] | None, typer.Option("--user", metavar="ID", help="A user. May repeat.")] = None,
+    queries: Annotated[
+        list[str] | None, typer.Option("--query", metavar="TEXT", help="The user tower's text. May repeat.")
+    ] = None,
+    features: Annotated[
+        list[str] | None,
+        typer.Option("--feature", metavar="NAME=VALUE", help="Any feature of the user tower. May repeat."),
+    ] = None,
+    users: Annotated[Path | None, typer.Option("--users", metavar="FILE", help="A user on each row.")] = None,
+    k: Annotated[int, typer.Option("-k", min=1, metavar="K", help="How many items for each user.")] = 10,
+    exclude_seen: Annotated[
+        bool,
+        typer.Option("--exclude-seen", help="Leave out the items of the user's rows in the training log."),
+    ] = False,
+    items: Items = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--keep", metavar="COLUMN,...", help="More columns to show of each item, such as a title."
+        ),
+    ] = None,
+    output: Table = None,
+    best: Best = False,
+    reading: Reading = None,
+) -> None:
+    """List the best items for users or queries."""
+    from evenkeel.jobs.inference import recommend
+
+    request = recommend.Request(
+        ids=ids or (),
+        queries=queries or (),
+        features=features or (),
+        users=users,
+        items=items,
+        k=k,
+        exclude_seen=exclude_seen,
+        keep=keep or (),
+        settings=reading or (),
+    )
+    recommend.recommend(_opened(run, best), request, output)
+
+
+def generate(
+    run: options.Run,
+    prompts: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--prompt", metavar="TEXT", help="The text to go on from, or a seq2seq input. May repeat."
+        ),
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option("--prompts", metavar="FILE", help="A prompt on each row.")
+    ] = None,
+    temperature: Annotated[
+        float | None,
+        typer.Option(
+            "--temperature",
+            min=0,
+            max=1e6,
+            metavar="T",
+            help="0 takes the likeliest token. Else 1, and for seq2seq 0.",
+        ),
+    ] = None,
+    top_k: Annotated[
+        int | None,
+        typer.Option("--top-k", min=1, max=1 << 30, metavar="K", help="Draw among the K likeliest tokens."),
+    ] = None,
+    length: Annotated[
+        int | None,
+        typer.Option(
+            "--length",
+            min=1,
+            max=1_000_000,
+            metavar="N",
+            help="Tokens to write. Else 200, and for seq2seq all.",
+        ),
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option("--seed", min=0, max=(1 << 31) - 1, metavar="N", help="Fixes the draws.")
+    ] = None,
+    output: Table = None,
+    best: Best = False,
+    reading: Reading = None,
+) -> None:
+    """Write text with a language model or a seq2seq model."""
+    from evenkeel.jobs.inference import generate
+
+    sampling = generate.Sampling(temperature=temperature, top_k=top_k, length=length, seed=seed)
+    generate.generate(_opened(run, best), prompts or (), file, sampling, output, reading or ())
+
+
+def export(
+    run: options.Run,
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="DIR", help="A new folder, or an earlier export.")
+    ],
+    force: Annotated[bool, typer.Option("--force", help="Export a run that its gates rejected.")] = False,
+    items: Items = None,
+    best: Best = False,
+    reading: Reading = None,
+    model_file: ModelFile = None,
+) -> None:
+    """Write a SavedModel that takes raw features, and a two-tower model's item vectors."""
+    from evenkeel.jobs.export import folder
+
+    opened = _opened(run, best, model_file)
+    print(printable(folder.export(opened, output, force=force, items=items, settings=reading or ())))
+
+
+def _opened(run: Path, best: bool, model_file: Path | None = None) -> "TrainedRun":
+    from evenkeel.jobs.inference.trained_run import TrainedRun
+
+    return TrainedRun(run, _say, best=best, model_file=model_file)
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)

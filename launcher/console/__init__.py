@@ -1,0 +1,1 @@
+"""What the launcher prints on the terminal."""

@@ -1,0 +1,123 @@
+"""The run on the terminal: a live display, or plain lines in a file or a pipe."""
+
+import queue
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import TextIO
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from evenkeel.launcher.console import status_text
+from evenkeel.monitor.common.errors import EXIT_BAD_INPUT
+from evenkeel.monitor.common.formatting import counted, printable
+from evenkeel.monitor.journal import events
+from evenkeel.monitor.journal.events import Event
+from evenkeel.monitor.journal.writer import Journal
+
+_FIRST_PLAIN_GAP_SECONDS, _LONGEST_PLAIN_GAP_SECONDS = 1.0, 30.0
+
+
+class Terminal:
+    def __init__(self, file: TextIO | None = None) -> None:
+        self._file = file or sys.stdout
+        self.console = Console(file=self._file, highlight=False, soft_wrap=True)
+
+    @staticmethod
+    def plain(text: str, style: str = "") -> Text:
+        """Never read as markup."""
+        return Text(printable(text), style)
+
+    def say(self, text: str, style: str = "") -> None:
+        """A reader that has gone away stops nothing."""
+        with suppress(OSError):
+            if self.console.is_terminal:
+                self.console.print(self.plain(text, style))
+            else:
+                print(printable(text), file=self._file, flush=True)
+
+
+class _Narrator:
+    """Prints in a thread of its own, so that a paused terminal or a full pipe never holds up training."""
+
+    def __init__(self, journal: Journal, terminal: Terminal) -> None:
+        self._journal, self._terminal = journal, terminal
+        self._lines: queue.SimpleQueue[tuple[str, str] | None] = queue.SimpleQueue()
+        self._printer = threading.Thread(target=self._print, name="evenkeel-terminal", daemon=True)
+        self._printer.start()
+        self._gap, self._next_plain_at = _FIRST_PLAIN_GAP_SECONDS, 0.0
+
+    def listen(self, event: Event) -> None:
+        state = self._journal.state
+        match event:
+            case events.Launched():
+                ranks = counted(event.ranks, "rank")
+                self._lines.put((f"{event.name}: starting {ranks} in {self._journal.folder.path}", "bold"))
+            case events.Steps() if (
+                not self._terminal.console.is_terminal and time.monotonic() > self._next_plain_at
+            ):
+                self._next_plain_at = time.monotonic() + self._gap
+                self._gap = min(2 * self._gap, _LONGEST_PLAIN_GAP_SECONDS)
+                self._lines.put(("  ".join([status_text.position(state), *status_text.pace(state)]), ""))
+            case events.Evaluated():
+                self._lines.put(
+                    (
+                        f"step {event.step}: {status_text.scores(event.metrics, event.chosen_by)}"
+                        + (" (best)" if event.best else ""),
+                        "",
+                    )
+                )
+            case events.Incident():
+                self._lines.put((f"\n{event.message}\n", "red" if event.action == "stop" else "yellow"))
+            case events.Inherited():
+                self._lines.put((f"starting from {event.checkpoint} of {event.run}", ""))
+            case events.ParentScored():
+                self._lines.put((f"the parent: {status_text.scores(event.metrics)}", ""))
+            case events.Notice() | events.Rewound() | events.Checkpoint(status="failed" | "damaged"):
+                self._lines.put((event.message, "yellow"))
+            case events.Crashed(is_input_error=False):
+                self._lines.put((f"\nrank {event.rank} failed:\n{event.message}\n", "red"))
+            case events.Ended() if event.exit_status != EXIT_BAD_INPUT:
+                self._lines.put(
+                    ("\n".join(status_text.outcome(state)), "green" if event.exit_status == 0 else "red")
+                )
+
+    def display(self) -> RenderableType:
+        with self._journal.lock:
+            state = self._journal.state
+            if state.window is None:
+                return Text("starting the ranks...", "dim")
+            line = Table.grid(padding=(0, 1))
+            line.add_row(status_text.position(state), ProgressBar(state.last_step, state.step, width=30))
+            return Group(line, Text("  ".join(status_text.pace(state)), no_wrap=False, overflow="fold"))
+
+    def close(self) -> None:
+        self._lines.put(None)
+        self._printer.join()
+
+    def _print(self) -> None:
+        for text, style in iter(self._lines.get, None):
+            self._terminal.say(text, style)
+
+
+@contextmanager
+def shown(journal: Journal, terminal: Terminal) -> Iterator[None]:
+    narrator = _Narrator(journal, terminal)
+    journal.listeners.append(narrator.listen)
+    console = terminal.console
+    live = (
+        Live(console=console, get_renderable=narrator.display, transient=True)
+        if console.is_terminal
+        else nullcontext()
+    )
+    with live:
+        try:
+            yield
+        finally:
+            narrator.close()

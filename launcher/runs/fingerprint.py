@@ -1,0 +1,116 @@
+"""What makes a run this run: the settings and files that a resume must not change."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.data.sources.changes import IDENTITY_FORMAT, changed_files, file_record
+from evenkeel.jobs.spec.data import CACHE_KEYS, LISTING_KEYS, Files
+from evenkeel.jobs.spec.job import Job
+from evenkeel.jobs.spec.loading import load_stored_job
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import list_rows
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.common.storage import read_record
+
+Settings = dict[str, Any]
+
+
+def identity_of(job: Job, data: Dataset) -> dict[str, Any]:
+    tables = {"train": [data.tables.train], "join": data.tables.sides}
+    tables |= {f"validation.sets.{name}": [table] for name, table in data.tables.sets.items()}
+    counts = {
+        name: list(Counter(id(file.options) for table in tables[name] for file in table.files).values())
+        for name, own in _sources(job).items()
+        if len(own) > 1
+    }
+    found = {
+        "the order of the features": list(data.layout.features),
+        "the number of files of each source": counts,
+    }
+    settings = _settings(job) | _flattened(found)
+    return {
+        "settings": settings,
+        "files": file_record(data.tables),
+        "learning_rate": job.train.optimizer.rate,
+    }
+
+
+def read_identity(folder: RunFolder) -> dict[str, Any]:
+    """A setting that came with a later release than the run's has its default, as in the run's stored job."""
+    identity = read_record(folder.identity, IDENTITY_FORMAT)
+    with suppress(InputError):
+        later = _settings(load_stored_job(folder.job))
+        # A source that was excluded whole shifts the numbers of the others, so those are left alone.
+        sources = tuple(f"data.{name}." for name in ("train", "join", "validation.sets"))
+        identity["settings"] = {k: v for k, v in later.items() if not k.startswith(sources)} | identity[
+            "settings"
+        ]
+    return identity
+
+
+def model_settings(job: Job) -> Settings:
+    """What gives the weights and the slots their meaning."""
+    settings = {
+        "train.optimizer.kind": job.train.optimizer.kind,
+        "model": job.model.model_dump(exclude={"file"}),
+        "the features of each part of the model": [
+            list(own) for own in job.model.feature_sections().values()
+        ],
+    }
+    # Like any file, one of vectors may move.
+    return {k: v and "a file" if k.endswith(".pretrained") else v for k, v in _flattened(settings).items()}
+
+
+def differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    changed = changed_settings(stored["settings"], now["settings"])
+    found = [f"{key} was {before}, and is now {after}" for key, before, after in changed]
+    return found + changed_files(stored["files"], now["files"])
+
+
+def changed_settings(before: Settings, now: Settings) -> list[tuple[str, Any, Any]]:
+    """Settings that only one side has are passed over, unless the other has no such section at all."""
+    sections = [{key.rpartition(".")[0] for key in own} for own in (before, now)]
+    found = [(key, value, now[key]) for key, value in before.items() if now.get(key, value) != value]
+    found += [(key, None, "set") for key in before if before[key] is None and key in sections[1]]
+    return found + [(key, "set", None) for key in now if now[key] is None and key in sections[0]]
+
+
+def refuse_changes(folder: RunFolder, changes: list[str]) -> None:
+    if changes:
+        advice = "Undo that to resume it, or start a new run with another --run-dir."
+        raise InputError("\n".join([f"{folder.path} holds another run:", *list_rows(changes), advice]))
+
+
+def _sources(job: Job) -> dict[str, Sequence[Files]]:
+    sets = {f"validation.sets.{name}": own for name, own in job.data.validation.sets.items()}
+    return {"train": job.data.train, "join": job.data.join, **sets}
+
+
+def _settings(job: Job) -> Settings:
+    validation = job.data.validation
+    data = {
+        **job.data.model_dump(exclude={"train", "join", "validation", *CACHE_KEYS}),
+        "reweight": job.data.reweight and job.data.reweight.model_dump_json(),
+        "validation": {
+            **validation.model_dump(),
+            "share": validation.share or 0,
+            "sets": list(validation.sets),
+        },
+        **{
+            name: {str(n): source.model_dump(exclude=LISTING_KEYS) for n, source in enumerate(own)}
+            for name, own in _sources(job).items()
+        },
+    }
+    return _flattened(
+        {"seed": job.seed, "train.batch_size": job.train.batch_size, "data": data}
+    ) | model_settings(job)
+
+
+def _flattened(value: Any, prefix: str = "") -> Settings:
+    if not isinstance(value, dict):
+        return {prefix: value}
+    nested = (_flattened(item, f"{prefix}.{key}" if prefix else key) for key, item in value.items())
+    return {key: item for flat in nested for key, item in flat.items()}

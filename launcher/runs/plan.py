@@ -1,0 +1,130 @@
+"""What a launch will read, settled before any data is prepared: its files, and its parent."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from evenkeel.jobs.data.sources.changes import recorded_files
+from evenkeel.jobs.data.sources.completeness import refuse_incomplete
+from evenkeel.jobs.data.sources.exclusions import Exclusions
+from evenkeel.jobs.data.sources.files import expanded
+from evenkeel.jobs.data.sources.listing import Listing, listing_of, paths_in, unrecorded, with_listed_files
+from evenkeel.jobs.spec.data import with_home
+from evenkeel.jobs.spec.job import Job
+from evenkeel.launcher.runs.fingerprint import refuse_changes
+from evenkeel.launcher.runs.warm_start import changed_parent, vetted_parent
+from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
+from evenkeel.monitor.checkpoints.parent import Parent
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.journal.reader import read_snapshot
+
+
+@dataclass(frozen=True)
+class ByHand:
+    """`--from-step` and `--exclude`."""
+
+    from_step: int | None = None
+    exclude: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    job: Job
+    """With each file named."""
+    inherits_from: Path | None = None
+    """The folder whose `features` the data is fitted on top of."""
+    parent: tuple[Parent, Path] | None = None
+    """For a new run: its parent, and the checkpoint to take."""
+    from_step: int | None = None
+    unread: list[str] = field(default_factory=list)
+    """Excluded before the run began."""
+    to_mask: set[Path] = field(default_factory=set)
+    """What `--exclude` matches among the files of a run that has begun."""
+    appeared: list[Path] = field(default_factory=list)
+    """Since the run began."""
+
+
+def has_trained(folder: RunFolder) -> bool:
+    return folder.identity.exists() and bool(
+        read_snapshot(folder).state.examples or any(CheckpointDirectory(folder.checkpoints).steps())
+    )
+
+
+def plan_run(job: Job, folder: RunFolder | None, by_hand: ByHand | None = None) -> Plan:
+    """Without a folder, as for a new run. Writes nothing."""
+    by_hand, listing = by_hand or ByHand(), listing_of(job)
+    matched = {path for pattern in by_hand.exclude for path in _matched_by(pattern, listing)}
+    unread = Exclusions.load(folder).unread if folder and folder.identity.exists() else []
+    if folder and has_trained(folder):
+        return _resume(job, folder, listing, by_hand.from_step, matched, unread)
+    if by_hand.from_step:
+        raise InputError(
+            f"--from-step {by_hand.from_step}: {folder and folder.path} holds no run that has taken a step. "
+            "Pass the run's folder as --run-dir."
+        )
+    for sources in listing.values():
+        for source, paths in sources:
+            refuse_incomplete(source, paths)
+    left_out = matched | set(map(Path, unread))
+    refuse_empty_tables({table: paths_in(listing, table) for table in listing}, left_out)
+    parent = vetted_parent(job) if job.train.init_from else None
+    return Plan(
+        job=with_listed_files(job, listing, lambda table, path: path in left_out),
+        inherits_from=Path(parent[0].run) if parent else None,
+        parent=parent,
+        unread=sorted(map(str, left_out)),
+    )
+
+
+def refuse_empty_tables(files: dict[str, list[Path]], left_out: set[Path]) -> None:
+    for table, paths in files.items():
+        if left_out.issuperset(paths):
+            what = "to train on" if table == "train" else f"in the {table}"
+            raise InputError(f"--exclude leaves no file {what}.")
+
+
+def _resume(
+    job: Job,
+    folder: RunFolder,
+    listing: Listing,
+    from_step: int | None,
+    matched: set[Path],
+    unread: list[str],
+) -> Plan:
+    refuse_changes(folder, changed_parent(job, folder))
+    others = unrecorded(listing, recorded_files(folder))
+    ruled_out, appeared = matched | set(map(Path, unread)), []
+    for table, sources in listing.items():
+        for source, paths in sources:
+            new = [path for path in paths if path in others[table] and path not in ruled_out]
+            # What the job names outright has not merely appeared: it stays in, and the resume is refused.
+            named = set(paths if len(new) == len(paths) else map(Path, source.files))
+            others[table] -= named.intersection(new)
+            appeared += [path for path in new if path not in named]
+    return Plan(
+        job=with_listed_files(job, listing, lambda table, path: path in others[table]),
+        inherits_from=folder.inherited.absolute() if job.train.init_from else None,
+        from_step=from_step,
+        unread=unread,
+        to_mask=matched,
+        appeared=appeared,
+    )
+
+
+def _matched_by(pattern: str, listing: Listing) -> list[Path]:
+    """A path, a folder or a glob from the working directory. Without a slash, also a file's name anywhere."""
+    paths = [path for table in listing if not table.startswith("join") for path in paths_in(listing, table)]
+    named = {found.resolve() for found in expanded(with_home(pattern).absolute())} if pattern else set()
+
+    def matches(path: Path) -> bool:
+        is_by_name = os.sep not in pattern and (path.name == pattern or fnmatchcase(path.name, pattern))
+        return is_by_name or any(place.resolve() in named for place in (path, *path.parents))
+
+    if found := list(filter(matches, paths)):
+        return found
+    raise InputError(
+        f"--exclude {pattern} matches no training or validation file. One of them is {paths[0]}."
+    )

@@ -1,0 +1,162 @@
+"""Recovery by hand: takes a run back to a kept checkpoint, and leaves files out from there on."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.data.sources.exclusions import Exclusions
+from evenkeel.jobs.spec.loading import load_stored_job
+from evenkeel.launcher.runs.plan import Plan, refuse_empty_tables
+from evenkeel.monitor.checkpoints import format as checkpoint_format
+from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import counted, list_rows
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.journal.events import Notice, Publish, Rewound
+from evenkeel.monitor.journal.run_state import RunState
+from evenkeel.monitor.open_run import is_complete
+from evenkeel.monitor.recovery.state import RecoveryState
+
+_SEARCHED_ROWS_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Rewind:
+    folder: RunFolder
+    data: Dataset
+    step: int
+    added: Exclusions
+    """The files that were not excluded before."""
+
+    def carry_out(self, publish: Publish) -> None:
+        """The event comes last: if this is cut short, the same command does it all again."""
+        folder, tables = self.folder, self.data.tables
+        checkpoints, bests = CheckpointDirectory(folder.checkpoints), CheckpointDirectory(folder.best)
+        scored = {tables.sets.get(name, tables.train).name for name in self.data.validation}
+        voids_scores = bool(scored & self.added.masked.keys())
+        for shelf, last_kept in ((checkpoints, self.step), (bests, -1 if voids_scores else self.step)):
+            shelf.remove_after(last_kept)
+        for step in checkpoints.steps() if voids_scores else ():
+            _forget_scores(checkpoints, step)
+        rows = self.added.rows_of(tables.train)
+        quarantined, skipped = self._amend_ledger(rows)
+        paths = [str(t.files[n].path) for t in tables.labelled for n in self.added.masked.get(t.name, ())]
+        before = Exclusions.load(folder)
+        masked = {
+            table: sorted({*before.masked.get(table, ()), *self.added.masked.get(table, ())})
+            for table in before.masked | self.added.masked
+        }
+        replace(before, masked=masked).save(folder)
+        told = f"Going back to step {self.step} by hand" + f", without {counted(len(paths), 'file')}:" * bool(
+            paths
+        )
+        publish(
+            Rewound(
+                step=self.step,
+                excluded=paths,
+                voids_scores=voids_scores,
+                quarantined_rows=quarantined + self._set_aside_rows(),
+                skipped_rows=skipped,
+                message="\n".join([told, *list_rows(paths)]) if paths else f"{told}.",
+            )
+        )
+        if first := self._first_step_with(rows):
+            earlier = max([0, *(step for step in checkpoints.steps() if step < first)])
+            publish(
+                Notice(
+                    message=f"Checkpoint {self.step} has trained on the excluded rows, from step {first} on. "
+                    f"To be rid of them, pass --from-step {earlier}."
+                )
+            )
+
+    def _amend_ledger(self, excluded_rows: Array) -> tuple[int, int]:
+        """Forget what recovery learned after the step. Returns how many rows leave quarantine, and skipping."""
+        before, step = RecoveryState.load(self.folder.ledger), self.step
+        keys = np.array([key for key, since in before.quarantined.items() if since <= step], np.int64)
+        after = RecoveryState(
+            quarantined={
+                key: before.quarantined[key] for key in keys[~np.isin(keys, excluded_rows)].tolist()
+            },
+            cuts=[cut for cut in before.cuts if cut.from_step <= step],
+            skipped=[
+                s.model_copy(update={"last": min(s.last, step)}) for s in before.skipped if s.first <= step
+            ],
+            refilled_at=min(before.refilled_at, step),
+            reported=before.reported,
+            transients_by_host=before.transients_by_host,
+        )
+        after.save(self.folder.ledger)
+        steps = [skipped for stretch in before.skipped for skipped in stretch.steps if skipped > step]
+        return len(before.quarantined) - len(after.quarantined), sum(map(self.data.order.rows_in, steps))
+
+    def _set_aside_rows(self) -> int:
+        """Of the newly excluded files, as found while they were read."""
+        data, count = self.data, 0
+        users = [data.train, *(data.validation[name].rows for name in data.tables.sets)]
+        for table, rows in zip(data.tables.labelled, users, strict=True):
+            count += int(np.isin(rows.set_aside, self.added.rows_of(table)).sum())
+            count += sum(table.files[n].malformed_lines for n in self.added.masked.get(table.name, ()))
+        return count
+
+    def _first_step_with(self, rows: Array) -> int | None:
+        """Among the steps that stay."""
+        order = self.data.order
+        steps = range(1, min(self.step, order.steps_per_epoch) + 1) if len(rows) else range(0)
+        at_once = max(1, _SEARCHED_ROWS_AT_ONCE // order.batch_size)
+        for start in range(0, len(steps), at_once):
+            keys, sizes = order.shares(steps[start : start + at_once], 0, 1)
+            hits = np.flatnonzero(rows[np.searchsorted(rows, keys) % len(rows)] == keys)
+            if len(hits):
+                return steps[start] + int(np.searchsorted(np.cumsum(sizes), hits[0], side="right"))
+        return None
+
+
+def rewind_of(plan: Plan, data: Dataset, folder: RunFolder, state: RunState) -> Rewind | None:
+    """None if the flags ask for nothing that has not been done. Changes nothing."""
+    masked, tables = Exclusions.load(folder).masked, data.tables.labelled
+    added = {
+        table.name: numbers
+        for table in tables
+        if (
+            numbers := [
+                number
+                for number, file in enumerate(table.files)
+                if file.path in plan.to_mask and number not in masked.get(table.name, ())
+            ]
+        )
+    }
+    if not added and (plan.from_step is None or _is_repeated(plan, folder, state)):
+        return None
+    left = {
+        t.name: [f.path for n, f in enumerate(t.files) if n not in masked.get(t.name, ())] for t in tables
+    }
+    refuse_empty_tables(left, plan.to_mask)
+    kept = sorted({0, *CheckpointDirectory(folder.checkpoints).steps()})
+    choices = f"{folder.path} can go back to these steps: {', '.join(map(str, kept))}."
+    if plan.from_step is None and is_complete(state, data.last_step):
+        raise InputError(f"--exclude needs --from-step here, since training is over. {choices}")
+    if plan.from_step is not None and plan.from_step not in kept:
+        raise InputError(f"--from-step {plan.from_step}: there is no such checkpoint. {choices}")
+    return Rewind(
+        folder, data, kept[-1] if plan.from_step is None else plan.from_step, Exclusions(masked=added)
+    )
+
+
+def _is_repeated(plan: Plan, folder: RunFolder, state: RunState) -> bool:
+    """A scheduler that runs the same command again means to resume, and not to lose the steps since."""
+    if not state.rewinds or state.rewinds[-1].step != plan.from_step or state.state == "diverged":
+        return False
+    stored, now = (job.inheriting_from(folder.inherited) for job in (load_stored_job(folder.job), plan.job))
+    return (stored.train, stored.recovery) == (now.train, now.recovery)
+
+
+def _forget_scores(checkpoints: CheckpointDirectory, step: int) -> None:
+    """Scores of other validation rows must not pick the best model, nor stop the run early."""
+    try:
+        notes = checkpoint_format.read_manifest(checkpoints.path(step))["notes"]
+    except checkpoint_format.DamagedCheckpoint:
+        return
+    notes["trainee"]["scoreboard"] = {"plateaus": notes["trainee"]["scoreboard"]["plateaus"]}
+    checkpoint_format.replace_notes(checkpoints.path(step), notes)

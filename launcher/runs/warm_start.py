@@ -1,0 +1,93 @@
+"""Whether the run that `train.init_from` names may be started from, and which of its checkpoints is taken."""
+
+import re
+from pathlib import Path
+
+from evenkeel.jobs.data.cache.store import digest
+from evenkeel.jobs.spec.job import Job
+from evenkeel.launcher.runs.fingerprint import changed_settings, model_settings, read_identity
+from evenkeel.monitor.checkpoints import format as checkpoint_format
+from evenkeel.monitor.checkpoints.parent import Inheritance, Parent
+from evenkeel.monitor.checkpoints.selection import choose_checkpoint
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import list_rows
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.journal.reader import read_state
+
+# These say how a model is trained, or how its input is read, and leave the meaning of its weights alone.
+_FREE_SETTING = re.compile(
+    r"model\.(dropout|loss|negatives.*|temperature|log_q|top_k|user_id|item_id|window|vocabulary_size)"
+    r"|model\.adversary\.(strength|schedule|ramp_steps)"
+    r"|model\..+\.(columns?|separator|missing|min_count|vocabulary_size|max_length|pretrained)"
+)
+
+
+def vetted_parent(job: Job) -> tuple[Parent, Path]:
+    """The parent of a new run, and the checkpoint to take."""
+    assert job.train.init_from
+    try:
+        folder = RunFolder.existing(Path(job.train.init_from).resolve())
+        _refuse_unfit_run(folder)
+        _refuse_other_model(folder, job)
+        return _parent_in(folder, job.train.init_from)
+    except InputError as error:
+        raise InputError(f"train.init_from: {error}") from None
+
+
+def changed_parent(job: Job, folder: RunFolder) -> list[str]:
+    """For a resume. The parent may have moved or gone, and a link such as `latest` may lead elsewhere by now."""
+    stored, named = Inheritance(folder).parent(), job.train.init_from
+    before = stored and stored.named_as
+    if before == named:
+        return []
+    if stored and named:
+        try:
+            if _parent_in(RunFolder.existing(Path(named)), named)[0].digest == stored.digest:
+                return []
+        except InputError:
+            return []
+    return [f"train.init_from was {before}, and is now {named}"]
+
+
+def _parent_in(folder: RunFolder, named_as: str) -> tuple[Parent, Path]:
+    choice, grandparent = choose_checkpoint(folder), Inheritance(folder).parent()
+    try:
+        checksums = checkpoint_format.read_manifest(choice.path)["checksums"]
+    except checkpoint_format.DamagedCheckpoint as error:
+        raise InputError(f"{choice.path} is damaged: {error}.") from None
+    parent = Parent(
+        run=str(folder.path),
+        named_as=named_as,
+        step=choice.step,
+        taken=choice.phrase,
+        digest=digest(checksums),
+        updates=choice.step + (grandparent.updates if grandparent else 0),
+    )
+    return parent, choice.path
+
+
+def _refuse_unfit_run(folder: RunFolder) -> None:
+    if not folder.identity.exists():
+        raise InputError(f"{folder.path} is the run of a script, and not of a job file.")
+    state = read_state(folder)
+    if state.state == "finished":
+        return
+    if state.ending and state.state == "rejected":
+        problem = f"was rejected ({state.ending.message}). Start from the last run that was accepted"
+    elif state.state == "running":
+        problem = "is still running. Wait for it, or start from an earlier run"
+    else:
+        problem = f"has not finished: its state is {state.state}. Resume it, or start from an earlier run"
+    raise InputError(f"{folder.path} {problem}.")
+
+
+def _refuse_other_model(folder: RunFolder, job: Job) -> None:
+    """What only the built model shows, as of a custom one, is left to the ranks."""
+    found = [
+        f"{key} is {there} there and {here} here"
+        for key, there, here in changed_settings(read_identity(folder)["settings"], model_settings(job))
+        if not _FREE_SETTING.fullmatch(key)
+    ]
+    if found:
+        heading = f"the model of {folder.path} does not fit this one:"
+        raise InputError("\n".join([heading, *list_rows(found), "Undo that, or start without it."]))

@@ -1,0 +1,83 @@
+"""A folder of checkpoints, by step. Only rank 0 touches it."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from evenkeel.monitor.common.storage import sync
+
+_GOOD_MARK = "good"
+
+
+class CheckpointDirectory:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"step-{step:08d}"
+
+    def partial_path(self, step: int) -> Path:
+        return self._folder / f".partial-{step:08d}"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def is_good(self, step: int) -> bool:
+        return step == 0 or (self.path(step) / _GOOD_MARK).exists()
+
+    def mark_good(self, step: int) -> None:
+        (self.path(step) / _GOOD_MARK).touch()
+
+    def publish(self, step: int) -> None:
+        """Turn the synced partial folder into the checkpoint."""
+        self.remove(step)
+        self.partial_path(step).rename(self.path(step))
+        sync(self._folder)
+
+    def link_partial(self, step: int, source: Path) -> None:
+        shutil.copytree(source, self.partial_path(step), copy_function=link_or_copy)
+
+    def remove(self, step: int) -> None:
+        # Renamed first, so that a kill never leaves half a checkpoint under a real name.
+        if self.path(step).exists():
+            shutil.rmtree(self.path(step).rename(self._folder / f".retired-{step:08d}"))
+
+    def remove_after(self, step: int) -> None:
+        for later in reversed(self.steps()):
+            if later > step:
+                self.remove(later)
+
+    def set_aside(self, step: int) -> None:
+        """Keep a damaged checkpoint for its owner to look at, under a name that nothing reads."""
+        aside = self._folder / f"damaged-{step:08d}"
+        shutil.rmtree(aside, ignore_errors=True)
+        self.path(step).rename(aside)
+
+    def sweep(self) -> None:
+        """Remove what an interrupted save or removal left."""
+        for pattern in (".partial-*", ".retired-*"):
+            for path in self._folder.glob(pattern):
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def checkpoints_to_keep(steps: list[int], good: set[int], keep: int) -> set[int]:
+    """The newest, the last good one, and the next to become good: else frequent saves would starve it."""
+    last_good = max(good, default=-1)
+    on_probation = [step for step in steps if step > last_good]
+    return {*steps[-keep:], *on_probation[:1], last_good} - {-1}
+
+
+def bests_to_keep(bests: list[int], checkpoints: set[int]) -> set[int]:
+    """The best model so far, and the one that was best at each checkpoint, in case of a rollback to it."""
+    moments = [*checkpoints, *bests[-1:]]
+    return {max((best for best in bests if best <= moment), default=-1) for moment in moments} - {-1}
+
+
+def link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+        sync(Path(target))

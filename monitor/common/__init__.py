@@ -1,0 +1,1 @@
+"""What every package uses: errors, settings, the run folder's file names, atomic writes and formatting."""

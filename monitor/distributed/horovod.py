@@ -1,0 +1,89 @@
+"""Collectives on Horovod.
+
+Importing Horovod imports TensorFlow, which must wait until the rank has claimed its cores. So mpi4py joins the
+ranks and carries their Python objects, and Horovod starts on the same MPI when the first array travels.
+"""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import mpi4py
+import numpy as np
+
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.distributed import mpi_engine
+
+T = TypeVar("T")
+
+# A broadcast holds two copies of what it carries, so a table goes in pieces.
+_BROADCAST_BYTES = 1 << 24
+_SETTINGS = {
+    # A collective waits for the next cycle. With no pause at all, Horovod's thread takes half of the rank's core.
+    "HOROVOD_CYCLE_TIME": "0.1",
+    # A rank has one collective in flight, already fused.
+    "HOROVOD_FUSION_THRESHOLD": "0",
+    # The sparse rows differ in number each step, and a miss in the cache costs a round of its own.
+    "HOROVOD_CACHE_CAPACITY": "0",
+    # The launcher watches for hangs, and a slow save is not one.
+    "HOROVOD_STALL_CHECK_DISABLE": "1",
+}
+
+
+class HorovodEngine:
+    def __init__(self) -> None:
+        os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+        # Horovod calls MPI from a thread of its own. The first import of MPI settles whether that is allowed.
+        mpi4py.rc(thread_level="multiple", finalize=False)
+        from mpi4py import MPI
+
+        if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+            raise InputError("The horovod engine needs an MPI with MPI_THREAD_MULTIPLE. Use `--engine mpi`.")
+        self._world = mpi_engine.start()
+        self.rank, self.world_size = self._world.rank, self._world.world_size
+        self.calls = 0
+
+    def all_reduce(self, values: Array) -> None:
+        self.calls += 1
+        # The public allreduce wraps this in casts and device scopes, which a plain sum has no use for.
+        values[...] = self._horovod.mpi_ops._allreduce(values)
+
+    def all_gather(self, mine: Array, lengths: Sequence[int]) -> Array:
+        self.calls += 1
+        return np.asarray(self._horovod.allgather(mine))
+
+    def broadcast(self, values: Array) -> None:
+        self.calls += 1
+        raw = values.reshape(-1).view(np.uint8)
+        for start in range(0, len(raw), _BROADCAST_BYTES):
+            piece = raw[start : start + _BROADCAST_BYTES]
+            received = self._horovod.broadcast(piece, root_rank=0)
+            if self.rank:
+                piece[:] = received
+
+    def all_gather_object(self, mine: T) -> list[T]:
+        self.calls += 1
+        return self._world.all_gather_object(mine)
+
+    def close(self) -> None:
+        if "_horovod" in vars(self):
+            self._world.all_gather_object(None)
+            self._horovod.shutdown()
+        self._world.close()
+
+    @cached_property
+    def _horovod(self) -> Any:
+        for name, value in _SETTINGS.items():
+            os.environ.setdefault(name, value)
+        import horovod.tensorflow as horovod
+
+        horovod.init()
+        if (horovod.rank(), horovod.size()) != (self.rank, self.world_size):
+            raise InputError("Horovod and mpi4py use different MPIs. Run `evenkeel install-horovod --force`.")
+        return horovod
+
+
+def start() -> HorovodEngine:
+    return HorovodEngine()

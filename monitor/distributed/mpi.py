@@ -1,0 +1,63 @@
+"""Collectives on an mpi4py communicator."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import InputError
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+T = TypeVar("T")
+
+# MPI counts in 32 bits.
+_BROADCAST_BYTES = 1 << 28
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+def launched_ranks() -> int:
+    """Known before MPI has started."""
+    return int(next((os.environ[name] for name in _SIZE_VARIABLES if name in os.environ), 1))
+
+
+class MpiCommunicator:
+    def __init__(self, world: "Intracomm") -> None:
+        from mpi4py import MPI
+
+        if world.size == 1 and launched_ranks() > 1:
+            raise InputError(
+                f"{launched_ranks()} processes were started, but each is rank 0 of 1: the launcher and mpi4py come "
+                "from different MPIs.\nUse the mpirun beside evenkeel, point MPI4PY_LIBMPI at your MPI's library, "
+                "or give srun --mpi=pmix."
+            )
+        self._world, self._in_place = world, MPI.IN_PLACE
+        self.rank, self.world_size = world.rank, world.size
+        self.calls = 0
+        self._received = np.empty(0, np.float32)
+
+    def all_reduce(self, values: Array) -> None:
+        self.calls += 1
+        self._world.Allreduce(self._in_place, values)
+
+    def all_gather(self, mine: Array, lengths: Sequence[int]) -> Array:
+        self.calls += 1
+        total = sum(lengths)
+        if len(self._received) < total:
+            self._received = np.empty(2 * total, np.float32)
+        received = self._received[:total]
+        self._world.Allgatherv(mine, (received, lengths))
+        return received
+
+    def broadcast(self, values: Array) -> None:
+        self.calls += 1
+        raw = values.reshape(-1).view(np.uint8)
+        for start in range(0, len(raw), _BROADCAST_BYTES):
+            self._world.Bcast(raw[start : start + _BROADCAST_BYTES])
+
+    def all_gather_object(self, mine: T) -> list[T]:
+        self.calls += 1
+        return self._world.allgather(mine)

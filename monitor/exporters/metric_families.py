@@ -1,0 +1,224 @@
+"""Every metric of a run, worked out from its state at the moment of a scrape."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from prometheus_client.metrics_core import Metric
+
+from evenkeel.monitor.common.errors import EXIT_STATUS
+from evenkeel.monitor.common.settings import MonitorSettings
+from evenkeel.monitor.exporters.liveness import Pulse
+from evenkeel.monitor.journal.events import Action, Cause
+from evenkeel.monitor.journal.run_state import RunState
+
+LAST_SUCCESS = "evenkeel_last_success_timestamp_seconds"
+
+Series = Iterable[tuple[dict[str, str], float | None]]
+
+
+@dataclass(frozen=True)
+class Families:
+    """A prometheus-client collector of one moment. Gauges are finite or absent; counters start at 0."""
+
+    state: RunState
+    pulse: Pulse
+    settings: MonitorSettings
+    now: float
+
+    def collect(self) -> Iterator[Metric]:
+        for group in (self._run, self._progress, self._scores, self._ranks, self._faults, self._checkpoints):
+            yield from (family for family in group() if family.samples)
+
+    def _run(self) -> Iterator[Metric]:
+        state = self.state
+        yield self._gauge("info", "Always 1. Names the engine.", [({"engine": state.engine}, 1)])
+        yield self._gauge(
+            "state",
+            "1 for the state that the run is in, 0 for the others.",
+            (({"state": name}, name == state.state) for name in ("running", *EXIT_STATUS)),
+        )
+        yield self._gauge("ranks", "How many ranks the run has.", state.ranks)
+        yield self._gauge("start_timestamp_seconds", "When the run was last launched.", state.launched_at)
+        yield self._gauge("updated_timestamp_seconds", "When these metrics were worked out.", self.now)
+        yield self._gauge("last_success_timestamp_seconds", "When the run finished.", state.succeeded_at)
+
+    def _progress(self) -> Iterator[Metric]:
+        state, window, age = self.state, self.state.window, self.pulse.progress_age
+        yield self._gauge("step", "Updates that the weights hold. A rollback lowers it.", state.step)
+        yield self._gauge("last_step", "The step at which training is to end.", state.last_step)
+        yield self._gauge("learning_rate", "The schedule times every cut.", state.learning_rate)
+        yield self._counter("examples", "Rows trained on, replayed ones included.", state.examples)
+        yield self._gauge(
+            "examples_per_second",
+            "Throughput over the latest window of steps.",
+            window.examples / window.seconds if window and window.seconds else None,
+        )
+        yield self._gauge(
+            "goodput_ratio",
+            "The share of the run's time that went into steps that still stand.",
+            state.goodput.ratio(self.now if state.state == "running" else None),
+        )
+        yield self._gauge(
+            "time_left_seconds", "Time to the last step at the current pace.", state.seconds_left
+        )
+        yield self._gauge(
+            "last_progress_timestamp_seconds",
+            "When the ranks last got through a step or an exchange.",
+            None if age is None else self.now - age,
+        )
+        yield self._gauge(
+            "hang_limit_seconds",
+            "A rank that makes no progress for this long hangs.",
+            self.settings.recovery.hang_seconds,
+        )
+
+    def _scores(self) -> Iterator[Metric]:
+        state = self.state
+        sets = state.evaluation.metrics if state.evaluation else {}
+        aucs = {"train": state.training_auc} | {name: scores.get("auc") for name, scores in sets.items()}
+        yield self._gauge(
+            "auc",
+            "The latest AUC of each set, over all ranks.",
+            (({"set": name}, auc) for name, auc in aucs.items()),
+        )
+        yield self._gauge(
+            "evaluation",
+            "Every score of the latest evaluation.",
+            (({"set": name, "metric": key}, value) for name in sets for key, value in sets[name].items()),
+        )
+        yield self._gauge(
+            "gate_failed",
+            "1 for each gate of the job's accept section that the run failed, 0 for each that it passed.",
+            (({"gate": gate.name}, not gate.passed) for gate in (state.ending.gates if state.ending else ())),
+        )
+        thresholds = state.window.thresholds if state.window else {}
+        yield self._gauge(
+            "detector_threshold",
+            "The value at which a detector fires.",
+            (({"detector": name}, value) for name, value in thresholds.items()),
+        )
+
+    def _ranks(self) -> Iterator[Metric]:
+        state, window, alive = self.state, self.state.window, self.pulse.alive
+        is_running = state.state == "running"
+        yield self._gauge(
+            "rank_up",
+            "1 while a rank gives signs of life.",
+            (
+                ({"rank": str(rank), "host": host}, is_running and rank in alive)
+                for rank, host in enumerate(state.hosts[: state.ranks])
+            ),
+        )
+        yield self._gauge(
+            "rank_heartbeat_age_seconds",
+            "Time since a rank's last sign of life.",
+            (({"rank": str(rank)}, age) for rank, age in self.pulse.silent_seconds.items() if is_running),
+        )
+        if window is None:
+            return
+
+        def of_living(values: Iterable[float | None], **labels: str) -> Series:
+            # A dead rank's last numbers would pass for current ones.
+            return [({"rank": str(rank), **labels}, one) for rank, one in enumerate(values) if rank in alive]
+
+        yield self._gauge("rank_loss", "Mean loss over the latest window.", of_living(window.loss_mean))
+        yield self._gauge(
+            "rank_gradient_norm",
+            "Mean gradient norm over the latest window.",
+            of_living(window.gradient_norm_mean),
+        )
+        yield self._gauge("rank_memory_bytes", "A rank's resident memory.", of_living(window.memory_bytes))
+        steps = window.last - window.first + 1
+        parts = {"data": window.data_seconds, "compute": window.compute_seconds, "wait": window.wait_seconds}
+        yield self._gauge(
+            "rank_step_seconds",
+            "The time of a mean step, split into data, compute and waiting for other ranks.",
+            (
+                series
+                for part, totals in parts.items()
+                for series in of_living((total / steps for total in totals), part=part)
+            ),
+        )
+
+    def _faults(self) -> Iterator[Metric]:
+        state, incidents = self.state, self.state.incidents
+        kinds = Counter((incident.cause, incident.action) for incident in incidents)
+        yield self._counter(
+            "incidents",
+            "Faults, by their cause and what was done.",
+            (
+                ({"cause": cause, "action": action}, kinds[cause, action])
+                for cause in get_args(Cause)
+                for action in get_args(Action)
+            ),
+        )
+        latest = {(incident.cause, incident.action): incident.time for incident in incidents}
+        yield self._gauge(
+            "last_incident_timestamp_seconds",
+            "When the latest incident of a kind happened.",
+            (({"cause": cause, "action": action}, time) for (cause, action), time in latest.items()),
+        )
+        yield self._gauge(
+            "open_incidents", "Incidents that no healthy step has got past yet.", len(state.open_incidents)
+        )
+        nonfinite = Counter(rank for incident in incidents for rank in incident.nonfinite_ranks)
+        yield self._counter(
+            "nonfinite",
+            "Incidents in which a rank produced NaN or infinity.",
+            (({"rank": str(rank)}, nonfinite[rank]) for rank in sorted({*range(state.ranks), *nonfinite})),
+        )
+        yield self._counter("rollbacks", "Returns to a good checkpoint.", state.count("rollback"))
+        yield self._counter("restarts", "Restarts of the ranks.", state.count("restart"))
+        yield self._counter(
+            "quarantined_rows", "Rows set aside as faulty.", sum(one.quarantined_rows for one in incidents)
+        )
+        yield self._counter(
+            "skipped_rows", "Rows in stretches that were skipped.", sum(one.skipped_rows for one in incidents)
+        )
+
+    def _checkpoints(self) -> Iterator[Metric]:
+        state, save, every = self.state, self.state.last_save, self.settings.checkpoint
+        yield self._gauge(
+            "last_good_checkpoint_step", "The step that a rollback would go to.", state.last_good_step
+        )
+        yield self._counter("checkpoint_failures", "Saves that did not reach the disk.", state.failed_saves)
+        yield self._gauge(
+            "checkpoint_failing",
+            "1 if the latest save did not reach the disk.",
+            state.save_failure is not None,
+        )
+        by_steps = (every.every_steps or 0) * (state.seconds_per_step or 0)
+        yield self._gauge(
+            "checkpoint_interval_seconds",
+            "The time expected between two saves.",
+            min((seconds for seconds in (every.seconds, by_steps) if seconds), default=None),
+        )
+        if save is None:
+            return
+        yield self._gauge("last_checkpoint_step", "The step of the latest save.", save.step)
+        yield self._gauge("last_checkpoint_timestamp_seconds", "When the latest save ended.", save.time)
+        yield self._gauge(
+            "checkpoint_age_seconds", "Time since the latest save.", max(0, self.now - save.time)
+        )
+        yield self._gauge("checkpoint_duration_seconds", "How long the latest save took.", save.seconds)
+        yield self._gauge("checkpoint_pause_seconds", "How long it held up training.", save.pause_seconds)
+
+    def _gauge(self, name: str, meaning: str, series: Series | float | None) -> Metric:
+        return self._family("gauge", name, meaning, series)
+
+    def _counter(self, name: str, meaning: str, series: Series | float) -> Metric:
+        return self._family("counter", name, meaning, series)
+
+    def _family(
+        self, kind: Literal["gauge", "counter"], name: str, meaning: str, series: Series | float | None
+    ) -> Metric:
+        family = Metric(f"evenkeel_{name}", meaning, kind)
+        sample = family.name + ("_total" if kind == "counter" else "")
+        constant = {"run": self.state.name, **self.settings.metrics.labels}
+        for labels, value in series if isinstance(series, Iterable) else [({}, series)]:
+            if value is not None and math.isfinite(value):
+                family.add_sample(sample, constant | labels, float(value))
+        return family

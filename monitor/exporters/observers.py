@@ -1,0 +1,118 @@
+"""Starts and stops everything that watches a run's journal."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+from evenkeel.monitor.alerts.alert import Origin
+from evenkeel.monitor.alerts.dispatcher import Dispatcher
+from evenkeel.monitor.common.settings import MonitorSettings
+from evenkeel.monitor.exporters.discovery import Target
+from evenkeel.monitor.exporters.endpoint import Endpoint
+from evenkeel.monitor.exporters.periodic_task import PeriodicTask
+from evenkeel.monitor.exporters.prometheus import Exporter
+from evenkeel.monitor.exporters.pushgateway import push
+from evenkeel.monitor.exporters.tensorboard_writer import TensorBoardWriter
+from evenkeel.monitor.exporters.textfile import textfile_name, write_textfile
+from evenkeel.monitor.journal.events import Publish
+from evenkeel.monitor.journal.writer import Journal
+from evenkeel.monitor.page.live import LivePage
+
+_LAST_WRITE_SECONDS = 5.0
+_log = logging.getLogger("evenkeel")
+
+
+@contextmanager
+def observed(journal: Journal, settings: MonitorSettings) -> Iterator[str | None]:
+    """Entered by the journal's writer after `Launched`, and left after `Ended`. Yields the endpoint's URL.
+
+    An observer that cannot start is reported and done without. Leaving waits a bounded time for the last
+    alerts, writes and scrape, unless it is by `KeyboardInterrupt`.
+    """
+    with _Observers(journal, settings) as observers:
+        # They stop in the opposite order: alerts first, and the endpoint last.
+        url = observers.start_endpoint()
+        observers.start_writers()
+        observers.start_alerts(url)
+        yield url
+
+
+class _Observers(ExitStack):
+    def __init__(self, journal: Journal, settings: MonitorSettings) -> None:
+        super().__init__()
+        self._journal = journal
+        self._settings = settings
+        self._exporter = Exporter(journal, settings)
+        self._listen(self._exporter.listen)
+
+    def start_endpoint(self) -> str | None:
+        journal, metrics = self._journal, self._settings.metrics
+        page = None
+        with _optional("start the live page"):
+            page = LivePage(journal)
+            self._listen(page.listen)
+        endpoint = None
+        with _optional(f"serve metrics on {metrics.host} (metrics.host)"):
+            endpoint = Endpoint(metrics.host, metrics.port, self._exporter, page.app if page else None)
+            self.callback(endpoint.close)
+        if page:
+            self.callback(page.close)
+        if endpoint is None:
+            return None
+        target = Target(journal.folder, journal.state.name, endpoint.address, metrics.targets_directory)
+        with _optional("tell Prometheus of the endpoint"):
+            self.callback(_optional("tell Prometheus that the endpoint is closed")(target.withdraw))
+            target.announce()
+        self._close_within(metrics.last_scrape_seconds, partial(self._await_scrape, endpoint))
+        return f"http://{endpoint.address}"
+
+    def start_writers(self) -> None:
+        metrics, folder, exporter = self._settings.metrics, self._journal.folder, self._exporter
+        work = {f"write {folder.textfile.name}": partial(write_textfile, folder.textfile, exporter)}
+        if metrics.textfile_directory:
+            path = Path(metrics.textfile_directory) / textfile_name(self._journal.state.name, metrics.labels)
+            work["write to metrics.textfile_directory"] = partial(write_textfile, path, exporter)
+        if metrics.pushgateway:
+            work["push to metrics.pushgateway"] = partial(push, metrics.pushgateway, metrics.labels, exporter)
+        for what, task in work.items():
+            self._close_within(_LAST_WRITE_SECONDS, PeriodicTask(what, task, metrics.push_seconds).close)
+        if metrics.tensorboard:
+            writer = TensorBoardWriter(folder.tensorboard)
+            self._listen(writer.listen)
+            self._close_within(_LAST_WRITE_SECONDS, writer.close)
+
+    def start_alerts(self, page_url: str | None) -> None:
+        journal, settings = self._journal, self._settings
+        origin = Origin(
+            journal.state.name, str(journal.folder.path.resolve()), settings.metrics.labels, page_url
+        )
+        with journal.lock:
+            dispatcher = Dispatcher(journal.state, origin, settings.alerts)
+            self._listen(dispatcher.listen)
+        self._close_within(settings.alerts.flush_seconds, dispatcher.close)
+
+    def _await_scrape(self, endpoint: Endpoint, most_seconds: float) -> None:
+        if self._journal.state.ending:
+            endpoint.scrapes.wait_for_last(most_seconds)
+
+    def _listen(self, listener: Publish) -> None:
+        def leave() -> None:
+            with self._journal.lock:
+                self._journal.listeners.remove(listener)
+
+        with self._journal.lock:
+            self._journal.listeners.append(listener)
+        self.callback(leave)
+
+    def _close_within(self, seconds: float, close: Callable[[float], None]) -> None:
+        self.push(lambda kind, error, trace: close(0 if isinstance(error, KeyboardInterrupt) else seconds))
+
+
+@contextmanager
+def _optional(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        _log.warning("Could not %s: %s. Training goes on.", what, error)

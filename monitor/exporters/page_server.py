@@ -1,0 +1,29 @@
+"""A server for the page alone, on a run folder that some other process writes, or nobody."""
+
+import socket
+from ipaddress import ip_address
+
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.exporters.wsgi_server import QuietServer
+from evenkeel.monitor.page.app import PageApp
+from evenkeel.monitor.page.journal_follower import Follower
+
+
+class PageServer(QuietServer):
+    """Listens from the moment it is made, and answers once `serve_forever` is called."""
+
+    def __init__(self, folder: RunFolder, host: str, port: int) -> None:
+        try:
+            super().__init__(host, port)
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "strerror", "not a host name")
+            raise InputError(
+                f"Cannot listen on {host!r}, port {port}: {reason}. Pass another --host or --port."
+            ) from None
+        self.set_app(PageApp(Follower(folder)))
+
+    @property
+    def url(self) -> str:
+        host = socket.gethostname() if ip_address(self.server_name).is_unspecified else self.server_name
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.server_port}/"

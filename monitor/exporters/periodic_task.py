@@ -1,0 +1,51 @@
+"""A thread that does one thing at intervals, and once more when the run has ended."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+_RETRY_SECONDS = 0.5
+_LAST_TRIES = 3
+_log = logging.getLogger("evenkeel")
+
+
+class PeriodicTask:
+    """`what` completes "Could not ...". A failure is logged once, and again only after a success."""
+
+    def __init__(self, what: str, work: Callable[[], None], seconds: float) -> None:
+        self._what = what
+        self._work = work
+        self._seconds = min(seconds, threading.TIMEOUT_MAX)
+        self._is_failing = False
+        self._ending = threading.Event()
+        self._thread = threading.Thread(target=self._repeat, name="evenkeel-repeater", daemon=True)
+        self._thread.start()
+
+    def close(self, most_seconds: float) -> None:
+        self._ending.set()
+        self._thread.join(most_seconds)
+        if self._thread.is_alive() and most_seconds:
+            _log.warning("Could not %s for the last time within %g seconds.", self._what, most_seconds)
+
+    def _repeat(self) -> None:
+        self._attempt()
+        while not self._ending.wait(self._seconds):
+            self._attempt()
+        # Without the last state, a run that finished looks like one that vanished.
+        for retries_left in reversed(range(1 if self._is_failing else _LAST_TRIES)):
+            self._attempt()
+            if not (self._is_failing and retries_left):
+                return
+            time.sleep(_RETRY_SECONDS)
+
+    def _attempt(self) -> None:
+        try:
+            self._work()
+        except Exception as error:
+            if not self._is_failing:
+                reason = error.strerror if isinstance(error, OSError) and error.strerror else error
+                _log.warning("Could not %s: %s. Training goes on.", self._what, reason)
+            self._is_failing = True
+        else:
+            self._is_failing = False

@@ -1,0 +1,79 @@
+"""Writes a run's scalars as TensorBoard event files, without TensorFlow."""
+
+import logging
+import threading
+import time
+from importlib import import_module
+from pathlib import Path
+from queue import SimpleQueue
+from typing import BinaryIO
+
+from evenkeel.monitor.exporters.tensorboard_scalars import restored_step, scalars
+from evenkeel.monitor.journal.events import Event
+
+_MOST_WAITING = 10_000
+_log = logging.getLogger("evenkeel")
+
+# When it happened, the step, and its scalars; or None for "training starts over at this step".
+_Entry = tuple[float, int, dict[str, float] | None]
+
+
+class TensorBoardWriter:
+    """A listener. Each launch has a file of its own; the disk is touched only by a background thread."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._entries: SimpleQueue[_Entry | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="evenkeel-tensorboard", daemon=True)
+        self._thread.start()
+
+    def listen(self, event: Event) -> None:
+        if not self._thread.is_alive():
+            return
+        if (step := restored_step(event)) is not None:
+            self._entries.put((event.time, step + 1, None))
+        elif (found := scalars(event)) and self._entries.qsize() < _MOST_WAITING:
+            self._entries.put((event.time, *found))
+
+    def close(self, most_seconds: float) -> None:
+        self._entries.put(None)
+        self._thread.join(most_seconds)
+
+    def _run(self) -> None:
+        try:
+            self._write_all()
+        except Exception as error:
+            _log.warning("Could not write TensorBoard scalars: %s. Training goes on.", error)
+
+    def _write_all(self) -> None:
+        entry = self._entries.get()
+        if entry is None:
+            return
+        # Imported here, on this thread, so that the launcher's start does not wait for it.
+        event_pb2 = import_module("tensorboard.compat.proto.event_pb2")
+        record_writer = import_module("tensorboard.summary.writer.record_writer")
+
+        with self._new_file() as file:
+            records = record_writer.RecordWriter(file)
+            records.write(
+                event_pb2.Event(wall_time=entry[0], file_version="brain.Event:2").SerializeToString()
+            )
+            while entry:
+                wall_time, step, values = entry
+                record = event_pb2.Event(wall_time=wall_time, step=step)
+                if values is None:
+                    # TensorBoard drops what it has read from this step on.
+                    record.session_log.status = event_pb2.SessionLog.START
+                else:
+                    for tag, value in values.items():
+                        record.summary.value.add(tag=tag, simple_value=value)
+                records.write(record.SerializeToString())
+                if self._entries.empty():
+                    file.flush()
+                entry = self._entries.get()
+
+    def _new_file(self) -> BinaryIO:
+        # TensorBoard reads a folder's files in the order of their names.
+        self._folder.mkdir(exist_ok=True)
+        launch = len(list(self._folder.glob("events.out.tfevents.*")))
+        return (self._folder / f"events.out.tfevents.{int(time.time())}.evenkeel.{launch:04d}").open("xb")

@@ -1,0 +1,37 @@
+"""The metrics as a file, for node_exporter's textfile collector."""
+
+import hashlib
+import json
+import re
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from evenkeel.monitor.common.storage import write_atomically
+from evenkeel.monitor.exporters.metric_families import LAST_SUCCESS
+from evenkeel.monitor.exporters.prometheus import Exporter, as_text
+
+TEXTFILE_FORMAT = 1
+
+
+def textfile_name(run: str, labels: dict[str, str]) -> str:
+    """One file for each set of series: node_exporter rejects the same series from two files."""
+    digest = hashlib.sha256(json.dumps([run, labels], sort_keys=True).encode()).hexdigest()[:8]
+    return f"evenkeel-{re.sub(r'[^A-Za-z0-9_-]', '_', run)[:64]}-{digest}.prom"
+
+
+def write_textfile(path: Path, exporter: Exporter) -> None:
+    families = exporter.families()
+    if families.state.succeeded_at is None:
+        # Tonight's run replaces last night's file, but not the time of its success.
+        state = families.state.model_copy(update={"succeeded_at": _last_success(path)})
+        families = replace(families, state=state)
+    write_atomically(path, f"# evenkeel format {TEXTFILE_FORMAT}\n{as_text(families.collect()).decode()}")
+
+
+def _last_success(path: Path) -> float | None:
+    with suppress(OSError, ValueError), path.open(encoding="utf-8", newline="\n") as earlier:
+        for line in earlier:
+            if line.startswith(LAST_SUCCESS):
+                return float(line.rpartition(" ")[2])
+    return None

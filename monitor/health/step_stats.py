@@ -1,0 +1,103 @@
+"""The health numbers of one step, and the slots in which they travel with the gradients."""
+
+import math
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from evenkeel.monitor.common.arrays import Array
+
+# Floors under the detectors' thresholds. With rare clicks, a healthy step's loss can be a thousand times the
+# last one's, but it is never far above a coin's, plus that of a few rows that the model all but ruled out.
+COIN_LOSS = math.log(2)
+SURPRISE_LOSS = 40.0
+# With fewer rows, equal predictions may just be equal rows.
+LEAST_ROWS_FOR_A_SPREAD = 8
+
+
+class Health(NamedTuple):
+    """What one rank measured on its own rows, before anything is summed or changed.
+
+    Sums are weighted by row and not divided: the whole job's weight is known only after the exchange.
+    """
+
+    loss: float = 0.0
+    weight: float = 0.0
+    rows: float = 0.0
+    gradient_norm: float = 0.0
+    """Of the summed loss. Not finite if any gradient, or its square, is not."""
+    nonfinite_predictions: float = 0.0
+    predictions_out_of_range: float = 0.0
+    nonfinite_state: float = 0.0
+    """Non-finite values in the state that this step would commit, such as batch-norm statistics."""
+    prediction_spread: float = math.inf
+    """The standard deviation of the model's outputs. Infinite where it cannot be told."""
+    positives: float = math.nan
+    """The weight of positive rows. NaN if the loss is not the log loss of binary labels."""
+    expected_loss: float = math.nan
+    """The log loss that the model would have on average if its probabilities were true. NaN as above."""
+    nonfinite_weights: float = 0.0
+    weights_altered: float = 0.0
+    """1 if the weights are not what the last update left."""
+    weights_digest: float = 0.0
+    """A whole number below 2**24, equal on ranks whose weights are equal."""
+
+
+class Slot(IntEnum):
+    """The columns of the slots, which have one row a rank: `Health`, then the guard's own."""
+
+    LOSS = 0
+    WEIGHT = 1
+    ROWS = 2
+    GRADIENT_NORM = 3
+    NONFINITE_PREDICTIONS = 4
+    PREDICTIONS_OUT_OF_RANGE = 5
+    NONFINITE_STATE = 6
+    PREDICTION_SPREAD = 7
+    POSITIVES = 8
+    EXPECTED_LOSS = 9
+    NONFINITE_WEIGHTS = 10
+    WEIGHTS_ALTERED = 11
+    WEIGHTS_DIGEST = 12
+    WANTS_STOP = 13
+    WANTS_SAVE = 14
+    SAVE_CHECKED = 15
+    DATA_SECONDS = 16
+    COMPUTE_SECONDS = 17
+    WAIT_SECONDS = 18
+    MEMORY_BYTES = 19
+
+
+SLOT_WIDTH = len(Slot)
+
+
+def healths_of(slots: Array) -> list[Health]:
+    return list(map(Health._make, slots[:, : len(Health._fields)].tolist()))
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """The whole job's step as detectors see it. Sums are not divided, as in `Health`."""
+
+    loss: float
+    weight: float
+    rows: float
+    gradient_norm: float
+    prediction_spread: float
+    positives: float
+    expected_loss: float
+
+    @classmethod
+    def of(cls, healths: list[Health]) -> "Reading":
+        by_field: Any = Health._make(
+            zip(*([health for health in healths if health.weight] or [Health()]), strict=True)
+        )
+        return cls(
+            loss=sum(by_field.loss),
+            weight=sum(by_field.weight),
+            rows=sum(by_field.rows),
+            gradient_norm=math.hypot(*by_field.gradient_norm),
+            prediction_spread=max(by_field.prediction_spread),
+            positives=sum(by_field.positives),
+            expected_loss=sum(by_field.expected_loss),
+        )

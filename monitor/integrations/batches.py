@@ -1,0 +1,117 @@
+"""A batch from the user's own pipeline, and the rows in it."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import xxhash
+
+from evenkeel.monitor.common.arrays import Array, Arrays
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.health.step_stats import Health
+from evenkeel.monitor.integrations.forward_backward import Probe
+from evenkeel.monitor.recovery.protocols import BadRow, Test
+
+
+@dataclass(slots=True)
+class Batch:
+    """Any nest of tensors or arrays. Those as long as the first have one entry a row."""
+
+    parts: tuple[Any, ...]
+    names: Any
+    size: int
+
+    @classmethod
+    def of(cls, parts: tuple[Any, ...], names: Any) -> "Batch":
+        size = next(
+            (leaf.shape[0] for leaf in tf.nest.flatten(parts) if len(getattr(leaf, "shape", ()))), None
+        )
+        if not size:
+            raise InputError(
+                "Pass the batch to guard.step after the function, as tensors or arrays with rows."
+            )
+        if names is not None and len(names) != size:
+            raise InputError(f"row_names has {len(names)} names for a batch of {size} rows.")
+        return cls(parts, names, size)
+
+    def taking(self, rows: Array) -> tuple[Any, ...]:
+        """As many rows as before, the given ones in turn, so that nothing is traced anew."""
+        filled = np.resize(rows, self.size)
+
+        def take(leaf: Any) -> Any:
+            if not self._has_rows(leaf):
+                return leaf
+            return leaf[filled] if isinstance(leaf, np.ndarray) else tf.gather(leaf, filled)
+
+        return tuple(tf.nest.map_structure(take, self.parts))
+
+    def labels(self) -> list[str]:
+        names = np.asarray(self.names).tolist()
+        return [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in names]
+
+    def keys(self) -> Array:
+        """From the rows' names, or else from their content."""
+        if self.names is not None:
+            rows = [label.encode() for label in self.labels()]
+        else:
+            columns = list(self.arrays().values())
+            rows = [b"".join(column[row].tobytes() for column in columns) for row in range(self.size)]
+        return np.array([xxhash.xxh3_64_intdigest(row) >> 1 for row in rows], np.int64)
+
+    def arrays(self) -> Arrays:
+        """Text becomes rows of bytes, padded with zeros."""
+        found = {}
+        for number, leaf in enumerate(filter(self._has_rows, tf.nest.flatten(self.parts))):
+            dense = tf.sparse.to_dense(leaf) if isinstance(leaf, tf.SparseTensor) else leaf
+            array = np.asarray(dense.to_tensor() if isinstance(dense, tf.RaggedTensor) else dense)
+            if array.dtype.kind in "OSU":
+                text = np.char.encode(array) if array.dtype.kind == "U" else array.astype(bytes)
+                array = np.ascontiguousarray(text)[..., None].view(np.uint8)
+            found[f"part-{number}"] = np.ascontiguousarray(array)
+        return found
+
+    def _has_rows(self, leaf: Any) -> bool:
+        return bool(len(getattr(leaf, "shape", ())) and leaf.shape[0] == self.size)
+
+
+@dataclass(slots=True)
+class ReplayableBatch:
+    probe: Probe
+    batch: Batch
+    rank: int
+    live: Array
+    """The rows that are not quarantined."""
+
+    @property
+    def size(self) -> int:
+        return len(self.live)
+
+    def measure(self, rows: Array, beside: Array) -> Health:
+        if not len(rows):
+            return Health()
+        # The user's loss knows no weights. Healthy rows count in it, as they would in any batch.
+        filler = np.resize(beside, self.batch.size - len(rows)) if len(beside) else beside
+        measured = self.probe(self.batch.taking(self.live[np.append(rows, filler)]))
+        measured.undo()
+        return measured.health(len(rows) + len(filler))
+
+    def name(self, rows: Array, healthy: Array, fails: Test) -> list[BadRow]:
+        keys, labels = self.batch.keys().tolist(), None if self.batch.names is None else self.batch.labels()
+        bad_rows = []
+        for row in self.live[rows].tolist():
+            if labels is None:
+                told = f"index {row} of the batch of rank {self.rank}"
+                bad_rows.append(BadRow(keys[row], f"the batch of rank {self.rank}", row, told=told))
+            elif place := re.fullmatch(r"(.+):([0-9]{1,18})", labels[row]):
+                bad_rows.append(BadRow(keys[row], place[1], int(place[2])))
+            else:
+                bad_rows.append(BadRow(keys[row], labels[row], row, told=labels[row]))
+        return bad_rows
+
+    def locate(self, rows: Array, beside: Array) -> str | None:
+        return None
+
+    def exhibits(self) -> dict[str, Arrays]:
+        return {"batch": self.batch.arrays()}

@@ -1,0 +1,91 @@
+"""Runs the user's forward and backward pass, and takes its health numbers in the same graph."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.health.step_stats import LEAST_ROWS_FOR_A_SPREAD, Health
+from evenkeel.monitor.integrations.keras_state import KerasState
+
+ForwardBackward = Callable[..., tuple[Any, Any, Any]]
+
+
+@dataclass(slots=True)
+class Measurement:
+    loss: Any
+    predictions: Any
+    gradients: Any
+    numbers: list[float]
+    moving: list[Any]
+    before: list[Any]
+
+    def health(self, rows: int) -> Health:
+        """The loss is taken to be a mean over the rows."""
+        loss, gradient_norm, spread, state = self.numbers[:4]
+        return Health(
+            loss=loss * rows,
+            weight=rows,
+            rows=rows,
+            gradient_norm=gradient_norm * rows,
+            nonfinite_predictions=not math.isfinite(spread),
+            nonfinite_state=not math.isfinite(state),
+            prediction_spread=spread if rows >= LEAST_ROWS_FOR_A_SPREAD else math.inf,
+        )
+
+    def undo(self) -> None:
+        """Put back what the forward pass changed."""
+        for variable, value in zip(self.moving, self.before, strict=True):
+            variable.assign(value)
+
+
+class Probe:
+    def __init__(self, function: ForwardBackward, state: KerasState, example: tuple[Any, ...]) -> None:
+        self.function = function
+        self._state = state
+        if isinstance(function, tf.types.experimental.PolymorphicFunction):
+            # Traced first, because a compiled model makes its metrics' variables on first use.
+            function.get_concrete_function(*example)
+            self._run = tf.function(self._measure, input_signature=function.input_signature, autograph=False)
+        else:
+            self._run = self._measure
+        self._moving = state.moving()
+
+    def __call__(self, batch: tuple[Any, ...]) -> Measurement:
+        loss, predictions, gradients, numbers, before = self._run(*batch)
+        numbers = numbers.numpy().tolist()
+        self._state.rate = numbers[-1]
+        return Measurement(loss, predictions, gradients, numbers, self._moving, before)
+
+    def _measure(self, *batch: Any) -> tuple[Any, ...]:
+        before = [variable.value.read_value() for variable in self._moving]
+        result = self.function(*batch)
+        if not isinstance(result, tuple | list) or len(result) != 3:
+            raise InputError("The function given to guard.step must return (loss, predictions, gradients).")
+        loss, predictions, gradients = result
+        present = [gradient for gradient in tf.nest.flatten(gradients) if gradient is not None]
+        outputs = [
+            tf.cast(output, tf.float32) for output in tf.nest.flatten(predictions) if output is not None
+        ]
+        if not present or not outputs:
+            raise InputError(
+                f"The function given to guard.step returned no {'predictions' if present else 'gradients'}."
+            )
+        statistics = [v.value.read_value() for v in self._moving if tf.as_dtype(v.dtype).is_floating]
+        numbers = [
+            tf.reduce_mean(tf.cast(loss, tf.float32)),
+            tf.sqrt(2 * _half_squares(present)),
+            # Sums keep a NaN, which a maximum can lose.
+            tf.add_n([tf.math.reduce_std(output) for output in outputs]),
+            _half_squares(statistics),
+            tf.cast(self._state.optimizer.learning_rate, tf.float32),
+        ]
+        return loss, predictions, gradients, tf.stack(numbers), before
+
+
+def _half_squares(tensors: list[Any]) -> Any:
+    values = [tensor.values if isinstance(tensor, tf.IndexedSlices) else tensor for tensor in tensors]
+    return tf.add_n([tf.nn.l2_loss(tf.cast(value, tf.float32)) for value in values] or [tf.zeros(())])

@@ -1,0 +1,142 @@
+"""A Keras model and its optimizer, as the state that the guard saves and restores."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from evenkeel.monitor.checkpoints.format import LOCAL_PREFIX, Notes
+from evenkeel.monitor.common.arrays import Arrays
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.distributed.communicator import Communicator
+
+# Larger state that is not trained is frozen weights, which no step changes.
+_MOST_MOVING_VALUES = 1 << 16
+_Schedule = keras.optimizers.schedules.LearningRateSchedule
+
+
+class _CutSchedule(_Schedule):  # type: ignore[misc, valid-type]
+    def __init__(self, schedule: Any) -> None:
+        self.schedule = schedule
+        self.factor = tf.Variable(1.0, trainable=False)
+
+    def __call__(self, step: Any) -> Any:
+        return self.factor * tf.cast(self.schedule(step), tf.float32)
+
+
+class KerasState:
+    def __init__(self, model: Any, optimizer: Any, comm: Communicator) -> None:
+        _refuse_unfit(model, optimizer)
+        if not optimizer.built:
+            optimizer.build(model.trainable_variables)
+        self.model, self.optimizer = model, optimizer
+        self._comm = comm
+        self._variables = self._named()
+        schedule = getattr(optimizer, "_learning_rate", None)
+        self._schedule = _CutSchedule(schedule) if isinstance(schedule, _Schedule) else None
+        if self._schedule:
+            optimizer._learning_rate = self._schedule
+        self._first = self.arrays()
+        self._first_rate = self.rate = float(optimizer.learning_rate)
+        """The optimizer's, as last seen."""
+        self._factor = 1.0
+        self.rows_a_step = self.epochs_done = self.restores = 0
+
+    def moving(self) -> list[Any]:
+        """What a forward pass may change: moving statistics, random state, and a compiled model's metrics."""
+        others = [*self.model.non_trainable_variables, *self.model.metrics_variables]
+        return [variable for variable in others if np.prod(variable.shape) <= _MOST_MOVING_VALUES]
+
+    def cut_rate_to(self, factor: float) -> None:
+        """Whatever else sets the rate, such as a schedule or a callback, goes on working."""
+        if factor == self._factor:
+            return
+        if self._schedule:
+            self._schedule.factor.assign(factor)
+        else:
+            self.optimizer.learning_rate = float(self.optimizer.learning_rate) * factor / self._factor
+        self._factor, self.rate = factor, float(self.optimizer.learning_rate)
+
+    def refuse_late_variables(self) -> None:
+        known = set(map(id, self._variables.values()))
+        if late := [variable.path for variable in self._named().values() if id(variable) not in known]:
+            raise InputError(
+                f"The variable {late[0]} was made after the guard, which therefore cannot restore it. "
+                "Build the whole model before you make the guard."
+            )
+
+    def hand_back(self) -> None:
+        """The user's own schedule, so that the optimizer can be saved."""
+        if self._schedule:
+            self.optimizer._learning_rate = self._schedule.schedule
+
+    def arrays(self) -> Arrays:
+        self.refuse_late_variables()
+        return {name: np.asarray(variable.numpy()) for name, variable in self._variables.items()}
+
+    def notes(self) -> Notes:
+        return {"factor": self._factor, "first_rate": self._first_rate, "epochs_done": self.epochs_done}
+
+    def restore(self, arrays: Arrays, notes: Notes) -> None:
+        for name, variable in self._variables.items():
+            variable.assign(arrays[name])
+        self._factor, self.epochs_done = notes["factor"], max(self.epochs_done, notes["epochs_done"])
+        if self._schedule:
+            self._schedule.factor.assign(self._factor)
+        elif notes["first_rate"] not in (0, self._first_rate):
+            # The script has been given a new rate since this checkpoint.
+            self.optimizer.learning_rate = (
+                float(self.optimizer.learning_rate) * self._first_rate / notes["first_rate"]
+            )
+        self.rate = float(self.optimizer.learning_rate)
+        self.restores += 1
+
+    def reset(self) -> None:
+        for array in self._first.values():
+            self._comm.broadcast(array)
+        self.restore(self._first, {"factor": 1.0, "first_rate": self._first_rate, "epochs_done": 0})
+
+    def learning_rate(self, step: int) -> float:
+        return self.rate / self._factor
+
+    def rows_in(self, steps: range) -> int:
+        return self.rows_a_step * len(steps)
+
+    def _named(self) -> dict[str, Any]:
+        """By position, since Keras numbers its layers anew in each process."""
+        groups = {
+            "weights": self.model.trainable_variables,
+            f"{LOCAL_PREFIX}state": self.model.non_trainable_variables,
+            "optimizer": self.optimizer.variables,
+        }
+        return {
+            f"{group}/{number}": variable
+            for group, variables in groups.items()
+            for number, variable in enumerate(variables)
+        }
+
+
+def _refuse_unfit(model: Any, optimizer: Any) -> None:
+    if not isinstance(model, keras.Layer):
+        raise InputError(
+            f"The guard needs a Keras model, not {type(model).__name__}. Make your layers attributes of one."
+        )
+    if not model.trainable_variables:
+        raise InputError(
+            "The model has no weights yet. Build it, or call it once, before you make the guard."
+        )
+    if optimizer is None:
+        raise InputError("The guard needs the optimizer. Pass it, or compile the model first.")
+    if not isinstance(optimizer, keras.Optimizer):
+        raise InputError(
+            f"The guard cannot restore an optimizer of type {type(optimizer).__name__}. Use one from keras.optimizers."
+        )
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        raise InputError(
+            "A LossScaleOptimizer overflows on purpose, which the guard would take for a fault. Use bfloat16."
+        )
+    if not isinstance(getattr(optimizer, "_learning_rate", None), keras.Variable | _Schedule):
+        raise InputError(
+            "The guard cannot cut a learning rate that is a function. Use a number or a schedule."
+        )

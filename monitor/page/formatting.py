@@ -1,0 +1,66 @@
+"""Numbers, durations and times as the page spells them. An undefined value is a dash."""
+
+import math
+from datetime import UTC, datetime
+
+from evenkeel.monitor.common.metric_names import display_name
+
+UNDEFINED = "\N{EN DASH}"
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    if value is None or not math.isfinite(value):
+        return UNDEFINED
+    is_whole = value == int(value) or abs(value) >= 10**digits
+    return f"{value:,.0f}" if is_whole and abs(value) < 1e12 else f"{value:#.{digits}g}".removesuffix(".")
+
+
+def compact(value: float | None) -> str:
+    if value is None or not math.isfinite(value):
+        return UNDEFINED
+    rounded = float(f"{value:.3g}")
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if rounded >= size:
+            return f"{number(rounded / size, 3)}{suffix}"
+    return number(rounded, 3)
+
+
+def size(count: int | None) -> str:
+    if not count:
+        return UNDEFINED
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+
+
+def score(value: float | None) -> str:
+    return UNDEFINED if value is None else f"{value:.4f}"
+
+
+def title(score_name: str) -> str:
+    words = display_name(score_name)
+    return words[:1].upper() + words[1:]
+
+
+def share(part: float, whole: float) -> str:
+    return f"{part / whole:.1%}" if whole else UNDEFINED
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.01:
+        return f"{seconds * 1000:.1f} ms"
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 59.5:
+        return f"{seconds:.2g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes} min {rest} s"
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min" if hours < 48 else f"{hours // 24} d {hours % 24} h"
+
+
+def moment(timestamp: float) -> str:
+    return datetime.fromtimestamp(timestamp, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")

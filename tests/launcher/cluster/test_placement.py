@@ -1,0 +1,162 @@
+"""From the user's list of hosts to an mpirun command, and each rank's share of its host."""
+
+import os
+import shlex
+import socket
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evenkeel.jobs import process
+from evenkeel.jobs.data.features import Feature, Layout
+from evenkeel.jobs.host import consistency, memory
+from evenkeel.jobs.spec.cluster import ClusterSpec
+from evenkeel.launcher.cluster.flavours import Mpi, find_mpi, identify
+from evenkeel.launcher.cluster.hosts import Host, parse_hosts, read_hostfile, tasks_by_node
+from evenkeel.launcher.cluster.mpirun import mpirun_command
+from evenkeel.launcher.cluster.placement import Placement
+from evenkeel.monitor.common.errors import InputError
+from support.common import evenkeel, small_job
+
+OPEN_MPI_5 = Mpi("/bin/mpirun", "Open MPI", "5.0.3")
+
+
+def placed(text, ranks=None):
+    return Placement.of(parse_hosts(text.split(",")), ranks)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "ranks", "used"),
+    [
+        ("n1,n2", None, "n1:1,n2:1"),
+        ("n1,n2", 5, "n1:3,n2:2"),
+        ("n1:4,n2:4", None, "n1:4,n2:4"),
+        ("n1:4,n2:4", 5, "n1:4,n2:1"),
+        ("n1:1,n2", 4, "n1:1,n2:3"),
+        ("n1,n2,n1", None, "n1:2,n2:1"),
+        ("n1,localhost", 2, "localhost:1,n1:1"),
+    ],
+)
+def test_ranks_are_placed(hosts, ranks, used):
+    assert placed(hosts, ranks).used == parse_hosts(used.split(","))
+
+
+@given(st.lists(st.none() | st.integers(1, 4), min_size=2, max_size=6), st.integers(1, 12), st.integers(0, 5))
+def test_every_rank_has_a_host_before_and_after_one_is_dropped(slots, ranks, dropped):
+    hosts = [Host(f"n{number}", count) for number, count in enumerate(slots)]
+    if None not in slots and sum(slots) < ranks:
+        with pytest.raises(InputError, match="smaller -n"):
+            Placement.of(hosts, ranks)
+        return
+    before = Placement.of(hosts, ranks)
+    assert sum(host.slots for host in before.used) == ranks
+    after = before.without([gone := f"n{dropped % len(slots)}"])
+    names = [after.host_of(rank) for rank in range(after.ranks)]
+    assert 1 <= after.ranks <= ranks and None not in names and gone not in names
+    assert all(names.count(host.name) <= (host.slots or ranks) for host in hosts)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_hostfile_as_people_save_it(tmp_path, encoding):
+    text = "# ours\r\nn1 slots = 4 max_slots=8\r\n\r\n\tn2:2  # new\r\nn3\r\nn3\r\nme@10.0.0.4"
+    (tmp_path / "hosts").write_bytes(text.encode(encoding))
+    assert read_hostfile(tmp_path / "hosts") == [
+        Host("n1", 4),
+        Host("n2", 2),
+        Host("n3", 2),
+        Host("me@10.0.0.4"),
+    ]
+
+
+@pytest.mark.parametrize("line", ["-oProxyCommand", "a;b", "n1 n2", "n1 slots=many", "n1:0", "n1:2 slots=2"])
+def test_a_line_that_is_no_host_is_refused_with_its_number(tmp_path, line):
+    (tmp_path / "hosts").write_text(f"n0\n{line}\n")
+    with pytest.raises(InputError, match="line 2"):
+        read_hostfile(tmp_path / "hosts")
+
+
+def test_slurms_short_hand():
+    assert tasks_by_node("2(x3),1") == [2, 2, 2, 1]
+
+
+def test_an_unknown_mpirun_is_refused():
+    with pytest.raises(InputError, match=r"neither Open MPI's nor MPICH's.*Vendor MPI 9"):
+        identify("/bin/mpirun", "Vendor MPI 9\n")
+    with pytest.raises(InputError, match="there is no program no-such-mpirun"):
+        find_mpi("no-such-mpirun")
+
+
+def test_variables_travel_by_name_and_never_by_value(monkeypatch):
+    for name in ("TOKEN", "TF_CPP_MIN_LOG_LEVEL", "UNRELATED"):
+        monkeypatch.setenv(name, "hush")
+    command = " ".join(mpirun_command(OPEN_MPI_5, ClusterSpec(forward="TOKEN"), placed("n1,n2"), ["true"]))
+    assert "TOKEN" in command and "TF_CPP_MIN_LOG_LEVEL" in command
+    assert "UNRELATED" not in command and "hush" not in command
+    with pytest.raises(InputError, match="NOT_SET_ANYWHERE is not set"):
+        mpirun_command(OPEN_MPI_5, ClusterSpec(forward="NOT_SET_ANYWHERE"), placed("n1"), [])
+
+
+def test_the_users_arguments_replace_ours():
+    spec = ClusterSpec(mpirun_args="--bind-to numa --mca mpi_yield_when_idle 0")
+    command = mpirun_command(OPEN_MPI_5, spec, Placement.of([], 2), ["true"])
+    assert command.count("--bind-to") == command.count("mpi_yield_when_idle") == 1
+
+
+def test_a_dry_run_prints_what_a_shell_reads_back(tmp_path):
+    run = tmp_path / "it's a $run; here"
+    job = small_job(tmp_path, cluster={"hosts": "elsewhere", "ssh": "ssh -p 2222"})
+    printed = evenkeel("run", job, "-H", "n1:2", "-H", "n2", "--run-dir", run, "--dry-run").stdout
+    words = subprocess.run(["sh", "-c", f"printf '%s\\n' {printed}"], capture_output=True, text=True).stdout
+    assert words.splitlines() == shlex.split(printed)
+    assert {str(run), "ssh -p 2222", "n1:2,n2:1", "3"} <= set(words.splitlines())
+    assert not run.exists()
+
+
+class Alike:
+    """One of several ranks. The others give what `other` makes of its own value."""
+
+    def __init__(self, rank, size, other=lambda mine: mine):
+        self.rank, self.world_size, self._other = rank, size, other
+
+    def all_gather_object(self, mine):
+        return [mine if rank == self.rank else self._other(mine) for rank in range(self.world_size)]
+
+
+@pytest.mark.parametrize(("visible", "taken", "shared"), [("2,5,7", "257", False), ("4,6", "464", True)])
+def test_each_local_rank_takes_a_gpu(monkeypatch, visible, taken, shared):
+    for rank, expected in enumerate(taken):
+        monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": visible})
+        process.claim_gpu(Alike(rank, 3))
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == expected
+        assert ("TF_FORCE_GPU_ALLOW_GROWTH" in os.environ) == shared
+
+
+def test_other_versions_are_named():
+    def other(mine):
+        return ("n2", {"Python": "3.12.1"}) if isinstance(mine, tuple) else "another digest"
+
+    with pytest.raises(InputError, match=r"rank 1 \(n2\) differs(.|\n)*Python: 3.12.1, not 3.11.7"):
+        consistency.insist_on_the_same(Alike(0, 2, other), {"Python": "3.11.7"}, "Mend it.")
+
+
+def test_tables_that_do_not_fit_are_refused(monkeypatch):
+    shared = {"kind": "id", "table": "user", "vocabulary_size": 10**7, "dim": 25}
+    layout = Layout([Feature(name="user", **shared), Feature(name="friend", **shared)])
+    monkeypatch.setattr(memory, "memory_limit", lambda: 10**10)
+    memory.check_tables_fit(layout, "adam", ranks_here=1)
+    with pytest.raises(
+        InputError, match=rf"12.0 GB for 2 ranks on {socket.gethostname()}, which has 10.0 GB"
+    ):
+        memory.check_tables_fit(layout, "adam", ranks_here=2)
+
+
+@pytest.mark.parametrize(
+    ("line", "file"), [("0::", "job/memory.max"), ("4:memory:", "memory/job/memory.limit_in_bytes")]
+)
+def test_the_limit_of_an_outer_control_group_counts(tmp_path, line, file):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text("4096\n")
+    (tmp_path / "own").write_text(f"{line}/job/step\n")
+    assert memory.memory_limit(tmp_path, tmp_path / "own") == 4096

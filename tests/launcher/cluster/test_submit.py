@@ -1,0 +1,151 @@
+"""Scripts and manifests. No Kubernetes runs here: the manifest is held against the operator's documented fields."""
+
+import re
+import shlex
+import signal
+import sys
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evenkeel.jobs.spec.loading import load_job
+from evenkeel.launcher.cluster import kubernetes, slurm
+from evenkeel.launcher.cluster.scheduler import Submission
+from evenkeel.launcher.console.progress import Terminal
+from evenkeel.launcher.runs.open import folder_for
+from evenkeel.monitor.common.errors import InputError
+from support.cluster import finish, running
+from support.common import ROOT, small_job, wait_until
+
+PODS = {"image": "evenkeel:1", "volume_claim": "data"}
+# From pkg/apis/kubeflow/v2beta1/types.go of kubeflow/mpi-operator. A set lists the values that a field takes.
+REPLICA = {"replicas": int, "template": dict, "restartPolicy": {"Always", "OnFailure", "Never", "ExitCode"}}
+MPIJOB_SPEC = {
+    "slotsPerWorker": int,
+    "mpiImplementation": {"OpenMPI", "Intel", "MPICH"},
+    "launcherCreationPolicy": {"AtStartup", "WaitForWorkersReady"},
+    "runPolicy": {"cleanPodPolicy": {"All", "Running", "None"}, "backoffLimit": int},
+    "mpiReplicaSpecs": {"Launcher": REPLICA, "Worker": REPLICA},
+}
+
+
+def submission(job_file, run=None):
+    job = load_job(job_file)
+    return Submission(job, job_file, folder_for(job, run), job.ranks, [])
+
+
+def stand_in_for(name, script, folder, monkeypatch):
+    (folder / name).write_text(f"#!/bin/bash\ncd {folder}\n{script}\n")
+    (folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder), prepend=":")
+    return str(folder / name)
+
+
+@pytest.mark.parametrize(
+    ("sent", "saves", "status", "queues"),
+    [
+        (signal.SIGUSR1, True, 75, True),
+        (signal.SIGUSR1, False, 75, False),
+        (signal.SIGUSR1, True, 0, False),
+        (signal.SIGTERM, True, 75, False),
+    ],
+)
+def test_the_script_queues_again_only_after_a_warning_and_a_save(
+    tmp_path, monkeypatch, sent, saves, status, queues
+):
+    save = "mkdir -p run/checkpoints/step-00000009;" * saves
+    script = (
+        f"trap 'sleep 0.1; {save} exit {status}' USR1 TERM; touch up; for _ in {{1..600}}; do sleep 0.1; done"
+    )
+    monkeypatch.setattr(sys, "executable", stand_in_for("launcher", script, tmp_path, monkeypatch))
+    stand_in_for("scontrol", 'echo "asked to $*"', tmp_path, monkeypatch)
+    monkeypatch.setenv("SLURM_JOB_ID", "42")
+    (tmp_path / "script").write_text(slurm.render(submission(small_job(tmp_path), tmp_path / "run")))
+    with running(["bash", tmp_path / "script"]) as batch:
+        wait_until((tmp_path / "up").exists)
+        batch.send_signal(sent)
+        assert ("asked to requeue 42" in finish(batch, status)) == queues
+
+
+def test_a_name_stays_text_in_the_script(tmp_path):
+    script = slurm.render(submission(small_job(tmp_path, name="a b; $(c) `d`")))
+    assert "#SBATCH --job-name=a_b____c___d_\n" in script and "#SBATCH --signal=B:USR1@120\n" in script
+    (line,) = [line for line in script.splitlines() if "--run-dir" in line]
+    assert any(word.endswith("runs/a b; $(c) `d`") for word in shlex.split(line))
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"time": "2:00"}, "leaves no time to train"),
+        ({"time": "soon"}, "is not a time"),
+        ({"account": "ads\nwhoami"}, "one line"),
+        ({"options": {"signal": "TERM"}}, "signal cannot be set"),
+        ({"nodes": 3}, "more than the 1 ranks"),
+    ],
+)
+def test_slurm_settings_that_cannot_work(tmp_path, settings, complaint):
+    with pytest.raises(InputError, match=complaint):
+        slurm.render(submission(small_job(tmp_path, cluster={"slurm": settings})))
+
+
+def test_slurms_times(tmp_path):
+    times = {"5": 300, "5:30": 330, "1:00:00": 3600, "1-2": 93600, "1-0:30": 88200, "1-0:0:5": 86405}
+    assert {text: slurm.limit_seconds(text) for text in times} == times
+    # YAML 1.1 would read this as the number 43200, which Slurm would take for minutes.
+    job = small_job(tmp_path)
+    job.write_text(job.read_text() + "cluster:\n  slurm:\n    time: 12:00:00\n")
+    assert "#SBATCH --time=12:00:00\n" in slurm.render(submission(job))
+
+
+def conforms(value, schema):
+    if isinstance(schema, dict):
+        return all(key in schema and conforms(item, schema[key]) for key, item in value.items())
+    return value in schema if isinstance(schema, set) else isinstance(value, schema)
+
+
+def test_the_example_manifest_is_current_and_has_the_operators_fields(tmp_path):
+    example = submission(ROOT / "deploy/kubernetes/job.yaml")
+    manifest = yaml.safe_load(kubernetes.render(example))
+    assert manifest == yaml.safe_load((ROOT / "deploy/kubernetes/mpijob.yaml").read_text())
+    assert conforms(manifest["spec"], MPIJOB_SPEC)
+    launcher, worker = manifest["spec"]["mpiReplicaSpecs"].values()
+    assert worker["replicas"] * manifest["spec"]["slotsPerWorker"] == example.job.ranks
+
+    metadata, (container,) = launcher["template"]["metadata"], launcher["template"]["spec"]["containers"]
+    assert f"metrics.port={metadata['annotations']['prometheus.io/port']}" in container["args"]
+    monitor = yaml.safe_load((ROOT / "deploy/kubernetes/podmonitor.yaml").read_text())["spec"]
+    assert monitor["selector"]["matchLabels"] == metadata["labels"]
+    assert monitor["podMetricsEndpoints"][0]["port"] == container["ports"][0]["name"]
+    assert "--ntasks=8" in slurm.render(submission(ROOT / "deploy/slurm/job.yaml"))
+
+
+def test_the_pod_gets_the_same_job_and_no_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOOK", "http://127.0.0.1:9/hush")
+    sections = {"alerts": {"webhook": "${HOOK}"}, "train": {"optimizer": {"learning_rate": 1e-05}}}
+    with pytest.raises(InputError, match="HOOK, which the pod would lack"):
+        kubernetes.render(submission(small_job(tmp_path, cluster={"kubernetes": PODS}, **sections)))
+    mine = submission(small_job(tmp_path, cluster={"kubernetes": PODS | {"secret": "hooks"}}, **sections))
+    text = kubernetes.render(mine)
+    assert "hush" not in text
+    pod = yaml.safe_load(text)["spec"]["mpiReplicaSpecs"]["Launcher"]["template"]
+    (tmp_path / ".mounted.yaml").write_text(pod["metadata"]["annotations"]["evenkeel/job"])
+    assert load_job(tmp_path / ".mounted.yaml") == mine.job
+
+
+@given(st.text(min_size=1, max_size=200))
+def test_any_name_gives_workers_a_host_name(name):
+    assert re.fullmatch(r"[a-z][a-z0-9-]{0,61}[a-z0-9]", f"{kubernetes.object_name(name)}-worker-9999")
+
+
+@pytest.mark.parametrize(("conditions", "status"), [("Created Succeeded", 0), ("Created Failed", 4)])
+def test_kubectl_gets_the_manifest_and_is_asked_for_the_end(
+    tmp_path, monkeypatch, capsys, conditions, status
+):
+    stand_in_for("kubectl", f'[ "$1" = create ] && cat > created || echo {conditions}', tmp_path, monkeypatch)
+    mine = submission(small_job(tmp_path, name="My Job", cluster={"kubernetes": PODS}))
+    assert kubernetes.submit(mine, Terminal(sys.stderr), wait=True) == status
+    assert capsys.readouterr().out == "my-job\n"
+    assert (tmp_path / "created").read_text() == kubernetes.render(mine)

@@ -1,0 +1,192 @@
+"""The watchdog, the budget and the post-mortem, with a clock that the test turns."""
+
+import importlib.util
+import itertools
+import os
+import threading
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evenkeel.jobs import rank as rank_module
+from evenkeel.launcher.supervision.attempt import Outcome
+from evenkeel.launcher.supervision.postmortem import Failure, examine, note_oom_kill
+from evenkeel.launcher.supervision.rank_output import RankOutput
+from evenkeel.launcher.supervision.restarts import RestartPolicy
+from evenkeel.launcher.supervision.stragglers import Stragglers
+from evenkeel.launcher.supervision.watchdog import Watchdog
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.common.settings import RecoverySettings
+from evenkeel.monitor.journal.events import Crashed, Heartbeat
+from evenkeel.monitor.journal.heartbeats import oom_kills
+from support.monitoring import window
+
+KILLED = Failure("crash", [1], "rank 1 was killed")
+
+
+class Watch:
+    def __init__(self, ranks, has_stepped=True):
+        self.now = 0.0
+        settings = RecoverySettings(hang_seconds=10, phase_seconds={"saving": 100, "evaluating": 100})
+        self.dog = Watchdog(ranks, settings, lambda: self.now)
+        if has_stepped:
+            self.dog.note_steps()
+
+    def spend(self, seconds, *positions):
+        """Each rank beats from (phase, collectives), or is silent if that is None. Returns the first alarm."""
+        for _ in range(seconds):
+            self.now += 1
+            for rank, position in enumerate(positions):
+                if position:
+                    self.dog.hear(Heartbeat(rank=rank, step=5, phase=position[0], collectives=position[1]))
+            if hang := self.dog.check():
+                return hang
+        return None
+
+
+@given(st.integers(2, 8), st.integers(0, 7), st.sampled_from(["training", "evaluating", "saving"]))
+def test_the_rank_furthest_behind_is_named_wherever_the_others_wait(ranks, guilty, phase):
+    guilty %= ranks
+    positions = [("training", 40) if rank == guilty else (phase, 41) for rank in range(ranks)]
+    watch = Watch(ranks)
+    assert watch.spend(10, *positions) is None
+    assert watch.spend(2, *positions).ranks == [guilty]
+
+
+@pytest.mark.parametrize("phase", ["saving", "evaluating"])
+def test_slow_work_on_one_rank_has_a_limit_of_its_own(phase):
+    watch = Watch(2)
+    assert watch.spend(100, (phase, 40), ("training", 41)) is None
+    hang = watch.spend(2, (phase, 40), ("training", 41))
+    assert (hang.ranks, hang.phase) == ([0], phase)
+
+
+def test_slow_steps_are_no_hang():
+    watch = Watch(2)
+    assert not any(watch.spend(9, ("training", calls), ("training", calls + 1)) for calls in range(20))
+
+
+def test_a_frozen_rank_is_named_even_if_its_last_beat_was_ahead_or_in_a_long_phase():
+    watch = Watch(2)
+    watch.spend(1, ("training", 40), ("saving", 41))
+    hang = watch.spend(12, ("training", 40), None)
+    assert (hang.ranks, hang.is_silent) == ([1], True)
+
+
+def test_a_rank_that_falls_silent_right_after_the_start_gets_no_time_to_connect():
+    watch = Watch(2, has_stepped=False)
+    watch.spend(1, ("connecting", 0), ("connecting", 0))
+    watch.dog.note_steps()
+    assert watch.spend(12, ("training", 40), None).ranks == [1]
+
+
+def test_the_first_step_may_compile_for_long():
+    assert Watch(2, has_stepped=False).spend(200, ("training", 9), ("training", 10)) is None
+
+
+def test_a_rank_that_never_starts_is_named_with_a_hint():
+    watch = Watch(2, has_stepped=False)
+    hang = watch.spend(125, ("connecting", 0), None)
+    failure = examine(Outcome(hang=hang, beats=watch.dog.beats), 2)
+    assert failure.ranks == [1] and failure.is_at_launch and "cluster.interface" in failure.details[0]
+
+
+def test_a_launcher_that_was_paused_blames_nobody():
+    watch = Watch(2)
+    watch.spend(1, ("training", 40), ("training", 40))
+    watch.now += 3600
+    assert watch.dog.check() is None
+
+
+def test_the_phase_is_read_off_the_stack():
+    assert all(map(importlib.util.find_spec, rank_module.PHASE_OF_MODULE))
+    seen = []
+
+    def look():
+        thread = threading.Thread(target=lambda: seen.append(rank_module._phase_on_the_stack()))
+        thread.start()
+        thread.join()
+
+    look()
+    exec("look()", {"__name__": "evenkeel.monitor.checkpoints.manager", "look": look})
+    assert seen == ["training", "saving"]
+
+
+def test_pauses_double_until_the_budget_is_spent_and_a_checkpoint_refills_it():
+    policy, pauses = RestartPolicy(RecoverySettings(max_restarts=9), checkpoint=10), []
+    while not (refusal := policy.refusal(KILLED, 10, has_trained=True)):
+        pauses.append(policy.pause_seconds)
+    assert pauses == [0, 1, 2, 4, 8, 16, 32, 60, 60] and "9 restarts" in refusal
+    assert policy.refusal(KILLED, 20, has_trained=True) is None and policy.pause_seconds == 0
+
+
+def test_what_is_not_restarted():
+    raised = Failure("crash", [0], "raised", raised=Crashed(rank=0, message="ImportError"))
+    assert "never began" in RestartPolicy(RecoverySettings(), 0).refusal(raised, 0, has_trained=False)
+    assert RestartPolicy(RecoverySettings(), 0).refusal(KILLED, 0, has_trained=False) is None
+    assert "mode is stop" in RestartPolicy(RecoverySettings(mode="stop"), 0).refusal(
+        KILLED, 0, has_trained=True
+    )
+
+
+def killed_by(number, *crashes):
+    said = [
+        "prterun noticed that process rank 1 with PID 7 on node n2 exited on",
+        f"signal {number} (Killed).",
+    ]
+    return examine(Outcome(status=137, complaints=said, crashes=list(crashes)), 2)
+
+
+def test_a_survivors_complaint_does_not_take_the_blame():
+    assert killed_by(
+        9, Crashed(rank=0, message="Traceback\nmpi4py.MPI.Exception: Other MPI error")
+    ).ranks == [1]
+
+
+@pytest.mark.parametrize(
+    ("number", "count", "is_oom"), [(9, 4, True), (9, 3, False), (11, 4, False), (9, None, False)]
+)
+def test_a_kill_is_for_memory_if_the_kernel_counted_one(number, count, is_oom):
+    failure = killed_by(number)
+    beat = Heartbeat(rank=1, step=5, phase="training", collectives=9, oom_kills=3, memory_bytes=31 * 10**9)
+    note_oom_kill(failure, beat, count)
+    assert ("ran out of memory" in failure.what) == is_oom
+    assert any("31.0 GB" in line and "train.batch_size" in line for line in failure.details) == is_oom
+
+
+def test_the_kernels_count_is_read():
+    counters = dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())
+    assert oom_kills() == int(counters["oom_kill"])
+
+
+def notices(*busy):
+    stragglers = Stragglers()
+    windows = (
+        window(10 * n + 1, 10 * n + 10, ranks=3, compute_seconds=list(seconds), data_seconds=[0, 0, 0])
+        for n, seconds in enumerate(busy)
+    )
+    return [notice.message for one in windows if (notice := stragglers.notice(one, ["n1", "n2", "n3"]))]
+
+
+def test_a_straggler_is_named_once():
+    (told,) = notices(*[(0.1, 1.0, 0.1)] * 20)
+    assert "rank 1 (n2) is a straggler. It takes 100 ms a step and the others 10 ms" in told
+
+
+def test_one_long_pause_or_bad_luck_in_turn_makes_no_straggler():
+    assert not notices((0.1, 30, 0.1), *[(0.1, 0.11, 0.1)] * 20)
+    assert not notices(*list(itertools.permutations((0.1, 1.0, 0.1)))[::3] * 10)
+
+
+def test_ranks_that_share_a_line_each_get_their_piece(tmp_path):
+    folder, (reading, writing) = RunFolder(tmp_path), os.pipe()
+    folder.logs.mkdir()
+    os.write(writing, b"[0,0]<stdout>:ze[0,1]<stdout>:one\n[0,0]<stdout>:ro\nmpirun speaks\n")
+    os.close(writing)
+    with os.fdopen(reading, "rb") as pipe:
+        output = RankOutput(folder, [pipe])
+        assert not list(output.events(1))
+    assert [folder.rank_log(rank).read_text() for rank in (0, 1)] == ["zero\n", "one\n"]
+    assert output.complaints == ["mpirun speaks"]

@@ -1,0 +1,183 @@
+"""The page in a real Chromium."""
+
+import pytest
+from selenium.webdriver import ActionChains
+
+from benchmarks.simulated_journal import SimulatedRun, Spike
+from evenkeel.launcher.commands.page import report
+from evenkeel.monitor.common.settings import MonitorSettings
+from evenkeel.monitor.exporters.observers import observed
+from evenkeel.monitor.journal import events
+from support.page import journal_at, rollback, served, start, window, written
+
+MARKUP = "</script><script>window.ran=1</script><img src=x onerror='window.ran=1'>"
+
+
+def is_red(color):
+    red, green, blue = color
+    return red > 150 and green < 100 and blue < 130
+
+
+def open_report(browser, folder):
+    output = folder.path.with_name("report.html")
+    report(folder.path, output)
+    browser.open(output.as_uri())
+    return output.as_uri()
+
+
+def point_at(browser, chart, step):
+    """Actions that start with the mouse over that step."""
+    plot = f"chartsById.{chart}.plot"
+    offset = browser.value(f"{plot}.valToPos({step}, 'x') - {plot}.over.clientWidth / 2")
+    area = browser.driver.find_element("css selector", f"#{chart} .u-over")
+    return ActionChains(browser.driver, duration=0).move_to_element_with_offset(area, round(offset), 0)
+
+
+def test_the_endpoint_follows_a_run_through_a_rollback_to_its_end(browser, tmp_path, monkeypatch):
+    # However slow the machine, the endpoint stays until the page has seen the end.
+    monkeypatch.setattr("evenkeel.monitor.page.live._VIEWER_SECONDS", 60)
+    with journal_at(tmp_path) as journal:
+        launched, training = start(ranks=3)
+        journal.publish(launched)
+        with observed(journal, MonitorSettings()) as url:
+            browser.open(url)
+            assert "the ranks are starting" in browser.text(".tiles")
+
+            for event in (training, window(1, 10, [0.7, 0.6, 0.5]), window(11, 20, [2.0, 2.5, 3.0])):
+                journal.publish(event)
+            browser.wait_for("shown.charts.step === 20")
+            assert browser.lines("loss") == {"rank 0": [0.7, 2], "rank 1": [0.6, 2.5], "rank 2": [0.5, 3]}
+            assert len({browser.ink("loss", 15.5, loss) for loss in (2, 2.5, 3)} - {None}) == 3
+
+            journal.publish(rollback(21, 10))
+            journal.publish(window(11, 30, [0.4, 0.3, 0.2]))
+            journal.publish(events.Ended(state="finished", exit_status=0))
+        browser.wait_for("shown.state === 'finished'")
+    assert browser.lines("loss") == {"rank 0": [0.7, 0.4], "rank 1": [0.6, 0.3], "rank 2": [0.5, 0.2]}
+    assert is_red(browser.ink("loss", 15.5, 2.5))
+    assert browser.text("#incident-1 pre") == "step 21: the loss exploded.\nBack to step 10."
+    assert "10 steps discarded" in browser.text(".tiles")
+    assert browser.complaints() == []
+    requests = browser.requests()
+    assert len(requests) > 2
+    assert all(request.startswith(f"{url}/") for request in requests)
+
+
+@pytest.mark.parametrize("form", ["watch", "report"])
+def test_markup_in_any_name_stays_text(browser, tmp_path, form):
+    curve = next(event for event in SimulatedRun().events() if event.type == "evaluated").curves["validation"]
+    row = events.Row(file=MARKUP, line=2, column=MARKUP)
+    folder = written(
+        tmp_path / "<script>",
+        [
+            events.Launched(name=MARKUP, ranks=1, engine=MARKUP),
+            events.Training(step=0, last_step=None, hosts=[MARKUP]),
+            window(1, 10, [0.5]),
+            events.Evaluated(step=10, metrics={MARKUP: {"auc": 0.7, MARKUP: 1}}, curves={MARKUP: curve}),
+            events.Checkpoint(step=10, status="failed", message=MARKUP),
+            rollback(11, 10, message=MARKUP, rank=0, host=MARKUP, detector=MARKUP, rows=[row]),
+            events.Notice(message=MARKUP),
+            events.Crashed(rank=0, message=MARKUP),
+            events.Ended(state="failed", exit_status=4, message=MARKUP),
+        ],
+    )
+    with served(folder) as url:
+        browser.open(url) if form == "watch" else open_report(browser, folder)
+        browser.click("#incident-1 summary")
+        assert browser.text("#rows-1 li") == f"{MARKUP}, line 2, column {MARKUP}"
+        for selector in ("h1", "#incident-1 pre", "#auc-legend", "#roc-legend", ".set h3", "pre.banner"):
+            assert browser.text(selector) == MARKUP
+        point_at(browser, "auc", 10).perform()
+        assert MARKUP in browser.text("#tooltip")
+        assert browser.value("[window.ran, document.querySelector('img, main script')]") == [None, None]
+        assert browser.complaints() == []
+
+
+def test_a_report_is_one_file_with_the_roc_curve_and_the_confusion_matrix(browser, tmp_path):
+    curve = events.Curve(
+        false_positive_rate=[0, 0, 0.5, 1],
+        true_positive_rate=[0, 0.6, 0.9, 1],
+        true_positives=30,
+        false_negatives=10,
+        false_positives=12,
+        true_negatives=48,
+    )
+    evaluated = events.Evaluated(step=9, metrics={"holdout": {"auc": 0.85}}, curves={"holdout": curve})
+    address = open_report(browser, written(tmp_path / "run", [*start(), window(1, 9, [1, 1]), evaluated]))
+    assert browser.lines("roc") == {"holdout": [0, 0.6, 0.9, 1]}
+    assert browser.ink("roc", 0.25, 0.75)
+    matrix = " ".join(browser.text(".confusion tbody").split())
+    assert matrix == "predicted 1 predicted 0 label 1 30 75.0% 10 25.0% label 0 12 20.0% 48 80.0%"
+    assert (browser.requests(), browser.complaints()) == ([address], [])
+
+
+def test_one_step_of_one_rank_in_512_shows_and_any_rank_can_be_drawn(browser, tmp_path):
+    spike = Spike(step=123_456, rank=317, loss=3.0)
+    intervals = {"window_steps": 1500, "checkpoint_steps": 50_000, "evaluation_steps": 250_000}
+    with served(SimulatedRun(ranks=512, steps=10**6, spikes=(spike,), **intervals).write(tmp_path)) as url:
+        browser.open(url)
+        assert list(browser.lines("loss")) == ["all 512 ranks", "rank 317"]
+        assert browser.ink("loss", spike.step, 2.9)
+        assert not browser.ink("loss", 2 * spike.step, 2.9)
+        point_at(browser, "loss", spike.step).perform()
+        assert "to 3 on rank 317" in browser.text("#tooltip")
+        browser.driver.find_element("css selector", "#add-rank input").send_keys("500\n")
+        browser.wait_for("byId('loss-legend').textContent.includes('rank 500')")
+        assert browser.complaints() == []
+
+
+def test_a_reader_can_zoom_hide_a_curve_and_change_the_scale(browser, tmp_path):
+    open_report(browser, SimulatedRun(divergences=(450,)).write(tmp_path / "run"))
+    point_at(browser, "loss", 300).click_and_hold().perform()
+    point_at(browser, "loss", 500).release().perform()
+    shown_steps = "['min', 'max'].map(end => chartsById.throughput.plot.scales.x[end])"
+    assert browser.value(shown_steps) == pytest.approx([300, 500], abs=5)
+    browser.click("#zoom-out")
+    assert browser.value(shown_steps) == pytest.approx([0, 1000], abs=15)
+
+    browser.click("#loss-legend button")
+    assert list(browser.lines("loss")) == list(browser.lines("gradient_norm")) == ["rank 1"]
+    browser.click("[data-scale=learning_rate]")
+    assert browser.lines("learning_rate")["learning rate"][-1] == pytest.approx(-3)
+    browser.click(".markers button")
+    assert "rollback" in browser.text(".incident.chosen")
+    browser.click("#loss-legend button:last-child")
+    assert (browser.lines("loss"), browser.complaints()) == ({}, [])
+
+
+@pytest.mark.parametrize(
+    "happenings",
+    [
+        [],
+        [*start(1), window(1, 1, [0.0], learning_rate=0.0)],
+        [*start(), window(1, 1, [1e-30, None]), window(2, 2, [1e38, -1.0]), rollback(3, 0)],
+        [*start(), *(window(step, step, [0.5, 0.5]) for step in (1, 2, 3)), window(4, 4, [1e38, 0.0])],
+    ],
+    ids=["no events", "all zero", "all discarded", "exploded"],
+)
+def test_odd_runs_fit_a_phone_without_errors(browser, tmp_path, happenings):
+    browser.resize(360, 800)
+    open_report(browser, written(tmp_path / "run", happenings))
+    assert browser.value("document.documentElement.scrollWidth") == 360
+    assert browser.complaints() == []
+
+
+def test_curves_fill_in_while_a_long_journal_is_read(browser, tmp_path, monkeypatch):
+    folder = SimulatedRun(steps=3000).write(tmp_path)
+    monkeypatch.setattr("evenkeel.monitor.page.app._READING_SECONDS", -1)
+    with served(folder) as url:
+        browser.driver.get(url)
+        browser.wait_for("chartsById.loss.plot?.width > 0")
+        assert browser.text("#connection").startswith("Reading the journal")
+        monkeypatch.undo()
+        browser.wait_for("shown?.state === 'finished'")
+        assert len(browser.lines("loss")["rank 1"]) == 300
+        assert (browser.text("#connection"), browser.complaints()) == ("", [])
+
+
+def test_a_page_whose_server_is_gone_says_so_and_keeps_its_curves(browser, tmp_path):
+    with served(SimulatedRun(steps=100).write(tmp_path)) as url:
+        browser.open(url)
+    browser.wait_for("!byId('connection').hidden")
+    assert "does not answer" in browser.text("#connection")
+    assert list(browser.lines("loss")) == ["rank 0", "rank 1"]

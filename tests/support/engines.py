@@ -1,0 +1,53 @@
+"""What every engine must do, as one rank under mpirun: `engines.py ENGINE FOLDER` writes what it got."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from evenkeel.jobs.process import claim_cores
+from evenkeel.monitor.distributed.engines import horovod_problem, start_engine
+
+# As float32: zero, denormal numbers, a signalling and a quiet NaN with payloads, and negative zero.
+AWKWARD_BITS = [0, 1, 12345, 0x7F800001, 0x7FC12345, 0x80000000]
+LONG = (1 << 22) + 5
+
+needs_horovod = pytest.mark.skipif(bool(horovod_problem()), reason="run `evenkeel install-horovod`")
+
+
+def drawn(rank, size):
+    return np.random.default_rng(rank).standard_normal(size, np.float32)
+
+
+def exercise(engine):
+    rank, size = engine.rank, engine.world_size
+    claim_cores(engine)
+    got = {"rank": rank, "size": size, "imported_tensorflow_early": "tensorflow" in sys.modules}
+    before = engine.calls
+    got["objects"] = engine.all_gather_object({"from": rank})
+
+    got["sum"] = drawn(rank, 100_001)
+    engine.all_reduce(got["sum"])
+    got["slots"] = np.zeros((size, 3), np.float32)
+    got["slots"][rank] = (np.nan, np.inf, 2**24 - 1) if rank == 1 else (rank, 0.1, -1)
+    engine.all_reduce(got["slots"])
+
+    got["joined"] = []
+    for copies in ([1] * size, range(size), [0] * size):
+        mine = np.array([*AWKWARD_BITS, rank] * copies[rank], np.uint32).view(np.float32)
+        lengths = [(len(AWKWARD_BITS) + 1) * n for n in copies]
+        got["joined"].append(engine.all_gather(mine, lengths).view(np.uint32).tolist())
+
+    got["broadcast"] = [drawn(rank, LONG), np.full((2, 3), 2**62 + rank), np.empty((0, 4)), np.array(rank)]
+    for array in got["broadcast"]:
+        engine.broadcast(array)
+    got["calls"] = engine.calls - before
+    return got
+
+
+if __name__ == "__main__":
+    engine = start_engine(sys.argv[1])
+    (Path(sys.argv[2]) / f"{engine.rank}.pickle").write_bytes(pickle.dumps(exercise(engine)))
+    engine.close()

@@ -1,0 +1,77 @@
+"""Ranks as threads, for what needs several ranks and no MPI."""
+
+import io
+import threading
+from unittest import mock
+
+import numpy as np
+
+from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.data.feed import Feed
+from evenkeel.jobs.spec.loading import load_job
+from evenkeel.jobs.training.main import train
+from evenkeel.jobs.training.trainer import Trainer
+from evenkeel.launcher.console.progress import Terminal
+from evenkeel.launcher.runs.open import opened_run
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.distributed.communicator import SingleProcess
+from evenkeel.monitor.journal.reader import read_state
+from support.guard import on_ranks
+
+
+def fresh_trainer(job_file, *overrides, ranks=1):
+    job = load_job(job_file, overrides)
+    data = Dataset(job)
+    trainer = Trainer(job, data, SingleProcess(), Feed(data, 0, ranks).capacity)
+    trainer.reset()
+    return trainer
+
+
+def rows_of_step(trainer, step, rank=0, ranks=1):
+    return trainer.data.train.read(trainer.data.order.shares(range(step, step + 1), rank, ranks)[0])
+
+
+def summed_over(trainer, ranks, step=1):
+    """A step's loss, weight, dense gradient and table gradients, as `ranks` ranks would add them up."""
+    loss, weight, dense, tables = 0.0, 0.0, 0.0, {}
+    for rank in range(ranks):
+        rows = rows_of_step(trainer, step, rank, ranks)
+        batch = trainer.batcher.batch(step, rows, np.empty(0, np.int64))
+        result = trainer.forward_backward(step, batch)
+        health, sparse = trainer.examine(result, batch, len(rows))
+        loss, weight, dense = loss + health.loss, weight + health.weight, dense + result.dense_grads
+        for table, gradient in enumerate(sparse):
+            for row, values in zip(gradient.rows.tolist(), gradient.sums, strict=True):
+                tables[table, row] = tables.get((table, row), 0) + values
+    return loss, weight, dense, tables
+
+
+def assert_same_step(one, many):
+    np.testing.assert_allclose(many[:2], one[:2], rtol=1e-5)
+    np.testing.assert_allclose(many[2], one[2], rtol=1e-3, atol=1e-3)
+    assert many[3].keys() == one[3].keys()
+    for key, values in one[3].items():
+        np.testing.assert_allclose(many[3][key], values, rtol=1e-3, atol=1e-3)
+
+
+def train_on_threads(job_file, run_dir, *overrides, ranks=2):
+    job, folder = (
+        load_job(job_file, ["metrics.tensorboard=false", *overrides, f"ranks={ranks}"]),
+        RunFolder(run_dir),
+    )
+    lock, build = threading.Lock(), Trainer.__init__
+
+    def build_alone(*arguments):
+        # Keras draws first weights from one global seed.
+        with lock:
+            build(*arguments)
+
+    with (
+        mock.patch.object(Trainer, "__init__", build_alone),
+        opened_run(job, Dataset(job), folder, Terminal(io.StringIO())) as journal,
+    ):
+        endings = on_ranks(
+            ranks, lambda world: train(job, Dataset(job), folder, ranks=world, publish=journal.publish)
+        )
+        journal.publish(endings[0])
+    return read_state(folder).summary()

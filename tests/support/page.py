@@ -1,0 +1,205 @@
+"""A real Chromium, and servers and events, for the tests and the benchmark of the page."""
+
+import json
+import shutil
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from wsgiref.types import WSGIApplication
+from wsgiref.util import setup_testing_defaults
+
+from selenium import webdriver
+from selenium.webdriver.support.wait import WebDriverWait
+
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.exporters.page_server import PageServer
+from evenkeel.monitor.journal import events
+from evenkeel.monitor.journal.events import Event
+from evenkeel.monitor.journal.writer import Journal
+
+_PATIENCE_SECONDS = 60
+_PIXELS_AROUND = """
+const { plot, scene } = chartsById[arguments[0]];
+const [x, y] = [plot.valToPos(arguments[1], "x", true), plot.valToPos(scene.scaled(arguments[2]), "y", true)];
+return Array.from(plot.ctx.getImageData(x - 4, y - 3, 9, 7).data);
+"""
+
+
+def has_chromium() -> bool:
+    return bool(shutil.which("chromium") and shutil.which("chromedriver"))
+
+
+class Browser:
+    """Headless Chromium from the system. It resolves no names, so it can reach only loopback addresses."""
+
+    def __init__(self, width: int = 1440, height: int = 1000) -> None:
+        options = webdriver.ChromeOptions()
+        options.binary_location = str(shutil.which("chromium"))
+        for argument in (
+            "--headless",
+            "--no-sandbox",
+            "--disable-gpu",
+            "--disable-dev-shm-usage",
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--no-proxy-server",
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
+            "--hide-scrollbars",
+            # Headless Chromium otherwise claims to have no mouse.
+            "--blink-settings=primaryPointerType=4,primaryHoverType=2",
+        ):
+            options.add_argument(argument)
+        options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+        self.driver = webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
+        self.resize(width, height)
+
+    def resize(self, width: int, height: int) -> None:
+        metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+
+    def leave(self) -> None:
+        """Close the page, and forget what it logged and requested."""
+        self.driver.get("about:blank")
+        self.complaints()
+        self.requests()
+
+    def open(self, url: str) -> None:
+        self.driver.get(url)
+        self.wait_for("document.body.matches('.drawn')")
+        self.driver.execute_async_script("requestAnimationFrame(arguments[0])")
+
+    def value(self, expression: str) -> Any:
+        return self.driver.execute_script(f"return {expression}")
+
+    def wait_for(self, expression: str) -> None:
+        WebDriverWait(self.driver, _PATIENCE_SECONDS, 0.05).until(
+            lambda _: self.value(expression), expression
+        )
+
+    def text(self, selector: str) -> str:
+        return self.driver.find_element("css selector", selector).text
+
+    def click(self, selector: str) -> None:
+        self.driver.find_element("css selector", selector).click()
+
+    def lines(self, chart: str) -> dict[str, list[float]]:
+        """The values of each line that uPlot draws, by its name."""
+        plot = f"chartsById.{chart}.plot"
+        lines = self.value(f"{plot}.series.map((each, at) => [each.label, {plot}.data[at]]).slice(1)")
+        return {name: [value for value in values if value is not None] for name, values in lines}
+
+    def ink(self, chart: str, step: float, value: float) -> tuple[int, int, int] | None:
+        """The colour of the strongest pixel about that point, if it is more than a grid line or a tint."""
+        pixels = self.driver.execute_script(_PIXELS_AROUND, chart, step, value)
+        colored = [pixels[at : at + 4] for at in range(0, len(pixels), 4)]
+        colored = [pixel for pixel in colored if pixel[3] > 60 and max(pixel[:3]) - min(pixel[:3]) > 40]
+        red, green, blue, alpha = max(colored, key=lambda pixel: pixel[3], default=(0, 0, 0, 0))
+        return (red, green, blue) if alpha else None
+
+    def complaints(self) -> list[str]:
+        """Everything on the console since the last call, but for Chromium's advice on `ink`."""
+        messages = [entry["message"] for entry in self.driver.get_log("browser")]
+        return [message for message in messages if "willReadFrequently" not in message]
+
+    def requests(self) -> list[str]:
+        """Every URL that was asked for since the last call, even if the request failed."""
+        messages = (json.loads(entry["message"])["message"] for entry in self.driver.get_log("performance"))
+        sent = (message for message in messages if message["method"] == "Network.requestWillBeSent")
+        return [
+            url for message in sent if not (url := message["params"]["request"]["url"]).startswith("data:")
+        ]
+
+    def close(self) -> None:
+        self.driver.quit()
+
+
+@contextmanager
+def served(folder: RunFolder, app: WSGIApplication | None = None) -> Iterator[str]:
+    """The URL of `app`, or of what `evenkeel watch` serves."""
+    with PageServer(folder, "127.0.0.1", 0) as server:
+        if app:
+            server.set_app(app)
+        thread = threading.Thread(target=server.serve_forever, args=(0.02,))
+        thread.start()
+        try:
+            yield server.url
+        finally:
+            server.shutdown()
+            thread.join()
+
+
+@contextmanager
+def journal_at(path: Path) -> Iterator[Journal]:
+    folder = RunFolder(path)
+    with folder.held():
+        journal = Journal(folder)
+        try:
+            yield journal
+        finally:
+            journal.close()
+
+
+def written(path: Path, happenings: Iterable[Event]) -> RunFolder:
+    with journal_at(path) as journal:
+        for event in happenings:
+            journal.publish(event)
+    return journal.folder
+
+
+def ask(app: WSGIApplication, target: str, method: str = "GET") -> tuple[str, bytes]:
+    """The status and body of one request, without a socket."""
+    path, _, query = target.partition("?")
+    environ = {"REQUEST_METHOD": method, "PATH_INFO": path, "QUERY_STRING": query}
+    setup_testing_defaults(environ)
+    statuses = []
+    body = b"".join(app(environ, lambda status, headers: statuses.append(status)))
+    return statuses[0], body
+
+
+def view_from(app: WSGIApplication, query: str = "") -> dict[str, Any]:
+    while "share_read" in (view := json.loads(ask(app, f"/view.json?{query}")[1])):
+        pass
+    return view
+
+
+def start(ranks: int = 2, step: int = 0, name: str = "clicks") -> list[Event]:
+    return [
+        events.Launched(name=name, ranks=ranks, engine="mpi"),
+        events.Training(step=step, last_step=1000, hosts=["node00"] * ranks, learning_rate=0.01),
+    ]
+
+
+def window(first: int, last: int, losses: list[float | None], **changes: Any) -> events.Steps:
+    ranks = len(losses)
+    steps = events.Steps(
+        first=first,
+        last=last,
+        seconds=1.0,
+        examples=100 * (last - first + 1),
+        learning_rate=0.01,
+        loss_min=losses,
+        loss_mean=losses,
+        loss_max=losses,
+        gradient_norm_mean=losses,
+        gradient_norm_max=losses,
+        data_seconds=[0.1] * ranks,
+        compute_seconds=[0.7] * ranks,
+        wait_seconds=[0.2] * ranks,
+        memory_bytes=[10**9] * ranks,
+        thresholds={},
+    )
+    return steps.model_copy(update=changes)
+
+
+def rollback(step: int, restored_step: int, **changes: Any) -> events.Incident:
+    incident = events.Incident(
+        number=1,
+        step=step,
+        cause="divergence",
+        action="rollback",
+        restored_step=restored_step,
+        message=f"step {step}: the loss exploded.\nBack to step {restored_step}.",
+    )
+    return incident.model_copy(update=changes)
