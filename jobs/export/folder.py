@@ -1,7 +1,5 @@
 """The folder of an export, which appears whole or not at all."""
 
-import os
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,7 +15,7 @@ from evenkeel.jobs.inference.training_log import TrainingLog
 from evenkeel.jobs.spec.models import DssmSpec
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted
-from evenkeel.monitor.common.storage import sync, write_record
+from evenkeel.monitor.common.storage import atomic_write, write_record
 
 if TYPE_CHECKING:
     from evenkeel.jobs.export.saved_model import Servable
@@ -139,27 +137,11 @@ def _refuse_other_folder(to: Path) -> None:
 
 @contextmanager
 def _replacing(to: Path) -> Iterator[Path]:
-    """Yields a hidden folder beside `to`, which takes its place once it is on the disk."""
-    target = to.resolve()
-    partial, earlier = (
-        target.with_name(f".{target.name[:50]}.{os.getpid()}.{end}") for end in ("partial", "earlier")
-    )
+    """Yield an empty folder that replaces `to` once it is complete."""
     try:
-        partial.mkdir(parents=True)
-        yield partial
-        for path in (*partial.rglob("*"), partial):
-            sync(path)
-        _refuse_other_folder(to)
-        try:
-            if target.exists():
-                target.rename(earlier)
-            partial.rename(target)
-        finally:
-            if earlier.exists() and not target.exists():
-                earlier.rename(target)
-        sync(target.parent)
-        shutil.rmtree(earlier, ignore_errors=True)
+        with atomic_write(to.resolve(), durable=True) as partial:
+            partial.mkdir(parents=True)
+            yield partial
+            _refuse_other_folder(to)
     except OSError as error:
         raise InputError(f"{to} cannot be written: {error.strerror or error}.") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

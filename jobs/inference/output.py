@@ -1,6 +1,5 @@
 """Writes a table of results: whole or not at all, and never over a file that the command reads."""
 
-import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ import pyarrow.parquet
 from evenkeel.jobs.inference.reading import TABLE_SUFFIXES, existing_files
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.monitor.common.errors import InputError
-from evenkeel.monitor.common.storage import sync
+from evenkeel.monitor.common.storage import atomic_write
 
 _PARQUET = (".parquet", ".pq")
 _NOT_WRITTEN = (TABLE_SUFFIXES | {".xls", ".gz", ".bz2", ".xz", ".zst", ".zip"}) - {".csv", ".tsv", *_PARQUET}
@@ -142,14 +141,8 @@ def _standard_output() -> Iterator[BinaryIO]:
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(f".{path.name[:50]}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic_write(path, durable=True) as partial, partial.open("wb") as file:
+        yield file
 
 
 def _records(run: TrainedRun) -> list[Path]:

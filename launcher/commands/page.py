@@ -8,7 +8,7 @@ import typer
 
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
-from evenkeel.monitor.common.storage import write_atomically
+from evenkeel.monitor.common.storage import write_text_atomically
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The run folder.", show_default=False)]
 
@@ -64,4 +64,4 @@ def _write(output: Path, document: str) -> None:
         # A pipe or a device must not be replaced by a file.
         output.write_text(document, encoding="utf-8")
     else:
-        write_atomically(output.resolve(), document)
+        write_text_atomically(output.resolve(), document)

@@ -27,7 +27,7 @@ from evenkeel.monitor.checkpoints.parent import Inheritance
 from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError
 from evenkeel.monitor.common.formatting import counted, list_rows
 from evenkeel.monitor.common.run_folder import RunFolder
-from evenkeel.monitor.common.storage import write_atomically, write_record
+from evenkeel.monitor.common.storage import write_record, write_text_atomically
 from evenkeel.monitor.exporters.observers import observed
 from evenkeel.monitor.journal.events import Ended, Incident, Inherited, Launched, Notice, Rewound, Row
 from evenkeel.monitor.journal.reader import read_snapshot
@@ -67,7 +67,7 @@ def opened_run(
             return
         with _writing_to(folder):
             write_record(folder.identity, IDENTITY_FORMAT, identity)
-            write_atomically(folder.job, job_as_stored(job), durable=True)
+            write_text_atomically(folder.job, job_as_stored(job), durable=True)
             if stored is None or not before.examples:
                 data.store_features(folder.features)
             remarks = data.remarks if stored is None else _amend_ledger(folder, before, stored, identity)

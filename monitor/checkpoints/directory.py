@@ -5,7 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
-from evenkeel.monitor.common.storage import sync
+from evenkeel.monitor.common.storage import commit
 
 _GOOD_MARK = "good"
 
@@ -31,10 +31,8 @@ class CheckpointDirectory:
         (self.path(step) / _GOOD_MARK).touch()
 
     def publish(self, step: int) -> None:
-        """Turn the synced partial folder into the checkpoint."""
-        self.remove(step)
-        self.partial_path(step).rename(self.path(step))
-        sync(self._folder)
+        """Turn the partial folder into the checkpoint."""
+        commit(self.partial_path(step), self.path(step), durable=True)
 
     def link_partial(self, step: int, source: Path) -> None:
         shutil.copytree(source, self.partial_path(step), copy_function=link_or_copy)
@@ -80,4 +78,3 @@ def link_or_copy(source: str, target: str) -> None:
         os.link(source, target)
     except OSError:
         shutil.copyfile(source, target)
-        sync(Path(target))

@@ -16,7 +16,7 @@ import xxhash
 
 from evenkeel.monitor.common.arrays import Array, Arrays
 from evenkeel.monitor.common.errors import InputError
-from evenkeel.monitor.common.storage import refuse_newer, sync, write_atomically
+from evenkeel.monitor.common.storage import refuse_newer, write_text_atomically
 
 CHECKPOINT_FORMAT = 1
 TENSORS, MANIFEST = "state.safetensors", "manifest.json"
@@ -58,12 +58,10 @@ def write(folder: Path, arrays: Arrays, checksums: dict[str, str], notes: Notes)
     shapes = {name: list(array.shape) for name, array in arrays.items()}
     manifest = {"format": CHECKPOINT_FORMAT, "shapes": shapes, "checksums": checksums, "notes": notes}
     (folder / MANIFEST).write_text(_sealed(manifest))
-    for path in (folder / TENSORS, folder / MANIFEST, folder):
-        sync(path)
 
 
 def replace_notes(folder: Path, notes: Notes) -> None:
-    write_atomically(folder / MANIFEST, _sealed(read_manifest(folder) | {"notes": notes}), durable=True)
+    write_text_atomically(folder / MANIFEST, _sealed(read_manifest(folder) | {"notes": notes}), durable=True)
 
 
 def _sealed(manifest: dict[str, Any]) -> str:

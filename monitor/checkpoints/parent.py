@@ -6,7 +6,7 @@ from pathlib import Path
 
 from evenkeel.monitor.checkpoints.directory import link_or_copy
 from evenkeel.monitor.common.run_folder import RunFolder
-from evenkeel.monitor.common.storage import read_record, sync, write_record
+from evenkeel.monitor.common.storage import atomic_write, read_record, write_record
 
 PARENT_FORMAT = 1
 
@@ -38,13 +38,14 @@ class Inheritance:
         return Parent(**read_record(self._record, PARENT_FORMAT)) if self._record.exists() else None
 
     def take(self, parent: Parent, checkpoint: Path) -> None:
-        """The record comes last, so half an inheritance is none."""
-        shutil.rmtree(self.path, ignore_errors=True)
-        shutil.copytree(checkpoint, self.checkpoint, copy_function=link_or_copy)
-        self.features.mkdir()
-        # Its subfolders are copies of side tables, and each run reads its own.
-        for path in filter(Path.is_file, RunFolder(Path(parent.run)).features.iterdir()):
-            shutil.copyfile(path, self.features / path.name)
-        for path in (*self.features.iterdir(), self.features, self.checkpoint):
-            sync(path)
-        write_record(self._record, PARENT_FORMAT, asdict(parent))
+        """Copy the parent's checkpoint and fitted features into this run's folder, atomically."""
+        with atomic_write(
+            self.path, durable=True, partial=self.path.with_name(".inherited.partial")
+        ) as partial:
+            shutil.copytree(checkpoint, partial / self.checkpoint.name, copy_function=link_or_copy)
+            features = RunFolder(partial).features
+            features.mkdir()
+            # Its subfolders are copies of side tables, and each run reads its own.
+            for path in filter(Path.is_file, RunFolder(Path(parent.run)).features.iterdir()):
+                shutil.copyfile(path, features / path.name)
+            write_record(partial / self._record.name, PARENT_FORMAT, asdict(parent))

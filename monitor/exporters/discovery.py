@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from evenkeel.monitor.common.run_folder import RunFolder
-from evenkeel.monitor.common.storage import write_atomically
+from evenkeel.monitor.common.storage import write_text_atomically
 
 TARGETS_FORMAT = 1
 
@@ -27,15 +27,15 @@ class Target:
         self._copy = shared / name if shared_directory or shared.is_dir() else None
 
     def announce(self) -> None:
-        write_atomically(self._own, self._text("open"))
+        write_text_atomically(self._own, self._text("open"))
         if self._copy:
             self._copy.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._copy, self._text("open"))
+            write_text_atomically(self._copy, self._text("open"))
 
     def withdraw(self) -> None:
         if self._copy:
             self._copy.unlink(missing_ok=True)
-        write_atomically(self._own, self._text("closed"))
+        write_text_atomically(self._own, self._text("closed"))
 
     def _text(self, endpoint: Literal["open", "closed"]) -> str:
         facts = {"format": TARGETS_FORMAT, "run": self._run, "folder": self._folder, "endpoint": endpoint}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from evenkeel.monitor.common.storage import write_atomically
+from evenkeel.monitor.common.storage import write_text_atomically
 from evenkeel.monitor.exporters.metric_families import LAST_SUCCESS
 from evenkeel.monitor.exporters.prometheus import Exporter, as_text
 
@@ -26,7 +26,9 @@ def write_textfile(path: Path, exporter: Exporter) -> None:
         # Tonight's run replaces last night's file, but not the time of its success.
         state = families.state.model_copy(update={"succeeded_at": _last_success(path)})
         families = replace(families, state=state)
-    write_atomically(path, f"# evenkeel format {TEXTFILE_FORMAT}\n{as_text(families.collect()).decode()}")
+    write_text_atomically(
+        path, f"# evenkeel format {TEXTFILE_FORMAT}\n{as_text(families.collect()).decode()}"
+    )
 
 
 def _last_success(path: Path) -> float | None:

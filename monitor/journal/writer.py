@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from evenkeel.monitor.common.run_folder import RunFolder
-from evenkeel.monitor.common.storage import write_atomically
+from evenkeel.monitor.common.storage import write_text_atomically
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Event
 from evenkeel.monitor.journal.reader import Snapshot, read_snapshot
@@ -62,9 +62,9 @@ class Journal:
             os.fsync(self._file.fileno())
 
     def _roll_up(self) -> None:
-        write_atomically(self.folder.summary, json.dumps(self.state.summary(), indent=1) + "\n")
+        write_text_atomically(self.folder.summary, json.dumps(self.state.summary(), indent=1) + "\n")
         snapshot = Snapshot(offset=self._file.tell(), state=self.state)
-        write_atomically(self.folder.snapshot, snapshot.model_dump_json())
+        write_text_atomically(self.folder.snapshot, snapshot.model_dump_json())
 
     def _attempt(self, what: str, work: Callable[[Event], None], event: Event) -> None:
         try:

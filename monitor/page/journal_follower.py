@@ -9,7 +9,7 @@ from contextlib import suppress
 from pydantic import Field
 
 from evenkeel.monitor.common.run_folder import RunFolder
-from evenkeel.monitor.common.storage import write_atomically
+from evenkeel.monitor.common.storage import write_text_atomically
 from evenkeel.monitor.journal.events import Record
 from evenkeel.monitor.journal.reader import read_events
 from evenkeel.monitor.page.history import History
@@ -77,7 +77,7 @@ class Follower:
             text = self._current.model_dump_json()
             # Noted first, so that a full disk is not tried again at once.
             self._saved_offset, self._saved_bytes = self._current.offset, len(text)
-            write_atomically(self.folder.history, text)
+            write_text_atomically(self.folder.history, text)
 
     def _load(self) -> None:
         self._is_loaded = True

@@ -19,7 +19,7 @@ from evenkeel.jobs.data.preprocessing.remaps import LookUp, hashed_into, positio
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
-from evenkeel.monitor.common.storage import read_record, sync, write_record
+from evenkeel.monitor.common.storage import atomic_write, read_record, write_record
 
 FEATURES_FORMAT = 2
 FEATURES_FILE = "features.json"
@@ -147,8 +147,6 @@ def _column(stored: dict[str, Any]) -> Column:
 
 
 def _copy(path: Path, to: Path) -> None:
-    """By a rename, since the file that it replaces may be mapped."""
-    partial = to.with_name(f".{to.name}.partial")
-    shutil.copyfile(path, partial)
-    sync(partial)
-    partial.replace(to)
+    """Copy atomically, since the file that is replaced may be memory-mapped."""
+    with atomic_write(to, durable=True) as partial:
+        shutil.copyfile(path, partial)

@@ -18,7 +18,7 @@ from pathlib import Path
 _LEASES, _GATE = "leases", "gate"
 # Nothing else is touched, since the cache may have been given a folder that holds other things.
 _SHELVES = {"files", "headers", "fitted", "derived", "inherited"}
-_ENTRY = re.compile(r"[0-9a-f]{32}(\.partial|\.evicted)?")
+_ENTRY = re.compile(r"[0-9a-f]{32}(\.partial|\.partial\.old|\.evicted)?")
 
 
 class Lease:

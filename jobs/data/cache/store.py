@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import xxhash
 
 from evenkeel.jobs.data.cache.eviction import evict, lease_on
 from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.storage import atomic_write
 
 # Part of every key: a new format never reads an old entry.
 CACHE_FORMAT = 2
@@ -81,19 +81,13 @@ def _whole_index(path: Path) -> dict[str, Any] | None:
 
 
 def _build(path: Path, build: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
-    partial = path.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    try:
+    with atomic_write(path, partial=path.with_suffix(".partial")) as partial:
+        partial.mkdir()
         index = build(partial)
         index["sizes"] = {
             str(f.relative_to(partial)): f.stat().st_size for f in partial.rglob("*") if f.is_file()
         }
         text = json.dumps(index)
         (partial / _INDEX).write_text(text)
-        shutil.rmtree(path, ignore_errors=True)
-        partial.rename(path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
     stored: dict[str, Any] = json.loads(text)
     return stored

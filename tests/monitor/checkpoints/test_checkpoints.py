@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 from evenkeel.monitor import InputError
 from evenkeel.monitor.checkpoints import format as checkpoint_format
 from evenkeel.monitor.checkpoints.directory import CheckpointDirectory, bests_to_keep, checkpoints_to_keep
+from evenkeel.monitor.common import storage
 from support.guard import once, run_toy
 
 
@@ -101,7 +102,7 @@ def test_a_kill_at_any_moment_of_a_save_leaves_a_run_that_resumes(tmp_path, monk
 
     with monkeypatch.context() as patch:
         for owner, name in (
-            (checkpoint_format, "sync"),
+            (storage, "_sync"),
             (checkpoint_format, "_header"),
             (CheckpointDirectory, "publish"),
             (CheckpointDirectory, "mark_good"),
