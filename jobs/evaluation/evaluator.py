@@ -10,7 +10,7 @@ from evenkeel.jobs.data.dataset import Dataset, ValidationSet
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.data.order import share_of
 from evenkeel.jobs.evaluation.predictor import Predictor
-from evenkeel.jobs.metrics.metric import Findings, Metric, Predictions, Scoring
+from evenkeel.jobs.metrics.metric import EvaluationContext, Metric, MetricResult, Predictions
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.faults import Fault
@@ -32,7 +32,7 @@ class _Counts:
 
 
 @dataclass
-class Report(Findings):
+class Report(MetricResult):
     """Equal on all ranks."""
 
     left_out_keys: list[int] = field(default_factory=list)
@@ -50,7 +50,7 @@ def score(
 ) -> Report:
     """Collective. Only the ranking of a catalogue asks for the training data."""
     metrics, counts = (
-        predict.bundle.metrics(Scoring(predict.layout, validation, predict, training_data)),
+        predict.bundle.metrics(EvaluationContext(predict.layout, validation, predict, training_data)),
         _Counts(),
     )
     for batch in _batches(validation, predict.rows, comm):
@@ -63,18 +63,18 @@ def score(
             counts.out_of_range += int(((predictions["output"] < 0) | (predictions["output"] > 1)).sum())
         if len(rows) and not counts.out_of_range:
             for metric in metrics:
-                metric.add(rows, predictions)
+                metric.update(rows, predictions)
     return _report(metrics, comm.all_gather_object(counts), comm)
 
 
 def _report(metrics: list[Metric], counts: list[_Counts], comm: Communicator) -> Report:
     report = Report(left_out_keys=[key for own in counts for key in own.left_out_keys], fault=_fault(counts))
-    for found in [metric.findings(comm) for metric in metrics]:
-        report.scores |= {name: value for name, value in found.scores.items() if name not in report.scores}
+    for found in [metric.result(comm) for metric in metrics]:
+        report.values |= {name: value for name, value in found.values.items() if name not in report.values}
         report.curve = report.curve or found.curve
         if found.confusion:
             report.classes, report.confusion = found.classes, found.confusion
-    report.scores |= {
+    report.values |= {
         "rows": sum(own.rows for own in counts),
         "left_out_rows": sum(c.left_out for c in counts),
     }

@@ -13,10 +13,10 @@ from evenkeel.jobs.execution.compiled import Compiled
 from evenkeel.jobs.execution.network import build_numpy_pass
 from evenkeel.jobs.execution.weights import Weights
 from evenkeel.jobs.metrics.metric import Predictions
-from evenkeel.jobs.models.batches import padded
+from evenkeel.jobs.models.batches import pad_rows, with_dummy_features
 from evenkeel.jobs.models.bundle import ModelBundle, Tensors
 from evenkeel.jobs.models.inputs import model_inputs
-from evenkeel.jobs.user_errors import blamed_on, raise_unless_about_nan
+from evenkeel.jobs.user_errors import reporting_user_errors
 from evenkeel.monitor.common.arrays import Array
 
 _USUAL_ROWS, _USUAL_TOKENS = 512, 8192
@@ -46,7 +46,7 @@ class Predictor:
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _predict(self, rows: Rows) -> Predictions:
-        batch = padded(rows, self.rows)
+        batch = pad_rows(rows, self.rows)
         embedded = self._look_up(batch.ids)
         found = (
             self._predict_with_numpy(embedded, batch)
@@ -63,7 +63,8 @@ class Predictor:
         try:
             return dict(self._compiled(*self._arguments(embedded, batch)))
         except tf.errors.OpError as error:
-            raise_unless_about_nan(error, self.bundle.source_file)
+            with reporting_user_errors(self.bundle.source_file):
+                self._compiled.raise_unless_numerics_check(error)
             return dict.fromkeys(("output", "loss"), np.full(len(batch), np.nan, np.float32))
 
     def _arguments(self, embedded: Array, batch: Rows) -> list[Array]:
@@ -78,12 +79,6 @@ class Predictor:
                 )
 
         embedded = np.ones((self.rows, self.layout.embedded_width), np.float32)
-        with blamed_on(self.bundle.source_file):
-            return Compiled(predict, self._arguments(embedded, harmless_rows(self.layout, self.rows)))
-
-
-def harmless_rows(layout: Layout, size: int) -> Rows:
-    """To compile a model on: ones, by which it can divide."""
-    rows = Rows.blank(layout, size)
-    rows.ids[:], rows.numbers[:] = 1, 1
-    return rows
+        example = with_dummy_features(Rows.blank(self.layout, self.rows))
+        with reporting_user_errors(self.bundle.source_file):
+            return Compiled(predict, self._arguments(embedded, example))

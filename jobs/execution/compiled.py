@@ -29,6 +29,17 @@ class Compiled:
         """Arrays, in the list or dict that the function gives. They may be written to: nothing else holds them."""
         return tf.nest.map_structure(_as_array, self._concrete(*map(tf.constant, arrays)))
 
+    def raise_unless_numerics_check(self, error: Exception) -> None:
+        """A model's own `check_numerics` must not end a run that the guard can save.
+
+        TensorFlow's error does not carry the op that failed, so this goes by its type and by the graph's ops.
+        """
+        graph = self._concrete.graph.as_graph_def()
+        nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+        has_check = any(node.op.startswith("CheckNumerics") for node in nodes)
+        if not (has_check and isinstance(error, tf.errors.InvalidArgumentError)):
+            raise error
+
 
 def _traced(function: Callable[..., Any], examples: Sequence[Array], *, jit_compile: bool) -> Any:
     specs = [tf.TensorSpec(example.shape, example.dtype) for example in examples]

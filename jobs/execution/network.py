@@ -12,7 +12,7 @@ from evenkeel.jobs.execution.weights import Weights, joined, views
 from evenkeel.jobs.models.batches import Batch
 from evenkeel.jobs.models.bundle import ModelBundle
 from evenkeel.jobs.models.inputs import model_inputs
-from evenkeel.jobs.user_errors import blamed_on, raise_unless_about_nan
+from evenkeel.jobs.user_errors import reporting_user_errors
 from evenkeel.monitor.common.arrays import Array
 
 
@@ -39,7 +39,7 @@ class Network:
         self._numpy_pass = build_numpy_pass(bundle, weights, layout, self._dense_grads, len(example))
         if not self._numpy_pass:
             embedded = np.ones((len(example.ids), layout.embedded_width), np.float32)
-            with blamed_on(bundle.source_file):
+            with reporting_user_errors(bundle.source_file):
                 self._compiled = Compiled(self.forward_backward, self.arguments(embedded, example, 0))
         self.moving = weights.positions_in_state(self._moving)
         """The positions in the weights' `state` that a step changes."""
@@ -60,7 +60,8 @@ class Network:
         try:
             return Pass(*self._compiled(*self.arguments(embedded, batch, seed)))
         except tf.errors.OpError as error:
-            raise_unless_about_nan(error, self.bundle.source_file)
+            with reporting_user_errors(self.bundle.source_file):
+                self._compiled.raise_unless_numerics_check(error)
             shapes = (len(batch),), (), self._dense_grads.shape, embedded.shape, self.moving.shape
             return Pass(*(np.full(shape, np.nan, np.float32) for shape in shapes))
 

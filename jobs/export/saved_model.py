@@ -13,7 +13,7 @@ from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.jobs.models.bundle import Tensors
 from evenkeel.jobs.spec.models import DssmSpec, Seq2SeqSpec
 from evenkeel.jobs.spec.models.sequences import INPUT
-from evenkeel.jobs.user_errors import blamed_on
+from evenkeel.jobs.user_errors import reporting_user_errors
 from evenkeel.monitor.common.errors import InputError
 
 _SAMPLING = {"length": tf.int32, "temperature": tf.float32, "top_k": tf.int32, "seed": tf.int32}
@@ -29,7 +29,7 @@ class Servable:
         self._root = root = tf.Module()
         root.tables, root.vocabularies = list(graph.tables.values()), list(self.raw.vocabularies.values())
         root.dense, root.resources = [variable.value for variable in model.variables], _resources_of(model)
-        with blamed_on(graph.bundle.source_file):
+        with reporting_user_errors(graph.bundle.source_file):
             self.signatures = {"serving_default": self._traced(self._scores, self._features)}
         if isinstance(spec, DssmSpec):
             self.signatures["user"] = self._tower(model.user_vectors, list(spec.user))
@@ -42,7 +42,7 @@ class Servable:
 
     def save(self, folder: Path) -> None:
         file = self._graph.bundle.source_file
-        with blamed_on(file):
+        with reporting_user_errors(file):
             try:
                 tf.saved_model.save(self._root, str(folder), self.signatures)
             except tf.errors.OpError as error:

@@ -39,7 +39,7 @@ def evaluate(run: TrainedRun, files: Sequence[Path], settings: Sequence[str] = (
         report = score(predictor, validation, SingleProcess(), partial(_training_data, run))
         if report.fault:
             raise InputError(f"The model {report.fault.what}.")
-        if left_out := int(report.scores["left_out_rows"] or 0):
+        if left_out := int(report.values["left_out_rows"] or 0):
             places = ["{}, line {}".format(*rows.place(key)) for key in report.left_out_keys[:5]]
             heading = (
                 f"The model gives NaN or infinity for {counted(left_out, 'row')}, which count in no score:"
@@ -48,7 +48,7 @@ def evaluate(run: TrainedRun, files: Sequence[Path], settings: Sequence[str] = (
     return {
         "format": EVALUATION_FORMAT,
         "step": run.choice.step,
-        "metrics": report.scores,
+        "metrics": report.values,
         "unusable_rows": unusable,
         "classes": report.classes,
         "confusion": report.confusion,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from evenkeel.jobs.data.features import Rows
-from evenkeel.jobs.metrics.metric import Findings, Metric, Predictions, Sums, ratio
+from evenkeel.jobs.metrics.metric import Metric, MetricResult, Predictions, SumMetric, ratio
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.auc import AucSketch
@@ -25,25 +25,25 @@ class Auc(Metric):
         self._are_logits, self._is_optional = are_logits, is_optional
         self._sketch, self._counts = AucSketch(), np.zeros(2, np.int64)
 
-    def add(self, rows: Rows, predictions: Predictions) -> None:
+    def update(self, rows: Rows, predictions: Predictions) -> None:
         self._sketch.add(predictions["output"], rows.labels, rows.weights)
         self._counts += np.bincount(rows.labels > 0, minlength=2)
 
-    def findings(self, comm: Communicator) -> Findings:
+    def result(self, comm: Communicator) -> MetricResult:
         ranking = self._sketch.over_ranks(comm)
         negatives, positives = np.sum(comm.all_gather_object(self._counts), axis=0).tolist()
         if self._is_optional and positives and not negatives:
-            return Findings()
+            return MetricResult()
         scores = {"auc": ranking.auc(), "positives": positives, "negatives": negatives}
-        return Findings(scores, ranking.curve(0.0 if self._are_logits else 0.5))
+        return MetricResult(scores, ranking.curve(0.0 if self._are_logits else 0.5))
 
 
-class LogLoss(Sums):
+class LogLoss(SumMetric):
     def __init__(self, are_logits: bool = True) -> None:
         super().__init__(2)
         self._are_logits = are_logits
 
-    def add(self, rows: Rows, predictions: Predictions) -> None:
+    def update(self, rows: Rows, predictions: Predictions) -> None:
         exact, weights = predictions["output"].astype(np.float64), rows.weights.astype(np.float64)
         if self._are_logits:
             losses = np.logaddexp(0, np.where(rows.labels > 0, -exact, exact))
@@ -51,23 +51,23 @@ class LogLoss(Sums):
             losses = -np.log(np.maximum(np.where(rows.labels > 0, exact, 1 - exact), LEAST_PROBABILITY))
         self.sums += weights @ losses, weights.sum()
 
-    def conclude(self, sums: Array) -> Findings:
-        return Findings({"logloss": ratio(*sums)})
+    def result_from_sums(self, sums: Array) -> MetricResult:
+        return MetricResult({"logloss": ratio(*sums)})
 
 
-class Decisions(Sums):
+class Decisions(SumMetric):
     """Calibration, and what follows from calling a row positive from a probability of one half up."""
 
     def __init__(self, are_logits: bool = True, classes: Sequence[str] = ("0", "1")) -> None:
         super().__init__(5)
         self._are_logits, self._classes = are_logits, list(classes)
 
-    def add(self, rows: Rows, predictions: Predictions) -> None:
+    def update(self, rows: Rows, predictions: Predictions) -> None:
         probabilities = probabilities_of(predictions["output"], self._are_logits)
         cells = 2 * (rows.labels > 0) + (probabilities >= 0.5)
         self.sums += *np.bincount(cells, rows.weights, 4), probabilities @ rows.weights
 
-    def conclude(self, sums: Array) -> Findings:
+    def result_from_sums(self, sums: Array) -> MetricResult:
         true_negatives, false_positives, false_negatives, true_positives, expected = sums
         scores = {
             "calibration": ratio(expected, true_positives + false_negatives),
@@ -75,4 +75,4 @@ class Decisions(Sums):
             "precision": ratio(true_positives, true_positives + false_positives),
             "recall": ratio(true_positives, true_positives + false_negatives),
         }
-        return Findings(scores, classes=self._classes, confusion=sums[:4].reshape(2, 2).tolist())
+        return MetricResult(scores, classes=self._classes, confusion=sums[:4].reshape(2, 2).tolist())

@@ -7,8 +7,8 @@ import numpy as np
 
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.metrics.binary import probabilities_of
-from evenkeel.jobs.metrics.metric import Findings, Metric, Predictions
-from evenkeel.jobs.user_errors import blamed_on
+from evenkeel.jobs.metrics.metric import Metric, MetricResult, Predictions
+from evenkeel.jobs.user_errors import reporting_user_errors
 from evenkeel.monitor.distributed.communicator import Communicator
 
 
@@ -21,16 +21,16 @@ class KerasMetrics(Metric):
         for metric in metrics.values():
             metric.reset_state()
 
-    def add(self, rows: Rows, predictions: Predictions) -> None:
+    def update(self, rows: Rows, predictions: Predictions) -> None:
         probabilities = probabilities_of(predictions["output"], self._are_logits).astype(np.float32)
         self._has_rows = True
-        with blamed_on(self._source_file):
+        with reporting_user_errors(self._source_file):
             for metric in self._metrics.values():
                 metric.update_state(rows.labels[:, None], probabilities[:, None], rows.weights)
 
-    def findings(self, comm: Communicator) -> Findings:
-        findings = Findings()
-        with blamed_on(self._source_file):
+    def result(self, comm: Communicator) -> MetricResult:
+        findings = MetricResult()
+        with reporting_user_errors(self._source_file):
             for name, metric in self._metrics.items():
                 own = [variable.numpy() for variable in metric.variables] if self._has_rows else None
                 states = [state for state in comm.all_gather_object(own) if state is not None]
@@ -38,5 +38,5 @@ class KerasMetrics(Metric):
                     variable.assign(sum(values))
                 mine = float(np.mean(metric.result())) if self._has_rows else math.nan
                 found = [value for value in comm.all_gather_object(mine) if math.isfinite(value)]
-                findings.scores[name] = found[0] if found else None
+                findings.values[name] = found[0] if found else None
         return findings

@@ -16,7 +16,7 @@ Predictions = dict[str, Array]
 
 
 @dataclass(frozen=True)
-class Scoring:
+class EvaluationContext:
     """What one evaluation has at hand."""
 
     layout: Layout
@@ -26,8 +26,8 @@ class Scoring:
 
 
 @dataclass
-class Findings:
-    scores: Scores = field(default_factory=dict)
+class MetricResult:
+    values: Scores = field(default_factory=dict)
     curve: Curve | None = None
     classes: list[str] = field(default_factory=list)
     confusion: list[list[float]] = field(default_factory=list)
@@ -35,38 +35,38 @@ class Findings:
 
 
 class Metric:
-    def add(self, rows: Rows, predictions: Predictions) -> None:
+    def update(self, rows: Rows, predictions: Predictions) -> None:
         raise NotImplementedError
 
-    def findings(self, comm: Communicator) -> Findings:
+    def result(self, comm: Communicator) -> MetricResult:
         """Collective. Equal on all ranks, and None for a score that no row defines."""
         raise NotImplementedError
 
 
-class Sums(Metric):
+class SumMetric(Metric):
     """A metric that follows from sums over rows."""
 
     def __init__(self, size: int | tuple[int, int]) -> None:
         self.sums = np.zeros(size)
 
-    def findings(self, comm: Communicator) -> Findings:
-        return self.conclude(np.sum(comm.all_gather_object(self.sums), axis=0))
+    def result(self, comm: Communicator) -> MetricResult:
+        return self.result_from_sums(np.sum(comm.all_gather_object(self.sums), axis=0))
 
-    def conclude(self, sums: Array) -> Findings:
+    def result_from_sums(self, sums: Array) -> MetricResult:
         raise NotImplementedError
 
 
-class MeanLoss(Sums):
+class MeanLoss(SumMetric):
     def __init__(self, name: str) -> None:
         super().__init__(2)
         self._name = name
 
-    def add(self, rows: Rows, predictions: Predictions) -> None:
+    def update(self, rows: Rows, predictions: Predictions) -> None:
         weights = rows.weights.astype(np.float64)
         self.sums += weights @ predictions["loss"], weights.sum()
 
-    def conclude(self, sums: Array) -> Findings:
-        return Findings({self._name: ratio(*sums)})
+    def result_from_sums(self, sums: Array) -> MetricResult:
+        return MetricResult({self._name: ratio(*sums)})
 
 
 def ratio(part: float, whole: float) -> float | None:

@@ -7,7 +7,7 @@ import numpy as np
 from evenkeel.jobs.data.catalogue import identities
 from evenkeel.jobs.data.features import UNKNOWN_ROW, Rows
 from evenkeel.jobs.data.order import mix
-from evenkeel.jobs.metrics.metric import Findings, Metric, Predictions, Scoring, ratio
+from evenkeel.jobs.metrics.metric import EvaluationContext, Metric, MetricResult, Predictions, ratio
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.distributed.communicator import Communicator
 
@@ -18,12 +18,12 @@ MOST_ROWS = 1_000_000
 class PerUser(Metric):
     """Users count if they have rows of both classes: by their rows' weight in the AUC, and alike in the MRR."""
 
-    def __init__(self, scoring: Scoring, names: Sequence[str]) -> None:
+    def __init__(self, scoring: EvaluationContext, names: Sequence[str]) -> None:
         self._layout, self._names = scoring.layout, names
         self._share = MOST_ROWS / max(scoring.validation.size, 1)
         self._parts = [(np.empty(0, np.uint64), *[np.empty(0, np.float32)] * 3)]
 
-    def add(self, rows: Rows, predictions: Predictions) -> None:
+    def update(self, rows: Rows, predictions: Predictions) -> None:
         users = identities(rows, self._layout, self._names)
         counts = (rows.weights > 0) & (mix(users, 0) / 2.0**64 <= self._share)
         if [self._layout.features[name].kind for name in self._names] == ["id"]:
@@ -33,13 +33,13 @@ class PerUser(Metric):
             (users[counts], predictions["output"][counts], rows.labels[counts], rows.weights[counts])
         )
 
-    def findings(self, comm: Communicator) -> Findings:
+    def result(self, comm: Communicator) -> MetricResult:
         mine = [np.concatenate(column) for column in zip(*self._parts, strict=True)]
         users, scores, labels, weights = map(np.concatenate, zip(*comm.all_gather_object(mine), strict=True))
         if len(labels) and labels.all():
-            return Findings()
+            return MetricResult()
         auc, mrr = per_user(users, scores, labels, weights.astype(np.float64))
-        return Findings({"user_auc": auc, "user_mrr": mrr})
+        return MetricResult({"user_auc": auc, "user_mrr": mrr})
 
 
 def per_user(users: Array, scores: Array, labels: Array, weights: Array) -> tuple[float | None, float | None]:

@@ -11,7 +11,7 @@ from evenkeel.jobs.data.dataset import ValidationSet
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.data.order import mix
 from evenkeel.jobs.data.row_set import RowSet
-from evenkeel.jobs.metrics.metric import Findings, Predictions, Scoring, Sums, ratio
+from evenkeel.jobs.metrics.metric import EvaluationContext, MetricResult, Predictions, SumMetric, ratio
 from evenkeel.monitor.common.arrays import Array
 
 # Beyond this many pairs of a row and an item, a fixed share of the rows is ranked.
@@ -23,14 +23,14 @@ _ITEMS_AT_ONCE = 1 << 14
 _item_rows: WeakKeyDictionary[ValidationSet, list[tuple[RowSet, Array]]] = WeakKeyDictionary()
 
 
-class Retrieval(Sums):
+class Retrieval(SumMetric):
     """The catalogue is every item of the training files and of this set. A tie counts against the row."""
 
-    def __init__(self, scoring: Scoring, names: Sequence[str], cuts: Sequence[int]) -> None:
+    def __init__(self, scoring: EvaluationContext, names: Sequence[str], cuts: Sequence[int]) -> None:
         super().__init__(4 + 2 * len(cuts))
         self._scoring, self._names, self._cuts = scoring, names, cuts
 
-    def add(self, rows: Rows, predictions: Predictions) -> None:
+    def update(self, rows: Rows, predictions: Predictions) -> None:
         items, vectors = self._items
         if not len(items):
             return
@@ -49,12 +49,12 @@ class Retrieval(Sums):
             columns += [gain * (places <= k) for gain in (1, 1 / np.log2(1 + places)) for k in self._cuts]
             self.sums += len(some), *np.stack(columns) @ rows.weights[some]
 
-    def conclude(self, sums: Array) -> Findings:
+    def result_from_sums(self, sums: Array) -> MetricResult:
         count, weight, reciprocals, losses, *at_cuts = sums
         names = [f"{name}_at_{k}" for name in ("recall", "ndcg") for k in self._cuts]
         scores = {name: ratio(total, weight) for name, total in zip(names, at_cuts, strict=True)}
         scores |= {"mrr": ratio(reciprocals, weight), "logloss": ratio(losses, weight)}
-        return Findings(scores | {"ranked_rows": int(count)})
+        return MetricResult(scores | {"ranked_rows": int(count)})
 
     @cached_property
     def _items(self) -> tuple[Array, Array]:

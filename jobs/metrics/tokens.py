@@ -5,25 +5,25 @@ import math
 import numpy as np
 
 from evenkeel.jobs.data.features import Rows
-from evenkeel.jobs.metrics.metric import Findings, Predictions, Sums, ratio
+from evenkeel.jobs.metrics.metric import MetricResult, Predictions, SumMetric, ratio
 from evenkeel.monitor.common.arrays import Array
 
 _MOST_NATS = 700
 
 
-class Perplexity(Sums):
+class Perplexity(SumMetric):
     """A row is `exact` if every token is the likeliest one, which is when greedy decoding writes it."""
 
     def __init__(self, *, scores_whole_rows: bool) -> None:
         super().__init__(5)
         self._scores_whole_rows = scores_whole_rows
 
-    def add(self, rows: Rows, predictions: Predictions) -> None:
+    def update(self, rows: Rows, predictions: Predictions) -> None:
         tokens, right = predictions["tokens"], predictions["right_tokens"]
         columns = tokens, tokens * predictions["loss"], right, np.ones(len(rows)), right == tokens
         self.sums += np.stack(columns) @ rows.weights
 
-    def conclude(self, sums: Array) -> Findings:
+    def result_from_sums(self, sums: Array) -> MetricResult:
         tokens, nats, right, rows, exact = sums
         loss = ratio(nats, tokens)
         scores = {
@@ -31,4 +31,4 @@ class Perplexity(Sums):
             "logloss": loss,
             "accuracy": ratio(right, tokens),
         }
-        return Findings(scores | ({"exact": ratio(exact, rows)} if self._scores_whole_rows else {}))
+        return MetricResult(scores | ({"exact": ratio(exact, rows)} if self._scores_whole_rows else {}))

@@ -59,10 +59,10 @@ class _TokenBatcher(Batcher):
         super().__init__(data, capacity)
         self._objective = objective
 
-    def completed(self, step: int, rows: Rows) -> Batch:
+    def make_batch(self, step: int, rows: Rows) -> Batch:
         ids = rows.cells(self.data.layout, self._objective.target)
         tokens = np.minimum(np.count_nonzero(ids, axis=1) + self._objective.ends, ids.shape[1])
-        return Batch.of(replace(rows, weights=rows.weights * tokens.astype(np.float32)))
+        return Batch.from_rows(replace(rows, weights=rows.weights * tokens.astype(np.float32)))
 
 
 def writer(model: Any, target: str, *, ends: bool) -> ModelBundle:

@@ -1,7 +1,8 @@
-"""From a rank's rows to the arrays of fixed shape that a step runs on."""
+"""Turns a rank's rows into the arrays of fixed shape that a step runs on."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,11 +11,12 @@ from evenkeel.jobs.data.features import Rows
 from evenkeel.monitor.common.arrays import Array
 
 NO_KEYS = np.empty(0, np.int64)
+_RowsOrBatch = TypeVar("_RowsOrBatch", Rows, "Batch")
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Labels and weights are those of the rank's own rows. In the other arrays, rows that those need may follow."""
+    """Labels and weights cover the rank's own rows. The other arrays may go on with extra rows, such as negatives."""
 
     keys: Array
     ids: Array
@@ -22,10 +24,10 @@ class Batch:
     labels: Array
     weights: Array
     context: Array
-    """Float32 columns that only the model's objective knows."""
+    """Float32 columns that only the model's objective reads."""
 
     @classmethod
-    def of(cls, rows: Rows, context: Array | None = None) -> "Batch":
+    def from_rows(cls, rows: Rows, context: Array | None = None) -> "Batch":
         context = np.empty((len(rows), 0), np.float32) if context is None else context
         return cls(rows.keys, rows.ids, rows.numbers, rows.labels, rows.weights, context)
 
@@ -33,49 +35,51 @@ class Batch:
         return len(self.labels)
 
     def rows_are_alike(self, count: int) -> bool:
-        """Whether the first `count` rows have the same features and label."""
-        return all((own[:count] == own[0]).all() for own in (self.labels, self.ids, self.numbers))
-
-    def harmless(self) -> "Batch":
-        """Of the same shapes, to compile a model on."""
-        return replace(self, ids=np.ones_like(self.ids), numbers=np.ones_like(self.numbers))
+        """Return whether the first `count` rows have the same features and label."""
+        return all((array[:count] == array[0]).all() for array in (self.labels, self.ids, self.numbers))
 
 
 class Batcher:
-    """For rows that do not depend on each other. `left_out` holds the sorted keys of quarantined rows."""
+    """Builds batches of `capacity` rows. A model whose rows depend on each other overrides these methods."""
 
     def __init__(self, data: Dataset, capacity: int) -> None:
         self.data, self.capacity = data, capacity
 
-    def batch(self, step: int, rows: Rows, left_out: Array) -> Batch:
-        """A step as the run takes it."""
-        return self.trial(step, rows, rows[:0], self.capacity)
+    def batch(self, step: int, rows: Rows, quarantined: Array) -> Batch:
+        """Return the batch that the run trains on. `quarantined` holds the sorted keys that it must not read."""
+        return self.isolated_batch(step, rows, rows[:0], self.capacity)
 
-    def trial(self, step: int, rows: Rows, beside: Rows, size: int) -> Batch:
-        """For diagnosis: a batch that reads nothing but `rows` and the healthy rows `beside`."""
-        return self.completed(step, padded(rows, size, beside))
+    def isolated_batch(self, step: int, rows: Rows, healthy: Rows, size: int) -> Batch:
+        """Return a batch for diagnosis, which reads nothing but the suspect `rows` and the `healthy` ones."""
+        return self.make_batch(step, pad_rows(rows, size, healthy))
 
-    def trials(self, step: int, rows: Rows, beside: Rows) -> Iterator[Batch]:
-        """Enough of those to show any harm that `rows` can do in a step."""
-        yield self.trial(step, rows, beside, self.capacity)
+    def isolated_batches(self, step: int, rows: Rows, healthy: Rows) -> Iterator[Batch]:
+        """Yield an isolated batch for each role that `rows` can have in a step, such as that of a negative."""
+        yield self.isolated_batch(step, rows, healthy, self.capacity)
 
-    def borrowed(self, step: int, rows: Rows, left_out: Array, rank: int) -> Rows:
-        """The rows from outside the step that its batch reads, and that this rank answers for."""
+    def extra_rows(self, step: int, rows: Rows, quarantined: Array, rank: int) -> Rows:
+        """Return the rows from outside the step that its batch reads, and that this rank must diagnose."""
         return rows[:0]
 
-    def completed(self, step: int, rows: Rows) -> Batch:
-        return Batch.of(rows)
+    def make_batch(self, step: int, rows: Rows) -> Batch:
+        """Turn padded rows into a batch. A subclass can change their weights or add context."""
+        return Batch.from_rows(rows)
 
 
-def padded(rows: Rows, capacity: int, beside: Rows | None = None) -> Rows:
-    """Shapes are fixed, so a short batch is filled with copies at weight zero: of `beside`, or of itself."""
-    if len(rows) == capacity:
+def pad_rows(rows: Rows, size: int, filler: Rows | None = None) -> Rows:
+    """Pad `rows` to `size` with zero-weight copies of `filler`, or else of the rows themselves."""
+    if len(rows) == size:
         return rows
-    filler = beside if beside is not None and len(beside) else rows
-    filler = filler[np.arange(capacity - len(rows)) % len(filler)]
-    filler.weights[:] = 0
-    return chained(rows, filler)
+    filler = filler if filler is not None and len(filler) else rows
+    padding = filler[np.arange(size - len(rows)) % len(filler)]
+    padding.weights[:] = 0
+    return concat_rows(rows, padding)
 
 
-def chained(*parts: Rows) -> Rows:
+def concat_rows(*parts: Rows) -> Rows:
     return Rows(*(np.concatenate([getattr(part, field) for part in parts]) for field in Rows.__slots__))
+
+
+def with_dummy_features(rows: _RowsOrBatch) -> _RowsOrBatch:
+    """Return a copy to compile a model on. Every feature is one, since the model may divide by it."""
+    return replace(rows, ids=np.ones_like(rows.ids), numbers=np.ones_like(rows.numbers))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.metrics.metric import Metric, Scoring
+from evenkeel.jobs.metrics.metric import EvaluationContext, Metric
 from evenkeel.jobs.models.batches import Batcher
 
 Tensors = dict[str, Any]
@@ -29,7 +29,7 @@ class ModelBundle:
     model: Any
     """The Keras model, which owns every dense weight."""
     objective: Objective
-    metrics: Callable[[Scoring], list[Metric]]
+    metrics: Callable[[EvaluationContext], list[Metric]]
     """Makes the metrics of one evaluation. Of two scores with one name, the first counts."""
     batcher: Callable[[Dataset, int], Batcher] = Batcher
     output: Literal["logit", "probability", "other"] = "other"

@@ -14,7 +14,7 @@ from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import FIRST_ID_ROW, Layout, Rows
 from evenkeel.jobs.metrics.binary import Auc, Decisions, LogLoss
 from evenkeel.jobs.metrics.classes import Classes, Domains, Labelled
-from evenkeel.jobs.metrics.metric import MeanLoss, Metric, Scoring
+from evenkeel.jobs.metrics.metric import EvaluationContext, MeanLoss, Metric
 from evenkeel.jobs.models.batches import Batch, Batcher
 from evenkeel.jobs.models.binary import logit_loss
 from evenkeel.jobs.models.bundle import ModelBundle, Tensors
@@ -121,11 +121,11 @@ class _ClassBatcher(Batcher):
         super().__init__(data, capacity)
         self._adversary = adversary
 
-    def completed(self, step: int, rows: Rows) -> Batch:
+    def make_batch(self, step: int, rows: Rows) -> Batch:
         if self._adversary is None:
-            return Batch.of(replace(rows, weights=rows.weights * (rows.labels >= 0)))
+            return Batch.from_rows(replace(rows, weights=rows.weights * (rows.labels >= 0)))
         strength = reversal_strength(self._adversary, step, self.data.last_step)
-        return Batch.of(rows, np.full((len(rows), 1), strength, np.float32))
+        return Batch.from_rows(rows, np.full((len(rows), 1), strength, np.float32))
 
 
 def build(spec: ClassifierSpec, layout: Layout, classes: Sequence[str], positive_share: float) -> ModelBundle:
@@ -138,7 +138,7 @@ def build(spec: ClassifierSpec, layout: Layout, classes: Sequence[str], positive
     model, is_binary = Classifier(spec, layout, len(classes), domains), len(classes) == 2
     model.build(None)
 
-    def metrics(scoring: Scoring) -> list[Metric]:
+    def metrics(scoring: EvaluationContext) -> list[Metric]:
         own: list[Metric] = (
             [Auc(), LogLoss(), Decisions(classes=classes)]
             if is_binary

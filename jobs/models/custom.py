@@ -14,11 +14,11 @@ import tensorflow as tf
 from evenkeel.jobs.data.features import Feature, Layout
 from evenkeel.jobs.metrics.binary import Auc, Decisions, LogLoss
 from evenkeel.jobs.metrics.keras_metrics import KerasMetrics
-from evenkeel.jobs.metrics.metric import MeanLoss, Metric, Scoring
+from evenkeel.jobs.metrics.metric import EvaluationContext, MeanLoss, Metric
 from evenkeel.jobs.models.binary import Binary, logit_loss, probability_loss
 from evenkeel.jobs.models.bundle import ModelBundle, Tensors
 from evenkeel.jobs.spec.models import CustomSpec
-from evenkeel.jobs.user_errors import blamed_on
+from evenkeel.jobs.user_errors import reporting_user_errors
 from evenkeel.monitor.common.errors import InputError
 
 _MODULE = "evenkeel_user_model"
@@ -44,7 +44,7 @@ class Input:
 
 
 def build(spec: CustomSpec, layout: Layout, classes: Sequence[str], positive_share: float) -> ModelBundle:
-    with blamed_on(spec.file):
+    with reporting_user_errors(spec.file):
         module = _load(Path(spec.file))
         if not callable(getattr(module, "build", None)):
             raise InputError(f"{spec.file} has no function build(features).")
@@ -62,7 +62,7 @@ def build(spec: CustomSpec, layout: Layout, classes: Sequence[str], positive_sha
         )
     is_logit = spec.output == "logit"
 
-    def metrics(scoring: Scoring) -> list[Metric]:
+    def metrics(scoring: EvaluationContext) -> list[Metric]:
         users = KerasMetrics(own_metrics, is_logit, spec.file)
         own = [MeanLoss("loss")] * (own_loss is not None)
         return [Auc(is_logit), LogLoss(is_logit), *own, users, Decisions(is_logit)]

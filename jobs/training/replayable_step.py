@@ -8,7 +8,7 @@ import numpy as np
 
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.execution.nan_origin import first_nonfinite
-from evenkeel.jobs.models.batches import Batch, chained
+from evenkeel.jobs.models.batches import Batch, concat_rows
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor import Health
 from evenkeel.monitor.common.arrays import Array, Arrays
@@ -31,7 +31,7 @@ class TrainingStep:
         """A row that the step only borrows an item from can be guilty too."""
         rank, own = self.trainer.comm.rank, self.own
         return (
-            chained(own, self.trainer.batcher.borrowed(self.step, own, self.left_out, rank))
+            concat_rows(own, self.trainer.batcher.extra_rows(self.step, own, self.left_out, rank))
             if len(own)
             else own
         )
@@ -64,7 +64,7 @@ class TrainingStep:
     def locate(self, rows: Array, beside: Array) -> str | None:
         trainer = self.trainer
         size = max(len(rows), min(_ROWS_FOR_AN_EAGER_RUN, trainer.capacity))
-        batch = trainer.batcher.trial(self.step, self.rows[rows], self.rows[beside], size)
+        batch = trainer.batcher.isolated_batch(self.step, self.rows[rows], self.rows[beside], size)
         return first_nonfinite(
             trainer.network, trainer.embeddings.look_up(batch.ids), batch, trainer.seed_of(self.step)
         )
@@ -90,7 +90,7 @@ class TrainingStep:
     def _measure(self, rows: Rows, beside: Rows) -> Health:
         if not len(rows):
             return Health()
-        trials = self.trainer.batcher.trials(self.step, rows, beside)
+        trials = self.trainer.batcher.isolated_batches(self.step, rows, beside)
         return _worst([self._health(batch, len(rows)) for batch in trials])
 
     def _suspect(self, row: int, features: list[str], healthy: Array, fails: Test) -> str | None:

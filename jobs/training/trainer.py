@@ -13,11 +13,11 @@ from evenkeel.jobs import kernels
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.embeddings.tables import Embeddings, SparseGradient
-from evenkeel.jobs.evaluation.predictor import Predictor, harmless_rows
+from evenkeel.jobs.evaluation.predictor import Predictor
 from evenkeel.jobs.execution.network import Network, Pass
 from evenkeel.jobs.execution.weights import Weights
 from evenkeel.jobs.models import build_model
-from evenkeel.jobs.models.batches import NO_KEYS, Batch
+from evenkeel.jobs.models.batches import NO_KEYS, Batch, with_dummy_features
 from evenkeel.jobs.optim.optimizer import Optimizer
 from evenkeel.jobs.optim.schedule import Scoreboard, scheduled_rate
 from evenkeel.jobs.spec.job import Job
@@ -42,8 +42,10 @@ class Trainer:
         keras.utils.set_random_seed(job.seed)
         bundle = build_model(job.model, data.layout, data.classes, data.positive_share)
         self.weights, self.batcher = Weights(bundle.model), bundle.batcher(data, capacity)
-        blank = harmless_rows(data.layout, capacity)
-        example = like.harmless() if like else self.batcher.trial(1, blank, blank[:0], capacity)
+        blank = with_dummy_features(Rows.blank(data.layout, capacity))
+        example = (
+            with_dummy_features(like) if like else self.batcher.isolated_batch(1, blank, blank[:0], capacity)
+        )
         self.network = Network(bundle, self.weights, data.layout, example)
         self._optimizer = Optimizer(job.train.optimizer)
         self.embeddings = Embeddings(data.layout, self._optimizer, len(example.ids), comm.world_size)

@@ -60,10 +60,10 @@ class Validator:
         for name, report in reports.items():
             if not self._account_for_left_out_rows(step, name, report):
                 return None
-        first = next(iter(reports.values())).scores
+        first = next(iter(reports.values())).values
         event = Evaluated(
             step=step,
-            metrics={name: report.scores for name, report in reports.items()},
+            metrics={name: report.values for name, report in reports.items()},
             curves={name: report.curve for name, report in reports.items() if report.curve},
             confusions={
                 name: Confusion(classes=report.classes, weights=report.confusion)
@@ -79,7 +79,7 @@ class Validator:
 
     def _check_names(self, validation: ValidationSet) -> None:
         """Now, and not after training. An evaluation of no rows names every score."""
-        job, known = self._trainer.job, evaluate(self._trainer, replace(validation, size=0)).scores
+        job, known = self._trainer.job, evaluate(self._trainer, replace(validation, size=0)).values
         choice = f"this model's scores are: {', '.join(own for own in known if own not in COUNTS)}."
         if job.train.best_by not in (*known, "auc"):
             raise InputError(f"train.best_by is {job.train.best_by}, and {choice}")

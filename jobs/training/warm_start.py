@@ -40,7 +40,7 @@ class WarmStart:
         self._new_ids_are_unknown = False
         reports = {name: evaluate(trainer, rows) for name, rows in trainer.data.validation.items()}
         return {
-            name: dict.fromkeys(report.scores) if report.fault else report.scores
+            name: dict.fromkeys(report.values) if report.fault else report.values
             for name, report in reports.items()
         }
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from evenkeel.jobs.data.features import Layout
 from evenkeel.jobs.metrics.binary import Auc, Decisions, LogLoss
-from evenkeel.jobs.metrics.metric import Metric, Scoring
+from evenkeel.jobs.metrics.metric import EvaluationContext, Metric
 from evenkeel.jobs.metrics.per_user import PerUser
 from evenkeel.jobs.metrics.retrieval import Retrieval
 from evenkeel.jobs.models.batches import Batcher
@@ -33,7 +33,7 @@ def build(spec: DssmSpec, layout: Layout, classes: Sequence[str], positive_share
     )
 
 
-def _tallies(spec: DssmSpec, scoring: Scoring) -> list[Metric]:
+def _tallies(spec: DssmSpec, scoring: EvaluationContext) -> list[Metric]:
     ranked = [Retrieval(scoring, list(spec.item), spec.cuts)] if spec.cuts or spec.rivals else []
     per_user = PerUser(scoring, spec.user_names)
     if not spec.rivals:

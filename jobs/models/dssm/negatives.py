@@ -8,7 +8,7 @@ from evenkeel.jobs.data.catalogue import Catalogue, NegativeRows, identities
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import PADDING_ROW, Rows
 from evenkeel.jobs.data.order import mix
-from evenkeel.jobs.models.batches import NO_KEYS, Batch, Batcher, chained, padded
+from evenkeel.jobs.models.batches import NO_KEYS, Batch, Batcher, concat_rows, pad_rows
 from evenkeel.jobs.spec.models import DssmSpec
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
@@ -41,28 +41,28 @@ class NegativesBatcher(Batcher):
                 f"{_MOST_LOGITS:,} pairs. Lower train.batch_size, or use more ranks."
             )
 
-    def batch(self, step: int, rows: Rows, left_out: Array) -> Batch:
-        own = padded(rows, self.capacity)
+    def batch(self, step: int, rows: Rows, quarantined: Array) -> Batch:
+        own = pad_rows(rows, self.capacity)
         in_step = self._keys_of(step) if self._wanted.batch else NO_KEYS
-        shared = self._read(np.concatenate([in_step, self._sampled(step)]), left_out)
+        shared = self._read(np.concatenate([in_step, self._sampled(step)]), quarantined)
         from_file = self._from_file(step, own)
-        drawn = self._read(np.unique(from_file[from_file != ABSENT]), left_out)
+        drawn = self._read(np.unique(from_file[from_file != ABSENT]), quarantined)
         places = np.where(np.isin(from_file, drawn.keys), np.searchsorted(drawn.keys, from_file), ABSENT)
         return self._assembled(own, drawn, places, shared)
 
-    def trial(self, step: int, rows: Rows, beside: Rows, size: int) -> Batch:
+    def isolated_batch(self, step: int, rows: Rows, healthy: Rows, size: int) -> Batch:
         """Healthy rows keep their weight here: a bad item may spoil their loss and not its own."""
-        together = _together(rows, beside, size)
+        together = _together(rows, healthy, size)
         # There may be fewer slots than rows, and the items that were sampled must have theirs.
         shared = together[np.argsort(~np.isin(together.keys, self._sampled(step)), kind="stable")]
         return self._paired(together, _neighbours(together), shared, size)
 
-    def trials(self, step: int, rows: Rows, beside: Rows) -> Iterator[Batch]:
+    def isolated_batches(self, step: int, rows: Rows, healthy: Rows) -> Iterator[Batch]:
         """A negative row of the file has no loss of its own, so its user also ranks another item above it."""
-        yield from super().trials(step, rows, beside)
+        yield from super().isolated_batches(step, rows, healthy)
         if self._wanted.file:
-            together = _together(rows, beside, self.capacity)
-            askers, layout = _together(rows, beside, self.capacity), self.data.layout
+            together = _together(rows, healthy, self.capacity)
+            askers, layout = _together(rows, healthy, self.capacity), self.data.layout
             for name in self._spec.item:
                 askers.cells(layout, name)[:] = _neighbours(together).cells(layout, name)
             askers.labels[:] = 1 - together.labels
@@ -70,9 +70,9 @@ class NegativesBatcher(Batcher):
             askers.weights[:] /= len(askers)
             yield self._paired(askers, together, together[:0], self.capacity)
 
-    def borrowed(self, step: int, rows: Rows, left_out: Array, rank: int) -> Rows:
+    def extra_rows(self, step: int, rows: Rows, quarantined: Array, rank: int) -> Rows:
         keys = np.concatenate([self._from_file(step, rows), self._sampled(step)[: None if rank == 0 else 0]])
-        return self._read(np.setdiff1d(keys[keys != ABSENT], self._keys_of(step)), left_out)
+        return self._read(np.setdiff1d(keys[keys != ABSENT], self._keys_of(step)), quarantined)
 
     def _keys_of(self, step: int) -> Array:
         """On all ranks."""
@@ -93,14 +93,14 @@ class NegativesBatcher(Batcher):
         is_drawn = (nth < count[:, None]) & (rows.labels > 0)[:, None]
         return np.where(is_drawn, self._negative_rows.keys.take(positions, mode="clip"), ABSENT).ravel()
 
-    def _read(self, keys: Array, left_out: Array) -> Rows:
-        return self.data.train.read(keys).without(self.data.train.set_aside).without(left_out)
+    def _read(self, keys: Array, quarantined: Array) -> Rows:
+        return self.data.train.read(keys).without(self.data.train.set_aside).without(quarantined)
 
     def _paired(self, rows: Rows, rivals: Rows, shared: Rows, size: int) -> Batch:
         """Each row's only negative from the file is its rival."""
         places = np.full((size, self._wanted.file), ABSENT)
         places[: len(rows), :1] = np.arange(len(rows))[:, None]
-        return self._assembled(padded(rows, size), rivals, places.ravel(), shared)
+        return self._assembled(pad_rows(rows, size), rivals, places.ravel(), shared)
 
     def _assembled(self, own: Rows, drawn: Rows, places: Array, shared: Rows) -> Batch:
         """`places` says where in `drawn` each row's negatives from the file are."""
@@ -109,12 +109,12 @@ class NegativesBatcher(Batcher):
         # Slots that stay empty hold a copy of the first row, which is healthy if the step is.
         picks = np.concatenate([np.where(places == ABSENT, 0, 1 + places), np.zeros(self._slots, np.int64)])
         picks[len(places) :][: len(firsts)] = 1 + len(drawn) + firsts
-        others = chained(own[:1], drawn, shared)[picks]
+        others = concat_rows(own[:1], drawn, shared)[picks]
         # Or else their users' table rows would count as touched.
         for name in self._spec.user.keys() - names:
             others.cells(layout, name)[:] = PADDING_ROW
 
-        every = chained(own, others)
+        every = concat_rows(own, others)
         items = identities(every, layout, names)
         context = np.zeros((len(every), 2), np.float32)
         context[:, ITEM] = np.unique(items, return_inverse=True)[1]
@@ -131,8 +131,8 @@ class NegativesBatcher(Batcher):
         return np.asarray(np.log1p(-missed))
 
 
-def _together(rows: Rows, beside: Rows, size: int) -> Rows:
-    return chained(rows, beside.without(np.sort(rows.keys)))[:size]
+def _together(rows: Rows, healthy: Rows, size: int) -> Rows:
+    return concat_rows(rows, healthy.without(np.sort(rows.keys)))[:size]
 
 
 def _neighbours(rows: Rows) -> Rows:

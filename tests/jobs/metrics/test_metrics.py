@@ -34,8 +34,8 @@ def rows_with(labels, weights=1.0, users=2):
 def over_three_ranks(make, rows, **predictions):
     def work(world):
         metric, mine = make(), slice(world.rank, None, 3)
-        metric.add(rows[mine], {name: values[mine] for name, values in predictions.items()})
-        return metric.findings(world)
+        metric.update(rows[mine], {name: values[mine] for name, values in predictions.items()})
+        return metric.result(world)
 
     first, *others = on_ranks(3, work)
     assert others == [first, first]
@@ -52,9 +52,9 @@ def test_binary_scores(random):
     rows = rows_with(logits + random.logistic(size=SIZE) > 0.5, random.random(SIZE))
     labels, weights, chances = rows.labels, {"sample_weight": rows.weights}, 1 / (1 + np.exp(-logits))
     auc, loss, decisions = (over_three_ranks(kind, rows, output=logits) for kind in (Auc, LogLoss, Decisions))
-    assert auc.scores["auc"] == pytest.approx(sk.roc_auc_score(labels, logits, **weights))
-    assert loss.scores["logloss"] == pytest.approx(sk.log_loss(labels, chances, **weights))
-    assert decisions.scores == pytest.approx(
+    assert auc.values["auc"] == pytest.approx(sk.roc_auc_score(labels, logits, **weights))
+    assert loss.values["logloss"] == pytest.approx(sk.log_loss(labels, chances, **weights))
+    assert decisions.values == pytest.approx(
         {
             "calibration": (chances @ rows.weights) / (labels @ rows.weights),
             "accuracy": sk.accuracy_score(labels, logits >= 0, **weights),
@@ -74,7 +74,7 @@ def test_scores_of_many_classes_pass_over_rows_without_a_label(random):
     precision, recall, *_ = sk.precision_recall_fscore_support(
         *pair, average="macro", zero_division=0, **weights
     )
-    assert found.scores == pytest.approx(
+    assert found.values == pytest.approx(
         {"accuracy": sk.accuracy_score(*pair, **weights), "precision": precision, "recall": recall}
     )
     np.testing.assert_allclose(found.confusion, sk.confusion_matrix(*pair, labels=range(5), **weights), 1e-5)
@@ -87,7 +87,7 @@ def test_the_domain_auc(random):
         lambda: Domains(LAYOUT, "user", 3), rows_with(np.zeros(SIZE), users=domains + 2), domain_logits=logits
     )
     shares = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
-    assert found.scores["domain_auc"] == pytest.approx(sk.roc_auc_score(domains, shares, multi_class="ovr"))
+    assert found.values["domain_auc"] == pytest.approx(sk.roc_auc_score(domains, shares, multi_class="ovr"))
 
 
 @given(
@@ -112,7 +112,7 @@ def test_a_users_rows_meet_across_ranks_and_unknown_users_are_nobody():
     found = over_three_ranks(
         lambda: per_user.PerUser(scoring, ["user"]), rows_with(labels, 1, users), output=outputs
     )
-    assert found.scores == pytest.approx({"user_auc": (2 * 1 + 3 * 0.25) / 5, "user_mrr": (1 + 1 / 3) / 2})
+    assert found.values == pytest.approx({"user_auc": (2 * 1 + 3 * 0.25) / 5, "user_mrr": (1 + 1 / 3) / 2})
 
 
 def test_perplexity_counts_tokens_and_not_rows():
@@ -124,7 +124,7 @@ def test_perplexity_counts_tokens_and_not_rows():
         loss=losses,
         right_tokens=right,
     )
-    assert found.scores == pytest.approx(
+    assert found.values == pytest.approx(
         {"perplexity": 2 ** (11 / 8), "logloss": 11 / 8 * math.log(2), "accuracy": 7 / 8, "exact": 2 / 3}
     )
 
@@ -158,12 +158,12 @@ def test_ranking_scores_take_the_whole_catalogue_with_items_that_only_validation
     for k in (3, 10):
         expected[f"recall_at_{k}"] = sk.top_k_accuracy_score(truths, logits, k=k, labels=range(43))
         expected[f"ndcg_at_{k}"] = sk.ndcg_score(wanted, logits, k=k)
-    scores = evaluate(trainer, validation).scores
+    scores = evaluate(trainer, validation).values
     assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
     monkeypatch.setattr(retrieval, "MOST_PAIRS", 43 * 250)
     monkeypatch.setattr(retrieval, "LEAST_ROWS", 1)
-    assert evaluate(trainer, validation).scores["ranked_rows"] == pytest.approx(clicked.sum() / 2, rel=0.25)
+    assert evaluate(trainer, validation).values["ranked_rows"] == pytest.approx(clicked.sum() / 2, rel=0.25)
 
 
 def test_names_of_scores():

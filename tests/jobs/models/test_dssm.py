@@ -68,7 +68,7 @@ def test_the_pass_by_hand_equals_the_gradients_of_the_keras_model(tmp_path, sett
     random = np.random.default_rng(0)
     trainer.weights.dense[:] = random.normal(scale=0.3, size=len(trainer.weights.dense))
     rows.weights[:] = random.random(64)
-    rows = Batch.of(rows)
+    rows = Batch.from_rows(rows)
     embedded = trainer.embeddings.look_up(rows.ids)
     by_keras = network.forward_backward(*map(tf.constant, network.arguments(embedded, rows, 0)))
     assert len(np.unique(rows.ids[:, -2])) < 64
@@ -86,7 +86,7 @@ def test_the_scores_are_scikit_learns(trainer):
     validation = trainer.data.validation["validation"]
     rows = validation.rows.read(validation.keys(np.arange(validation.size)))
     logits = trainer.predict(rows)["output"]
-    scores = evaluate(trainer, validation).scores
+    scores = evaluate(trainer, validation).values
     assert scores["rows"] == 1200
     assert scores["auc"] == pytest.approx(roc_auc_score(rows.labels, logits), abs=1e-6)
     assert scores["logloss"] == pytest.approx(log_loss(rows.labels, 1 / (1 + np.exp(-logits))), abs=1e-6)

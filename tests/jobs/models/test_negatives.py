@@ -11,7 +11,7 @@ from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.sources.exclusions import Exclusions
 from evenkeel.jobs.debug.replay import Replay
 from evenkeel.jobs.examples.clicks import write_csv
-from evenkeel.jobs.models.batches import NO_KEYS, chained
+from evenkeel.jobs.models.batches import NO_KEYS, concat_rows
 from evenkeel.jobs.models.dssm.losses import Matching
 from evenkeel.jobs.models.dssm.negatives import ABSENT, ITEM, LOG_CHANCE, NegativesBatcher
 from evenkeel.jobs.spec.loading import load_job
@@ -194,7 +194,7 @@ def test_an_outlier_that_harms_only_as_a_files_negative_is_quarantined_once_for_
     columns["price"] /= 100
     batcher = batcher_of(small_job(tmp_path, columns), *settings)
     *earlier, first, second = (
-        batcher.borrowed(step, rows_of_step(batcher, step, rank, 2), NO_KEYS, rank).keys
+        batcher.extra_rows(step, rows_of_step(batcher, step, rank, 2), NO_KEYS, rank).keys
         for step in (1, 2, 3)
         for rank in (0, 1)
     )
@@ -208,8 +208,8 @@ def test_an_outlier_that_harms_only_as_a_files_negative_is_quarantined_once_for_
 def test_a_trial_of_more_rows_than_slots_keeps_the_sampled_items_as_negatives(job):
     batcher = batcher_of(job, "model.negatives={sampled: 5}")
     rows = rows_of_step(batcher, 1)[:100]
-    sampled = batcher.borrowed(1, rows, NO_KEYS, 0)
-    batch = batcher.trial(1, chained(rows, sampled), rows[:0], 128)
+    sampled = batcher.extra_rows(1, rows, NO_KEYS, 0)
+    batch = batcher.isolated_batch(1, concat_rows(rows, sampled), rows[:0], 128)
     assert len(sampled) and set(sampled.keys) <= set(batch.keys[128:])
 
 
