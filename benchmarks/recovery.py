@@ -45,6 +45,7 @@ class Result:
 
 
 def run(job_file: Path, *overrides: str, inject: str | None = None) -> Result:
+    from evenkeel.jobs.debug.fault_injection import trainer_factory
     from evenkeel.jobs.training.main import train
 
     job, state = load_job(job_file, overrides), RunState()
@@ -58,7 +59,7 @@ def run(job_file: Path, *overrides: str, inject: str | None = None) -> Result:
                 run_folder,
                 comm=SingleProcess(),
                 publish=state.apply,
-                injections=injections,
+                make_trainer=trainer_factory(injections, folder),
             )
         )
     return Result(state)

@@ -68,15 +68,15 @@ def add_bias(values: Array, bias: Array, then_relu: bool) -> None:
 
 
 @_kernel
-def back_through_bias(gradients: Array, values: Array, of_bias: Array, had_relu: bool) -> None:
-    of_bias[:] = 0
+def bias_backward(gradients: Array, values: Array, bias_grads: Array, had_relu: bool) -> None:
+    bias_grads[:] = 0
     for row in range(len(values)):
         own, outputs = gradients[row], values[row]
         if had_relu:
             for column in range(len(own)):
                 own[column] *= np.float32(outputs[column] > 0)
         for column in range(len(own)):
-            of_bias[column] += own[column]
+            bias_grads[column] += own[column]
 
 
 @_kernel
@@ -91,7 +91,7 @@ def sum_by_group(values: Array, factors: Array, groups: Array, count: int) -> Ar
 
 
 @_kernel
-def _share(ids: Array, pooling: int) -> np.float32:
+def _pooling_factor(ids: Array, pooling: int) -> np.float32:
     present = 0
     for item in range(len(ids)):
         present += ids[item] != 0
@@ -107,7 +107,7 @@ def look_up(table: Array, ids: Array, first: int, width: int, pooling: int, out:
         for item in range(width):
             _fetch(address, ids[coming, first + item], dim)
         own = ids[row, first : first + width]
-        share = _share(own, pooling)
+        share = _pooling_factor(own, pooling)
         for item in range(width):
             if own[item]:
                 start = column + item * dim if pooling == NONE else column
@@ -136,7 +136,7 @@ def accumulate(
     dim, mask = sums.shape[1], len(index) - 1
     for row in range(len(ids)):
         own = ids[row, first : first + width]
-        share = _share(own, pooling)
+        share = _pooling_factor(own, pooling)
         for item in range(width):
             key = own[item]
             if not key:
@@ -161,7 +161,7 @@ def accumulate(
 
 @_kernel
 def sum_of_squares(values: Array) -> float:
-    """Slower than BLAS, whose last bits depend on the processor."""
+    """Sum the squares in a fixed order. BLAS is faster, but its last bits depend on the processor."""
     lanes = np.zeros(_LANES, np.float32)
     whole = len(values) // _LANES
     blocks = values[: whole * _LANES].reshape(whole, _LANES)
@@ -174,8 +174,8 @@ def sum_of_squares(values: Array) -> float:
 
 
 @_kernel
-def survey(outputs: Array, labels: Array, weights: Array) -> tuple[float, float, float, float, float]:
-    """Outputs that are not finite, those outside 0 to 1, their deviation, the rows' weight, and the positives'."""
+def output_stats(outputs: Array, labels: Array, weights: Array) -> tuple[float, float, float, float, float]:
+    """Return the counts of non-finite and out-of-range outputs, their deviation, and the total and positive weight."""
     nonfinite = outside = total = squares = weight = positives = 0.0
     for row in range(len(outputs)):
         output = np.float64(outputs[row])
@@ -214,7 +214,7 @@ def _fetch_ahead(weights: Array, slots: Array, rows: Array, at: int) -> None:
 
 
 # Each rule updates the given rows and returns how many values it left not finite. `numbers` holds the
-# gradients' scale, the rate, the factor that decay leaves, epsilon, beta 1 and beta 2.
+# gradients' scale, the learning rate, the factor that decay leaves, epsilon, beta 1 and beta 2.
 
 
 @_kernel

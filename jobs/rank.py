@@ -1,4 +1,4 @@
-"""The life of one rank. The launcher starts it as `python -m evenkeel.jobs.rank RUN ENGINE [INJECTION...]`."""
+"""The process of one rank. The launcher starts it as `python -m evenkeel.jobs.rank RUN ENGINE [INJECTION...]`."""
 
 import faulthandler
 import logging
@@ -15,37 +15,29 @@ from evenkeel.jobs.debug.injections import Injection
 from evenkeel.jobs.process import claim_cores, claim_gpu, end_with_parent, importing_for_good
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import load_stored_job
-from evenkeel.monitor import Guard, InputError
+from evenkeel.monitor import InputError
 from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS
+from evenkeel.monitor.common.rank_status import RankStatus
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.distributed.communicator import from_rank_zero
 from evenkeel.monitor.distributed.engines import Engine, start_engine
 from evenkeel.monitor.journal.events import Crashed, Ended, Publish
-from evenkeel.monitor.journal.heartbeats import HeartbeatSender, Position, launched_rank, main_frame
+from evenkeel.monitor.journal.heartbeats import HeartbeatSender, Position, launched_rank
 from evenkeel.monitor.journal.pipe import EventSender
 
 if TYPE_CHECKING:
     from evenkeel.jobs.data.dataset import Dataset
 
-# The phase is read off the main thread's stack, so the loop pays nothing for it. The innermost match counts.
-PHASE_OF_MODULE = {
-    "evenkeel.monitor.checkpoints.manager": "saving",
-    "evenkeel.jobs.training.warm_start": "saving",
-    "evenkeel.monitor.recovery.manager": "recovering",
-    "evenkeel.jobs.evaluation.evaluator": "evaluating",
-}
 _log = logging.getLogger("evenkeel")
 
 
 class Rank:
-    """Once one is made, SIGUSR1 makes all ranks save and stop. Call `join` first."""
+    """Once it is constructed, SIGUSR1 makes all ranks save and stop. Call `join` first."""
 
     engine: Engine
 
     def __init__(self) -> None:
-        self._guard: Guard | None = None
-        self._stop_requested = False
-        self._phase = "connecting"
+        self.status = RankStatus(phase="connecting")
         end_with_parent()
         signal.signal(signal.SIGUSR1, lambda number, frame: self.request_stop())
         faulthandler.enable()
@@ -53,46 +45,43 @@ class Rank:
         _log.setLevel(logging.INFO)
 
     def join(self, engine: str) -> None:
-        """Collective."""
+        """Start the engine and connect to the other ranks. Collective."""
         self.engine = start_engine(engine)
         # MPI connects hosts on first use, so a wrong interface shows only now.
         self._hosts = self.engine.all_gather_object(socket.gethostname())
-        self._phase = "preparing"
+        self.status.phase = "preparing"
 
     def train(self, job: Job, folder: RunFolder, publish: Publish, injections: Sequence[Injection]) -> Ended:
-        """Collective. Rank 0 has published the ending when this returns."""
+        """Run the job. Rank 0 has published how it ended when this returns. Collective."""
         comm = self.engine
         cores, gpu = claim_cores(comm), claim_gpu(comm)
         place = f"cores {cores}" + (f", GPU {gpu}" if gpu else "")
         _log.info("rank %d of %d, process %d, %s", comm.rank, comm.world_size, os.getpid(), place)
-        data = self._prepared(job, folder)
-        self._phase = "starting"
+        data = self._prepare_data(job, folder)
+        self.status.phase = "starting"
         # Only now: TensorFlow sizes its thread pools when it is imported.
         with importing_for_good():
+            from evenkeel.jobs.debug.fault_injection import trainer_factory
             from evenkeel.jobs.training.main import train
 
+        make_trainer = trainer_factory(injections, folder)
         ending = train(
-            job, data, folder, comm=comm, publish=publish, injections=injections, on_guard=self._adopt
+            job, data, folder, comm=comm, publish=publish, status=self.status, make_trainer=make_trainer
         )
         if comm.rank == 0:
             publish(ending)
         return ending
 
     def position(self) -> Position:
-        """For the heartbeat's thread."""
-        if self._phase == "connecting":
-            return Position(0, self._phase, 0)
-        if self._guard is None:
-            return Position(0, self._phase, self.engine.calls)
-        return Position(self._guard.step, _phase_on_the_stack(), self.engine.calls)
+        """Return how far this rank is. The heartbeat's thread calls it."""
+        status = self.status
+        return Position(status.step, status.phase, 0 if status.phase == "connecting" else self.engine.calls)
 
     def request_stop(self) -> None:
-        self._stop_requested = True
-        if self._guard:
-            self._guard.stop_requested = True
+        self.status.request_stop()
 
-    def _prepared(self, job: Job, folder: RunFolder) -> "Dataset":
-        """Collective. The data from this host's cache, once it is sure that all hosts have the same."""
+    def _prepare_data(self, job: Job, folder: RunFolder) -> "Dataset":
+        """Return the data from this host's cache, after checking that all hosts have the same. Collective."""
         from evenkeel.jobs.data.cache.store import Cache
         from evenkeel.jobs.data.dataset import Dataset
         from evenkeel.jobs.data.sources.changes import recorded_files, refuse_changed_files
@@ -116,15 +105,6 @@ class Rank:
         memory.check_tables_fit(data.layout, job.train.optimizer.kind, self._hosts.count(host))
         return data
 
-    def _adopt(self, guard: Guard) -> None:
-        self._guard = guard
-        guard.stop_requested |= self._stop_requested
-
-
-def _phase_on_the_stack() -> str:
-    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(main_frame()))
-    return next((PHASE_OF_MODULE[name] for name in modules if name in PHASE_OF_MODULE), "training")
-
 
 def crash_report(rank: int, error: BaseException) -> Crashed:
     if isinstance(error, InputError):
@@ -133,7 +113,7 @@ def crash_report(rank: int, error: BaseException) -> Crashed:
 
 
 def leave(status: int) -> NoReturn:
-    """Without waiting for threads, or for ranks that are stuck in a collective: mpirun ends those."""
+    """Exit without waiting for threads, or for ranks that are stuck in a collective: mpirun ends those."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
@@ -144,11 +124,11 @@ def main() -> NoReturn:
     folder, engine, *injections = sys.argv[1:]
     try:
         rank = Rank()
-        heart = HeartbeatSender(rank.position, sender.publish)
+        heartbeats = HeartbeatSender(rank.position, sender.publish)
         rank.join(engine)
         run = RunFolder(Path(folder))
         job = from_rank_zero(rank.engine, lambda: _stored_job(run))
-        heart.dump_stacks_after(job.recovery.hang_seconds / 2)
+        heartbeats.dump_stacks_after(job.recovery.hang_seconds / 2)
         rank.train(job, run, sender.publish, [Injection.parse(text) for text in injections])
         rank.engine.close()
     except BaseException as error:

@@ -1,4 +1,4 @@
-"""The hook that a training loop calls around each step."""
+"""The guard, which a training loop calls around each step."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,6 +8,7 @@ import psutil
 from evenkeel.monitor.checkpoints.manager import CheckpointManager
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import RunEnded
+from evenkeel.monitor.common.rank_status import RankStatus
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.distributed.communicator import Communicator
@@ -24,7 +25,7 @@ _STEPS_BETWEEN_MEMORY_READINGS = 64
 
 
 class Seconds(NamedTuple):
-    """Where a rank's time went since it last said."""
+    """The seconds that a rank spent on data, on computing and on waiting since its last report."""
 
     data: float = 0.0
     compute: float = 0.0
@@ -46,7 +47,7 @@ class Guard:
                 guard.applied()
                 guard.end_step()
 
-    After a fault, `step` is the step to run next. A fault that cannot be cured raises `RunEnded` on all ranks.
+    After a fault, `step` is the step to run next. A fault that cannot be fixed raises `RunEnded` on all ranks.
     """
 
     slot_width = SLOT_WIDTH
@@ -56,33 +57,33 @@ class Guard:
         folder: RunFolder,
         settings: MonitorSettings,
         *,
-        trainee: TrainState,
+        train_state: TrainState,
         size: RunSize,
         comm: Communicator,
         publish: Publish,
-        rehearsal: TrialSteps | None = None,
+        trials: TrialSteps | None = None,
+        status: RankStatus | None = None,
     ) -> None:
-        self.step = 1
-        self.stop_requested = False
-        """Set it on any rank, also from a signal handler: all ranks save and stop after the same step."""
-        self._trainee = trainee
+        self._status = status or RankStatus()
+        self._status.step = 1
+        self._train_state = train_state
         self._size = size
         self._comm = comm
         self._publish = publish if comm.rank == 0 else _drop
-        self._inspector = HealthChecker(settings.recovery.detectors, self._publish)
-        self._keeper = CheckpointManager(folder, settings.checkpoint, comm, self._publish)
-        self._responder = RecoveryManager(
+        self._checker = HealthChecker(settings.recovery.detectors, self._publish)
+        self._checkpoints = CheckpointManager(folder, settings.checkpoint, comm, self._publish)
+        self._recovery = RecoveryManager(
             folder,
             settings.recovery,
-            trainee=trainee,
-            rehearsal=rehearsal,
+            train_state=train_state,
+            trials=trials,
             size=size,
-            inspector=self._inspector,
+            checker=self._checker,
             comm=comm,
             publish=publish,
         )
         self._windows = (
-            StepWindows(self._publish, self._inspector.detectors.thresholds) if comm.rank == 0 else None
+            StepWindows(self._publish, self._checker.detectors.thresholds) if comm.rank == 0 else None
         )
         self._process = psutil.Process()
         self._memory_bytes = 0
@@ -90,29 +91,43 @@ class Guard:
         self._slots: Array
 
     @property
+    def step(self) -> int:
+        """The step to run next, counted from 1."""
+        return self._status.step
+
+    @property
+    def stop_requested(self) -> bool:
+        """Set it on any rank, also from a signal handler: all ranks save and stop after the same step."""
+        return self._status.stop_requested
+
+    @stop_requested.setter
+    def stop_requested(self, value: bool) -> None:
+        self._status.stop_requested = value
+
+    @property
     def learning_rate(self) -> float:
-        """For this step: the schedule times recovery's cuts."""
-        return self._responder.learning_rate(self.step)
+        """The learning rate of this step: the schedule times recovery's cuts."""
+        return self._recovery.learning_rate(self.step)
 
     @property
     def rate_factor(self) -> float:
-        """Recovery's cuts alone."""
-        return self._responder.ledger.rate_factor(self.step)
+        """The factor by which recovery has cut the learning rate."""
+        return self._recovery.state.rate_factor(self.step)
 
     def skips(self, step: int) -> bool:
-        """Whether all rows stay out of a step."""
-        return self._responder.ledger.is_skipped(step)
+        """Return whether all rows stay out of a step."""
+        return self._recovery.state.is_skipped(step)
 
     def quarantined(self, step: int) -> Array:
-        """The keys of the rows that stay out of a step, sorted."""
-        return self._responder.quarantined(step)
+        """Return the keys of the rows that stay out of a step, sorted."""
+        return self._recovery.quarantined(step)
 
     def start(self) -> None:
         """Resume from the newest intact checkpoint, or save the fresh state as checkpoint 0."""
         done = self._restore(None)
         if done:
             self._publish(Notice(message=f"Resuming from checkpoint {done}."))
-        hosts = self._responder.hosts
+        hosts = self._recovery.hosts
         self._publish(
             Training(step=done, last_step=self._size.steps, hosts=hosts, learning_rate=self.learning_rate)
         )
@@ -120,23 +135,23 @@ class Guard:
             self._windows.start_clock()
 
     def slot(self, health: Health, seconds: Seconds | None = None) -> tuple[float, ...]:
-        """This rank's `slot_width` numbers for the exchange."""
+        """Return this rank's `slot_width` numbers for the exchange."""
         if not self._memory_bytes or self.step % _STEPS_BETWEEN_MEMORY_READINGS == 0:
             self._memory_bytes = self._process.memory_info().rss
-        requests = self.stop_requested, self._keeper.is_due_by_clock(), self._keeper.is_checked()
+        requests = self.stop_requested, self._checkpoints.is_due_by_clock(), self._checkpoints.is_checked()
         return (*health, *requests, *(seconds or Seconds()), self._memory_bytes)
 
     def clears(
         self, slots: Array, attempt: ReplayableStep | None, undo: Callable[[], None] | None = None
     ) -> bool:
-        """Whether the step may be applied. If not, recovery has run. `slots` has one row a rank.
+        """Return whether the step may be applied. If not, recovery has run. `slots` has one row a rank.
 
         `undo` is for a loop whose forward pass is not pure. It is called before a fault is diagnosed.
         """
         self._slots = slots.copy()
-        fault = self._inspector.verdict(self.step, self._slots)
-        if fault is None and self._keeper.pending_step is not None and slots[:, Slot.SAVE_CHECKED].all():
-            fault = self._keeper.settle(self._inspector.tolerates)
+        fault = self._checker.verdict(self.step, self._slots)
+        if fault is None and self._checkpoints.pending_step is not None and slots[:, Slot.SAVE_CHECKED].all():
+            fault = self._pending_save_fault()
         if fault:
             if undo:
                 undo()
@@ -144,8 +159,8 @@ class Guard:
         return fault is None
 
     def applied(self) -> None:
-        """The update is done. An evaluation may follow, then `end_step`."""
-        self._inspector.learn()
+        """Record that the update is done. An evaluation may follow, then `end_step`."""
+        self._checker.learn()
         if self._windows:
             self._windows.add(self.step, self._slots, self.learning_rate)
 
@@ -154,30 +169,30 @@ class Guard:
         step = self.step
         requests = self._slots[:, Slot.WANTS_STOP : Slot.WANTS_SAVE + 1].max(axis=0).tolist()
         wants_stop = requests[0] and step != self._size.steps
-        is_due = any(requests) or self._keeper.is_due_at(step)
+        is_due = any(requests) or self._checkpoints.is_due_at(step)
         if (is_due or is_best) and not self._save(step, is_checkpoint=is_due, is_best=is_best):
             return
         if wants_stop:
             if not self._make_durable():
                 return
             raise RunEnded("stopped", f"stopped on request after step {step}; the same command resumes")
-        self._keeper.note_healthy(step)
-        self._responder.note_progress(step)
-        self.step += 1
+        self._checkpoints.note_healthy(step)
+        self._recovery.note_progress(step)
+        self._status.step += 1
 
     def finish(self) -> bool:
-        """Save the final state, once its evaluation was healthy. False if it is unsound and was rolled back."""
+        """Save the final state, once its evaluation was healthy. Return False if it was faulty and rolled back."""
         last = self.step - 1
         if last != self._checkpointed_step and not self._save(last, is_checkpoint=True, is_best=False):
             return False
         if not self._make_durable():
             return False
-        self._keeper.note_healthy(last, is_final=True)
+        self._checkpoints.note_healthy(last, is_final=True)
         return True
 
     def state_is_sound(self) -> bool:
         """Check every value of the state on all ranks, which is slow. If it is not sound, recovery has run."""
-        if fault := self._inspector.scan(self._trainee.arrays(), self._comm):
+        if fault := self._checker.check_weights(self._train_state.arrays(), self._comm):
             self.recover(fault)
         return fault is None
 
@@ -186,16 +201,17 @@ class Guard:
         self._flush()
         # A fault that shows only in the check after the last update belongs to the last step.
         step = self.step - (self.step - 1 == self._size.steps)
-        self._responder.respond(step, fault, attempt, self._roll_back)
+        with self._status.in_phase("recovering"):
+            self._recovery.recover(step, fault, attempt, self._roll_back)
 
     def unreported(self, rows_of: str, keys: list[int]) -> list[int]:
-        """Those rows of a validation set that no incident has named yet."""
-        known = set(self._responder.ledger.reported.get(rows_of, ()))
+        """Return those rows of a validation set that no incident has named yet."""
+        known = set(self._recovery.state.reported.get(rows_of, ()))
         return [key for key in keys if key not in known]
 
     def report_left_out(self, rows_of: str, keys: list[int], incident: Incident) -> None:
-        """Record that rows of a validation set cannot be scored."""
-        self._responder.report_left_out(rows_of, keys, incident)
+        """Record that rows of a validation set cannot be evaluated."""
+        self._recovery.report_left_out(rows_of, keys, incident)
 
     def publish(self, event: Event) -> None:
         """Journal an event, after the steps that came before it."""
@@ -207,55 +223,66 @@ class Guard:
             self._windows.flush()
 
     def close(self) -> None:
-        """Not collective. Waits for the disk."""
+        """Wait for pending writes. This is not collective."""
         self._flush()
-        self._keeper.close()
+        with self._status.in_phase("saving"):
+            self._checkpoints.close()
 
-    def _settle(self) -> bool:
-        """Finish the pending save. False if its state was unsound, and recovery has run."""
-        if fault := self._keeper.settle(self._inspector.tolerates):
+    def _pending_save_fault(self) -> Fault | None:
+        with self._status.in_phase("saving"):
+            return self._checkpoints.finish_save(self._checker.is_tolerated)
+
+    def _finish_save(self) -> bool:
+        """Finish the pending save. Return False if its state was faulty, and recovery has run."""
+        if fault := self._pending_save_fault():
             self.recover(fault)
         return fault is None
 
     def _save(self, step: int, *, is_checkpoint: bool, is_best: bool) -> bool:
-        if not self._settle():
+        if not self._finish_save():
             return False
         notes = {
             "step": step,
-            "detectors": self._inspector.detectors.saved(),
-            "trainee": self._trainee.notes(),
+            "detectors": self._checker.detectors.saved(),
+            "trainee": self._train_state.notes(),
         }
-        self._keeper.begin(step, self._trainee.arrays(), notes, is_checkpoint=is_checkpoint, is_best=is_best)
+        with self._status.in_phase("saving"):
+            self._checkpoints.start_save(
+                step, self._train_state.arrays(), notes, is_checkpoint=is_checkpoint, is_best=is_best
+            )
         if is_checkpoint:
             self._checkpointed_step = step
         return True
 
     def _make_durable(self) -> bool:
         self._flush()
-        if not self._settle():
+        if not self._finish_save():
             return False
-        if problem := self._keeper.write_problem():
+        with self._status.in_phase("saving"):
+            problem = self._checkpoints.write_problem()
+        if problem:
             raise RunEnded("failed", problem)
         return True
 
     def _roll_back(self, up_to: int) -> int:
-        # A pending save is settled first, so that where the run lands does not depend on the disk's speed.
-        self._keeper.settle(self._inspector.tolerates)
-        self._keeper.note_healthy(self.step - 1)
+        # A pending save is finished first, so that where the run lands does not depend on the disk's speed.
+        self._pending_save_fault()
+        self._checkpoints.note_healthy(self.step - 1)
         return self._restore(up_to)
 
     def _restore(self, good_up_to: int | None) -> int:
-        found = self._keeper.load(self._trainee.arrays(), good_up_to=good_up_to)
+        with self._status.in_phase("saving"):
+            found = self._checkpoints.load(self._train_state.arrays(), good_up_to=good_up_to)
         if found:
             done, arrays, notes = found
-            self._trainee.restore(arrays, notes["trainee"])
-            self._inspector.detectors.restore(notes["detectors"])
+            self._train_state.restore(arrays, notes["trainee"])
+            self._checker.detectors.restore(notes["detectors"])
         else:
             done = 0
-            self._trainee.reset()
-            self._inspector.detectors.restore({})
+            self._train_state.reset()
+            self._checker.detectors.restore({})
             self._save(0, is_checkpoint=True, is_best=False)
-        self.step, self._checkpointed_step = done + 1, done
+        self._status.step, self._checkpointed_step = done + 1, done
         return done
 
 

@@ -27,7 +27,7 @@ def main() -> None:
     from evenkeel.jobs.training.trainer import Trainer
 
     class UncheckedTrainer(Trainer):
-        def examine(self, result: Any, batch: Any, live: int) -> Any:
+        def measure_health(self, result: Any, batch: Any, live: int) -> Any:
             return Health(weight=live), self.embeddings.gradients(batch.ids, result.embedding_grads)
 
         def _digest(self) -> int:
@@ -42,7 +42,7 @@ def main() -> None:
     folder.mkdir(exist_ok=True)
     unused, opened_at = (0.0,) * (Guard.slot_width - len(Health._fields)), time.monotonic()
     for step in itertools.count(1):
-        trainer.share((*trainer.compute(step, feed.rows(step)), *unused))
+        trainer.exchange_gradients((*trainer.compute(step, feed.rows(step)), *unused))
         trainer.update(step, job.train.optimizer.rate)
         if step % _WINDOW_STEPS == 0 and comm.rank == 0:
             seconds = time.monotonic() - opened_at

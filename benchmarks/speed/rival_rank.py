@@ -20,8 +20,8 @@ from evenkeel.jobs.process import claim_cores, end_with_parent
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import load_job
 from evenkeel.jobs.spec.models import DssmSpec
-from evenkeel.monitor.distributed import mpi_engine
 from evenkeel.monitor.distributed.engines import Engine
+from evenkeel.monitor.distributed.mpi import MpiEngine
 from evenkeel.monitor.health.auc import AucSketch
 
 _WARM_UP_STEPS, _BLOCK_STEPS, _MOST_BATCHES = 5, 5, 600
@@ -161,7 +161,7 @@ def main() -> None:
     # Before Evenkeel's engine would ask for less: Horovod calls MPI from its own thread.
     from mpi4py import MPI  # noqa: F401
 
-    comm = mpi_engine.start()
+    comm = MpiEngine()
     claim_cores(comm)
     if "mirrored" in options.programs:
         _join_strategy(comm)

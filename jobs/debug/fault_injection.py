@@ -3,19 +3,22 @@
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.debug.injections import Injection
-from evenkeel.jobs.execution.network import Pass
+from evenkeel.jobs.execution.network import PassResult
 from evenkeel.jobs.models.batches import NO_KEYS, Batch
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor import Health
 from evenkeel.monitor.checkpoints.format import Notes
 from evenkeel.monitor.common.arrays import Array, Arrays
+from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.storage import read_record, write_record
 from evenkeel.monitor.distributed.communicator import from_rank_zero
 
@@ -27,9 +30,17 @@ _SLOW_SECONDS, _SLOW_STEPS = 0.2, 25
 _NEED_ROWS = ("nan-prediction", "nan-gradient", "inf-gradient")
 
 
+def trainer_factory(injections: Sequence[Injection], folder: RunFolder) -> Callable[..., Trainer]:
+    """Return the constructor of a trainer that injects these faults, or of a plain one if there are none."""
+    return partial(FaultInjectingTrainer, injections, folder.injected) if injections else Trainer
+
+
 class FaultInjectingTrainer(Trainer):
-    def arm(self, injections: Sequence[Injection], record: Path) -> None:
-        """Collective. `record` lists those that have fired, so that each fires once in a run."""
+    def __init__(
+        self, injections: Sequence[Injection], record: Path, *arguments: Any, **options: Any
+    ) -> None:
+        """Build a `Trainer`. The file `record` lists the injections that have fired, so that each fires once."""
+        super().__init__(*arguments, **options)
         self._record = record
         self._fired: list[str] = from_rank_zero(self.comm, lambda: _read_fired(record))
         # A rank may have gone with its host.
@@ -37,7 +48,7 @@ class FaultInjectingTrainer(Trainer):
             injection for injection in dict.fromkeys(injections) if injection.rank < self.comm.world_size
         ]
         self._waiting = [injection for injection in possible if str(injection) not in self._fired]
-        self._striking: set[str] = set()
+        self._pending_values: set[str] = set()
         self._surge = range(0)
         self._slow_steps = 0
 
@@ -46,36 +57,36 @@ class FaultInjectingTrainer(Trainer):
             if injection.kind == "lr-surge":
                 self._surge = range(step, step + _SURGE_STEPS)
             elif injection.rank == self.comm.rank:
-                self._strike(injection.kind)
+                self._inject(injection.kind)
         if self._slow_steps:
             self._slow_steps -= 1
             time.sleep(_SLOW_SECONDS)
         return super().compute(step, rows, left_out)
 
-    def forward_backward(self, step: int, batch: Batch) -> Pass:
+    def forward_backward(self, step: int, batch: Batch) -> PassResult:
         result = super().forward_backward(step, batch)
         gradients = result.dense_grads if len(result.dense_grads) else result.embedding_grads[0]
-        while self._striking:
-            kind = self._striking.pop()
+        while self._pending_values:
+            kind = self._pending_values.pop()
             (result.outputs if kind == "nan-prediction" else gradients)[0] = (
                 np.inf if kind == "inf-gradient" else np.nan
             )
         return result
 
-    def update(self, step: int, rate: float) -> None:
-        super().update(step, rate * _SURGE_FACTOR if step in self._surge else rate)
+    def update(self, step: int, learning_rate: float) -> None:
+        super().update(step, learning_rate * _SURGE_FACTOR if step in self._surge else learning_rate)
 
     def restore(self, arrays: Arrays, notes: Notes) -> None:
         self._surge = range(0)
         super().restore(arrays, notes)
 
-    def reset(self) -> None:
+    def reset(self, *, new_ids_are_unknown: bool = False) -> None:
         self._surge = range(0)
-        super().reset()
+        super().reset(new_ids_are_unknown=new_ids_are_unknown)
 
-    def _strike(self, kind: str) -> None:
+    def _inject(self, kind: str) -> None:
         if kind in _NEED_ROWS:
-            self._striking.add(kind)
+            self._pending_values.add(kind)
         elif kind == "crash":
             os.kill(os.getpid(), signal.SIGKILL)
         elif kind == "hang":
@@ -88,7 +99,7 @@ class FaultInjectingTrainer(Trainer):
             weight += np.nan if kind == "nan-weight" else _DRIFT * (1 + abs(weight))
 
     def _take_due(self, step: int, rows: int) -> list[Injection]:
-        """One that needs rows waits for a step in which its rank has some."""
+        """Return the injections that fire now. One that needs rows waits for a step in which its rank has some."""
         if all(injection.step > step for injection in self._waiting):
             return []
         rows_by_rank = self.comm.all_gather_object(rows)

@@ -9,7 +9,7 @@ from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.feed import Feed
 from evenkeel.jobs.data.run_dataset import dataset_of_run
 from evenkeel.jobs.execution.nan_origin import first_nonfinite
-from evenkeel.jobs.execution.network import Pass
+from evenkeel.jobs.execution.network import PassResult
 from evenkeel.jobs.models.batches import Batch
 from evenkeel.jobs.spec.loading import load_stored_job
 from evenkeel.jobs.training.trainer import Trainer
@@ -23,10 +23,10 @@ from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.distributed.communicator import SingleProcess
 from evenkeel.monitor.health.checker import HealthChecker
 from evenkeel.monitor.health.faults import Fault
-from evenkeel.monitor.recovery.incident_store import Dossier
+from evenkeel.monitor.recovery.incident_store import IncidentRecord
 from evenkeel.monitor.recovery.state import RecoveryState
 
-_MISFIT = "The model or the data has changed shape since the incident, so its weights do not fit."
+_SHAPE_CHANGED = "The model or the data has changed shape since the incident, so its weights do not fit."
 
 
 @dataclass(frozen=True)
@@ -37,73 +37,77 @@ class Replayed:
 
 
 class Replay:
-    """Imports the model's file as it is now, so it also shows whether a change mends the fault."""
+    """Imports the model's file as it is now, so it also shows whether a change fixes the fault."""
 
-    def __init__(self, folder: RunFolder, dossier: Dossier) -> None:
-        self._dossier = dossier
+    def __init__(self, folder: RunFolder, record: IncidentRecord) -> None:
+        self._record = record
         self._job = load_stored_job(folder.job)
-        batch = dict(dossier.exhibits["batch"])
+        batch = dict(record.tensors["batch"])
         self._seed = int(batch.pop("seed")[0])
         # A batch that holds nothing but its rows may be stored without a context.
         self._batch = Batch(**{"context": np.empty((len(batch["keys"]), 0), np.float32)} | batch)
         data = dataset_of_run(self._job, folder)
-        weights = dossier.exhibits.get("weights") or self._weights_from_checkpoint(folder, data)
+        weights = record.tensors.get("weights") or self._weights_from_checkpoint(folder, data)
         widths = self._batch.ids.shape[1], self._batch.numbers.shape[1]
         if widths != (data.layout.id_width, data.layout.number_width):
-            raise InputError(_MISFIT)
+            raise InputError(_SHAPE_CHANGED)
         # Files that were excluded since may have left fewer items to be negatives.
         self._trainer = Trainer(self._job, data, SingleProcess(), len(self._batch), like=self._batch)
         own = self._trainer.weights
         if (own.dense.shape, own.state.shape) != (weights["dense"].shape, weights["state"].shape):
-            raise InputError(_MISFIT)
+            raise InputError(_SHAPE_CHANGED)
         own.dense[:], own.state[:] = weights["dense"], weights["state"]
         self._embedded = weights["embedded"]
 
     def run(self) -> Replayed:
-        """Compiled, as in training."""
+        """Run the step compiled, as training did."""
         network = self._trainer.network
         result = network.gradients(self._embedded, self._batch, self._seed)
-        health = self._trainer.examine(result, self._batch, int(np.count_nonzero(self._batch.weights)))[0]
+        health = self._trainer.measure_health(
+            result, self._batch, int(np.count_nonzero(self._batch.weights))
+        )[0]
         health = health._replace(nonfinite_weights=int(np.count_nonzero(~np.isfinite(network.weights.dense))))
-        inspector = HealthChecker(self._job.recovery.detectors, lambda event: None)
-        inspector.detectors.restore(self._dossier.context["detectors"])
-        fault = inspector.judge([health])
+        checker = HealthChecker(self._job.recovery.detectors, lambda event: None)
+        checker.detectors.restore(self._record.context["detectors"])
+        fault = checker.check_rerun([health])
         is_nonfinite = fault is not None and fault.kind == "nonfinite"
         origin = first_nonfinite(network, self._embedded, self._batch, self._seed) if is_nonfinite else None
         return Replayed(health, fault, origin)
 
-    def run_eagerly(self) -> Pass:
-        """Op by op, so that breakpoints in the model see real tensors."""
+    def run_eagerly(self) -> PassResult:
+        """Run the step op by op, so that breakpoints in the model see real tensors."""
         network = self._trainer.network
         arguments = network.arguments(self._embedded, self._batch, self._seed)
-        return Pass(*network.forward_backward(*map(tf.constant, arguments)))
+        return PassResult(*network.forward_backward(*map(tf.constant, arguments)))
 
     def _weights_from_checkpoint(self, folder: RunFolder, data: Dataset) -> dict[str, Array]:
-        """For weights too large to keep with the incident: train up to its step again."""
-        step, shelf = self._dossier.incident.step, CheckpointDirectory(folder.checkpoints)
-        start = max((saved for saved in shelf.steps() if saved < step), default=None)
+        """Train up to the incident's step again, for weights that were too large to store with it."""
+        step, directory = self._record.incident.step, CheckpointDirectory(folder.checkpoints)
+        start = max((saved for saved in directory.steps() if saved < step), default=None)
         if start is None:
             raise InputError(
                 f"This replay needs a checkpoint from before step {step}, and those are gone from "
                 f"{folder.checkpoints}. Raise checkpoint.keep to hold them for longer."
             )
-        feed, ledger = Feed(data, 0, 1), RecoveryState.model_validate(self._dossier.context["ledger"])
+        feed, state = Feed(data, 0, 1), RecoveryState.model_validate(self._record.context["ledger"])
         trainer = Trainer(self._job, data, SingleProcess(), feed.capacity)
         if parent := Inheritance(folder).parent():
-            trainer.earlier_steps = parent.updates
+            trainer.parent_updates = parent.updates
         arrays = trainer.arrays()
         try:
-            trainer.restore(arrays, checkpoint_format.read_into(shelf.path(start), arrays)["trainee"])
+            trainer.restore(arrays, checkpoint_format.read_into(directory.path(start), arrays)["trainee"])
         except checkpoint_format.DamagedCheckpoint as error:
-            raise InputError(f"This replay needs {shelf.path(start)}, which is damaged: {error}.") from None
+            raise InputError(
+                f"This replay needs {directory.path(start)}, which is damaged: {error}."
+            ) from None
         trial = TrialRun(trainer, feed)
         for earlier in range(start + 1, step):
-            if not ledger.is_skipped(earlier):
+            if not state.is_skipped(earlier):
                 trial.measure(
                     earlier,
-                    np.array(sorted(k for k, since in ledger.quarantined.items() if since <= earlier)),
+                    np.array(sorted(k for k, since in state.quarantined.items() if since <= earlier)),
                 )
-                trial.apply(earlier, trainer.learning_rate(earlier) * ledger.rate_factor(earlier))
+                trial.apply(earlier, trainer.learning_rate(earlier) * state.rate_factor(earlier))
         feed.close()
         embedded = trainer.embeddings.look_up(self._batch.ids)
         return {"dense": trainer.weights.dense, "state": trainer.weights.state, "embedded": embedded}

@@ -11,7 +11,7 @@ from evenkeel.jobs.data.features import FIRST_ID_ROW, Layout
 from evenkeel.jobs.optim.optimizer import Optimizer
 from evenkeel.monitor.common.arrays import Array, Arrays
 
-_FIRST_DEVIATION = 0.05
+_INITIAL_STDDEV = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,8 +22,8 @@ class SparseGradient:
     sums: Array
 
 
-class _Merger:
-    """Sums gradients by row. Its result is valid until it is cleared."""
+class _GradientAccumulator:
+    """Sums gradients by row. Its result is valid until it is healthy."""
 
     def __init__(self, most_rows: int, dim: int) -> None:
         self._index = np.empty(1 << (2 * most_rows).bit_length(), np.int32)
@@ -51,8 +51,8 @@ class _Table:
     slots: Array
     uses: list[tuple[int, int, int, int]]
     """For each feature: its first column of ids, their number, its pooling, its first column of embeddings."""
-    own: _Merger
-    everyones: _Merger
+    own: _GradientAccumulator
+    all_ranks: _GradientAccumulator
 
 
 class Embeddings:
@@ -70,16 +70,19 @@ class Embeddings:
                 for f in sharing
             ]
             most = capacity * sum(feature.width for feature in sharing)
-            mergers = _Merger(min(most, size), dim), _Merger(min(most * ranks, size), dim)
+            mergers = (
+                _GradientAccumulator(min(most, size), dim),
+                _GradientAccumulator(min(most * ranks, size), dim),
+            )
             self._tables.append(_Table(str(name), weights, optimizer.slots_for(weights), uses, *mergers))
         self.dims = [table.weights.shape[1] for table in self._tables]
 
     def reset(self, seed: int, pretrained: Mapping[str, tuple[Array, Array]]) -> None:
-        """Padding and the unknown id start at zero: an id that training never saw then says nothing."""
+        """Initialise the tables. Padding and the unknown id start at zero, so that an unseen id has no effect."""
         for number, table in enumerate(self._tables):
             np.random.default_rng([seed, number]).random(dtype=np.float32, out=table.weights)
             table.weights[:] -= 0.5
-            table.weights[:] *= _FIRST_DEVIATION * math.sqrt(12)
+            table.weights[:] *= _INITIAL_STDDEV * math.sqrt(12)
             table.weights[:FIRST_ID_ROW] = 0
             if table.name in pretrained:
                 rows, vectors = pretrained[table.name]
@@ -98,7 +101,7 @@ class Embeddings:
         return embedded
 
     def gradients(self, ids: Array, embedding_grads: Array) -> list[SparseGradient]:
-        """For each table. Valid until the next call."""
+        """Return the sparse gradient of each table. The result is valid until the next call."""
         for table in self._tables:
             table.own.clear()
             for first, width, pooling, column in table.uses:
@@ -109,15 +112,15 @@ class Embeddings:
         if len(by_rank) == 1:
             return by_rank[0]
         for number, table in enumerate(self._tables):
-            table.everyones.clear()
+            table.all_ranks.clear()
             for gradients in by_rank:
-                table.everyones.add(
+                table.all_ranks.add(
                     gradients[number].rows.reshape(-1, 1), 0, 1, kernels.SUM, gradients[number].sums, 0
                 )
-        return [table.everyones.result() for table in self._tables]
+        return [table.all_ranks.result() for table in self._tables]
 
     def update(self, gradients: list[SparseGradient]) -> int:
-        """Returns how many values are not finite afterwards."""
+        """Apply the gradients, and return how many values are not finite afterwards."""
         return sum(
             self._optimizer.update(table.weights, table.slots, gradient.sums, gradient.rows, decays=True)
             for table, gradient in zip(self._tables, gradients, strict=True)

@@ -1,8 +1,7 @@
-"""Scores a validation set over all ranks. No prediction reaches a metric unchecked."""
+"""Evaluates a validation set over all ranks. No prediction reaches a metric unchecked."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,13 +13,10 @@ from evenkeel.jobs.metrics.metric import EvaluationContext, Metric, MetricResult
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.faults import Fault
-from evenkeel.monitor.recovery.bisection import sort_rows
-
-if TYPE_CHECKING:
-    from evenkeel.jobs.training.trainer import Trainer
+from evenkeel.monitor.recovery.bisection import bisect_rows
 
 _BATCHES_A_READ = 16
-_MOST_KEYS_A_RANK = 1000
+_MAX_KEYS_A_RANK = 1000
 
 
 @dataclass
@@ -33,31 +29,26 @@ class _Counts:
 
 @dataclass
 class Report(MetricResult):
-    """Equal on all ranks."""
+    """The result of an evaluation, which is equal on all ranks."""
 
     left_out_keys: list[int] = field(default_factory=list)
-    """Rows whose prediction or loss is not finite: the first of them."""
+    """The first of the rows whose prediction or loss is not finite."""
     fault: Fault | None = None
 
 
-def evaluate(trainer: "Trainer", validation: ValidationSet) -> Report:
-    """Collective."""
-    return score(trainer.predict, validation, trainer.comm, lambda: trainer.data)
-
-
-def score(
+def evaluate(
     predict: Predictor, validation: ValidationSet, comm: Communicator, training_data: Callable[[], Dataset]
 ) -> Report:
-    """Collective. Only the ranking of a catalogue asks for the training data."""
+    """Return the metrics of a validation set. Only retrieval metrics call `training_data`. Collective."""
     metrics, counts = (
         predict.bundle.metrics(EvaluationContext(predict.layout, validation, predict, training_data)),
         _Counts(),
     )
     for batch in _batches(validation, predict.rows, comm):
-        rows, predictions = _predict_sound_rows(predict, batch)
+        rows, predictions = _predict_finite_rows(predict, batch)
         counts.rows += len(rows)
         counts.left_out += len(batch) - len(rows)
-        if len(rows) < len(batch) and len(counts.left_out_keys) < _MOST_KEYS_A_RANK:
+        if len(rows) < len(batch) and len(counts.left_out_keys) < _MAX_KEYS_A_RANK:
             counts.left_out_keys += np.setdiff1d(batch.keys, rows.keys).tolist()
         if predict.bundle.output == "probability":
             counts.out_of_range += int(((predictions["output"] < 0) | (predictions["output"] > 1)).sum())
@@ -89,25 +80,25 @@ def _batches(validation: ValidationSet, size: int, comm: Communicator) -> Iterat
         yield from (rows[first : first + size] for first in range(0, len(rows), size))
 
 
-def _predict_sound_rows(predict: Predictor, rows: Rows) -> tuple[Rows, Predictions]:
+def _predict_finite_rows(predict: Predictor, rows: Rows) -> tuple[Rows, Predictions]:
     def attempt(some: Rows) -> tuple[Predictions, Array]:
         found = predict(some)
         return found, np.isfinite(found["output"]) & np.isfinite(found["loss"])
 
-    predictions, is_sound = attempt(rows)
-    if is_sound.all():
+    predictions, is_finite = attempt(rows)
+    if is_finite.all():
         return rows, predictions
     # Once more, so that a transient fault costs no rows.
-    predictions, is_sound = attempt(rows)
-    if not is_sound.any():
+    predictions, is_finite = attempt(rows)
+    if not is_finite.any():
         # In a model that mixes its rows, one can spoil them all.
-        sorting = sort_rows(
-            len(rows), lambda some, beside: not attempt(rows[np.append(some, beside)])[1].all()
+        sorting = bisect_rows(
+            len(rows), lambda some, filler: not attempt(rows[np.append(some, filler)])[1].all()
         )
-        if len(sorting.cleared) and sorting.is_whole:
-            rows = rows[sorting.cleared]
-            predictions, is_sound = attempt(rows)
-    return rows[is_sound], {name: values[is_sound] for name, values in predictions.items()}
+        if len(sorting.healthy) and sorting.is_complete:
+            rows = rows[sorting.healthy]
+            predictions, is_finite = attempt(rows)
+    return rows[is_finite], {name: values[is_finite] for name, values in predictions.items()}
 
 
 def _fault(counts: list[_Counts]) -> Fault | None:

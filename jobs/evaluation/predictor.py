@@ -23,7 +23,7 @@ _USUAL_ROWS, _USUAL_TOKENS = 512, 8192
 
 
 class Predictor:
-    """It reads the weights as they are at each call. `look_up` is `Embeddings.look_up`."""
+    """Predicts with the weights as they are at each call. `look_up` is `Embeddings.look_up`."""
 
     def __init__(
         self,
@@ -36,12 +36,12 @@ class Predictor:
         self.bundle, self.layout = bundle, layout
         longest = max((f.width for f in layout.features.values() if len(f.shape) == 2), default=1)
         self.rows = max(rows, min(_USUAL_ROWS, _USUAL_TOKENS // longest))
-        """How many it takes at a time."""
+        """The batch size."""
         self._weights, self._look_up = weights, look_up
         self._numpy_pass = build_numpy_pass(bundle, weights, layout, np.empty_like(weights.dense), self.rows)
 
     def __call__(self, rows: Rows) -> Predictions:
-        """For one row or more."""
+        """Return the predictions for one row or more."""
         parts = [self._predict(rows[start : start + self.rows]) for start in range(0, len(rows), self.rows)]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 

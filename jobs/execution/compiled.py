@@ -13,7 +13,7 @@ _log = logging.getLogger("evenkeel")
 
 
 class Compiled:
-    """For arrays shaped like the examples. Making one traces the function and runs it on them."""
+    """Takes arrays shaped like the examples. The constructor traces the function and runs it on them."""
 
     def __init__(self, function: Callable[..., Any], examples: Sequence[Array]) -> None:
         self.uses_xla = True
@@ -26,7 +26,7 @@ class Compiled:
             self._concrete = _traced(function, examples, jit_compile=False)
 
     def __call__(self, *arrays: Array) -> Any:
-        """Arrays, in the list or dict that the function gives. They may be written to: nothing else holds them."""
+        """Return the function's list or dict as arrays, which the caller may write to."""
         return tf.nest.map_structure(_as_array, self._concrete(*map(tf.constant, arrays)))
 
     def raise_unless_numerics_check(self, error: Exception) -> None:

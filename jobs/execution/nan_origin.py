@@ -1,4 +1,4 @@
-"""Runs a failing batch op by op, to find where its NaN or infinity is born."""
+"""Runs a failing batch op by op, to find where its NaN or infinity first appears."""
 
 import linecache
 import logging
@@ -46,8 +46,8 @@ class _Tracer:
         for output in outputs:
             if output.dtype.is_floating and not np.isfinite(output.numpy()).all():
                 inherited = next((self.origins[id(t)] for t in inputs if id(t) in self.origins), None)
-                born = f"the output of {op}{place}" if backward is None else self._in_gradient(backward)
-                self.origins[id(output)] = inherited or born
+                origin = f"the output of {op}{place}" if backward is None else self._in_gradient(backward)
+                self.origins[id(output)] = inherited or origin
 
     def _in_gradient(self, call: dict[str, Any]) -> str:
         op = call["op_name"]
@@ -65,7 +65,7 @@ class _Tracer:
 
 
 def first_nonfinite(network: Network, embedded: Array, batch: Batch, seed: int) -> str | None:
-    """None if the batch is healthy when run eagerly, or cannot be run so."""
+    """Describe the op that first gives a NaN or infinity. Return None if an eager run shows none, or fails."""
     tracer = _Tracer(network.bundle.source_file)
     arguments = [tf.constant(array) for array in network.arguments(embedded, batch, seed)]
     op_callbacks.add_op_callback(tracer)

@@ -16,7 +16,7 @@ from evenkeel.jobs.user_errors import reporting_user_errors
 from evenkeel.monitor.common.arrays import Array
 
 
-class Pass(NamedTuple):
+class PassResult(NamedTuple):
     """What forward and backward give. The loss and its gradients are sums over weighted rows."""
 
     outputs: Array
@@ -28,7 +28,7 @@ class Pass(NamedTuple):
 
 
 class Network:
-    """For batches shaped like the example."""
+    """Computes gradients for batches that are shaped like the example."""
 
     def __init__(self, bundle: ModelBundle, weights: Weights, layout: Layout, example: Batch) -> None:
         self.bundle, self.weights = bundle, weights
@@ -46,27 +46,27 @@ class Network:
 
     @property
     def runs_as_graph(self) -> bool:
-        """Because XLA cannot compile it."""
+        """Whether the model runs as a plain graph because XLA cannot compile it."""
         return not self._numpy_pass and not self._compiled.uses_xla
 
     def arguments(self, embedded: Array, batch: Batch, seed: int) -> list[Array]:
         own = batch.ids, batch.numbers, batch.labels, batch.weights, batch.context
         return [self.weights.dense, self.weights.state, np.array([seed], np.int32), embedded, *own]
 
-    def gradients(self, embedded: Array, batch: Batch, seed: int) -> Pass:
-        """Valid until the next call."""
+    def gradients(self, embedded: Array, batch: Batch, seed: int) -> PassResult:
+        """Run forward and backward. The result is valid until the next call."""
         if self._numpy_pass:
             return self._gradients_with_numpy(embedded, batch)
         try:
-            return Pass(*self._compiled(*self.arguments(embedded, batch, seed)))
+            return PassResult(*self._compiled(*self.arguments(embedded, batch, seed)))
         except tf.errors.OpError as error:
             with reporting_user_errors(self.bundle.source_file):
                 self._compiled.raise_unless_numerics_check(error)
             shapes = (len(batch),), (), self._dense_grads.shape, embedded.shape, self.moving.shape
-            return Pass(*(np.full(shape, np.nan, np.float32) for shape in shapes))
+            return PassResult(*(np.full(shape, np.nan, np.float32) for shape in shapes))
 
     def forward_backward(self, dense: Any, state: Any, seed: Any, embedded: Any, *batch: Any) -> list[Any]:
-        """Takes `arguments` as tensors, and gives a `Pass` of tensors. Runs eagerly too."""
+        """Take `arguments` as tensors, and return a `PassResult` of tensors. Runs eagerly too."""
         ids, numbers, labels, row_weights, context = batch
         values = self.weights.unpacked(dense, state, seed)
         trainable = [value for _, value in values[: len(self.weights.trainable)]]
@@ -80,28 +80,30 @@ class Network:
             if penalties := self.bundle.model.losses:
                 self.is_log_loss = False
                 loss += tf.reduce_sum(row_weights) * tf.reduce_sum(joined(penalties))
-        of_trainable, of_looked_up = tape.gradient(loss, (trainable, looked_up), unconnected_gradients="zero")
+        trainable_grads, lookup_grads = tape.gradient(
+            loss, (trainable, looked_up), unconnected_gradients="zero"
+        )
         after = [scope.get_current_value(variable) for variable in self.weights.fixed]
         self._moving = [n for n, (old, new) in enumerate(zip(before, after, strict=True)) if new is not old]
-        embedding_grads = [tf.reshape(gradient, (embedded.shape[0], -1)) for gradient in of_looked_up]
+        embedding_grads = [tf.reshape(gradient, (embedded.shape[0], -1)) for gradient in lookup_grads]
         return [
             outputs,
             loss,
-            joined(of_trainable),
+            joined(trainable_grads),
             tf.concat(embedding_grads, axis=1) if embedding_grads else tf.zeros_like(embedded),
             joined([after[n] for n in self._moving]),
         ]
 
-    def _gradients_with_numpy(self, embedded: Array, batch: Batch) -> Pass:
+    def _gradients_with_numpy(self, embedded: Array, batch: Batch) -> PassResult:
         with np.errstate(all="ignore"):
             outputs, loss, embedding_grads = self._numpy_pass(embedded, batch)
-        return Pass(outputs, loss, self._dense_grads, embedding_grads, self.weights.state[:0])
+        return PassResult(outputs, loss, self._dense_grads, embedding_grads, self.weights.state[:0])
 
 
 def build_numpy_pass(
     bundle: ModelBundle, weights: Weights, layout: Layout, dense_grads: Array, rows: int
 ) -> Any:
-    """None if the model has none, or a GPU is faster."""
+    """Return the model's NumPy pass, or None if it has none or a GPU is faster."""
     if bundle.numpy_pass is None or tf.config.list_physical_devices("GPU"):
         return None
     return bundle.numpy_pass(

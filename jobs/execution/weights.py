@@ -21,11 +21,11 @@ class Weights:
         self.decaying = sum(math.prod(v.shape) for v in self.trainable if len(v.shape) >= 2)
 
     def reset(self) -> None:
-        """Training never writes to the Keras variables, so they still hold the first weights."""
+        """Restore the initial weights. Training never writes to the Keras variables, so they hold them."""
         self.dense[:], self.state[:] = _flat(self.trainable), _flat(self.fixed)
 
     def arrays(self) -> Arrays:
-        """Views, under the names that checkpoints use."""
+        """Return views of the weights, under the names that checkpoints use."""
         named: Arrays = {}
         for kind, flat, variables in (
             ("dense", self.dense, self.trainable),
@@ -38,14 +38,14 @@ class Weights:
         return named
 
     def positions_in_state(self, numbers: list[int]) -> Array:
-        """Of these variables of `fixed`."""
+        """Return the positions in `state` of these variables of `fixed`."""
         starts = np.cumsum([0] + [math.prod(variable.shape) for variable in self.fixed])
         return np.concatenate(
             [np.empty(0, np.int64), *(np.arange(starts[n], starts[n + 1]) for n in numbers)]
         )
 
     def unpacked(self, dense: Any, state: Any, seed: Any) -> list[tuple[Any, Any]]:
-        """Each variable with its tensor: first `trainable`, then `fixed`, then the random state."""
+        """Pair each variable with its tensor: first `trainable`, then `fixed`, then the random state."""
         values = _split(dense, self.trainable) + _split(state, self.fixed)
         seeds = [(v, tf.cast(tf.stack([seed[0], n << 16]), v.dtype)) for n, v in self._random]
         return [*zip(self.trainable + self.fixed, values, strict=True), *seeds]

@@ -33,10 +33,10 @@ def evaluate(run: TrainedRun, files: Sequence[Path], settings: Sequence[str] = (
                 "\n".join([f"{counted(unusable, 'row')} cannot be used, and count in no score:", *listed])
             )
         predictor = run.model.predictor
-        from evenkeel.jobs.evaluation.evaluator import score
+        from evenkeel.jobs.evaluation.evaluator import evaluate as evaluate_set
 
         validation = ValidationSet(rows, rows.size, lambda positions: positions)
-        report = score(predictor, validation, SingleProcess(), partial(_training_data, run))
+        report = evaluate_set(predictor, validation, SingleProcess(), partial(_training_data, run))
         if report.fault:
             raise InputError(f"The model {report.fault.what}.")
         if left_out := int(report.values["left_out_rows"] or 0):

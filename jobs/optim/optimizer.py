@@ -25,20 +25,20 @@ class Optimizer:
     def reset(self, slots: Array) -> None:
         slots.fill(self._spec.initial_accumulator if self._spec.kind == "adagrad" else 0)
 
-    def begin(self, step: int, rate: float, weight: float, gradients: list[Array]) -> None:
+    def begin(self, step: int, learning_rate: float, weight: float, gradients: list[Array]) -> None:
         """Set up one step's updates. `gradients` are all of its merged sums, and `weight` is what they sum over."""
         spec, scale = self._spec, 1 / weight
         if spec.clip_norm:
             norm = scale * math.sqrt(sum(kernels.sum_of_squares(part.reshape(-1)) for part in gradients))
             scale *= spec.clip_norm / max(norm, spec.clip_norm)
-        self._kept = 1 - rate * spec.weight_decay
+        self._kept = 1 - learning_rate * spec.weight_decay
         if spec.kind == "adam":
-            rate *= math.sqrt(1 - spec.beta_2**step) / (1 - spec.beta_1**step)
-        self._numbers[:2] = scale, rate
+            learning_rate *= math.sqrt(1 - spec.beta_2**step) / (1 - spec.beta_1**step)
+        self._numbers[:2] = scale, learning_rate
 
     def update(
         self, weights: Array, slots: Array, gradients: Array, rows: Array = _ONLY_ROW, *, decays: bool
     ) -> int:
-        """Returns how many values are not finite afterwards."""
+        """Update the rows, and return how many values are not finite afterwards."""
         self._numbers[2] = self._kept if decays else 1
         return self._rule(weights, slots, rows, gradients, self._numbers)

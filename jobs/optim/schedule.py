@@ -1,4 +1,4 @@
-"""The learning rate over time, and what evaluations have shown so far."""
+"""Learning rate schedules, and the history of evaluations that plateaus and early stopping depend on."""
 
 import math
 from dataclasses import dataclass
@@ -9,15 +9,15 @@ from evenkeel.monitor.journal.events import Scores
 
 
 @dataclass
-class Scoreboard:
-    """Saved in checkpoints. Scores are signed so that higher is better."""
+class EvaluationHistory:
+    """It is saved in checkpoints. Metrics are signed so that higher is better."""
 
     evaluated_step: int = 0
     best: float | None = None
     benchmark: float | None = None
-    """The last score that counted as progress."""
+    """The last value that counted as progress."""
     stale: int = 0
-    """Evaluations since then."""
+    """The number of evaluations since then."""
     plateaus: int = 0
 
     def record(self, step: int, scores: Scores, spec: TrainSpec, *, is_regular: bool) -> bool:
@@ -27,33 +27,33 @@ class Scoreboard:
         extended goes on like one that was long from the start.
         """
         self.evaluated_step = step
-        score = _score(scores, spec)
-        if score is None:
+        value = _tracked_metric(scores, spec)
+        if value is None:
             return False
         if is_regular:
             least_gain = spec.early_stopping.min_delta if spec.early_stopping else 0.0
-            if self.benchmark is None or score > self.benchmark + least_gain:
-                self.benchmark, self.stale = score, 0
+            if self.benchmark is None or value > self.benchmark + least_gain:
+                self.benchmark, self.stale = value, 0
             else:
                 self.stale += 1
                 self.plateaus += self.stale % spec.schedule.patience == 0
-        if self.best is not None and score <= self.best:
+        if self.best is not None and value <= self.best:
             return False
-        self.best = score
+        self.best = value
         return True
 
     def is_out_of_patience(self, spec: TrainSpec) -> bool:
         return spec.early_stopping is not None and self.stale >= spec.early_stopping.patience
 
 
-def _score(scores: Scores, spec: TrainSpec) -> float | None:
-    """Where the rows do not define the score, as one class does no AUC, the log loss decides."""
+def _tracked_metric(scores: Scores, spec: TrainSpec) -> float | None:
+    """Return `train.best_by`, or the log loss where that is undefined, as the AUC of one class is."""
     name = "logloss" if scores.get(spec.best_by) is None else spec.best_by
     value = scores.get(name)
     return None if value is None else merit(name, value)
 
 
-def scheduled_rate(
+def scheduled_learning_rate(
     spec: TrainSpec, step: int, *, steps_per_epoch: int, last_step: int, plateaus: int
 ) -> float:
     schedule, peak = spec.schedule, spec.optimizer.rate

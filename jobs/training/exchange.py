@@ -1,4 +1,4 @@
-"""The two collectives of a step: one sum before the verdict, one gathering of sparse rows after it."""
+"""The two collectives of a step: an all-reduce before the verdict, and an all-gather of sparse rows after it."""
 
 import numpy as np
 
@@ -22,7 +22,7 @@ class Exchange:
         self._counts = self._rows[:, slot_width:]
         self._sparse: list[SparseGradient] = []
 
-    def sum(self, slot: tuple[float, ...], sparse: list[SparseGradient]) -> None:
+    def all_reduce(self, slot: tuple[float, ...], sparse: list[SparseGradient]) -> None:
         self._sparse = sparse
         self._rows.fill(0)
         # In two halves, because float32 holds whole numbers only up to 2**24.

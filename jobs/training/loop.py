@@ -13,13 +13,13 @@ from evenkeel.monitor import Guard, Seconds
 class Loop:
     """rows -> forward and backward -> exchange -> verdict -> update, AUC, checkpoints"""
 
-    def __init__(self, trainer: Trainer, feed: Feed, guard: Guard) -> None:
+    def __init__(self, trainer: Trainer, feed: Feed, guard: Guard, validator: Validator) -> None:
         self._trainer, self._feed, self._guard = trainer, feed, guard
-        self._scorer = Validator(trainer, guard)
+        self._validator = validator
         self._waited = self._updated = 0.0
 
     def run(self) -> None:
-        """Returns when the run is finished and saved, or raises `RunEnded`."""
+        """Train until the run is finished and saved, or raise `RunEnded`."""
         self._guard.start()
         while True:
             if not self._is_over():
@@ -28,23 +28,23 @@ class Loop:
                 return
 
     def _step(self, step: int) -> None:
-        """After a fault the guard has chosen the next step, so there is nothing left to do here."""
-        guard, scorer = self._guard, self._scorer
-        rows = self._cleared_rows(step)
+        """Run one step. If it has a fault, the guard recovers and chooses the next step."""
+        guard, validator = self._guard, self._validator
+        rows = self._checked_rows(step)
         if rows is None:
             return
         started = perf_counter()
         self._trainer.update(step, guard.learning_rate)
         self._updated = perf_counter() - started
         guard.applied()
-        scorer.note_training_rows(step, rows)
-        if not scorer.is_due(step):
+        validator.note_training_rows(step, rows)
+        if not validator.is_due(step):
             guard.end_step()
-        elif evaluation := scorer.evaluate(step):
+        elif evaluation := validator.evaluate(step):
             guard.end_step(is_best=evaluation.best)
 
-    def _cleared_rows(self, step: int) -> Rows | None:
-        """Measure a step on all ranks without changing anything. None if the guard found a fault."""
+    def _checked_rows(self, step: int) -> Rows | None:
+        """Measure a step on all ranks without changing anything. Return its rows, or None after a fault."""
         trainer, guard = self._trainer, self._guard
         started = perf_counter()
         rows, left_out = self._feed.rows(step), guard.quarantined(step)
@@ -52,7 +52,7 @@ class Loop:
         fed = perf_counter()
         health = trainer.compute(step, rows, left_out)
         computed = perf_counter()
-        slots = trainer.share(
+        slots = trainer.exchange_gradients(
             guard.slot(health, Seconds(fed - started, computed - fed + self._updated, self._waited))
         )
         self._waited = perf_counter() - computed
@@ -60,16 +60,16 @@ class Loop:
 
     def _is_over(self) -> bool:
         trainer = self._trainer
-        return self._guard.step > trainer.data.last_step or trainer.scoreboard.is_out_of_patience(
+        return self._guard.step > trainer.data.last_step or trainer.evaluations.is_out_of_patience(
             trainer.job.train
         )
 
     def _ends_healthy(self) -> bool:
-        """No step follows the last update to check it, so the last rows are measured once more."""
+        """Check, evaluate and save the final weights. No step follows them, so the last rows are run once more."""
         last = self._guard.step - 1
-        if self._cleared_rows(last) is None:
+        if self._checked_rows(last) is None:
             return False
-        is_unscored = self._trainer.data.validation and self._trainer.scoreboard.evaluated_step != last
-        if is_unscored and not self._scorer.evaluate(last, may_be_best=False):
+        is_unscored = self._trainer.data.validation and self._trainer.evaluations.evaluated_step != last
+        if is_unscored and not self._validator.evaluate(last, may_be_best=False):
             return False
         return self._guard.finish()

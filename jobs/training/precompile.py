@@ -9,14 +9,14 @@ from evenkeel.jobs.optim.optimizer import Optimizer
 from evenkeel.jobs.spec.train import OptimizerSpec
 
 
-def warm_up() -> None:
+def precompile() -> None:
     layout = Layout([Feature(name="id", kind="id", table="id", vocabulary_size=4, dim=2)])
     rows = Rows.blank(layout, 2)
-    kernels.survey(rows.labels, rows.labels, rows.weights)
+    kernels.output_stats(rows.labels, rows.labels, rows.weights)
     kernels.expected_log_loss(rows.labels, rows.weights, True)
     layer = np.zeros((2, 2), np.float32)
     kernels.add_bias(layer, layer[0], True)
-    kernels.back_through_bias(layer, layer, layer[0], True)
+    kernels.bias_backward(layer, layer, layer[0], True)
     kernels.sum_by_group(layer, layer[0], np.zeros(2, np.int64), 1)
     kernels.sum_of_squares(np.zeros(2, np.float32))
     for kind in ("sgd", "adagrad", "adam"):
@@ -26,4 +26,4 @@ def warm_up() -> None:
 
 
 if __name__ == "__main__":
-    warm_up()
+    precompile()

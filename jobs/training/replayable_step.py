@@ -1,4 +1,4 @@
-"""One rank's share of a step, as diagnosis handles it after a fault."""
+"""One rank's share of a step, which diagnosis can run again after a fault."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from evenkeel.jobs.models.batches import Batch, concat_rows
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor import Health
 from evenkeel.monitor.common.arrays import Array, Arrays
-from evenkeel.monitor.recovery.protocols import BadRow, Test
+from evenkeel.monitor.recovery.protocols import BadRow, IsFaulty
 
 # Trying every column costs a run each, so later rows try only the columns that earlier ones blamed.
 _ROWS_THAT_TRY_EVERY_COLUMN = 4
@@ -28,7 +28,7 @@ class TrainingStep:
 
     @cached_property
     def rows(self) -> Rows:
-        """A row that the step only borrows an item from can be guilty too."""
+        """The rank's own rows, and those that the step takes negatives from, since they can be bad too."""
         rank, own = self.trainer.comm.rank, self.own
         return (
             concat_rows(own, self.trainer.batcher.extra_rows(self.step, own, self.left_out, rank))
@@ -40,20 +40,22 @@ class TrainingStep:
     def size(self) -> int:
         return len(self.rows)
 
-    def repeat(self) -> Health:
+    def rerun(self) -> Health:
         return self._health(self._batch(), len(self.own)) if len(self.own) else Health()
 
-    def measure(self, rows: Array, beside: Array) -> Health:
-        """More rows than a batch holds go in turns, and the worst turn counts."""
+    def measure(self, rows: Array, filler: Array) -> Health:
+        """Run the rows in as many batches as they need, and return the worst result."""
         turns = np.array_split(rows, max(1, -(-len(rows) // self.trainer.capacity)))
-        return _worst([self._measure(self.rows[turn], self.rows[beside]) for turn in turns])
+        return _worst([self._measure(self.rows[turn], self.rows[filler]) for turn in turns])
 
-    def name(self, rows: Array, healthy: Array, fails: Test) -> list[BadRow]:
+    def describe_rows(self, rows: Array, healthy: Array, is_faulty: IsFaulty) -> list[BadRow]:
         data, bad_rows = self.trainer.data, []
         blamed: dict[str, None] = {}
         for number, row in enumerate(rows.tolist()):
             candidates = data.layout.features if number < _ROWS_THAT_TRY_EVERY_COLUMN else blamed
-            feature = self._suspect(row, list(candidates), healthy, fails) if len(healthy) else None
+            feature = (
+                self._feature_at_fault(row, list(candidates), healthy, is_faulty) if len(healthy) else None
+            )
             key = int(self.rows.keys[row])
             if feature:
                 blamed[feature] = None
@@ -61,15 +63,15 @@ class TrainingStep:
             bad_rows.append(BadRow(key, *data.train.place(key), *cell))
         return bad_rows
 
-    def locate(self, rows: Array, beside: Array) -> str | None:
+    def find_nonfinite_op(self, rows: Array, filler: Array) -> str | None:
         trainer = self.trainer
         size = max(len(rows), min(_ROWS_FOR_AN_EAGER_RUN, trainer.capacity))
-        batch = trainer.batcher.isolated_batch(self.step, self.rows[rows], self.rows[beside], size)
+        batch = trainer.batcher.isolated_batch(self.step, self.rows[rows], self.rows[filler], size)
         return first_nonfinite(
             trainer.network, trainer.embeddings.look_up(batch.ids), batch, trainer.seed_of(self.step)
         )
 
-    def exhibits(self) -> dict[str, Arrays]:
+    def replay_tensors(self) -> dict[str, Arrays]:
         if not len(self.own):
             return {}
         trainer, batch = self.trainer, self._batch()
@@ -85,22 +87,24 @@ class TrainingStep:
         return self.trainer.batcher.batch(self.step, self.own, self.left_out)
 
     def _health(self, batch: Batch, live: int) -> Health:
-        return self.trainer.examine(self.trainer.forward_backward(self.step, batch), batch, live)[0]
+        return self.trainer.measure_health(self.trainer.forward_backward(self.step, batch), batch, live)[0]
 
-    def _measure(self, rows: Rows, beside: Rows) -> Health:
+    def _measure(self, rows: Rows, filler: Rows) -> Health:
         if not len(rows):
             return Health()
-        trials = self.trainer.batcher.isolated_batches(self.step, rows, beside)
+        trials = self.trainer.batcher.isolated_batches(self.step, rows, filler)
         return _worst([self._health(batch, len(rows)) for batch in trials])
 
-    def _suspect(self, row: int, features: list[str], healthy: Array, fails: Test) -> str | None:
-        """The one feature that cures the row when a healthy row lends its value, or else spoils a healthy row."""
-        layout, beside = self.trainer.data.layout, self.rows[healthy]
+    def _feature_at_fault(
+        self, row: int, features: list[str], healthy: Array, is_faulty: IsFaulty
+    ) -> str | None:
+        """Return the one feature whose healthy value fixes the row, or whose value breaks a healthy row."""
+        layout, filler = self.trainer.data.layout, self.rows[healthy]
 
         def fails_with(base: int, lender: int, feature: str) -> bool:
             mixed = self.rows[np.array([base])]
             mixed.cells(layout, feature)[0] = self.rows.cells(layout, feature)[lender]
-            return fails(self._measure(mixed, beside))
+            return is_faulty(self._measure(mixed, filler))
 
         donor = int(healthy[0])
         suspects = [feature for feature in features if not fails_with(row, donor, feature)]

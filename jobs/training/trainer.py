@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from collections.abc import Callable
 from dataclasses import asdict
 
 import keras
@@ -10,33 +9,41 @@ import numpy as np
 import xxhash
 
 from evenkeel.jobs import kernels
-from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.data.dataset import Dataset, ValidationSet
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.embeddings.tables import Embeddings, SparseGradient
+from evenkeel.jobs.evaluation.evaluator import Report, evaluate
 from evenkeel.jobs.evaluation.predictor import Predictor
-from evenkeel.jobs.execution.network import Network, Pass
+from evenkeel.jobs.execution.network import Network, PassResult
 from evenkeel.jobs.execution.weights import Weights
 from evenkeel.jobs.models import build_model
 from evenkeel.jobs.models.batches import NO_KEYS, Batch, with_dummy_features
 from evenkeel.jobs.optim.optimizer import Optimizer
-from evenkeel.jobs.optim.schedule import Scoreboard, scheduled_rate
+from evenkeel.jobs.optim.schedule import EvaluationHistory, scheduled_learning_rate
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.training.exchange import Exchange
+from evenkeel.jobs.training.warm_start import WarmStart
 from evenkeel.monitor import Guard, Health
 from evenkeel.monitor.checkpoints.format import Notes
 from evenkeel.monitor.common.arrays import Array, Arrays
 from evenkeel.monitor.distributed.communicator import Communicator
-from evenkeel.monitor.health.collapse import LEAST_SPREAD
-from evenkeel.monitor.health.step_stats import LEAST_ROWS_FOR_A_SPREAD, Slot
+from evenkeel.monitor.health.collapse import MIN_SPREAD
+from evenkeel.monitor.health.step_stats import MIN_ROWS_FOR_SPREAD, Slot
 
 
 class Trainer:
-    """Making one, `reset`, `share` and `update` are collective."""
+    """The constructor, `reset`, `exchange_gradients`, `update` and `evaluate` are collective."""
 
     def __init__(
-        self, job: Job, data: Dataset, comm: Communicator, capacity: int, like: Batch | None = None
+        self,
+        job: Job,
+        data: Dataset,
+        comm: Communicator,
+        capacity: int,
+        like: Batch | None = None,
+        warm_start: WarmStart | None = None,
     ) -> None:
-        """With `like`, it runs batches of that shape and not the batcher's."""
+        """Build the model. With `like`, it runs batches of that shape and not the batcher's."""
         self.job, self.data, self.comm, self.capacity = job, data, comm, capacity
         keras.backend.clear_session(free_memory=False)
         keras.utils.set_random_seed(job.seed)
@@ -60,30 +67,29 @@ class Trainer:
         self._slots = {
             name: self._optimizer.slots_for(weights) for name, (weights, _) in self._groups.items()
         }
-        self.scoreboard = Scoreboard()
-        self.prime: Callable[[Arrays], None] = lambda arrays: None
-        """Collective. May write other first values over the fresh `arrays`."""
-        self.earlier_steps = 0
-        """The updates that primed slots have seen, for Adam's correction."""
+        self.evaluations = EvaluationHistory()
+        self._warm_start = warm_start
+        self.parent_updates = warm_start.parent.updates if warm_start else 0
+        """How many updates the optimizer's slots saw before this run, for Adam's bias correction."""
         self.outputs: Array = np.empty(0, np.float32)
         """The model's outputs for the rows of the last `compute`."""
         self._sparse: list[SparseGradient] = []
         self._broken_values = self._expected_digest = 0
 
     def compute(self, step: int, rows: Rows, left_out: Array = NO_KEYS) -> Health:
-        """Forward and backward for a step of the run, with the results left ready to `share`.
+        """Run forward and backward for a step, and leave the gradients ready for `exchange_gradients`.
 
         `left_out` holds the keys of quarantined rows, which must not come back as negatives.
         """
-        return self.rehearse(step, rows, left_out)
+        return self.compute_trial(step, rows, left_out)
 
-    def rehearse(self, step: int, rows: Rows, left_out: Array) -> Health:
-        """The same for a step that is no part of the run."""
+    def compute_trial(self, step: int, rows: Rows, left_out: Array) -> Health:
+        """Do the same for a trial step, which is not part of the run."""
         exchange = self._exchange
         if len(rows):
             batch = self.batcher.batch(step, rows, left_out)
             result = self.forward_backward(step, batch)
-            health, self._sparse = self.examine(result, batch, len(rows))
+            health, self._sparse = self.measure_health(result, batch, len(rows))
             self.outputs = result.outputs[: len(rows)]
             exchange.dense[:] = result.dense_grads
             if len(result.moved) and not health.nonfinite_state:
@@ -101,19 +107,21 @@ class Trainer:
             weights_digest=digest,
         )
 
-    def forward_backward(self, step: int, batch: Batch) -> Pass:
+    def forward_backward(self, step: int, batch: Batch) -> PassResult:
         embedded = self.embeddings.look_up(batch.ids)
         result = self.network.gradients(embedded, batch, self.seed_of(step))
         if l2 := self.job.train.optimizer.embedding_l2:
             result.embedding_grads[: len(batch)] += 2 * l2 * batch.weights[:, None] * embedded[: len(batch)]
         return result
 
-    def examine(self, result: Pass, batch: Batch, live: int) -> tuple[Health, list[SparseGradient]]:
+    def measure_health(
+        self, result: PassResult, batch: Batch, live: int
+    ) -> tuple[Health, list[SparseGradient]]:
         sparse = self.embeddings.gradients(batch.ids, result.embedding_grads)
         # In float32, as the optimizer squares them: what would overflow there is not finite here.
         with np.errstate(all="ignore"):
             squares = sum(float(np.vdot(g, g)) for g in (result.dense_grads, *(s.sums for s in sparse)))
-        nonfinite, outside, spread, weight, positives = kernels.survey(
+        nonfinite, outside, spread, weight, positives = kernels.output_stats(
             result.outputs, batch.labels, batch.weights
         )
         are_logits = self.network.bundle.output != "probability"
@@ -122,9 +130,7 @@ class Trainer:
             kernels.expected_log_loss(result.outputs, batch.weights, are_logits) if is_log_loss else math.nan
         )
         # Equal rows must get equal outputs, as the windows of a text that repeats do.
-        is_telling = live >= LEAST_ROWS_FOR_A_SPREAD and (
-            spread >= LEAST_SPREAD or not batch.rows_are_alike(live)
-        )
+        has_spread = live >= MIN_ROWS_FOR_SPREAD and (spread >= MIN_SPREAD or not batch.rows_are_alike(live))
         health = Health(
             loss=float(result.loss),
             weight=weight,
@@ -133,25 +139,25 @@ class Trainer:
             nonfinite_predictions=nonfinite,
             predictions_out_of_range=0 if are_logits else outside,
             nonfinite_state=len(result.moved) and int(np.count_nonzero(~np.isfinite(result.moved))),
-            prediction_spread=spread if is_telling else math.inf,
+            prediction_spread=spread if has_spread else math.inf,
             positives=positives if is_log_loss else math.nan,
             expected_loss=expected,
         )
         return health, sparse
 
-    def share(self, slot: tuple[float, ...]) -> Array:
+    def exchange_gradients(self, slot: tuple[float, ...]) -> Array:
         """Sum the dense gradients over the ranks. Returns every rank's slot."""
-        self._exchange.sum(slot, self._sparse)
+        self._exchange.all_reduce(slot, self._sparse)
         return self._exchange.slots
 
-    def update(self, step: int, rate: float) -> None:
+    def update(self, step: int, learning_rate: float) -> None:
         exchange = self._exchange
         weight = sum(exchange.slots[:, Slot.WEIGHT].tolist())
         if not weight:
             return
         sparse = self.embeddings.merged(exchange.sparse_by_rank())
         sums = [exchange.dense, *(gradient.sums for gradient in sparse)]
-        self._optimizer.begin(self.earlier_steps + step, rate, weight, sums)
+        self._optimizer.begin(self.parent_updates + step, learning_rate, weight, sums)
         self._broken_values = self.embeddings.update(sparse)
         for name, (weights, gradients) in self._groups.items():
             self._broken_values += self._optimizer.update(
@@ -160,6 +166,10 @@ class Trainer:
         if len(exchange.moves):
             self.weights.state[self.network.moving] += exchange.moves / weight
         self._expected_digest = self._digest()
+
+    def evaluate(self, validation: ValidationSet) -> Report:
+        """Compute the metrics of a validation set with the current weights. Collective."""
+        return evaluate(self.predict, validation, self.comm, lambda: self.data)
 
     def seed_of(self, step: int) -> int:
         return xxhash.xxh32_intdigest(b"%d %d" % (step, self.comm.rank), self.job.seed) >> 1
@@ -176,14 +186,14 @@ class Trainer:
         return self.weights.arrays() | slots | self.embeddings.arrays()
 
     def notes(self) -> Notes:
-        return {"scoreboard": asdict(self.scoreboard)}
+        return {"scoreboard": asdict(self.evaluations)}
 
     def restore(self, arrays: Arrays, notes: Notes) -> None:
         for name, own in self.arrays().items():
             np.copyto(own, arrays[name])
-        self._start_from(Scoreboard(**notes["scoreboard"]))
+        self._start_from(EvaluationHistory(**notes["scoreboard"]))
 
-    def reset(self) -> None:
+    def reset(self, *, new_ids_are_unknown: bool = False) -> None:
         self.weights.reset()
         # A model file may draw its first weights from a source that the seed does not reach.
         self.comm.broadcast(self.weights.dense)
@@ -191,25 +201,26 @@ class Trainer:
         self.embeddings.reset(self.job.seed, self.data.pretrained)
         for slots in self._slots.values():
             self._optimizer.reset(slots)
-        self.prime(self.arrays())
-        self._start_from(Scoreboard())
+        if self._warm_start:
+            self._warm_start.load_into(self.arrays(), new_ids_are_unknown=new_ids_are_unknown)
+        self._start_from(EvaluationHistory())
 
     def learning_rate(self, step: int) -> float:
-        return scheduled_rate(
+        return scheduled_learning_rate(
             self.job.train,
             step,
             steps_per_epoch=self.data.order.steps_per_epoch,
             last_step=self.data.last_step,
-            plateaus=self.scoreboard.plateaus,
+            plateaus=self.evaluations.plateaus,
         )
 
     def rows_in(self, steps: range) -> int:
         return sum(map(self.data.order.rows_in, steps))
 
-    def _start_from(self, scoreboard: Scoreboard) -> None:
-        self.scoreboard = scoreboard
+    def _start_from(self, evaluations: EvaluationHistory) -> None:
+        self.evaluations = evaluations
         self._broken_values, self._expected_digest = 0, self._digest()
 
     def _digest(self) -> int:
-        """Of the dense weights. The tables are too large to hash each step; checkpoints compare them."""
+        """Hash the dense weights. The tables are too large to hash each step, so checkpoints compare them."""
         return xxhash.xxh3_64_intdigest(self.weights.dense.data) >> 40

@@ -17,8 +17,8 @@ class TrialRun:
         self.trainer.reset()
 
     def measure(self, step: int, left_out: Array) -> Array:
-        health = self.trainer.rehearse(step, self.feed.rows(step).without(left_out), left_out)
-        return self.trainer.share((*health, *[0.0] * (Guard.slot_width - len(health))))
+        health = self.trainer.compute_trial(step, self.feed.rows(step).without(left_out), left_out)
+        return self.trainer.exchange_gradients((*health, *[0.0] * (Guard.slot_width - len(health))))
 
-    def apply(self, step: int, rate: float) -> None:
-        self.trainer.update(step, rate)
+    def apply(self, step: int, learning_rate: float) -> None:
+        self.trainer.update(step, learning_rate)

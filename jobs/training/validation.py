@@ -1,30 +1,31 @@
-"""When the model is scored, and what follows from the scores."""
+"""Evaluates the model during training, and tracks the training AUC."""
 
 from dataclasses import replace
 
 from evenkeel.jobs.data.dataset import ValidationSet
 from evenkeel.jobs.data.features import Rows
-from evenkeel.jobs.evaluation.evaluator import Report, evaluate
+from evenkeel.jobs.evaluation.evaluator import Report
 from evenkeel.jobs.spec.accept import set_and_score
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor import Guard, InputError
 from evenkeel.monitor.common.formatting import counted, list_rows
 from evenkeel.monitor.common.metric_names import COUNTS, as_stored
+from evenkeel.monitor.common.rank_status import RankStatus
 from evenkeel.monitor.health.auc import AucSketch
-from evenkeel.monitor.journal.events import Confusion, Evaluated, Incident, Row, TrainingAuc
+from evenkeel.monitor.journal.events import Confusion, Evaluated, Incident, ParentScored, Row, TrainingAuc
 
-_LEAST_STEPS_BETWEEN_EVALUATIONS = 10
+_MIN_STEPS_BETWEEN_EVALUATIONS = 10
 _TRAINING_AUC_POINTS = 2048
 
 
 class Validator:
     """All methods are collective."""
 
-    def __init__(self, trainer: Trainer, guard: Guard) -> None:
-        self._trainer, self._guard = trainer, guard
+    def __init__(self, trainer: Trainer, guard: Guard, status: RankStatus) -> None:
+        self._trainer, self._guard, self._status = trainer, guard, status
         data, spec = trainer.data, trainer.job.train
         self._every = spec.evaluate_every_steps or max(
-            data.order.steps_per_epoch, _LEAST_STEPS_BETWEEN_EVALUATIONS
+            data.order.steps_per_epoch, _MIN_STEPS_BETWEEN_EVALUATIONS
         )
         self._window_steps = min(max(data.last_step // 20, 10), 200)
         self._window = AucSketch(_TRAINING_AUC_POINTS)
@@ -33,7 +34,7 @@ class Validator:
             self._check_names(next(iter(data.validation.values())))
 
     def note_training_rows(self, step: int, rows: Rows) -> None:
-        """Their predictions have passed the guard."""
+        """Add an applied step's predictions to the training AUC, and publish that at intervals."""
         if self._trainer.network.bundle.output == "other":
             return
         if step != self._window_step + 1:
@@ -49,11 +50,9 @@ class Validator:
         return bool(data.validation) and (step % self._every == 0 or step == data.last_step)
 
     def evaluate(self, step: int, *, may_be_best: bool = True) -> Evaluated | None:
-        """None if the evaluation found a fault, and recovery has run."""
+        """Evaluate every validation set. Return None if that found a fault, and recovery has run."""
         trainer = self._trainer
-        reports = {
-            name: evaluate(trainer, validation) for name, validation in trainer.data.validation.items()
-        }
+        reports = self._reports()
         if fault := next((report.fault for report in reports.values() if report.fault), None):
             self._guard.recover(fault)
             return None
@@ -72,20 +71,37 @@ class Validator:
             },
             chosen_by=trainer.job.train.best_by,
             best=may_be_best
-            and trainer.scoreboard.record(step, first, trainer.job.train, is_regular=step % self._every == 0),
+            and trainer.evaluations.record(
+                step, first, trainer.job.train, is_regular=step % self._every == 0
+            ),
         )
         self._guard.publish(event)
         return event
 
+    def evaluate_parent(self) -> None:
+        """Publish the parent's metrics on this run's validation rows. The trainer then needs a reset or restore."""
+        self._trainer.reset(new_ids_are_unknown=True)
+        metrics = {
+            name: dict.fromkeys(report.values) if report.fault else report.values
+            for name, report in self._reports().items()
+        }
+        self._guard.publish(ParentScored(metrics=metrics))
+
+    def _reports(self) -> dict[str, Report]:
+        with self._status.in_phase("evaluating"):
+            return {
+                name: self._trainer.evaluate(rows) for name, rows in self._trainer.data.validation.items()
+            }
+
     def _check_names(self, validation: ValidationSet) -> None:
-        """Now, and not after training. An evaluation of no rows names every score."""
-        job, known = self._trainer.job, evaluate(self._trainer, replace(validation, size=0)).values
-        choice = f"this model's scores are: {', '.join(own for own in known if own not in COUNTS)}."
+        """Refuse unknown metric names before training. An evaluation of no rows gives every name."""
+        job, known = self._trainer.job, self._trainer.evaluate(replace(validation, size=0)).values
+        choice = f"this model's metrics are: {', '.join(own for own in known if own not in COUNTS)}."
         if job.train.best_by not in (*known, "auc"):
             raise InputError(f"train.best_by is {job.train.best_by}, and {choice}")
         for gate in job.accept.scores:
             if as_stored(set_and_score(gate)[1], known) not in known:
-                raise InputError(f"accept names the score {gate}, and {choice}")
+                raise InputError(f"accept names the metric {gate}, and {choice}")
 
     def _account_for_left_out_rows(self, step: int, name: str, report: Report) -> bool:
         new = self._guard.unreported(name, report.left_out_keys)

@@ -33,15 +33,15 @@ def replay(
     """Run an incident's failing step again, in this process and without MPI."""
     from evenkeel.monitor.common.formatting import printable
     from evenkeel.monitor.common.run_folder import RunFolder
-    from evenkeel.monitor.recovery.incident_store import read_dossier
+    from evenkeel.monitor.recovery.incident_store import read_incident
 
     folder = RunFolder.existing(run)
     if not folder.incident(number).is_dir():
         raise InputError(f"{run} has no incident {number}. To list them: evenkeel incidents {run}")
-    dossier = read_dossier(folder.incident(number))
-    incident = dossier.incident
+    record = read_incident(folder.incident(number))
+    incident = record.incident
     print(printable(incident.message.partition("\nTo reproduce:")[0]), end="\n\n", flush=True)
-    if "batch" not in dossier.exhibits:
+    if "batch" not in record.tensors:
         print("This incident was not found in a training step, so it has no batch to replay.")
         return
     if not folder.job.exists():
@@ -53,7 +53,7 @@ def replay(
     os.environ["KERAS_BACKEND"] = "tensorflow"
     from evenkeel.jobs.debug.replay import Replay
 
-    step = Replay(folder, dossier)
+    step = Replay(folder, record)
     if debug:
         import pdb
 

@@ -34,8 +34,7 @@ from evenkeel.monitor.journal.reader import read_snapshot
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.journal.writer import Journal
 from evenkeel.monitor.open_run import how_it_ended, is_complete, nothing_to_do, refuse_foreign_folder
-from evenkeel.monitor.recovery.clerk import Clerk
-from evenkeel.monitor.recovery.incident_store import Dossier
+from evenkeel.monitor.recovery.incident_store import IncidentRecord, report_incident
 from evenkeel.monitor.recovery.state import RecoveryState
 
 
@@ -86,7 +85,7 @@ def opened_run(
         for remark in (*remarks, *_appeared(plan)):
             journal.publish(Notice(message=remark))
         if data.set_aside and not any(incident.step == 0 and incident.rows for incident in before.incidents):
-            Clerk(folder, journal.publish).file(Dossier(_set_aside_incident(data)))
+            report_incident(folder, journal.publish, IncidentRecord(_set_aside_incident(data)))
         exclusions = Exclusions.load(folder)
         journal.judge = lambda ending: _judged(ending, journal.state, job, data, exclusions)
         if ending:

@@ -19,8 +19,7 @@ from evenkeel.monitor.common.settings import RecoverySettings
 from evenkeel.monitor.common.stop_requests import StopRequests
 from evenkeel.monitor.journal.events import Ended, Event, Incident, Notice, Steps
 from evenkeel.monitor.journal.writer import Journal
-from evenkeel.monitor.recovery.clerk import Clerk
-from evenkeel.monitor.recovery.incident_store import Dossier
+from evenkeel.monitor.recovery.incident_store import IncidentRecord, report_incident
 
 STACKS = "stacks.txt"
 
@@ -175,7 +174,7 @@ class Supervisor:
             seconds=round(outcome.hang.seconds, 1) if outcome.hang else 0.0,
             message="\n".join([f"{when}: {failure.what}.", *failure.details, plan]),
         )
-        incident = Clerk(self._folder, self._journal.publish).file(Dossier(incident))
+        incident = report_incident(self._folder, self._journal.publish, IncidentRecord(incident))
         stacks = [
             f"rank {number} ({beat.host}), step {beat.step}, {beat.phase}, {beat.collectives} collectives:\n"
             f"{beat.stack or '  no stack; its log may have one'}\n"

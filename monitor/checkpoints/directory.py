@@ -47,13 +47,13 @@ class CheckpointDirectory:
             if later > step:
                 self.remove(later)
 
-    def set_aside(self, step: int) -> None:
+    def mark_damaged(self, step: int) -> None:
         """Keep a damaged checkpoint for its owner to look at, under a name that nothing reads."""
         aside = self._folder / f"damaged-{step:08d}"
         shutil.rmtree(aside, ignore_errors=True)
         self.path(step).rename(aside)
 
-    def sweep(self) -> None:
+    def remove_partial(self) -> None:
         """Remove what an interrupted save or removal left."""
         for pattern in (".partial-*", ".retired-*"):
             for path in self._folder.glob(pattern):
@@ -61,14 +61,17 @@ class CheckpointDirectory:
 
 
 def checkpoints_to_keep(steps: list[int], good: set[int], keep: int) -> set[int]:
-    """The newest, the last good one, and the next to become good: else frequent saves would starve it."""
+    """Return the steps that pruning keeps: the newest, the last good one, and the next one to become good.
+
+    Without that last one, frequent saves would remove each checkpoint before its probation ends.
+    """
     last_good = max(good, default=-1)
     on_probation = [step for step in steps if step > last_good]
     return {*steps[-keep:], *on_probation[:1], last_good} - {-1}
 
 
 def bests_to_keep(bests: list[int], checkpoints: set[int]) -> set[int]:
-    """The best model so far, and the one that was best at each checkpoint, in case of a rollback to it."""
+    """Return the best model so far, and the one that was best at each checkpoint, in case of a rollback to it."""
     moments = [*checkpoints, *bests[-1:]]
     return {max((best for best in bests if best <= moment), default=-1) for moment in moments} - {-1}
 

@@ -7,26 +7,21 @@ copy in memory while it reads, and these arrays can be most of a rank's memory.
 import json
 import math
 import struct
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from evenkeel.monitor.common.arrays import Array, Arrays
+from evenkeel.monitor.common.arrays import Arrays, as_bytes, checksum
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.storage import refuse_newer, write_text_atomically
 
 CHECKPOINT_FORMAT = 1
 TENSORS, MANIFEST = "state.safetensors", "manifest.json"
 
-# Arrays so named may differ between ranks, as a script's batch-norm statistics do. Rank 0's are saved.
-LOCAL_PREFIX = "local/"
-
 Notes = dict[str, Any]
 
-_FINITE_CHECK_VALUES = 1 << 18
 _OTHER_DTYPES = {"bool": "BOOL", "bfloat16": "BF16"}
 
 
@@ -34,37 +29,24 @@ class DamagedCheckpoint(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Inspection:
-    checksums: dict[str, str]
-    nonfinite: list[str]
-
-    @property
-    def digest(self) -> str:
-        return _checksum_of({k: v for k, v in self.checksums.items() if not k.startswith(LOCAL_PREFIX)})
-
-
-def inspect(arrays: Arrays) -> Inspection:
-    checksums = {name: xxhash.xxh3_128_hexdigest(_bytes_of(array)) for name, array in arrays.items()}
-    return Inspection(checksums, [name for name, array in arrays.items() if not _is_finite(array)])
-
-
 def write(folder: Path, arrays: Arrays, checksums: dict[str, str], notes: Notes) -> None:
     folder.mkdir(parents=True)
     with (folder / TENSORS).open("wb") as tensors:
         tensors.write(_header(arrays))
         for array in arrays.values():
-            tensors.write(_bytes_of(array))
+            tensors.write(as_bytes(array).data)
     shapes = {name: list(array.shape) for name, array in arrays.items()}
     manifest = {"format": CHECKPOINT_FORMAT, "shapes": shapes, "checksums": checksums, "notes": notes}
-    (folder / MANIFEST).write_text(_sealed(manifest))
+    (folder / MANIFEST).write_text(_with_checksum(manifest))
 
 
 def replace_notes(folder: Path, notes: Notes) -> None:
-    write_text_atomically(folder / MANIFEST, _sealed(read_manifest(folder) | {"notes": notes}), durable=True)
+    write_text_atomically(
+        folder / MANIFEST, _with_checksum(read_manifest(folder) | {"notes": notes}), durable=True
+    )
 
 
-def _sealed(manifest: dict[str, Any]) -> str:
+def _with_checksum(manifest: dict[str, Any]) -> str:
     return json.dumps({**manifest, "checksum": _checksum_of(manifest)}, indent=1)
 
 
@@ -81,7 +63,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def read_into(folder: Path, arrays: Arrays) -> Notes:
-    """Fill `arrays` and return the notes. After `DamagedCheckpoint` the arrays hold rubbish."""
+    """Fill `arrays` and return the notes. After `DamagedCheckpoint` the arrays are invalid."""
     manifest = read_manifest(folder)
     _refuse_other_shapes(folder, manifest["shapes"], arrays)
     stored = {name: arrays[name] for name in manifest["shapes"]}
@@ -91,9 +73,9 @@ def read_into(folder: Path, arrays: Arrays) -> Notes:
             if tensors.read(len(header)) != header:
                 raise DamagedCheckpoint(f"the header of {TENSORS} is damaged")
             for name, array in stored.items():
-                if tensors.readinto(_bytes_of(array)) < array.nbytes:
+                if tensors.readinto(as_bytes(array).data) < array.nbytes:
                     raise DamagedCheckpoint(f"{TENSORS} is cut off")
-                if xxhash.xxh3_128_hexdigest(_bytes_of(array)) != manifest["checksums"][name]:
+                if checksum(array) != manifest["checksums"][name]:
                     raise DamagedCheckpoint(f"the checksum of {name} does not match")
     except OSError as error:
         raise DamagedCheckpoint(f"{TENSORS} cannot be read: {error.strerror}") from None
@@ -102,7 +84,7 @@ def read_into(folder: Path, arrays: Arrays) -> Notes:
 
 
 def read_mapped(folder: Path, prefix: str = "") -> Arrays:
-    """A job's checkpoint, which is all float32, in whatever shapes it has: checked, and memory-mapped.
+    """Memory-map a job's checkpoint, which is all float32, and verify its checksums.
 
     Only arrays whose names have the prefix are read. The mapping outlives the file.
     """
@@ -113,7 +95,7 @@ def read_mapped(folder: Path, prefix: str = "") -> Arrays:
         for name, shape in manifest["shapes"].items():
             start, stop = stop, stop + 4 * math.prod(shape)
             if name.startswith(prefix):
-                if xxhash.xxh3_128_hexdigest(content[start:stop].data) != manifest["checksums"][name]:
+                if checksum(content[start:stop]) != manifest["checksums"][name]:
                     raise DamagedCheckpoint(f"the checksum of {name} does not match")
                 arrays[name] = content[start:stop].view(np.float32).reshape(shape)
     except (OSError, ValueError, struct.error) as error:
@@ -144,16 +126,6 @@ def _header(arrays: Arrays) -> bytes:
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text
-
-
-def _bytes_of(array: Array) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
-
-
-def _is_finite(array: Array) -> bool:
-    values = array.reshape(-1)
-    starts = range(0, len(values), _FINITE_CHECK_VALUES)
-    return all(np.isfinite(values[start : start + _FINITE_CHECK_VALUES]).all() for start in starts)
 
 
 def _checksum_of(content: dict[str, Any]) -> str:

@@ -7,21 +7,21 @@ from typing import TypeVar
 
 import numpy as np
 
-from evenkeel.monitor.checkpoints import format as checkpoint_format
 from evenkeel.monitor.checkpoints.format import Notes
 from evenkeel.monitor.checkpoints.store import CheckpointStore, Save
 from evenkeel.monitor.common.arrays import Arrays
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import CheckpointSettings
 from evenkeel.monitor.distributed.communicator import Communicator, from_rank_zero
-from evenkeel.monitor.health.faults import Fault, state_fault
+from evenkeel.monitor.health.faults import Fault
+from evenkeel.monitor.health.state_check import StateCheck, check_state
 from evenkeel.monitor.journal.events import Publish
 
 T = TypeVar("T")
 
 
 class CheckpointManager:
-    """Holds one spare copy of the state. Methods that say so are collective; the rest are local.
+    """Holds one staging copy of the state. Methods are local unless they say that they are collective.
 
     One worker thread does all checking and disk work, in the order asked, so outcomes never depend on timing.
     """
@@ -31,10 +31,10 @@ class CheckpointManager:
     ) -> None:
         self._settings = settings
         self._comm = comm
-        self._archive = CheckpointStore(folder, settings, publish) if comm.rank == 0 else None
+        self._store = CheckpointStore(folder, settings, publish) if comm.rank == 0 else None
         self._worker = ThreadPoolExecutor(1, "evenkeel-checkpoints")
-        self._spare: Arrays = {}
-        self._pending: tuple[Save, Future[checkpoint_format.Inspection]] | None = None
+        self._staging: Arrays = {}
+        self._pending: tuple[Save, Future[StateCheck]] | None = None
         self._accepted: Future[str | None] | None = None
         self._on_probation: list[int] = []
         self._saved_at = time.monotonic()
@@ -44,7 +44,7 @@ class CheckpointManager:
         return self._pending[0].step if self._pending else None
 
     def is_checked(self) -> bool:
-        """Whether this rank is done with the pending save, so that `settle` would not wait."""
+        """Return whether this rank is done with the pending save, so that `finish_save` would not wait."""
         return self._pending is not None and self._pending[1].done()
 
     def is_due_by_clock(self) -> bool:
@@ -54,76 +54,77 @@ class CheckpointManager:
     def is_due_at(self, step: int) -> bool:
         return self._settings.every_steps is not None and step % self._settings.every_steps == 0
 
-    def begin(self, step: int, arrays: Arrays, notes: Notes, *, is_checkpoint: bool, is_best: bool) -> None:
-        """Copy the state, and check and write the copy in the background. Nothing may be pending."""
+    def start_save(
+        self, step: int, arrays: Arrays, notes: Notes, *, is_checkpoint: bool, is_best: bool
+    ) -> None:
+        """Copy the state, and check and write the copy in the background. No save may be pending."""
         started_at = time.monotonic()
-        for name, spare in self._spare_like(arrays).items():
-            np.copyto(spare, arrays[name])
+        for name, staging in self._staging_like(arrays).items():
+            np.copyto(staging, arrays[name])
         save = Save(step, notes, is_checkpoint, is_best, started_at, time.monotonic() - started_at)
         self._pending = save, self._worker.submit(self._check_and_write, save)
         if is_checkpoint:
             self._saved_at = started_at
 
-    def settle(self, is_tolerated: Callable[[Fault], bool]) -> Fault | None:
-        """Collective. Finish the pending save, unless its state is not finite or differs between ranks."""
+    def finish_save(self, is_tolerated: Callable[[Fault], bool]) -> Fault | None:
+        """Finish the pending save, unless its state is not finite or differs between ranks. Collective."""
         if self._pending is None:
             return None
         (save, checked), self._pending = self._pending, None
-        inspection = checked.result()
-        fault = state_fault(self._comm.all_gather_object((inspection.digest, inspection.nonfinite)))
+        fault = checked.result().fault(self._comm)
         if fault and not is_tolerated(fault):
-            self._later(CheckpointStore.sweep)
+            self._submit(CheckpointStore.remove_partial)
             return fault
-        self._accepted = self._later(lambda archive: archive.accept(save))
+        self._accepted = self._submit(lambda store: store.accept(save))
         if save.is_checkpoint:
             self._on_probation.append(save.step)
         return None
 
     def write_problem(self) -> str | None:
-        """Collective. Wait for the disk; says why the last settled save is not on it."""
+        """Wait for the disk, and return why the last save was not written, if it was not. Collective."""
         self._worker.submit(lambda: None).result()
         return self._comm.all_gather_object(self._accepted.result() if self._accepted else None)[0]
 
     def note_healthy(self, step: int, *, is_final: bool = False) -> None:
-        """Steps up to this one were healthy, so checkpoints whose probation they cover are good."""
+        """Record that all steps up to this one were healthy, and mark the checkpoints past probation as good."""
         passed = step if is_final else step - self._settings.probation_steps
         if self._on_probation and self._on_probation[0] <= passed:
             self._on_probation = [waiting for waiting in self._on_probation if waiting > passed]
-            self._later(lambda archive: archive.promote(passed))
+            self._submit(lambda store: store.promote(passed))
 
     def load(self, like: Arrays, *, good_up_to: int | None) -> tuple[int, Arrays, Notes] | None:
-        """Collective. Rank 0 picks and reads a checkpoint, and all ranks get it. Nothing may be pending."""
-        spare = self._spare_like(like)
+        """Read a checkpoint on rank 0, and broadcast it. No save may be pending. Collective."""
+        staging = self._staging_like(like)
 
-        def read(archive: CheckpointStore) -> tuple[tuple[int, Notes] | None, list[int]]:
-            return archive.load(spare, good_up_to=good_up_to), archive.on_probation()
+        def read(store: CheckpointStore) -> tuple[tuple[int, Notes] | None, list[int]]:
+            return store.load(staging, good_up_to=good_up_to), store.on_probation()
 
         def read_in_turn() -> tuple[tuple[int, Notes] | None, list[int]]:
-            reading = self._later(read)
-            assert reading is not None
-            return reading.result()
+            loading = self._submit(read)
+            assert loading is not None
+            return loading.result()
 
         found, self._on_probation = from_rank_zero(self._comm, read_in_turn)
         self._saved_at = time.monotonic()
         if found is None:
             return None
-        for array in spare.values():
+        for array in staging.values():
             self._comm.broadcast(array)
-        return found[0], spare, found[1]
+        return found[0], staging, found[1]
 
     def close(self) -> None:
         self._worker.shutdown()
 
-    def _check_and_write(self, save: Save) -> checkpoint_format.Inspection:
-        inspection = checkpoint_format.inspect(self._spare)
-        if self._archive and not inspection.nonfinite:
-            self._archive.write(save, self._spare, inspection.checksums)
-        return inspection
+    def _check_and_write(self, save: Save) -> StateCheck:
+        check = check_state(self._staging)
+        if self._store and not check.nonfinite:
+            self._store.write(save, self._staging, check.checksums)
+        return check
 
-    def _later(self, work: Callable[[CheckpointStore], T]) -> Future[T] | None:
-        return self._worker.submit(work, self._archive) if self._archive else None
+    def _submit(self, work: Callable[[CheckpointStore], T]) -> Future[T] | None:
+        return self._worker.submit(work, self._store) if self._store else None
 
-    def _spare_like(self, arrays: Arrays) -> Arrays:
-        if not self._spare:
-            self._spare = {name: np.empty(array.shape, array.dtype) for name, array in arrays.items()}
-        return self._spare
+    def _staging_like(self, arrays: Arrays) -> Arrays:
+        if not self._staging:
+            self._staging = {name: np.empty(array.shape, array.dtype) for name, array in arrays.items()}
+        return self._staging

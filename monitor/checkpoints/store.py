@@ -1,4 +1,4 @@
-"""A run's checkpoints and best models on disk: what goes in, what is pruned, what comes back."""
+"""Writes, prunes and loads a run's checkpoints and best models."""
 
 import time
 from contextlib import suppress
@@ -25,7 +25,7 @@ class Save:
 
 
 class CheckpointStore:
-    """Lives on rank 0. Called from one thread at a time."""
+    """Exists on rank 0 only, and is called from one thread at a time."""
 
     def __init__(self, folder: RunFolder, settings: CheckpointSettings, publish: Publish) -> None:
         self._checkpoints, self._bests = (
@@ -34,29 +34,29 @@ class CheckpointStore:
         )
         self._settings = settings
         self._publish = publish
-        self._unfit: str | None = None
+        self._write_error: str | None = None
 
     def write(self, save: Save, arrays: Arrays, checksums: dict[str, str]) -> None:
         """Write partial folders. A failure is reported when the ranks have agreed, by `accept`."""
-        first, *others = self._shelves_for(save)
-        self._unfit = None
+        first, *others = self._directories_for(save)
+        self._write_error = None
         try:
             checkpoint_format.write(first.partial_path(save.step), arrays, checksums, save.notes)
-            for shelf in others:
-                shelf.link_partial(save.step, first.partial_path(save.step))
+            for directory in others:
+                directory.link_partial(save.step, first.partial_path(save.step))
         except OSError as error:
-            self._unfit = error.strerror or str(error)
+            self._write_error = error.strerror or str(error)
 
     def accept(self, save: Save) -> str | None:
         """Put the save in place. Returns what went wrong, if it could not be written."""
-        problem = self._unfit
+        problem = self._write_error
         try:
-            for shelf in self._shelves_for(save) if problem is None else ():
-                shelf.publish(save.step)
+            for directory in self._directories_for(save) if problem is None else ():
+                directory.publish(save.step)
         except OSError as error:
             problem = error.strerror or str(error)
         if problem:
-            self.sweep()
+            self.remove_partial()
             problem = f"checkpoint {save.step} could not be written: {problem}. Older checkpoints stay."
             self._publish(Checkpoint(step=save.step, status="failed", message=problem))
             return problem
@@ -70,12 +70,12 @@ class CheckpointStore:
         self._prune()
         return None
 
-    def sweep(self) -> None:
-        self._checkpoints.sweep()
-        self._bests.sweep()
+    def remove_partial(self) -> None:
+        self._checkpoints.remove_partial()
+        self._bests.remove_partial()
 
     def promote(self, up_to_step: int) -> None:
-        """Call good every checkpoint up to that step."""
+        """Mark every checkpoint up to that step as good."""
         for step in self._checkpoints.steps():
             if step <= up_to_step and not self._checkpoints.is_good(step):
                 with suppress(OSError):
@@ -87,12 +87,12 @@ class CheckpointStore:
         return [step for step in self._checkpoints.steps() if not self._checkpoints.is_good(step)]
 
     def load(self, arrays: Arrays, *, good_up_to: int | None) -> tuple[int, Notes] | None:
-        """Read a checkpoint and retire all later ones. None means that the run starts from fresh weights.
+        """Read a checkpoint and remove all later ones. None means that the run starts from fresh weights.
 
         A resume takes the newest intact one. A rollback takes the newest good one up to a step, or else the
         oldest good one after it, unless it asks for step 0.
         """
-        self.sweep()
+        self.remove_partial()
         steps = self._checkpoints.steps()[::-1]
         if good_up_to is not None:
             good = list(filter(self._checkpoints.is_good, steps))
@@ -112,10 +112,10 @@ class CheckpointStore:
                 "Restore one from a backup, or start again with another --run-dir."
             )
         for step, problem in damaged.items():
-            self._checkpoints.set_aside(step)
+            self._checkpoints.mark_damaged(step)
             self._publish(Checkpoint(step=step, status="damaged", message=f"{problem}; taking another"))
-        for shelf in (self._checkpoints, self._bests):
-            shelf.remove_after(found[0] if found else -1)
+        for directory in (self._checkpoints, self._bests):
+            directory.remove_after(found[0] if found else -1)
         return found
 
     def _prune(self) -> None:
@@ -123,9 +123,10 @@ class CheckpointStore:
         kept = checkpoints_to_keep(steps, set(filter(self._checkpoints.is_good, steps)), self._settings.keep)
         kept_bests = bests_to_keep(self._bests.steps(), kept)
         with suppress(OSError):
-            for shelf, wanted in ((self._checkpoints, kept), (self._bests, kept_bests)):
-                for step in set(shelf.steps()) - wanted:
-                    shelf.remove(step)
+            for directory, wanted in ((self._checkpoints, kept), (self._bests, kept_bests)):
+                for step in set(directory.steps()) - wanted:
+                    directory.remove(step)
 
-    def _shelves_for(self, save: Save) -> list[CheckpointDirectory]:
-        return [self._checkpoints] * save.is_checkpoint + [self._bests] * save.is_best
+    def _directories_for(self, save: Save) -> list[CheckpointDirectory]:
+        wanted = ((self._checkpoints, save.is_checkpoint), (self._bests, save.is_best))
+        return [directory for directory, is_wanted in wanted if is_wanted]

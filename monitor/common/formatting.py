@@ -1,4 +1,4 @@
-"""Small turns of phrase that many messages share."""
+"""Formats counts, lists and untrusted text for messages."""
 
 import re
 
@@ -7,15 +7,15 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """A file's name or a cell may hold escape codes."""
+    """Escape control characters, which a file's name or a cell may hold."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def list_rows(places: list[str], total: int | None = None) -> list[str]:
-    """The first few, indented, and how many more there are."""
+    """Return the first few places as indented lines, and a line that counts the rest."""
     more = (len(places) if total is None else total) - _LISTED_ROWS
-    return [f"  {place}" for place in places[:_LISTED_ROWS]] + [f"  and {more:,} more"] * (more > 0)
+    return [f"  {place}" for place in places[:_LISTED_ROWS]] + ([f"  and {more:,} more"] if more > 0 else [])

@@ -47,7 +47,7 @@ class DetectorSettings(Section):
     high_loss: DetectorMode = "recover"
     """The loss stays well above what the run, or a constant guess, achieves."""
     overconfidence: DetectorMode = "recover"
-    """Early in the run, the loss stays above what the predictions promise: the rate is too high."""
+    """Early in the run, the loss stays above what the predictions promise: the learning rate is too high."""
     collapse: DetectorMode = "recover"
     """The model gives every row the same prediction."""
     drift: DetectorMode = "recover"
@@ -71,7 +71,7 @@ class PhaseSeconds(Section):
 
 class RecoverySettings(Section):
     mode: Literal["auto", "rollback", "stop"] = "auto"
-    """`auto` takes the cheapest cure, `rollback` always restores, `stop` diagnoses and ends."""
+    """`auto` takes the cheapest recovery action, `rollback` always restores, `stop` diagnoses and ends."""
     max_rollbacks: int = Field(8, ge=0)
     """Rollbacks allowed without progress."""
     max_retries: int = Field(10, ge=0)
@@ -93,16 +93,16 @@ class RecoverySettings(Section):
 
 
 def _http_url(url: str) -> str:
-    # The complaint never quotes the URL, which may hold a token.
-    complaint = "must be an http:// or https:// URL with a host, in ASCII and without spaces"
+    # The message never quotes the URL, which may hold a token.
+    message = "must be an http:// or https:// URL with a host, in ASCII and without spaces"
     url = url.strip()
     try:
         parts = urlsplit(url)
         is_whole = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
-        raise ValueError(complaint) from None
+        raise ValueError(message) from None
     if not is_whole or not re.fullmatch(r"[!-~]+", url):
-        raise ValueError(complaint)
+        raise ValueError(message)
     return url
 
 

@@ -1,4 +1,4 @@
-"""What ranks need of each other. Every method is called by all ranks, in the same order."""
+"""The collective operations between ranks. All ranks must call the same methods in the same order."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar, cast
@@ -12,18 +12,20 @@ T = TypeVar("T")
 class Communicator(Protocol):
     rank: int
     world_size: int
+    calls: int
+    """How many collectives this rank has entered. In a hang, the rank with the fewest holds up the others."""
 
     def all_reduce(self, values: Array) -> None:
-        """Sum a float32 array over the ranks. All get the same bits."""
+        """Sum a float32 array over the ranks, in place. All ranks get the same bits."""
 
     def all_gather(self, mine: Array, lengths: Sequence[int]) -> Array:
-        """Every rank's float32 vector in rank order, bit for bit. Valid until the next call."""
+        """Join all ranks' float32 vectors in rank order, bit for bit. The result is valid until the next call."""
 
     def broadcast(self, values: Array) -> None:
         """Overwrite a contiguous array with rank 0's."""
 
     def all_gather_object(self, mine: T) -> list[T]:
-        """Every rank's small Python value, in rank order."""
+        """Return every rank's small Python value, in rank order."""
 
 
 class SingleProcess:
@@ -31,6 +33,7 @@ class SingleProcess:
 
     rank = 0
     world_size = 1
+    calls = 0
 
     def all_reduce(self, values: Array) -> None:
         pass

@@ -1,4 +1,4 @@
-"""What carries the collectives. A new engine is a module with an `Engine`, and a line in `_MODULES`."""
+"""The engines that carry a job's collectives. A new one is a module with an `Engine`, and a line in `_ENGINES`."""
 
 import json
 from importlib import import_module, metadata
@@ -7,15 +7,13 @@ from typing import Protocol
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.distributed.communicator import Communicator
 
-_MODULES = {"mpi": "mpi_engine", "horovod": "horovod"}
+# Imported by name, because the launcher imports this module and must not import MPI.
+_ENGINES = {"mpi": "MpiEngine", "horovod": "HorovodEngine"}
 
 
 class Engine(Communicator, Protocol):
-    calls: int
-    """Collectives entered so far. Of ranks that stand still, the one with the fewest holds up the rest."""
-
     def close(self) -> None:
-        """Collective."""
+        """Shut the engine down. Collective."""
 
 
 def check_engine(name: str) -> None:
@@ -29,12 +27,15 @@ def check_engine(name: str) -> None:
 
 def start_engine(name: str) -> Engine:
     check_engine(name)
-    engine: Engine = import_module(f"{__package__}.{_MODULES[name]}").start()
+    engine: Engine = getattr(import_module(f"{__package__}.{name}"), _ENGINES[name])()
     return engine
 
 
 def horovod_problem() -> str | None:
-    """Horovod's build notes the TensorFlow that it was compiled for, and loads beside no other."""
+    """Return why Horovod cannot run, if it cannot.
+
+    Its build records the TensorFlow that it was compiled for, and loads beside no other.
+    """
     try:
         record = metadata.distribution("horovod").locate_file("horovod/metadata.json")
     except metadata.PackageNotFoundError:
@@ -51,7 +52,7 @@ def horovod_problem() -> str | None:
 
 
 def _tensorflow_version() -> str | None:
-    """None for a site's own package of another name. Horovod then checks for itself, once it is imported."""
+    """Return None for a site's own package of another name. Horovod then checks for itself, once it is imported."""
     try:
         return metadata.version("tensorflow")
     except metadata.PackageNotFoundError:

@@ -1,20 +1,15 @@
-"""Collectives on Horovod.
-
-Importing Horovod imports TensorFlow, which must wait until the rank has claimed its cores. So mpi4py joins the
-ranks and carries their Python objects, and Horovod starts on the same MPI when the first array travels.
-"""
+"""Collectives on Horovod: on the one that a user's script has started, and as the engine of a job."""
 
 import os
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-import mpi4py
 import numpy as np
 
-from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.arrays import Array, as_bytes
 from evenkeel.monitor.common.errors import InputError
-from evenkeel.monitor.distributed import mpi_engine
+from evenkeel.monitor.distributed.mpi import MpiEngine
 
 T = TypeVar("T")
 
@@ -32,58 +27,70 @@ _SETTINGS = {
 }
 
 
-class HorovodEngine:
-    def __init__(self) -> None:
-        os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
-        # Horovod calls MPI from a thread of its own. The first import of MPI settles whether that is allowed.
-        mpi4py.rc(thread_level="multiple", finalize=False)
-        from mpi4py import MPI
+class HorovodCommunicator:
+    """Uses an initialised Horovod. Each op is named, so that none is ever paired with one of a script's."""
 
-        if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
-            raise InputError("The horovod engine needs an MPI with MPI_THREAD_MULTIPLE. Use `--engine mpi`.")
-        self._world = mpi_engine.start()
-        self.rank, self.world_size = self._world.rank, self._world.world_size
+    def __init__(self, rank: int, world_size: int) -> None:
+        self.rank, self.world_size = rank, world_size
         self.calls = 0
 
     def all_reduce(self, values: Array) -> None:
         self.calls += 1
         # The public allreduce wraps this in casts and device scopes, which a plain sum has no use for.
-        values[...] = self._horovod.mpi_ops._allreduce(values)
+        values[...] = self._horovod.mpi_ops._allreduce(values, name=f"evenkeel_all_reduce_{values.size}")
 
     def all_gather(self, mine: Array, lengths: Sequence[int]) -> Array:
         self.calls += 1
-        return np.asarray(self._horovod.allgather(mine))
+        return np.asarray(self._horovod.allgather(mine, name="evenkeel_all_gather"))
 
     def broadcast(self, values: Array) -> None:
         self.calls += 1
-        raw = values.reshape(-1).view(np.uint8)
+        raw = as_bytes(values)
         for start in range(0, len(raw), _BROADCAST_BYTES):
             piece = raw[start : start + _BROADCAST_BYTES]
-            received = self._horovod.broadcast(piece, root_rank=0)
+            received = self._horovod.broadcast(piece, root_rank=0, name="evenkeel_broadcast")
             if self.rank:
                 piece[:] = received
 
     def all_gather_object(self, mine: T) -> list[T]:
         self.calls += 1
-        return self._world.all_gather_object(mine)
-
-    def close(self) -> None:
-        if "_horovod" in vars(self):
-            self._world.all_gather_object(None)
-            self._horovod.shutdown()
-        self._world.close()
+        return list(self._horovod.allgather_object(mine, name="evenkeel_all_gather_object"))
 
     @cached_property
     def _horovod(self) -> Any:
-        for name, value in _SETTINGS.items():
-            os.environ.setdefault(name, value)
         import horovod.tensorflow as horovod
 
-        horovod.init()
+        if not horovod.is_initialized():
+            horovod.init()
         if (horovod.rank(), horovod.size()) != (self.rank, self.world_size):
             raise InputError("Horovod and mpi4py use different MPIs. Run `evenkeel install-horovod --force`.")
         return horovod
 
 
-def start() -> HorovodEngine:
-    return HorovodEngine()
+class HorovodEngine(HorovodCommunicator):
+    """Starts Horovod only when the first array is sent.
+
+    Importing Horovod imports TensorFlow, which must wait until the rank has claimed its cores. So mpi4py joins the
+    ranks and carries their Python objects, and Horovod starts later on the same MPI.
+    """
+
+    def __init__(self) -> None:
+        for name, value in {"OMPI_MCA_mpi_yield_when_idle": "1", **_SETTINGS}.items():
+            os.environ.setdefault(name, value)
+        # Horovod calls MPI from a thread of its own.
+        self._mpi = MpiEngine(thread_level="multiple")
+        from mpi4py import MPI
+
+        if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+            raise InputError("The horovod engine needs an MPI with MPI_THREAD_MULTIPLE. Use `--engine mpi`.")
+        super().__init__(self._mpi.rank, self._mpi.world_size)
+
+    def all_gather_object(self, mine: T) -> list[T]:
+        self.calls += 1
+        return self._mpi.all_gather_object(mine)
+
+    def close(self) -> None:
+        if "_horovod" in vars(self):
+            self._mpi.all_gather_object(None)
+            self._horovod.shutdown()
+        self._mpi.close()

@@ -1,12 +1,12 @@
-"""Collectives on an mpi4py communicator."""
+"""Collectives on MPI, through mpi4py."""
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import numpy as np
 
-from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.arrays import Array, as_bytes
 from evenkeel.monitor.common.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 def launched_ranks() -> int:
-    """Known before MPI has started."""
+    """Return the number of ranks from the environment, where it is known before MPI has started."""
     return int(next((os.environ[name] for name in _SIZE_VARIABLES if name in os.environ), 1))
 
 
@@ -54,10 +54,28 @@ class MpiCommunicator:
 
     def broadcast(self, values: Array) -> None:
         self.calls += 1
-        raw = values.reshape(-1).view(np.uint8)
+        raw = as_bytes(values)
         for start in range(0, len(raw), _BROADCAST_BYTES):
             self._world.Bcast(raw[start : start + _BROADCAST_BYTES])
 
     def all_gather_object(self, mine: T) -> list[T]:
         self.calls += 1
         return self._world.allgather(mine)
+
+
+class MpiEngine(MpiCommunicator):
+    """The default engine. It starts MPI, and uses all of the job's ranks."""
+
+    def __init__(self, thread_level: Literal["funneled", "multiple"] = "funneled") -> None:
+        import mpi4py
+
+        # The first import of MPI fixes the thread level. A rank that fails must not wait for the others at exit.
+        mpi4py.rc(thread_level=thread_level, finalize=False)
+        from mpi4py import MPI
+
+        super().__init__(MPI.COMM_WORLD)
+        self._finalize = MPI.Finalize
+
+    def close(self) -> None:
+        self._world.Barrier()
+        self._finalize()

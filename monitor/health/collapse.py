@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from evenkeel.monitor.health.faults import Fault
-from evenkeel.monitor.health.step_stats import Reading
+from evenkeel.monitor.health.step_stats import StepStats
 
-LEAST_SPREAD = 1e-5
+MIN_SPREAD = 1e-5
 _PATIENCE_STEPS = 50
 
 
@@ -14,16 +14,16 @@ class Collapse:
     flat_steps: int = 0
 
     def threshold(self) -> float | None:
-        return LEAST_SPREAD
+        return MIN_SPREAD
 
-    def inspect(self, reading: Reading) -> Fault | None:
-        if reading.prediction_spread >= LEAST_SPREAD or self.flat_steps + 1 < _PATIENCE_STEPS:
+    def inspect(self, stats: StepStats) -> Fault | None:
+        if stats.prediction_spread >= MIN_SPREAD or self.flat_steps + 1 < _PATIENCE_STEPS:
             return None
         what = f"predictions have been the same for every row for {self.flat_steps + 1} steps"
         return Fault(kind="trend", tensor="predictions", what=what, lasted_steps=self.flat_steps)
 
-    def learn(self, reading: Reading) -> None:
-        if reading.prediction_spread < LEAST_SPREAD:
+    def learn(self, stats: StepStats) -> None:
+        if stats.prediction_spread < MIN_SPREAD:
             self.flat_steps += 1
-        elif reading.prediction_spread < float("inf"):
+        elif stats.prediction_spread < float("inf"):
             self.flat_steps = 0

@@ -9,7 +9,7 @@ from evenkeel.monitor.health.faults import Fault
 from evenkeel.monitor.health.high_loss import HighLoss
 from evenkeel.monitor.health.overconfidence import Overconfidence
 from evenkeel.monitor.health.spikes import GradientSpike, LossSpike
-from evenkeel.monitor.health.step_stats import Reading
+from evenkeel.monitor.health.step_stats import StepStats
 
 
 class Detector(Protocol):
@@ -17,10 +17,10 @@ class Detector(Protocol):
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
-    def inspect(self, reading: Reading) -> Fault | None:
+    def inspect(self, stats: StepStats) -> Fault | None:
         """Changes nothing: diagnosis calls it on parts of a step."""
 
-    def learn(self, reading: Reading) -> None:
+    def learn(self, stats: StepStats) -> None:
         """Called once for each step that was applied."""
 
     def threshold(self) -> float | None: ...
@@ -40,16 +40,16 @@ class Detectors:
         self._modes: dict[str, str] = settings.model_dump()
         self.restore({})
 
-    def inspect(self, reading: Reading) -> list[Fault]:
-        if not reading.weight:
+    def inspect(self, stats: StepStats) -> list[Fault]:
+        if not stats.weight:
             return []
-        found = ((name, detector.inspect(reading)) for name, detector in self._active.items())
+        found = ((name, detector.inspect(stats)) for name, detector in self._active.items())
         return [replace(fault, detector=name) for name, fault in found if fault]
 
-    def learn(self, reading: Reading) -> None:
-        if reading.weight:
+    def learn(self, stats: StepStats) -> None:
+        if stats.weight:
             for detector in self._active.values():
-                detector.learn(reading)
+                detector.learn(stats)
 
     def mode(self, fault: Fault) -> str:
         return self._modes[fault.detector] if fault.detector else "recover"

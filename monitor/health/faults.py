@@ -1,8 +1,8 @@
-"""Symptoms: what is wrong with a step, before anyone knows why."""
+"""A fault is the symptom of a step, such as a NaN. Diagnosis finds its cause later."""
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -30,23 +30,25 @@ class Fault:
 
 
 def numerical_fault(healths: list[Health]) -> Fault | None:
-    """The earliest point of the step, on any rank, at which a number is not what it may be."""
-    for kind, tensor, what, fails in _CHECKS:
-        if ranks := tuple(rank for rank, health in enumerate(healths) if fails(health)):
+    """Return the first NaN, infinity or invalid probability in the step, in the order of computation."""
+    for kind, tensor, what, is_faulty in _CHECKS:
+        if ranks := tuple(rank for rank, health in enumerate(healths) if is_faulty(health)):
             return Fault(kind=kind, tensor=tensor, what=what, ranks=ranks)
     return None
 
 
 def drift_fault(healths: list[Health]) -> Fault | None:
-    digests = [health.weights_digest for health in healths]
+    """Return the fault if a rank's weights changed between two updates, or differ from the others'."""
     if ranks := tuple(rank for rank, health in enumerate(healths) if health.weights_altered):
         what = "holds weights that changed between two updates"
         return Fault(kind="broken_weights", tensor="weights", what=what, ranks=ranks, detector="drift")
-    return disagreement(digests) if len(set(digests)) > 1 else None
+    return ranks_disagree([health.weights_digest for health in healths])
 
 
-def disagreement(digests: list[float] | list[str]) -> Fault:
-    """Blames the ranks outside the majority, if there is one."""
+def ranks_disagree(digests: Sequence[Hashable]) -> Fault | None:
+    """Return the fault if the ranks' digests differ. It names the ranks outside the majority, if there is one."""
+    if len(set(digests)) == 1:
+        return None
     common, votes = Counter(digests).most_common(1)[0]
     ranks = tuple(rank for rank, digest in enumerate(digests) if digest != common)
     if 2 * votes <= len(digests):
@@ -55,15 +57,6 @@ def disagreement(digests: list[float] | list[str]) -> Fault:
         )
     what = "holds weights that differ from the other ranks'"
     return Fault(kind="broken_weights", tensor="weights", what=what, ranks=ranks, detector="drift")
-
-
-def state_fault(inspections: list[tuple[str, list[str]]]) -> Fault | None:
-    """Judge every rank's digest of its whole state, and the names of its arrays that are not finite."""
-    if ranks := tuple(rank for rank, (_, nonfinite) in enumerate(inspections) if nonfinite):
-        what = f"holds values that are not finite in {inspections[ranks[0]][1][0]}"
-        return Fault(kind="broken_weights", tensor="weights", what=what, ranks=ranks)
-    digests = [digest for digest, _ in inspections]
-    return disagreement(digests) if len(set(digests)) > 1 else None
 
 
 _CHECKS: list[tuple[Kind, Tensor, str, Callable[[Health], object]]] = [

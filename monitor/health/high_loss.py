@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from evenkeel.monitor.health.faults import Fault
-from evenkeel.monitor.health.step_stats import COIN_LOSS, SURPRISE_LOSS, Reading
+from evenkeel.monitor.health.step_stats import COIN_LOSS, SURPRISE_LOSS, StepStats
 
 _WINDOW_STEPS = 25
 _HIGH_WINDOWS = 3
@@ -35,11 +35,11 @@ class HighLoss:
     def threshold(self) -> float | None:
         return self.limit
 
-    def inspect(self, reading: Reading) -> Fault | None:
+    def inspect(self, stats: StepStats) -> Fault | None:
         if self.high_windows < _HIGH_WINDOWS - 1 or (self.steps + 1) % _WINDOW_STEPS:
             return None
         after = replace(self)
-        after.learn(reading)
+        after.learn(stats)
         if after.high_windows < _HIGH_WINDOWS:
             return None
         steps = after.high_windows * _WINDOW_STEPS
@@ -47,15 +47,15 @@ class HighLoss:
         what += f", over the threshold of {after.limit:.3g}"
         return Fault(kind="trend", tensor="loss", what=what, lasted_steps=steps + _WINDOW_STEPS // 2)
 
-    def learn(self, reading: Reading) -> None:
+    def learn(self, stats: StepStats) -> None:
         if self.best is None:
-            self.best = reading.loss / reading.weight
+            self.best = stats.loss / stats.weight
         self.steps += 1
-        self.loss += reading.loss
-        self.weight += reading.weight
-        self.rows += reading.rows
-        is_log_loss = self.positives is not None and not math.isnan(reading.positives)
-        self.positives = (self.positives or 0) + reading.positives if is_log_loss else None
+        self.loss += stats.loss
+        self.weight += stats.weight
+        self.rows += stats.rows
+        is_log_loss = self.positives is not None and not math.isnan(stats.positives)
+        self.positives = (self.positives or 0) + stats.positives if is_log_loss else None
         if self.steps % _WINDOW_STEPS == 0:
             self._close_window(self.best)
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from evenkeel.monitor.health.faults import Fault
-from evenkeel.monitor.health.step_stats import Reading
+from evenkeel.monitor.health.step_stats import StepStats
 
 # Earlier, healthy runs overshoot too. Later, a change in the data is the likelier cause, and no cut cures that.
 _WATCHED_STEPS = range(26, 226)
 _WINDOW_STEPS = 50
-_LEAST_STEPS_ABOVE = 46
+_MIN_STEPS_ABOVE = 46
 _MARGIN = 1.08
 
 
@@ -28,13 +28,9 @@ class Overconfidence:
     def threshold(self) -> float | None:
         return max(_MARGIN, self.at_start) if self.steps < _WATCHED_STEPS.stop else None
 
-    def inspect(self, reading: Reading) -> Fault | None:
+    def inspect(self, stats: StepStats) -> Fault | None:
         threshold = self.threshold()
-        if (
-            threshold is None
-            or not self._ends_window(self.steps + 1)
-            or self.steps_above < _LEAST_STEPS_ABOVE
-        ):
+        if threshold is None or not self._ends_window(self.steps + 1) or self.steps_above < _MIN_STEPS_ABOVE:
             return None
         if self.loss <= threshold * self.expected:
             return None
@@ -42,16 +38,16 @@ class Overconfidence:
         what = f"for {_WINDOW_STEPS} steps the loss has been {excess:.0%} above what the predictions promise"
         return Fault(kind="trend", tensor="loss", what=what, lasted_steps=self.steps)
 
-    def learn(self, reading: Reading) -> None:
+    def learn(self, stats: StepStats) -> None:
         self.steps += 1
         if self._ends_window(self.steps):
             self.loss, self.expected, self.steps_above = 0.0, 0.0, 0
-        elif reading.expected_loss > 0 and self.steps == 1:
-            self.at_start = reading.loss / reading.expected_loss
-        elif reading.expected_loss > 0 and self.steps in _WATCHED_STEPS:
-            self.loss += reading.loss
-            self.expected += reading.expected_loss
-            self.steps_above += reading.loss > reading.expected_loss
+        elif stats.expected_loss > 0 and self.steps == 1:
+            self.at_start = stats.loss / stats.expected_loss
+        elif stats.expected_loss > 0 and self.steps in _WATCHED_STEPS:
+            self.loss += stats.loss
+            self.expected += stats.expected_loss
+            self.steps_above += stats.loss > stats.expected_loss
 
     @staticmethod
     def _ends_window(step: int) -> bool:

@@ -12,7 +12,7 @@ from evenkeel.monitor.common.arrays import Array
 COIN_LOSS = math.log(2)
 SURPRISE_LOSS = 40.0
 # With fewer rows, equal predictions may just be equal rows.
-LEAST_ROWS_FOR_A_SPREAD = 8
+MIN_ROWS_FOR_SPREAD = 8
 
 
 class Health(NamedTuple):
@@ -31,7 +31,7 @@ class Health(NamedTuple):
     nonfinite_state: float = 0.0
     """Non-finite values in the state that this step would commit, such as batch-norm statistics."""
     prediction_spread: float = math.inf
-    """The standard deviation of the model's outputs. Infinite where it cannot be told."""
+    """The standard deviation of the model's outputs. Infinite where it cannot be description."""
     positives: float = math.nan
     """The weight of positive rows. NaN if the loss is not the log loss of binary labels."""
     expected_loss: float = math.nan
@@ -76,7 +76,7 @@ def healths_of(slots: Array) -> list[Health]:
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class StepStats:
     """The whole job's step as detectors see it. Sums are not divided, as in `Health`."""
 
     loss: float
@@ -88,7 +88,7 @@ class Reading:
     expected_loss: float
 
     @classmethod
-    def of(cls, healths: list[Health]) -> "Reading":
+    def of(cls, healths: list[Health]) -> "StepStats":
         by_field: Any = Health._make(
             zip(*([health for health in healths if health.weight] or [Health()]), strict=True)
         )

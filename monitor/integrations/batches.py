@@ -11,8 +11,8 @@ import xxhash
 from evenkeel.monitor.common.arrays import Array, Arrays
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.health.step_stats import Health
-from evenkeel.monitor.integrations.forward_backward import Probe
-from evenkeel.monitor.recovery.protocols import BadRow, Test
+from evenkeel.monitor.integrations.forward_backward import MeasuredFunction
+from evenkeel.monitor.recovery.protocols import BadRow, IsFaulty
 
 
 @dataclass(slots=True)
@@ -36,8 +36,8 @@ class Batch:
             raise InputError(f"row_names has {len(names)} names for a batch of {size} rows.")
         return cls(parts, names, size)
 
-    def taking(self, rows: Array) -> tuple[Any, ...]:
-        """As many rows as before, the given ones in turn, so that nothing is traced anew."""
+    def take_rows(self, rows: Array) -> tuple[Any, ...]:
+        """Return a batch of the same size that repeats the given rows, so that nothing is traced again."""
         filled = np.resize(rows, self.size)
 
         def take(leaf: Any) -> Any:
@@ -47,21 +47,21 @@ class Batch:
 
         return tuple(tf.nest.map_structure(take, self.parts))
 
-    def labels(self) -> list[str]:
+    def row_names(self) -> list[str]:
         names = np.asarray(self.names).tolist()
         return [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in names]
 
     def keys(self) -> Array:
-        """From the rows' names, or else from their content."""
+        """Return a key for each row, from the rows' names, or else from their content."""
         if self.names is not None:
-            rows = [label.encode() for label in self.labels()]
+            rows = [label.encode() for label in self.row_names()]
         else:
             columns = list(self.arrays().values())
             rows = [b"".join(column[row].tobytes() for column in columns) for row in range(self.size)]
         return np.array([xxhash.xxh3_64_intdigest(row) >> 1 for row in rows], np.int64)
 
     def arrays(self) -> Arrays:
-        """Text becomes rows of bytes, padded with zeros."""
+        """Return the batch as arrays. Text becomes rows of bytes, padded with zeros."""
         found = {}
         for number, leaf in enumerate(filter(self._has_rows, tf.nest.flatten(self.parts))):
             dense = tf.sparse.to_dense(leaf) if isinstance(leaf, tf.SparseTensor) else leaf
@@ -78,7 +78,7 @@ class Batch:
 
 @dataclass(slots=True)
 class ReplayableBatch:
-    probe: Probe
+    function: MeasuredFunction
     batch: Batch
     rank: int
     live: Array
@@ -88,30 +88,35 @@ class ReplayableBatch:
     def size(self) -> int:
         return len(self.live)
 
-    def measure(self, rows: Array, beside: Array) -> Health:
+    def measure(self, rows: Array, filler: Array) -> Health:
         if not len(rows):
             return Health()
         # The user's loss knows no weights. Healthy rows count in it, as they would in any batch.
-        filler = np.resize(beside, self.batch.size - len(rows)) if len(beside) else beside
-        measured = self.probe(self.batch.taking(self.live[np.append(rows, filler)]))
+        filler = np.resize(filler, self.batch.size - len(rows)) if len(filler) else filler
+        measured = self.function(self.batch.take_rows(self.live[np.append(rows, filler)]))
         measured.undo()
         return measured.health(len(rows) + len(filler))
 
-    def name(self, rows: Array, healthy: Array, fails: Test) -> list[BadRow]:
-        keys, labels = self.batch.keys().tolist(), None if self.batch.names is None else self.batch.labels()
+    def describe_rows(self, rows: Array, healthy: Array, is_faulty: IsFaulty) -> list[BadRow]:
+        keys, row_names = (
+            self.batch.keys().tolist(),
+            None if self.batch.names is None else self.batch.row_names(),
+        )
         bad_rows = []
         for row in self.live[rows].tolist():
-            if labels is None:
-                told = f"index {row} of the batch of rank {self.rank}"
-                bad_rows.append(BadRow(keys[row], f"the batch of rank {self.rank}", row, told=told))
-            elif place := re.fullmatch(r"(.+):([0-9]{1,18})", labels[row]):
+            if row_names is None:
+                description = f"index {row} of the batch of rank {self.rank}"
+                bad_rows.append(
+                    BadRow(keys[row], f"the batch of rank {self.rank}", row, description=description)
+                )
+            elif place := re.fullmatch(r"(.+):([0-9]{1,18})", row_names[row]):
                 bad_rows.append(BadRow(keys[row], place[1], int(place[2])))
             else:
-                bad_rows.append(BadRow(keys[row], labels[row], row, told=labels[row]))
+                bad_rows.append(BadRow(keys[row], row_names[row], row, description=row_names[row]))
         return bad_rows
 
-    def locate(self, rows: Array, beside: Array) -> str | None:
+    def find_nonfinite_op(self, rows: Array, filler: Array) -> str | None:
         return None
 
-    def exhibits(self) -> dict[str, Arrays]:
+    def replay_tensors(self) -> dict[str, Arrays]:
         return {"batch": self.batch.arrays()}

@@ -1,4 +1,4 @@
-"""The other ranks of a user's script, reached through whatever the script itself uses."""
+"""The communicator of a user's script: its Horovod if it has started one, and otherwise MPI."""
 
 import os
 import sys
@@ -6,55 +6,31 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import TypeVar
 
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import EXIT_STATUS
 from evenkeel.monitor.distributed.communicator import Communicator, SingleProcess
+from evenkeel.monitor.distributed.horovod import HorovodCommunicator
 from evenkeel.monitor.distributed.mpi import MpiCommunicator, launched_ranks
 from evenkeel.monitor.journal.heartbeats import launched_rank
 
 T = TypeVar("T")
 
-_LOOK_SECONDS = 0.5
-
-
-class _UsersHorovod:
-    """Each op is named, so that none is ever paired with one of the script's."""
-
-    def __init__(self, horovod: Any) -> None:
-        self._horovod = horovod
-        self.rank, self.world_size = horovod.rank(), horovod.size()
-
-    def all_reduce(self, values: Array) -> None:
-        values[...] = self._horovod.allreduce(
-            values, op=self._horovod.Sum, name=f"evenkeel_sum_{values.size}"
-        )
-
-    def all_gather(self, mine: Array, lengths: Sequence[int]) -> Array:
-        return np.asarray(self._horovod.allgather(mine, name="evenkeel_concatenate"))
-
-    def broadcast(self, values: Array) -> None:
-        raw = values.reshape(-1).view(np.uint8)
-        raw[:] = self._horovod.broadcast(raw, root_rank=0, name="evenkeel_broadcast")
-
-    def all_gather_object(self, mine: T) -> list[T]:
-        return list(self._horovod.allgather_object(mine, name="evenkeel_gather"))
+_POLL_SECONDS = 0.5
 
 
 class ScriptCommunicator:
-    """Collectives that give up: a rank that waits too long for the others says why that may be, and exits."""
+    """Adds a time-out: a rank that waits too long for the others prints the likely reason and exits."""
 
-    def __init__(self, patience_seconds: float | None) -> None:
+    def __init__(self, timeout_seconds: float | None) -> None:
         self.calls = 0
         self.rank = launched_rank()
         self._waiting_since: float | None = None
         self._closed = threading.Event()
-        if patience_seconds:
+        if timeout_seconds:
             threading.Thread(
-                target=self._watch, args=(patience_seconds,), name="evenkeel-peers", daemon=True
+                target=self._watch, args=(timeout_seconds,), name="evenkeel-timeout", daemon=True
             ).start()
         with self._waiting():
             self._comm = _connect()
@@ -77,7 +53,7 @@ class ScriptCommunicator:
             return self._comm.all_gather_object(mine)
 
     def abandon(self, status: int) -> None:
-        """This rank will exit alone. Left to itself, mpi4py would then wait for the others for ever."""
+        """Let this rank exit alone. By default, mpi4py would wait for the others for ever."""
         if isinstance(self._comm, MpiCommunicator):
             from mpi4py.run import set_abort_status
 
@@ -95,12 +71,12 @@ class ScriptCommunicator:
         finally:
             self._waiting_since = None
 
-    def _watch(self, patience_seconds: float) -> None:
-        while not self._closed.wait(_LOOK_SECONDS):
+    def _watch(self, timeout_seconds: float) -> None:
+        while not self._closed.wait(_POLL_SECONDS):
             since = self._waiting_since
-            if since is not None and time.monotonic() - since > patience_seconds:
+            if since is not None and time.monotonic() - since > timeout_seconds:
                 print(
-                    f"evenkeel: rank {self.rank} has waited {patience_seconds:g} s for the other ranks to call "
+                    f"evenkeel: rank {self.rank} has waited {timeout_seconds:g} s for the other ranks to call "
                     "the guard. Make the guard on every rank, and call it equally often on each. "
                     "If a rank is just slow, raise recovery.hang_seconds.",
                     file=sys.stderr,
@@ -112,12 +88,12 @@ class ScriptCommunicator:
 def _connect() -> Communicator:
     horovod = sys.modules.get("horovod.tensorflow")
     if horovod and horovod.is_initialized():
-        return _UsersHorovod(horovod) if horovod.size() > 1 else SingleProcess()
+        return HorovodCommunicator(horovod.rank(), horovod.size()) if horovod.size() > 1 else SingleProcess()
     if launched_ranks() == 1 and "mpi4py.MPI" not in sys.modules:
         return SingleProcess()
     from mpi4py import MPI
 
-    # A communicator of our own, for the same reason as Horovod's names.
+    # A communicator of our own, so that no collective is ever paired with one of the script's.
     return (
         MpiCommunicator(MPI.COMM_WORLD.Dup())
         if max(MPI.COMM_WORLD.size, launched_ranks()) > 1

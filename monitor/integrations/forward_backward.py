@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from evenkeel.monitor.common.errors import InputError
-from evenkeel.monitor.health.step_stats import LEAST_ROWS_FOR_A_SPREAD, Health
+from evenkeel.monitor.health.step_stats import MIN_ROWS_FOR_SPREAD, Health
 from evenkeel.monitor.integrations.keras_state import KerasState
 
 ForwardBackward = Callable[..., tuple[Any, Any, Any]]
@@ -33,7 +33,7 @@ class Measurement:
             gradient_norm=gradient_norm * rows,
             nonfinite_predictions=not math.isfinite(spread),
             nonfinite_state=not math.isfinite(state),
-            prediction_spread=spread if rows >= LEAST_ROWS_FOR_A_SPREAD else math.inf,
+            prediction_spread=spread if rows >= MIN_ROWS_FOR_SPREAD else math.inf,
         )
 
     def undo(self) -> None:
@@ -42,7 +42,7 @@ class Measurement:
             variable.assign(value)
 
 
-class Probe:
+class MeasuredFunction:
     def __init__(self, function: ForwardBackward, state: KerasState, example: tuple[Any, ...]) -> None:
         self.function = function
         self._state = state

@@ -1,6 +1,7 @@
 """Keras' `fit`, with its step cut in two so that the guard comes before the update and the metrics."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import keras
 import numpy as np
@@ -11,12 +12,9 @@ from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.integrations.keras_state import KerasState
 from evenkeel.monitor.journal.events import Notice, Publish
 
-if TYPE_CHECKING:
-    from evenkeel.monitor.integrations.model_guard import ModelGuard
-
 
 def fit(
-    guard: "ModelGuard",
+    guarded_step: Callable[..., Any],
     state: KerasState,
     comm: Communicator,
     publish: Publish,
@@ -24,8 +22,8 @@ def fit(
     options: dict[str, Any],
 ) -> Any:
     model = state.model
-    _refuse_unfit(model, state.optimizer)
-    steps = _Steps(guard, model, comm)
+    _refuse_unsupported(model, state.optimizer)
+    steps = _Steps(guarded_step, model, comm)
 
     def count_epoch(epoch: int, logs: Any) -> None:
         state.epochs_done = epoch + 1
@@ -48,14 +46,15 @@ def fit(
                 )
             )
         # A second call of fit starts at its own first epoch.
-        state.epochs_done *= state.epochs_done < options.get("epochs", 1)
+        if state.epochs_done >= options.get("epochs", 1):
+            state.epochs_done = 0
 
 
 class _Steps:
-    """Stand in for the model's `train_function` and `test_function`."""
+    """Replaces the model's `train_function` and `test_function`."""
 
-    def __init__(self, guard: "ModelGuard", model: Any, comm: Communicator) -> None:
-        self._guard, self._model, self._comm = guard, model, comm
+    def __init__(self, guarded_step: Callable[..., Any], model: Any, comm: Communicator) -> None:
+        self._guarded_step, self._model, self._comm = guarded_step, model, comm
         self._logs: dict[str, Any] = {}
         self._test_logs: dict[str, Any] = {}
         self.unscored_rows = 0
@@ -72,7 +71,7 @@ class _Steps:
 
     def train(self, iterator: Any) -> dict[str, Any]:
         batch = keras.utils.unpack_x_y_sample_weight(next(iterator))
-        if step := self._guard.step(self._forward_backward, *batch):
+        if step := self._guarded_step(self._forward_backward, *batch):
             self._logs = self._apply(step.loss, step.predictions, self._averaged(step.gradients), *step.batch)
         return self._logs
 
@@ -80,15 +79,15 @@ class _Steps:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(next(iterator))
         predictions = self._predict(x)
         outputs = [np.asarray(output) for output in tf.nest.flatten(predictions)]
-        is_sound = np.all(
+        is_finite = np.all(
             [np.isfinite(output).reshape(len(output), -1).all(axis=1) for output in outputs], axis=0
         )
         batch = x, y, predictions, weights
-        if not is_sound.all():
-            self.unscored_rows += int((~is_sound).sum())
-            kept = np.flatnonzero(is_sound)
+        if not is_finite.all():
+            self.unscored_rows += int((~is_finite).sum())
+            kept = np.flatnonzero(is_finite)
             batch = tf.nest.map_structure(lambda part: part if part is None else tf.gather(part, kept), batch)
-        if is_sound.any():
+        if is_finite.any():
             self._test_logs = self._count(*batch)
         return self._test_logs
 
@@ -115,7 +114,7 @@ class _Steps:
         return self._model.compute_metrics(x, y, predictions, sample_weight=weights)
 
     def _averaged(self, gradients: list[Any]) -> list[Any]:
-        """In one exchange. A sparse gradient becomes dense."""
+        """Average the gradients over the ranks in one all-reduce. A sparse gradient becomes dense."""
         if self._comm.world_size == 1:
             return gradients
         dense = [np.asarray(tf.convert_to_tensor(gradient)) for gradient in gradients if gradient is not None]
@@ -126,7 +125,7 @@ class _Steps:
         return [None if gradient is None else next(means) for gradient in gradients]
 
 
-def _refuse_unfit(model: Any, optimizer: Any) -> None:
+def _refuse_unsupported(model: Any, optimizer: Any) -> None:
     if not getattr(model, "compiled", False) or model.optimizer is not optimizer:
         raise InputError("guard.fit needs the model compiled, with the optimizer that the guard was given.")
     for method in ("train_step", "test_step"):

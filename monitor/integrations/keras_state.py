@@ -6,13 +6,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from evenkeel.monitor.checkpoints.format import LOCAL_PREFIX, Notes
+from evenkeel.monitor.checkpoints.format import Notes
 from evenkeel.monitor.common.arrays import Arrays
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.distributed.communicator import Communicator
+from evenkeel.monitor.health.state_check import LOCAL_PREFIX
 
 # Larger state that is not trained is frozen weights, which no step changes.
-_MOST_MOVING_VALUES = 1 << 16
+_MAX_MOVING_VALUES = 1 << 16
 _Schedule = keras.optimizers.schedules.LearningRateSchedule
 
 
@@ -27,7 +28,7 @@ class _CutSchedule(_Schedule):  # type: ignore[misc, valid-type]
 
 class KerasState:
     def __init__(self, model: Any, optimizer: Any, comm: Communicator) -> None:
-        _refuse_unfit(model, optimizer)
+        _refuse_unsupported(model, optimizer)
         if not optimizer.built:
             optimizer.build(model.trainable_variables)
         self.model, self.optimizer = model, optimizer
@@ -39,17 +40,17 @@ class KerasState:
             optimizer._learning_rate = self._schedule
         self._first = self.arrays()
         self._first_rate = self.rate = float(optimizer.learning_rate)
-        """The optimizer's, as last seen."""
+        """The optimizer's learning rate, as last read."""
         self._factor = 1.0
         self.rows_a_step = self.epochs_done = self.restores = 0
 
     def moving(self) -> list[Any]:
-        """What a forward pass may change: moving statistics, random state, and a compiled model's metrics."""
+        """Return the variables that a forward pass may change: moving statistics, random state and metrics."""
         others = [*self.model.non_trainable_variables, *self.model.metrics_variables]
-        return [variable for variable in others if np.prod(variable.shape) <= _MOST_MOVING_VALUES]
+        return [variable for variable in others if np.prod(variable.shape) <= _MAX_MOVING_VALUES]
 
-    def cut_rate_to(self, factor: float) -> None:
-        """Whatever else sets the rate, such as a schedule or a callback, goes on working."""
+    def set_learning_rate_factor(self, factor: float) -> None:
+        """Apply recovery's cuts. A schedule or a callback that also sets the learning rate keeps working."""
         if factor == self._factor:
             return
         if self._schedule:
@@ -66,8 +67,8 @@ class KerasState:
                 "Build the whole model before you make the guard."
             )
 
-    def hand_back(self) -> None:
-        """The user's own schedule, so that the optimizer can be saved."""
+    def restore_schedule(self) -> None:
+        """Give the optimizer the user's own schedule back, so that the optimizer can be saved."""
         if self._schedule:
             self.optimizer._learning_rate = self._schedule.schedule
 
@@ -85,7 +86,7 @@ class KerasState:
         if self._schedule:
             self._schedule.factor.assign(self._factor)
         elif notes["first_rate"] not in (0, self._first_rate):
-            # The script has been given a new rate since this checkpoint.
+            # The script has been given a new learning rate since this checkpoint.
             self.optimizer.learning_rate = (
                 float(self.optimizer.learning_rate) * self._first_rate / notes["first_rate"]
             )
@@ -104,7 +105,7 @@ class KerasState:
         return self.rows_a_step * len(steps)
 
     def _named(self) -> dict[str, Any]:
-        """By position, since Keras numbers its layers anew in each process."""
+        """Name the variables by position, since Keras numbers its layers anew in each process."""
         groups = {
             "weights": self.model.trainable_variables,
             f"{LOCAL_PREFIX}state": self.model.non_trainable_variables,
@@ -117,7 +118,7 @@ class KerasState:
         }
 
 
-def _refuse_unfit(model: Any, optimizer: Any) -> None:
+def _refuse_unsupported(model: Any, optimizer: Any) -> None:
     if not isinstance(model, keras.Layer):
         raise InputError(
             f"The guard needs a Keras model, not {type(model).__name__}. Make your layers attributes of one."

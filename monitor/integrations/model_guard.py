@@ -1,4 +1,4 @@
-"""The public face of the guard in a user's script."""
+"""`ModelGuard`, the guard for a Keras model in a user's own training script."""
 
 import hashlib
 import signal
@@ -16,6 +16,7 @@ import numpy as np
 
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError, RunEnded
+from evenkeel.monitor.common.rank_status import RankStatus
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.stop_requests import StopRequests
 from evenkeel.monitor.distributed.communicator import from_rank_zero
@@ -24,7 +25,7 @@ from evenkeel.monitor.health.step_stats import Health, Slot
 from evenkeel.monitor.integrations import event_sink, keras_fit, metrics
 from evenkeel.monitor.integrations.batches import Batch, ReplayableBatch
 from evenkeel.monitor.integrations.comm import ScriptCommunicator
-from evenkeel.monitor.integrations.forward_backward import ForwardBackward, Probe
+from evenkeel.monitor.integrations.forward_backward import ForwardBackward, MeasuredFunction
 from evenkeel.monitor.integrations.keras_state import KerasState
 from evenkeel.monitor.integrations.usage_checks import UsageChecks
 from evenkeel.monitor.journal.events import Crashed, Ended, Notice, Publish, Scores
@@ -80,9 +81,10 @@ class ModelGuard:
         self._folder = RunFolder(Path(path))
         self._stack = ExitStack()
         self._publish: Publish = lambda event: None
+        self._status = RankStatus(phase="starting")
         self._started: Guard | None = None
         self._stop_file: StopRequests | None = None
-        self._probe: Probe | None = None
+        self._measured: MeasuredFunction | None = None
         self._is_step_open = False
         self._returned_at = self._waited = 0.0
 
@@ -97,31 +99,31 @@ class ModelGuard:
 
         None means that nothing is to be applied: the weights were rolled back, or the batch is skipped.
         After a fault the function runs again on parts of the batch, so it must neither update nor communicate.
-        `row_names`, such as "clicks.csv:17", name guilty rows and keep them out of later epochs.
+        `row_names`, such as "clicks.csv:17", name bad rows and keep them out of later epochs.
         """
         self._close_step()
         guard, state, rows = self._guard, self._state, Batch.of(batch, row_names)
-        if self._probe is None or self._probe.function != function:
-            self._probe = Probe(function, state, batch)
+        if self._measured is None or self._measured.function != function:
+            self._measured = MeasuredFunction(function, state, batch)
         restores, is_retry = state.restores, False
         while state.restores == restores:
             started = perf_counter()
-            state.cut_rate_to(guard.rate_factor)
+            state.set_learning_rate_factor(guard.rate_factor)
             live = self._live_rows(rows, is_retry)
-            parts = rows.taking(live) if 0 < len(live) < rows.size else batch
-            with nullcontext() if self._wiring.is_proven else self._wiring.checked():
-                measured = self._probe(parts)
+            parts = rows.take_rows(live) if 0 < len(live) < rows.size else batch
+            with nullcontext() if self._usage_checks.is_proven else self._usage_checks.checked():
+                measured = self._measured(parts)
             seconds = Seconds(
                 started - (self._returned_at or started), perf_counter() - started, self._waited
             )
             slots = self._exchange(guard.slot(measured.health(len(live)) if len(live) else Health(), seconds))
             if guard.clears(
-                slots, ReplayableBatch(self._probe, rows, self._peers.rank, live), undo=measured.undo
+                slots, ReplayableBatch(self._measured, rows, self._comm.rank, live), undo=measured.undo
             ):
                 self._is_step_open, self._returned_at = True, perf_counter()
                 rows_by_rank = slots[:, Slot.ROWS].tolist()
                 state.rows_a_step = int(sum(rows_by_rank)) or state.rows_a_step
-                # A rank with no rows has no gradients for the script's exchange, so all ranks sit this one out.
+                # A rank with no rows has no gradients for the script's exchange, so all ranks skip this step.
                 if all(rows_by_rank):
                     return Step(measured.loss, measured.predictions, measured.gradients, parts)
                 measured.undo()
@@ -131,11 +133,11 @@ class ModelGuard:
 
     def fit(self, *arguments: Any, **options: Any) -> Any:
         """`model.fit` with every step guarded, and gradients averaged over the ranks. Returns its history."""
-        return keras_fit.fit(self, self._state, self._peers, self._guard.publish, arguments, options)
+        return keras_fit.fit(self.step, self._state, self._comm, self._guard.publish, arguments, options)
 
     def score(self, labels: Any, probabilities: Any, name: str = "validation") -> Scores:
-        """The AUC and log loss of all ranks' rows together. They go to the summary, /metrics and the page."""
-        event = metrics.evaluated(self._peers, self.next_step - 1, name, labels, probabilities)
+        """Return the AUC and log loss of all ranks' rows together. They go to the summary, /metrics and the page."""
+        event = metrics.evaluate(self._comm, self.next_step - 1, name, labels, probabilities)
         self._guard.publish(event)
         return event.metrics[name]
 
@@ -168,25 +170,27 @@ class ModelGuard:
     def _start(self) -> None:
         if self._orders:
             self._publish = event_sink.to_launcher(self._position)
-        self._peers = peers = ScriptCommunicator(
-            None if self._orders else self._settings.recovery.hang_seconds
-        )
-        self._stack.callback(peers.close)
-        self._state = KerasState(self._model, self._optimizer, peers)
-        self._wiring = UsageChecks(self._state)
-        self._stack.callback(self._state.hand_back)
-        if not self._orders and not from_rank_zero(peers, self._open_journal):
+        self._comm = comm = ScriptCommunicator(None if self._orders else self._settings.recovery.hang_seconds)
+        self._stack.callback(comm.close)
+        self._state = KerasState(self._model, self._optimizer, comm)
+        self._usage_checks = UsageChecks(self._state)
+        self._stack.callback(self._state.restore_schedule)
+        if not self._orders and not from_rank_zero(comm, self._open_journal):
             self._stack.close()
             raise SystemExit(0)
         size = RunSize(rows=None, steps=self._steps)
         guard = Guard(
-            self._folder, self._settings, trainee=self._state, size=size, comm=peers, publish=self._publish
+            self._folder,
+            self._settings,
+            train_state=self._state,
+            size=size,
+            comm=comm,
+            publish=self._publish,
+            status=self._status,
         )
-        self._started = guard
+        self._started, self._status.phase = guard, "training"
         if threading.current_thread() is threading.main_thread():
-            handler = signal.signal(
-                signal.SIGUSR1, lambda number, frame: setattr(guard, "stop_requested", True)
-            )
+            handler = signal.signal(signal.SIGUSR1, lambda number, frame: self._status.request_stop())
             self._stack.callback(signal.signal, signal.SIGUSR1, handler or signal.SIG_DFL)
         guard.start()
         if self._orders and (self._sections["metrics"] or self._sections["alerts"]):
@@ -198,18 +202,16 @@ class ModelGuard:
 
     def _open_journal(self) -> bool:
         publish = event_sink.to_own_journal(
-            self._stack, self._folder, self._settings, self._peers.world_size, self._steps
+            self._stack, self._folder, self._settings, self._comm.world_size, self._steps
         )
         self._publish, self._stop_file = publish or self._publish, StopRequests(self._folder)
         return publish is not None
 
     def _position(self) -> Position:
-        if self._started is None:
-            return Position(0, "starting", 0)
-        return Position(self._started.step, "training", self._peers.calls)
+        return Position(self._status.step, self._status.phase, self._comm.calls if self._started else 0)
 
     def _close_step(self) -> None:
-        """The script has applied the last step by the time that it comes back."""
+        """End the last step, which the script has applied by the time that it calls the guard again."""
         if self._is_step_open:
             self._is_step_open = False
             if self._stop_file and self._stop_file.is_made:
@@ -222,18 +224,18 @@ class ModelGuard:
         if guard.skips(guard.step):
             return rows[:0]
         left_out = guard.quarantined(guard.step)
-        # Without names, rows are known by their content, which is too dear to hash in every step.
+        # Without names, rows are known by their content, which is too slow to hash in every step.
         if len(left_out) and (is_retry or batch.names is not None):
             return np.asarray(rows[~np.isin(batch.keys(), left_out)])
         return rows
 
     def _exchange(self, slot: tuple[float, ...] | None) -> Array:
-        """A rank that is leaving has no slot, and says so in one more column."""
-        started, peers = perf_counter(), self._peers
-        table = np.zeros((peers.world_size, Guard.slot_width + 1), np.float32)
+        """Return all ranks' slots. A rank that is leaving the guard has none, and says so in one more column."""
+        started, comm = perf_counter(), self._comm
+        table = np.zeros((comm.world_size, Guard.slot_width + 1), np.float32)
         with np.errstate(over="ignore"):
-            table[peers.rank] = (*slot, 0) if slot else (*[0] * Guard.slot_width, 1)
-        peers.all_reduce(table)
+            table[comm.rank] = (*slot, 0) if slot else (*[0] * Guard.slot_width, 1)
+        comm.all_reduce(table)
         self._waited = perf_counter() - started
         leaving = table[:, -1].tolist()
         if any(leaving) and not all(leaving):
@@ -246,7 +248,7 @@ class ModelGuard:
     def _finish(self) -> None:
         self._close_step()
         self._exchange(None)
-        self._wiring.check_at_the_end(self._guard.step - 1)
+        self._usage_checks.check_at_the_end(self._guard.step - 1)
         while not self._guard.finish():
             pass
         digest = hashlib.sha256()
@@ -259,29 +261,31 @@ class ModelGuard:
         )
 
     def _fail(self, error: BaseException) -> None:
-        """A `RunEnded` is raised on all ranks. Anything else may be this rank's alone."""
+        """End the run. A `RunEnded` is raised on all ranks, and any other error may be this rank's alone."""
         if isinstance(error, RunEnded):
             step = self._guard.step - (error.state != "stopped")
             self._end(Ended(state=error.state, exit_status=error.exit_status, message=str(error), step=step))
             raise SystemExit(error.exit_status) from None
-        if not hasattr(self, "_peers") or (self._started is None and isinstance(error, SystemExit)):
+        if not hasattr(self, "_comm") or (self._started is None and isinstance(error, SystemExit)):
             return
         is_misuse = isinstance(error, InputError)
-        told = str(error) if is_misuse else "".join(traceback.format_exception(error)).rstrip()
+        message = str(error) if is_misuse else "".join(traceback.format_exception(error)).rstrip()
         status = EXIT_BAD_INPUT if is_misuse else EXIT_STATUS["failed"]
-        self._publish(Crashed(rank=self._peers.rank, message=told, is_input_error=is_misuse))
+        self._publish(Crashed(rank=self._comm.rank, message=message, is_input_error=is_misuse))
         self._end(
-            None if self._orders else Ended(state="failed", exit_status=status, message=told.splitlines()[-1])
+            None
+            if self._orders
+            else Ended(state="failed", exit_status=status, message=message.splitlines()[-1])
         )
-        self._peers.abandon(status)
+        self._comm.abandon(status)
 
     def _end(self, ending: Ended | None) -> None:
         if self._started:
             self._started.close()
-        if ending and self._peers.rank == 0:
+        if ending and self._comm.rank == 0:
             self._publish(ending)
         self._started = None
         self._stack.close()
         # One rank's exit may kill the others, so none leaves before the ending is on disk.
         if ending and ending.state != "failed":
-            self._peers.all_gather_object(None)
+            self._comm.all_gather_object(None)

@@ -1,4 +1,4 @@
-"""Sees, in a script's first steps, that the guard really stands between the gradients and the update."""
+"""Checks, in a script's first steps, that the guard really stands between the gradients and the update."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ class UsageChecks:
 
     @contextmanager
     def checked(self) -> Iterator[None]:
-        """Around a call of the user's function."""
+        """Check that the user's function, called in the block, makes no update and no new variable."""
         state = self._state
         updates = int(state.optimizer.iterations)
         yield

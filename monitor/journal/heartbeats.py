@@ -1,4 +1,4 @@
-"""A rank's sign of life, sent from a thread. It says how far the rank is and, if it stands still, where."""
+"""A rank's heartbeats, sent from a thread. Each says how far the rank is and, if it stands still, where."""
 
 import faulthandler
 import os
@@ -10,7 +10,6 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from types import FrameType
 from typing import NamedTuple
 
 import psutil
@@ -30,7 +29,7 @@ class Position(NamedTuple):
 
 
 class HeartbeatSender:
-    """Beats once when it is made, then each second. Ends the process once nobody listens."""
+    """Sends a heartbeat at once, then each second. It ends the process once nobody listens."""
 
     def __init__(self, position: Callable[[], Position], publish: Publish) -> None:
         self._dump_seconds: float | None = None
@@ -78,20 +77,17 @@ class HeartbeatSender:
 
 
 def launched_rank() -> int:
-    """Known before MPI has started."""
+    """Return this rank from the environment, where it is known before MPI has started."""
     return int(next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), 0))
 
 
-def main_frame() -> FrameType | None:
-    return sys._current_frames().get(threading.main_thread().ident or 0)
-
-
 def oom_kills(counters: Path = Path("/proc/vmstat")) -> int | None:
-    """Since the host started, also those for a control group's limit."""
+    """Return the out-of-memory kills since the host started, including those for a control group's limit."""
     with suppress(OSError, ValueError, IndexError):
         return int(counters.read_text().partition("\noom_kill ")[2].split(maxsplit=1)[0])
     return None
 
 
 def _stack_of_main_thread() -> str:
-    return "".join(traceback.format_stack(main_frame(), limit=_STACK_FRAMES)).rstrip()
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return "".join(traceback.format_stack(frame, limit=_STACK_FRAMES)).rstrip()

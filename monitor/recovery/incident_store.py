@@ -1,6 +1,7 @@
-"""The folder of one incident: the diagnosis in words, the batch, and the health numbers before it."""
+"""The folder of each incident: its diagnosis in words, the failing batch, and the health numbers before it."""
 
 import csv
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,50 +14,68 @@ from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.storage import read_record, write_record
 from evenkeel.monitor.health.step_stats import Health, healths_of
-from evenkeel.monitor.journal.events import Incident
+from evenkeel.monitor.journal.events import Incident, Publish
 
 INCIDENT_FORMAT = 1
 RECORD, DIAGNOSIS, HEALTH = "incident.json", "diagnosis.txt", "health.csv"
 
-# With the weights a replay needs no checkpoint. Past this many bytes in a run, it does.
-WEIGHTS_ALLOWANCE_BYTES = 256 << 20
+# With the weights, a replay needs no checkpoint. A run stores at most this many bytes of them.
+MAX_WEIGHT_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
-class Dossier:
+class IncidentRecord:
     incident: Incident
     context: dict[str, Any] = field(default_factory=dict)
-    """JSON values that a replay needs."""
-    exhibits: dict[str, Arrays] = field(default_factory=dict)
+    """The JSON values that a replay needs."""
+    tensors: dict[str, Arrays] = field(default_factory=dict)
+    """The arrays that a replay needs, by file: `batch`, and `weights` if they are small enough."""
     history: list[tuple[int, Array]] = field(default_factory=list)
+    """The latest steps, each with the health numbers of all ranks."""
 
 
-def write_dossier(folder: RunFolder, dossier: Dossier) -> None:
-    path = folder.incident(dossier.incident.number)
-    (path / DIAGNOSIS).write_text(dossier.incident.message + "\n", encoding="utf-8")
-    record = {"incident": dossier.incident.model_dump(mode="json"), "context": dossier.context}
-    write_record(path / RECORD, INCIDENT_FORMAT, record)
-    for name, arrays in dossier.exhibits.items():
-        if name != "weights" or _has_room_for(folder, arrays):
-            (path / f"{name}.safetensors").write_bytes(save(arrays))
-    if dossier.history:
-        with (path / HEALTH).open("w", newline="") as file:
-            table = csv.writer(file)
-            table.writerow(["step", "rank", *Health._fields])
-            for step, slots in dossier.history:
-                for rank, health in enumerate(healths_of(slots)):
-                    table.writerow([step, rank, *(f"{value:.8g}" for value in health)])
+def report_incident(folder: RunFolder, publish: Publish, record: IncidentRecord) -> Incident:
+    """Number the incident, write its folder and publish it. If the disk is full, it is still published."""
+    incident = record.incident.model_copy()
+    try:
+        incident.number = folder.claim_incident()
+        if record.tensors and folder.job.exists():
+            incident.message += (
+                f"\nTo reproduce: evenkeel replay {shlex.quote(str(folder.path))} {incident.number}"
+            )
+        _write(folder, incident, record)
+    except OSError as error:
+        incident.message += f"\nThe incident's folder could not be written: {error.strerror}."
+    publish(incident)
+    return incident
 
 
-def read_dossier(path: Path) -> Dossier:
+def read_incident(path: Path) -> IncidentRecord:
     record = read_record(path / RECORD, INCIDENT_FORMAT)
     try:
-        exhibits = {file.stem: load_file(file) for file in path.glob("*.safetensors")}
-        return Dossier(Incident.model_validate(record["incident"]), record["context"], exhibits)
+        tensors = {file.stem: load_file(file) for file in path.glob("*.safetensors")}
+        return IncidentRecord(Incident.model_validate(record["incident"]), record["context"], tensors)
     except (OSError, KeyError, ValueError, SafetensorError) as error:
         raise InputError(f"{path} is damaged: {error}") from None
 
 
+def _write(folder: RunFolder, incident: Incident, record: IncidentRecord) -> None:
+    path = folder.incident(incident.number)
+    (path / DIAGNOSIS).write_text(incident.message + "\n", encoding="utf-8")
+    content = {"incident": incident.model_dump(mode="json"), "context": record.context}
+    write_record(path / RECORD, INCIDENT_FORMAT, content)
+    for name, arrays in record.tensors.items():
+        if name != "weights" or _has_room_for(folder, arrays):
+            (path / f"{name}.safetensors").write_bytes(save(arrays))
+    if record.history:
+        with (path / HEALTH).open("w", newline="") as file:
+            table = csv.writer(file)
+            table.writerow(["step", "rank", *Health._fields])
+            for step, slots in record.history:
+                for rank, health in enumerate(healths_of(slots)):
+                    table.writerow([step, rank, *(f"{value:.8g}" for value in health)])
+
+
 def _has_room_for(folder: RunFolder, weights: Arrays) -> bool:
     used = sum(file.stat().st_size for file in folder.incidents.glob("*/weights.safetensors"))
-    return used + sum(array.nbytes for array in weights.values()) <= WEIGHTS_ALLOWANCE_BYTES
+    return used + sum(array.nbytes for array in weights.values()) <= MAX_WEIGHT_BYTES

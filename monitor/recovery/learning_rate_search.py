@@ -1,4 +1,4 @@
-"""Finds a learning rate for a run that is bad from its start, by rehearsing its first steps.
+"""Finds a learning rate for a run that is bad from its start, by trying its first steps at lower ones.
 
 The highest rate that raises no alarm is a poor choice: Adam does best ten times below it, and SGD just under it.
 """
@@ -13,7 +13,7 @@ from evenkeel.monitor.recovery.policy import GENTLE_CUT
 from evenkeel.monitor.recovery.protocols import TrialSteps
 
 _RATIO = 3.0
-_MOST_TRIALS = 30
+_MAX_TRIALS = 30
 # Short trials flatter high rates, so the next lower one is taken if it is this close.
 _CLOSE = 0.01
 # Fewer steps in a row that are not finite may be bad rows, which the run itself will quarantine.
@@ -21,8 +21,8 @@ _FAILED_STEPS = 3
 
 
 def best_cut(loss_with: Callable[[float], float]) -> tuple[float, int] | None:
-    """Lower the rate until the loss rises again. Returns the cut and the number of trials, unless all failed."""
-    cuts = [GENTLE_CUT / _RATIO**trial for trial in range(_MOST_TRIALS)]
+    """Lower the learning rate until the loss rises again. Return the cut and the number of trials, or None."""
+    cuts = [GENTLE_CUT / _RATIO**trial for trial in range(_MAX_TRIALS)]
     losses: list[float] = []
     best = 0
     for cut in cuts:
@@ -37,24 +37,22 @@ def best_cut(loss_with: Callable[[float], float]) -> tuple[float, int] | None:
     return cuts[best + is_close], len(losses)
 
 
-def trial_loss(
-    rehearsal: TrialSteps, rates: list[float], left_out: Array, detectors: DetectorSettings
-) -> float:
-    """Collective. The mean loss of the later half of the steps from fresh weights; infinite after a fault."""
-    inspector = HealthChecker(detectors, lambda event: None)
+def trial_loss(trials: TrialSteps, rates: list[float], left_out: Array, detectors: DetectorSettings) -> float:
+    """Train from fresh weights, and return the mean loss of the later half, or infinity after a fault. Collective."""
+    checker = HealthChecker(detectors, lambda event: None)
     loss = weight = 0.0
     failed = 0
-    rehearsal.reset()
+    trials.reset()
     for step, rate in enumerate(rates, 1):
-        slots = rehearsal.measure(step, left_out)
-        if fault := inspector.verdict(step, slots):
+        slots = trials.measure(step, left_out)
+        if fault := checker.verdict(step, slots):
             failed += 1
             if fault.kind != "nonfinite" or failed == _FAILED_STEPS:
                 return math.inf
             continue
         failed = 0
-        rehearsal.apply(step, rate)
-        inspector.learn()
+        trials.apply(step, rate)
+        checker.learn()
         if 2 * step > len(rates):
-            loss, weight = loss + inspector.reading.loss, weight + inspector.reading.weight
+            loss, weight = loss + checker.stats.loss, weight + checker.stats.weight
     return loss / weight if weight else math.inf

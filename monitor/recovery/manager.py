@@ -1,5 +1,6 @@
-"""Carries a fault from diagnosis through the policy to the cure and its report."""
+"""Handles a fault: diagnoses it, asks the policy, carries out the recovery action and reports the incident."""
 
+import logging
 import socket
 import time
 from collections.abc import Callable
@@ -16,120 +17,130 @@ from evenkeel.monitor.health.checker import HealthChecker
 from evenkeel.monitor.health.faults import Fault
 from evenkeel.monitor.journal.events import Incident, Publish, Row
 from evenkeel.monitor.recovery import learning_rate_search, messages, policy
-from evenkeel.monitor.recovery.clerk import Clerk
 from evenkeel.monitor.recovery.diagnosis import Diagnosis, diagnose
-from evenkeel.monitor.recovery.incident_store import WEIGHTS_ALLOWANCE_BYTES, Dossier
+from evenkeel.monitor.recovery.incident_store import MAX_WEIGHT_BYTES, IncidentRecord, report_incident
 from evenkeel.monitor.recovery.protocols import ReplayableStep, TrainState, TrialSteps
 from evenkeel.monitor.recovery.state import RecoveryState
 
+_log = logging.getLogger("evenkeel")
+
 _ROWS_IN_AN_EVENT = 1000
-# A trial outlasts the step that failed, so a later fault makes rehearsals too dear.
-_LEAST_TRIAL_STEPS, _MOST_TRIAL_STEPS = 50, 250
+# A trial outlasts the step that failed, so a later fault makes trials too slow.
+_MIN_TRIAL_STEPS, _MAX_TRIAL_STEPS = 50, 250
 
 
 class RecoveryManager:
-    """Every rank holds the same ledger and takes the same decisions. Making one is collective."""
+    """Every rank holds the same state and takes the same decisions. Constructing it is collective."""
 
     def __init__(
         self,
         folder: RunFolder,
         settings: RecoverySettings,
         *,
-        trainee: TrainState,
-        rehearsal: TrialSteps | None,
+        train_state: TrainState,
+        trials: TrialSteps | None,
         size: policy.RunSize,
-        inspector: HealthChecker,
+        checker: HealthChecker,
         comm: Communicator,
         publish: Publish,
     ) -> None:
         self._settings = settings
-        self._trainee = trainee
-        self._rehearsal = rehearsal
+        self._train_state = train_state
+        self._trials = trials
         self._size = size
-        self._inspector = inspector
+        self._checker = checker
         self._comm = comm
-        self._clerk = Clerk(folder, publish) if comm.rank == 0 else None
+        self._folder, self._publish = folder, publish
         self.hosts = comm.all_gather_object(socket.gethostname())
-        self._adopt(from_rank_zero(comm, lambda: RecoveryState.load(folder.ledger)))
+        self._set_state(from_rank_zero(comm, lambda: RecoveryState.load(folder.ledger)))
 
     def quarantined(self, step: int) -> Array:
-        """The keys of the rows that stay out of this step, sorted."""
+        """Return the keys of the rows that stay out of this step, sorted."""
         return self._keys if step >= self._newest_quarantine else self._keys[self._from_steps <= step]
 
     def learning_rate(self, step: int) -> float:
-        return self._trainee.learning_rate(step) * self.ledger.rate_factor(step)
+        return self._train_state.learning_rate(step) * self.state.rate_factor(step)
 
     def note_progress(self, step: int) -> None:
-        if self.ledger.note_progress(step, self._settings.refill_steps) and self._clerk:
-            self._clerk.keep(self.ledger)
+        if self.state.note_progress(step, self._settings.refill_steps):
+            self._save_state()
 
-    def respond(
+    def recover(
         self, step: int, fault: Fault, attempt: ReplayableStep | None, roll_back: Callable[[int], int]
     ) -> None:
-        """Collective. Returns once training can go on, or raises `RunEnded`."""
+        """Return once training can go on, or raise `RunEnded`. Collective."""
         started_at = time.monotonic()
-        state = self._trainee.arrays()
-        diagnosis = diagnose(step, fault, attempt, comm=self._comm, inspector=self._inspector, state=state)
-        decision = policy.decide(diagnosis, self.ledger, self._settings, self._size)
+        arrays = self._train_state.arrays()
+        diagnosis = diagnose(step, fault, attempt, comm=self._comm, checker=self._checker, arrays=arrays)
+        decision = policy.decide(diagnosis, self.state, self._settings, self._size)
         # Gathered before a rollback replaces the weights.
-        exhibits = self._exhibits(attempt, diagnosis.rank or 0)
+        tensors = self._replay_tensors(attempt, diagnosis.rank or 0)
         context = {
-            "ledger": self.ledger.model_dump(mode="json"),
-            "detectors": self._inspector.detectors.saved(),
+            "ledger": self.state.model_dump(mode="json"),
+            "detectors": self._checker.detectors.saved(),
         }
-        history = list(self._inspector.history)
+        history = list(self._checker.history)
         restored = None if decision.restore_up_to is None else roll_back(decision.restore_up_to)
         if restored == 0 and decision.cut != 1:
-            decision = self._with_rehearsed_cut(decision, step)
+            decision = self._with_searched_cut(decision, step)
 
-        ledger = policy.record(self.ledger, diagnosis, decision, restored)
+        state = policy.record(self.state, diagnosis, decision, restored)
         if decision.cause == "transient" and diagnosis.rank is not None:
             host = self.hosts[diagnosis.rank]
-            ledger.transients_by_host[host] = ledger.transients_by_host.get(host, 0) + 1
-        self._adopt(ledger)
+            state.transients_by_host[host] = state.transients_by_host.get(host, 0) + 1
+        self._set_state(state)
         incident = self._incident(fault, diagnosis, decision, restored)
         incident.seconds = round(time.monotonic() - started_at, 4)
-        if self._clerk:
-            self._clerk.keep(ledger)
-            self._clerk.file(Dossier(incident, context, exhibits, history))
+        self._report(IncidentRecord(incident, context, tensors, history))
         if decision.action == "stop":
             raise RunEnded("diverged", f"stopped at step {step}, cause {decision.cause}: {decision.why_stop}")
 
     def report_left_out(self, rows_of: str, keys: list[int], incident: Incident) -> None:
-        self.ledger.reported.setdefault(rows_of, []).extend(keys)
-        if self._clerk:
-            self._clerk.keep(self.ledger)
-            self._clerk.file(Dossier(incident))
+        self.state.reported.setdefault(rows_of, []).extend(keys)
+        self._report(IncidentRecord(incident))
 
-    def _with_rehearsed_cut(self, decision: policy.Decision, failed_step: int) -> policy.Decision:
-        """Starts from fresh weights, and leaves them so."""
-        rehearsal, length = self._rehearsal, max(_LEAST_TRIAL_STEPS, failed_step + 1)
-        if rehearsal is None or length > _MOST_TRIAL_STEPS:
+    def _report(self, record: IncidentRecord) -> None:
+        self._save_state()
+        if self._comm.rank == 0:
+            report_incident(self._folder, self._publish, record)
+
+    def _save_state(self) -> None:
+        """Write `recovery.json` on rank 0. A full disk must not stop a recovery."""
+        try:
+            if self._comm.rank == 0:
+                self.state.save(self._folder.ledger)
+        except OSError as error:
+            _log.warning("Could not write %s: %s", self._folder.ledger, error.strerror)
+
+    def _with_searched_cut(self, decision: policy.Decision, failed_step: int) -> policy.Decision:
+        """Find the cut by trials from fresh weights, and leave the weights fresh."""
+        trials, length = self._trials, max(_MIN_TRIAL_STEPS, failed_step + 1)
+        if trials is None or length > _MAX_TRIAL_STEPS:
             return decision
-        factor = self.ledger.rate_factor(failed_step)
+        factor = self.state.rate_factor(failed_step)
         rates = [
-            factor * self._trainee.learning_rate(step + 1)
+            factor * self._train_state.learning_rate(step + 1)
             for step in range(min(length, self._size.steps or length))
         ]
 
         def loss_with(cut: float) -> float:
             return learning_rate_search.trial_loss(
-                rehearsal, [cut * rate for rate in rates], self._keys, self._settings.detectors
+                trials, [cut * rate for rate in rates], self._keys, self._settings.detectors
             )
 
         found = learning_rate_search.best_cut(loss_with)
-        rehearsal.reset()
+        trials.reset()
         return replace(decision, cut=found[0], rates_tried=found[1]) if found else decision
 
-    def _adopt(self, ledger: RecoveryState) -> None:
-        self.ledger = ledger
-        self._keys = np.array(sorted(ledger.quarantined), np.int64)
-        self._from_steps = np.array([ledger.quarantined[key] for key in self._keys.tolist()], np.int64)
-        self._newest_quarantine = max(ledger.quarantined.values(), default=0)
+    def _set_state(self, state: RecoveryState) -> None:
+        self.state = state
+        self._keys = np.array(sorted(state.quarantined), np.int64)
+        self._from_steps = np.array([state.quarantined[key] for key in self._keys.tolist()], np.int64)
+        self._newest_quarantine = max(state.quarantined.values(), default=0)
 
-    def _exhibits(self, attempt: ReplayableStep | None, rank: int) -> dict[str, Arrays]:
-        mine = attempt.exhibits() if attempt is not None and self._comm.rank == rank else {}
-        if sum(array.nbytes for array in mine.get("weights", {}).values()) > WEIGHTS_ALLOWANCE_BYTES // 4:
+    def _replay_tensors(self, attempt: ReplayableStep | None, rank: int) -> dict[str, Arrays]:
+        mine = attempt.replay_tensors() if attempt is not None and self._comm.rank == rank else {}
+        if sum(array.nbytes for array in mine.get("weights", {}).values()) > MAX_WEIGHT_BYTES // 4:
             del mine["weights"]
         return self._comm.all_gather_object(mine)[rank]
 
@@ -141,7 +152,7 @@ class RecoveryManager:
             restored_step=restored,
             learning_rate=self.learning_rate(diagnosis.step if restored is None else restored + 1),
             hosts=self.hosts,
-            transients_on_host=self.ledger.transients_by_host.get(host or "", 0),
+            transients_on_host=self.state.transients_by_host.get(host or "", 0),
         )
         bad_rows = diagnosis.bad_rows
         return Incident(
@@ -158,7 +169,7 @@ class RecoveryManager:
             detector=diagnosis.fault.detector,
             nonfinite_ranks=list(symptom.ranks) if symptom.is_nonfinite else [],
             quarantined_rows=0 if decision.action == "stop" else len(bad_rows),
-            skipped_rows=self._trainee.rows_in(decision.skip.steps) if decision.skip else 0,
+            skipped_rows=self._train_state.rows_in(decision.skip.steps) if decision.skip else 0,
             learning_rate=outcome.learning_rate,
-            message=messages.tell(diagnosis, decision, outcome),
+            message=messages.describe_incident(diagnosis, decision, outcome),
         )

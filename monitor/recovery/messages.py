@@ -18,7 +18,7 @@ class Outcome:
     transients_on_host: int
 
 
-def tell(diagnosis: Diagnosis, decision: Decision, outcome: Outcome) -> str:
+def describe_incident(diagnosis: Diagnosis, decision: Decision, outcome: Outcome) -> str:
     lines = [f"step {diagnosis.step}: {_symptom(diagnosis, outcome.hosts)}. {_evidence(diagnosis, decision)}"]
     lines += list_rows([place_of(bad_row) for bad_row in diagnosis.bad_rows])
     if diagnosis.origin:
@@ -28,7 +28,7 @@ def tell(diagnosis: Diagnosis, decision: Decision, outcome: Outcome) -> str:
 
 
 def place_of(bad_row: BadRow) -> str:
-    place = bad_row.told or f"{bad_row.file}, line {bad_row.line}"
+    place = bad_row.description or f"{bad_row.file}, line {bad_row.line}"
     if bad_row.column:
         place += f", column {bad_row.column}" + (f" = {bad_row.value}" if bad_row.value else "")
     return place
@@ -44,24 +44,26 @@ def _symptom(diagnosis: Diagnosis, hosts: list[str]) -> str:
         return f"{fault.what}, because of {who}"
     if len(others) == 1:
         return f"{who} {fault.what}, as did rank {others[0]}"
-    return f"{who} {fault.what}" + f", as did {len(others)} other ranks" * bool(others)
+    return f"{who} {fault.what}" + (f", as did {len(others)} other ranks" if others else "")
 
 
 def _evidence(diagnosis: Diagnosis, decision: Decision) -> str:
-    guilty = len(diagnosis.bad_rows)
+    bad = len(diagnosis.bad_rows)
     match decision.cause:
         case "transient":
             return "Run again, the same step is healthy: the fault was transient."
         case "data":
-            return f"{counted(guilty, 'row')} of {diagnosis.rows_in_step:,} cause{'s' * (guilty == 1)} it:"
+            return (
+                f"{counted(bad, 'row')} of {diagnosis.rows_in_step:,} {'causes' if bad == 1 else 'cause'} it:"
+            )
         case "corruption":
             return "The weights are corrupt."
         case "model" if diagnosis.fault.kind == "out_of_range":
             return "The fault is in the model: its output is not a probability."
         case "model":
             return "It fails on fresh weights whatever the rows: the fault is in the model."
-    evidence = "Most rows fail" if diagnosis.most_rows_fail else "No few rows explain it"
-    return f"{evidence}: training has diverged{' again' * bool(decision.repeats)}."
+    evidence = "Most rows fail" if diagnosis.most_rows_fail else "No small set of rows causes it"
+    return f"{evidence}: training has diverged{' again' if decision.repeats else ''}."
 
 
 def _action(diagnosis: Diagnosis, decision: Decision, outcome: Outcome) -> str:
@@ -76,9 +78,9 @@ def _action(diagnosis: Diagnosis, decision: Decision, outcome: Outcome) -> str:
     back = f"Rolled back to checkpoint {outcome.restored_step}"
     if decision.skip:
         steps = f"steps {decision.skip.first} to {decision.skip.last}"
-        return f"{back}. Lower rates did not move the fault, so the data of {steps} is skipped."
+        return f"{back}. Lower learning rates did not move the fault, so the data of {steps} is skipped."
     if decision.cut != 1:
-        tried = f", the best of {decision.rates_tried} rates in short trials" * bool(decision.rates_tried)
+        tried = f", the best of {decision.rates_tried} rates in short trials" if decision.rates_tried else ""
         return f"{back}, and the learning rate is cut to {outcome.learning_rate:.3g}{tried}."
     return (
         f"{back}; the {rows_are} quarantined."
@@ -96,15 +98,13 @@ def _advice(diagnosis: Diagnosis, decision: Decision, outcome: Outcome) -> str:
         case "transient":
             return ""
         case "data":
-            return "To mend it: correct such rows, or make the model safe for them."
+            return "To fix it: correct such rows, or make the model safe for them."
         case "corruption":
             return "If this comes back on the same host, check its memory."
         case "model" if diagnosis.fault.kind == "out_of_range":
-            return "To mend it: set model.output to logit, or end the model with a sigmoid."
+            return "To fix it: set model.output to logit, or end the model with a sigmoid."
         case "model":
-            return (
-                "To mend it: look for a log, root or division that the model's first weights make infinite."
-            )
+            return "To fix it: look for a log, root or division that the model's first weights make infinite."
     if decision.skip:
-        return "To mend it: look at the rows of those steps."
+        return "To fix it: look at the rows of those steps."
     return "To avoid it: lower train.optimizer.learning_rate, or add a warm-up or train.optimizer.clip_norm."

@@ -1,4 +1,4 @@
-"""What recovery has learned. It lives outside checkpoints, so neither a rollback nor a restart forgets it."""
+"""The state of recovery. It is stored outside checkpoints, so neither a rollback nor a restart forgets it."""
 
 import math
 from pathlib import Path
@@ -12,7 +12,7 @@ from evenkeel.monitor.journal.events import Cause, Record
 RECOVERY_FORMAT = 1
 
 
-class Cut(Record):
+class LearningRateCut(Record):
     from_step: int
     factor: float
 
@@ -26,7 +26,7 @@ class StepRange(Record):
         return range(self.first, self.last + 1)
 
 
-class Trouble(Record):
+class LastRollback(Record):
     """The latest fault that led to a rollback, to tell whether the next one is its return."""
 
     step: int
@@ -34,17 +34,17 @@ class Trouble(Record):
     restored_step: int
     repeats: int = 0
     repeats_in_place: int = 0
-    """Returns at the very same step, in a row."""
+    """How many times in a row the fault has returned at the very same step."""
     cuts_before: int = 0
     """How many cuts there were before the fault first came at this step."""
 
 
 class RecoveryState(Record):
     quarantined: dict[int, int] = {}
-    """Row key to the step from which it stays out. Earlier steps replay as they first ran."""
-    cuts: list[Cut] = []
+    """For each row's key, the step from which it is left out. Earlier steps replay as they first ran."""
+    cuts: list[LearningRateCut] = []
     skipped: list[StepRange] = []
-    trouble: Trouble | None = None
+    trouble: LastRollback | None = None
     rollbacks_spent: int = 0
     retries_spent: int = 0
     refilled_at: int = 0
@@ -56,10 +56,10 @@ class RecoveryState(Record):
         return math.prod(cut.factor for cut in self.cuts if cut.from_step <= step)
 
     def is_skipped(self, step: int) -> bool:
-        return any(stretch.first <= step <= stretch.last for stretch in self.skipped)
+        return any(steps.first <= step <= steps.last for steps in self.skipped)
 
     def note_progress(self, step: int, refill_steps: int) -> bool:
-        """Refill the budgets if the run is further than ever before. Says whether that changed them."""
+        """Refill the budgets if the run is further than ever before. Return whether that changed them."""
         refills = (step - self.refilled_at) // refill_steps
         if refills <= 0:
             return False

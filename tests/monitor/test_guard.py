@@ -4,7 +4,9 @@ import json
 import numpy as np
 import pytest
 
-from support.guard import keys_of, once, run_toy, toy_data
+from evenkeel.monitor.checkpoints.manager import CheckpointManager
+from evenkeel.monitor.common.rank_status import RankStatus
+from support.guard import Toy, ToyAttempt, keys_of, once, run_toy, toy_data
 
 
 def nan_prediction(toy, guard, health):
@@ -204,3 +206,28 @@ def test_an_incident_has_a_folder(tmp_path):
         "1",
         "33",
     )
+
+
+def test_the_status_says_when_the_guard_saves_and_recovers(tmp_path, monkeypatch):
+    status, seen = RankStatus(), []
+
+    def note_phase(owner, name):
+        method = getattr(owner, name)
+
+        def noting(*arguments, **options):
+            seen.append((name, status.phase))
+            return method(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, noting)
+
+    for owner, name in ((Toy, "measure"), (CheckpointManager, "start_save"), (ToyAttempt, "replay_tensors")):
+        note_phase(owner, name)
+    fault = once(15, lambda toy, guard, health: health._replace(nonfinite_predictions=1))
+    run_toy(tmp_path, steps=20, meddle=fault, status=status)
+    assert fault.fired and (status.phase, status.step) == ("training", 21)
+    assert set(seen) == {
+        ("measure", "training"),
+        ("measure", "recovering"),
+        ("start_save", "saving"),
+        ("replay_tensors", "recovering"),
+    }

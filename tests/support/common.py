@@ -104,6 +104,7 @@ def is_gone(process):
 
 def train_here(job_file, run_dir, *overrides, inject=(), from_step=None, exclude=()):
     """One rank in this process, with everything but MPI and the supervisor. Returns the summary."""
+    from evenkeel.jobs.debug.fault_injection import trainer_factory
     from evenkeel.jobs.training.main import train
 
     job, folder = load_job(job_file, ["metrics.tensorboard=false", *overrides, "ranks=1"]), RunFolder(run_dir)
@@ -113,7 +114,14 @@ def train_here(job_file, run_dir, *overrides, inject=(), from_step=None, exclude
     with opened_run(job, data, folder, terminal, plan) as journal:
         if journal:
             journal.publish(
-                train(job, data, folder, comm=SingleProcess(), publish=journal.publish, injections=injections)
+                train(
+                    job,
+                    data,
+                    folder,
+                    comm=SingleProcess(),
+                    publish=journal.publish,
+                    make_trainer=trainer_factory(injections, folder),
+                )
             )
     return read_state(folder).summary()
 

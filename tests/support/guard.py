@@ -112,16 +112,16 @@ class ToyAttempt:
     def size(self):
         return len(self.keys)
 
-    def measure(self, rows, beside):
+    def measure(self, rows, filler):
         return self.toy.measure(self.keys[rows])[0]
 
-    def name(self, rows, healthy, fails):
+    def describe_rows(self, rows, healthy, is_faulty):
         return [BadRow(key, "toy.csv", key + 2) for key in self.keys[rows].tolist()]
 
-    def locate(self, rows, beside):
+    def find_nonfinite_op(self, rows, filler):
         return None
 
-    def exhibits(self):
+    def replay_tensors(self):
         return {"batch": {"keys": self.keys}}
 
 
@@ -154,7 +154,19 @@ def once(at, act, rank=0):
     return meddle
 
 
-def run_toy(path, *, ranks=1, steps=100, data=None, meddle=None, every=10, probation=5, keep=3, **recovery):
+def run_toy(
+    path,
+    *,
+    ranks=1,
+    steps=100,
+    data=None,
+    meddle=None,
+    every=10,
+    probation=5,
+    keep=3,
+    status=None,
+    **recovery,
+):
     """`meddle(toy, guard, rank, health)` runs after each measurement, and may return another health."""
     checkpoint = {"every_steps": every, "probation_steps": probation, "keep": keep}
     settings, run = MonitorSettings(checkpoint=checkpoint, recovery=recovery), ToyRun()
@@ -164,7 +176,13 @@ def run_toy(path, *, ranks=1, steps=100, data=None, meddle=None, every=10, proba
         # Only rank 0 sees the run folder.
         folder = RunFolder(path if world.rank == 0 else path / "not mounted" / "here")
         guard = Guard(
-            folder, settings, trainee=toy, size=RunSize(ROWS, steps), comm=world, publish=run.publish
+            folder,
+            settings,
+            train_state=toy,
+            size=RunSize(ROWS, steps),
+            comm=world,
+            publish=run.publish,
+            status=status,
         )
         try:
             guard.start()

@@ -38,7 +38,7 @@ def summed_over(trainer, ranks, step=1):
         rows = rows_of_step(trainer, step, rank, ranks)
         batch = trainer.batcher.batch(step, rows, np.empty(0, np.int64))
         result = trainer.forward_backward(step, batch)
-        health, sparse = trainer.examine(result, batch, len(rows))
+        health, sparse = trainer.measure_health(result, batch, len(rows))
         loss, weight, dense = loss + health.loss, weight + health.weight, dense + result.dense_grads
         for table, gradient in enumerate(sparse):
             for row, values in zip(gradient.rows.tolist(), gradient.sums, strict=True):
@@ -61,17 +61,17 @@ def train_on_threads(job_file, run_dir, *overrides, ranks=2):
     )
     lock, build = threading.Lock(), Trainer.__init__
 
-    def build_alone(*arguments):
+    def build_alone(*arguments, **options):
         # Keras draws first weights from one global seed.
         with lock:
-            build(*arguments)
+            build(*arguments, **options)
 
     with (
         mock.patch.object(Trainer, "__init__", build_alone),
         opened_run(job, Dataset(job), folder, Terminal(io.StringIO())) as journal,
     ):
         endings = on_ranks(
-            ranks, lambda world: train(job, Dataset(job), folder, ranks=world, publish=journal.publish)
+            ranks, lambda world: train(job, Dataset(job), folder, comm=world, publish=journal.publish)
         )
         journal.publish(endings[0])
     return read_state(folder).summary()

@@ -58,7 +58,7 @@ class StandIn:
         signal.signal(signal.SIGUSR1, lambda *_: setattr(self, "wants_stop", True))
 
     def live(self):
-        from evenkeel.monitor.distributed.mpi_engine import start
+        from evenkeel.monitor.distributed.mpi import MpiEngine
         from evenkeel.monitor.journal.heartbeats import HeartbeatSender, Position, launched_rank
 
         try:
@@ -67,7 +67,7 @@ class StandIn:
             )
             if any("spin" in fault for fault in self.faults):
                 heart.dump_stacks_after(0.1)
-            self.comm = start()
+            self.comm = MpiEngine()
             self.train()
             self.comm.close()
         except BaseException as error:

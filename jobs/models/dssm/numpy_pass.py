@@ -58,8 +58,8 @@ class _TowerPass:
         if self.tower.is_cosine:
             of_vectors -= np.vecdot(of_vectors, values[-1])[:, None] * values[-1]
             of_vectors *= self._inverse_norm
-        for n, (kernel, _, of_kernel, of_bias) in reversed(list(enumerate(self._layers, 1))):
-            kernels.back_through_bias(gradients[n], values[n], of_bias, n < len(self._layers))
+        for n, (kernel, _, of_kernel, bias_grads) in reversed(list(enumerate(self._layers, 1))):
+            kernels.bias_backward(gradients[n], values[n], bias_grads, n < len(self._layers))
             np.matmul(values[n - 1].T, gradients[n], out=of_kernel)
             np.matmul(gradients[n], kernel.T, out=gradients[n - 1])
         if self._bias:

@@ -11,7 +11,6 @@ from sklearn import metrics as sk
 
 from evenkeel.jobs.data.catalogue import Catalogue
 from evenkeel.jobs.data.features import Feature, Layout, Rows
-from evenkeel.jobs.evaluation.evaluator import evaluate
 from evenkeel.jobs.metrics import per_user, retrieval
 from evenkeel.jobs.metrics.binary import Auc, Decisions, LogLoss
 from evenkeel.jobs.metrics.classes import Classes, Domains, Labelled
@@ -158,12 +157,12 @@ def test_ranking_scores_take_the_whole_catalogue_with_items_that_only_validation
     for k in (3, 10):
         expected[f"recall_at_{k}"] = sk.top_k_accuracy_score(truths, logits, k=k, labels=range(43))
         expected[f"ndcg_at_{k}"] = sk.ndcg_score(wanted, logits, k=k)
-    scores = evaluate(trainer, validation).values
+    scores = trainer.evaluate(validation).values
     assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
     monkeypatch.setattr(retrieval, "MOST_PAIRS", 43 * 250)
     monkeypatch.setattr(retrieval, "LEAST_ROWS", 1)
-    assert evaluate(trainer, validation).values["ranked_rows"] == pytest.approx(clicked.sum() / 2, rel=0.25)
+    assert trainer.evaluate(validation).values["ranked_rows"] == pytest.approx(clicked.sum() / 2, rel=0.25)
 
 
 def test_names_of_scores():

@@ -5,7 +5,6 @@ from safetensors.numpy import load_file
 from sklearn.metrics import log_loss, roc_auc_score
 
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.evaluation.evaluator import evaluate
 from evenkeel.jobs.models.batches import Batch
 from evenkeel.jobs.spec.loading import load_job
 from evenkeel.jobs.training.trainer import Trainer
@@ -86,7 +85,7 @@ def test_the_scores_are_scikit_learns(trainer):
     validation = trainer.data.validation["validation"]
     rows = validation.rows.read(validation.keys(np.arange(validation.size)))
     logits = trainer.predict(rows)["output"]
-    scores = evaluate(trainer, validation).values
+    scores = trainer.evaluate(validation).values
     assert scores["rows"] == 1200
     assert scores["auc"] == pytest.approx(roc_auc_score(rows.labels, logits), abs=1e-6)
     assert scores["logloss"] == pytest.approx(log_loss(rows.labels, 1 / (1 + np.exp(-logits))), abs=1e-6)

@@ -17,7 +17,7 @@ from evenkeel.jobs.models.dssm.negatives import ABSENT, ITEM, LOG_CHANCE, Negati
 from evenkeel.jobs.spec.loading import load_job
 from evenkeel.monitor import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
-from evenkeel.monitor.recovery.incident_store import read_dossier
+from evenkeel.monitor.recovery.incident_store import read_incident
 from support.common import SMALL_LOG, brief, small_job, train_here
 from support.models import assert_same_step, fresh_trainer, rows_of_step, summed_over, train_on_threads
 
@@ -184,7 +184,7 @@ def test_one_bad_item_spoils_both_ranks_and_only_its_row_is_guilty(tmp_path, pri
     for rank in list(csv.DictReader((folder.incident(1) / "health.csv").read_text().splitlines()))[-2:]:
         assert not float(rank["loss"]) + float(rank["gradient_norm"]) < 1e4
     if price == -3e38:
-        assert Replay(folder, read_dossier(folder.incident(1))).run().fault.kind == "nonfinite"
+        assert Replay(folder, read_incident(folder.incident(1))).run().fault.kind == "nonfinite"
 
 
 def test_an_outlier_that_harms_only_as_a_files_negative_is_quarantined_once_for_both_ranks(tmp_path):
@@ -222,5 +222,5 @@ def test_an_incident_replays_after_an_exclusion_has_left_fewer_items(tmp_path):
     train_here(job, tmp_path / "run", *settings, inject=["nan-gradient@2"])
     folder = RunFolder(tmp_path / "run")
     Exclusions(masked={"train": [1]}).save(folder)
-    replayed = Replay(folder, read_dossier(folder.incident(1))).run()
+    replayed = Replay(folder, read_incident(folder.incident(1))).run()
     assert replayed.fault is None and replayed.health.loss > 0

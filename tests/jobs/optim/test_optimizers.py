@@ -74,7 +74,7 @@ def test_no_check_loses_a_value_that_is_not_finite(size, data, bad):
     ones = values.copy()
     values[data.draw(st.integers(0, size - 1))] = bad
     assert not np.isfinite(kernels.sum_of_squares(values))
-    assert kernels.survey(values, ones, ones)[0] == 1
+    assert kernels.output_stats(values, ones, ones)[0] == 1
 
 
 @given(arrays(np.int32, (5, 4), elements=st.integers(0, 6)), st.sampled_from(["mean", "sum", "none"]))

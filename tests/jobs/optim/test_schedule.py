@@ -1,6 +1,6 @@
 import pytest
 
-from evenkeel.jobs.optim.schedule import Scoreboard, scheduled_rate
+from evenkeel.jobs.optim.schedule import EvaluationHistory, scheduled_learning_rate
 from evenkeel.jobs.spec.train import TrainSpec
 
 
@@ -20,13 +20,14 @@ from evenkeel.jobs.spec.train import TrainSpec
 def test_rates_worked_out_by_hand(schedule, expected):
     spec = TrainSpec(optimizer={"learning_rate": 1}, schedule=schedule)
     rates = {
-        step: scheduled_rate(spec, step, steps_per_epoch=10, last_step=100, plateaus=2) for step in expected
+        step: scheduled_learning_rate(spec, step, steps_per_epoch=10, last_step=100, plateaus=2)
+        for step in expected
     }
     assert rates == pytest.approx(expected)
 
 
 def test_plateaus_patience_and_the_best_score():
-    spec, board = TrainSpec(early_stopping={"patience": 3, "min_delta": 0.01}), Scoreboard()
+    spec, board = TrainSpec(early_stopping={"patience": 3, "min_delta": 0.01}), EvaluationHistory()
     bests = [
         board.record(n, {"auc": auc}, spec, is_regular=True) for n, auc in enumerate([0.6, 0.7, 0.705, 0.69])
     ]
@@ -38,7 +39,7 @@ def test_plateaus_patience_and_the_best_score():
 
 
 def test_without_an_auc_the_log_loss_decides():
-    board = Scoreboard()
+    board = EvaluationHistory()
     bests = [
         board.record(1, {"auc": None, "logloss": x}, TrainSpec(), is_regular=True) for x in (0.5, 0.4, 0.6)
     ]

@@ -8,7 +8,7 @@ from evenkeel.jobs.debug.replay import Replay
 from evenkeel.jobs.spec.loading import load_job
 from evenkeel.monitor import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
-from evenkeel.monitor.recovery.incident_store import read_dossier
+from evenkeel.monitor.recovery.incident_store import read_incident
 from support.common import SMALL_LOG, brief, custom_job, small_job, train_here
 
 # A negative price fails forward, and through batch norm spoils every row. A price of 0 fails backward only.
@@ -80,7 +80,7 @@ def test_the_op_is_named_with_its_layer_and_the_users_line(planted):
 def test_a_replay_reproduces_the_fault_after_its_checkpoint_is_gone(planted):
     folder = planted[0]
     assert not (folder.checkpoints / "step-00000020").exists()
-    step = Replay(folder, read_dossier(folder.incident(2)))
+    step = Replay(folder, read_incident(folder.incident(2)))
     replayed = step.run()
     assert (replayed.fault.tensor, replayed.origin[:20]) == ("gradients", "the gradient of Sqrt")
     assert np.isnan(step.run_eagerly().dense_grads).any()
@@ -89,13 +89,13 @@ def test_a_replay_reproduces_the_fault_after_its_checkpoint_is_gone(planted):
 def test_without_saved_weights_a_replay_trains_up_from_a_checkpoint_or_says_that_it_is_gone(tmp_path):
     train_here(small_job(tmp_path), tmp_path / "run", inject=["nan-prediction@57"])
     folder = RunFolder(tmp_path / "run")
-    saved = Replay(folder, read_dossier(folder.incident(1))).run()
+    saved = Replay(folder, read_incident(folder.incident(1))).run()
     (folder.incident(1) / "weights.safetensors").unlink()
-    assert Replay(folder, read_dossier(folder.incident(1))).run() == saved
+    assert Replay(folder, read_incident(folder.incident(1))).run() == saved
     assert saved.fault is None
     shutil.rmtree(folder.checkpoints)
     with pytest.raises(InputError, match="needs a checkpoint from before step 57, and those are gone"):
-        Replay(folder, read_dossier(folder.incident(1)))
+        Replay(folder, read_incident(folder.incident(1)))
 
 
 def test_a_surge_in_the_very_last_step_is_not_the_result(tmp_path):

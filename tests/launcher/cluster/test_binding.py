@@ -14,9 +14,9 @@ from evenkeel.launcher.cluster.processes import run_briefly
 CORES = sorted(os.sched_getaffinity(0))
 RANK = """
 import json, os
-from evenkeel.monitor.distributed.mpi_engine import start
+from evenkeel.monitor.distributed.mpi import MpiEngine
 from evenkeel.jobs.process import claim_cores
-comm, given = start(), sorted(os.sched_getaffinity(0))
+comm, given = MpiEngine(), sorted(os.sched_getaffinity(0))
 claim_cores(comm)
 found = comm.all_gather_object([given, sorted(os.sched_getaffinity(0)), int(os.environ["TF_NUM_INTRAOP_THREADS"])])
 if comm.rank == 0:

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from evenkeel.monitor.recovery.state import Cut, RecoveryState, StepRange
+from evenkeel.monitor.recovery.state import LearningRateCut, RecoveryState, StepRange
 from support.common import evenkeel, events_of, summary_of, train_here
 from support.daily import ROWS_AN_HOUR, hour, hourly_job, launch_without_ranks, refusal, write_hour
 
@@ -77,11 +77,13 @@ def test_going_back_with_nothing_changed_repeats_the_run_bit_for_bit(copy):
 def test_excluded_rows_leave_the_held_out_share_and_what_recovery_learned_later_is_forgotten(copy):
     job, run = copy
     kept = RecoveryState(
-        quarantined={5: 3}, cuts=[Cut(from_step=1, factor=0.5)], skipped=[StepRange(first=10, last=10)]
+        quarantined={5: 3},
+        cuts=[LearningRateCut(from_step=1, factor=0.5)],
+        skipped=[StepRange(first=10, last=10)],
     )
     RecoveryState(
         quarantined={5: 3, ROWS_AN_HOUR + 1: 9, 3000: 22},
-        cuts=[*kept.cuts, Cut(from_step=11, factor=0.1)],
+        cuts=[*kept.cuts, LearningRateCut(from_step=11, factor=0.1)],
         skipped=[StepRange(first=10, last=12)],
         rollbacks_spent=8,
     ).save(run / "recovery.json")

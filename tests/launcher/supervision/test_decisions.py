@@ -1,16 +1,13 @@
 """The watchdog, the budget and the post-mortem, with a clock that the test turns."""
 
-import importlib.util
 import itertools
 import os
-import threading
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenkeel.jobs import rank as rank_module
 from evenkeel.launcher.supervision.attempt import Outcome
 from evenkeel.launcher.supervision.postmortem import Failure, examine, note_oom_kill
 from evenkeel.launcher.supervision.rank_output import RankOutput
@@ -98,20 +95,6 @@ def test_a_launcher_that_was_paused_blames_nobody():
     watch.spend(1, ("training", 40), ("training", 40))
     watch.now += 3600
     assert watch.dog.check() is None
-
-
-def test_the_phase_is_read_off_the_stack():
-    assert all(map(importlib.util.find_spec, rank_module.PHASE_OF_MODULE))
-    seen = []
-
-    def look():
-        thread = threading.Thread(target=lambda: seen.append(rank_module._phase_on_the_stack()))
-        thread.start()
-        thread.join()
-
-    look()
-    exec("look()", {"__name__": "evenkeel.monitor.checkpoints.manager", "look": look})
-    assert seen == ["training", "saving"]
 
 
 def test_pauses_double_until_the_budget_is_spent_and_a_checkpoint_refills_it():

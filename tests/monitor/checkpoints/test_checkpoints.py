@@ -12,6 +12,7 @@ from evenkeel.monitor import InputError
 from evenkeel.monitor.checkpoints import format as checkpoint_format
 from evenkeel.monitor.checkpoints.directory import CheckpointDirectory, bests_to_keep, checkpoints_to_keep
 from evenkeel.monitor.common import storage
+from evenkeel.monitor.health.state_check import check_state
 from support.guard import once, run_toy
 
 
@@ -24,7 +25,7 @@ def arrays():
 
 
 def saved(folder):
-    checkpoint_format.write(folder, arrays(), checkpoint_format.inspect(arrays()).checksums, {"step": 3})
+    checkpoint_format.write(folder, arrays(), check_state(arrays()).checksums, {"step": 3})
     return folder
 
 

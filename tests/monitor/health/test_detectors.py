@@ -8,11 +8,11 @@ from evenkeel.monitor import Health
 from evenkeel.monitor.common.settings import DetectorSettings
 from evenkeel.monitor.health.detectors import Detectors
 from evenkeel.monitor.health.faults import drift_fault
-from evenkeel.monitor.health.step_stats import Reading
+from evenkeel.monitor.health.step_stats import StepStats
 
 
-def reading(loss=0.5, norm=1.0, spread=1.0, rate=0.4, rows=100, expected=None):
-    return Reading(loss * rows, rows, rows, norm * rows, spread, rate * rows, (expected or loss) * rows)
+def stats(loss=0.5, norm=1.0, spread=1.0, rate=0.4, rows=100, expected=None):
+    return StepStats(loss * rows, rows, rows, norm * rows, spread, rate * rows, (expected or loss) * rows)
 
 
 def first_alarm(readings, **modes):
@@ -26,21 +26,21 @@ def first_alarm(readings, **modes):
     return None
 
 
-HEALTHY = [reading()] * 300
+HEALTHY = [stats()] * 300
 
 
 @pytest.mark.parametrize(
     ("readings", "alarm"),
     [
-        ([*HEALTHY, reading(loss=5)], (301, "loss_spike")),
-        ([reading(), reading(loss=5)], (2, "loss_spike")),
-        ([*HEALTHY, reading(norm=1000)], (301, "gradient_spike")),
-        (HEALTHY + [reading(loss=1.2)] * 100, (375, "high_loss")),
-        ([reading(loss=0.7)] + [reading(loss=1.2)] * 100, (75, "high_loss")),
-        ([reading(rate=math.nan)] + [reading(loss=1.2, rate=math.nan)] * 100, (75, "high_loss")),
-        (HEALTHY + [reading(spread=0)] * 100, (350, "collapse")),
-        ([reading(spread=0)] * 100, (50, "collapse")),
-        ([reading()] + [reading(loss=0.6, expected=0.5)] * 100, (75, "overconfidence")),
+        ([*HEALTHY, stats(loss=5)], (301, "loss_spike")),
+        ([stats(), stats(loss=5)], (2, "loss_spike")),
+        ([*HEALTHY, stats(norm=1000)], (301, "gradient_spike")),
+        (HEALTHY + [stats(loss=1.2)] * 100, (375, "high_loss")),
+        ([stats(loss=0.7)] + [stats(loss=1.2)] * 100, (75, "high_loss")),
+        ([stats(rate=math.nan)] + [stats(loss=1.2, rate=math.nan)] * 100, (75, "high_loss")),
+        (HEALTHY + [stats(spread=0)] * 100, (350, "collapse")),
+        ([stats(spread=0)] * 100, (50, "collapse")),
+        ([stats()] + [stats(loss=0.6, expected=0.5)] * 100, (75, "overconfidence")),
     ],
 )
 def test_trouble_is_caught_within_the_default_probation(readings, alarm):
@@ -52,15 +52,13 @@ def test_trouble_is_caught_within_the_default_probation(readings, alarm):
     "readings",
     [
         pytest.param(
-            [*HEALTHY, reading(loss=9, norm=300, rows=1, spread=math.inf)], id="a last batch of one row"
+            [*HEALTHY, stats(loss=9, norm=300, rows=1, spread=math.inf)], id="a last batch of one row"
         ),
         pytest.param(
-            [reading(loss=8 * 0.999**n, expected=0.3) for n in range(300)], id="a bad start that mends"
+            [stats(loss=8 * 0.999**n, expected=0.3) for n in range(300)], id="a bad start that fixes"
         ),
-        pytest.param(
-            HEALTHY + [reading(loss=0.5 + 1.4 * 0.98**n) for n in range(300)], id="new data, learned"
-        ),
-        pytest.param(HEALTHY + [reading(loss=0.6, expected=0.5)] * 300, id="a late change in the data"),
+        pytest.param(HEALTHY + [stats(loss=0.5 + 1.4 * 0.98**n) for n in range(300)], id="new data, learned"),
+        pytest.param(HEALTHY + [stats(loss=0.6, expected=0.5)] * 300, id="a late change in the data"),
     ],
 )
 def test_a_healthy_run_raises_no_alarm(readings):
@@ -76,7 +74,9 @@ def test_rare_clicks_in_small_batches_whose_rate_drifts_raise_no_alarm(usual_rat
         loss = -(clicks * math.log(rate) + (32 - clicks) * math.log(1 - rate))
         expected = -32 * (rate * math.log(rate) + (1 - rate) * math.log(1 - rate))
         readings.append(
-            Reading(loss, 32, 32, abs(clicks - 32 * rate), 0.3, clicks if is_log_loss else math.nan, expected)
+            StepStats(
+                loss, 32, 32, abs(clicks - 32 * rate), 0.3, clicks if is_log_loss else math.nan, expected
+            )
         )
     assert readings[0].loss < 1, "the first step has no click"
     assert first_alarm(readings) is None

@@ -106,6 +106,6 @@ print("after training", flush=True)
 
 def test_a_script_without_a_guard_is_no_success(tmp_path):
     (tmp_path / "plain.py").write_text("print('all done')")
-    told = evenkeel("run", "--", "python", "plain.py", cwd=tmp_path, status=4).stdout
-    assert "never entered a ModelGuard" in told
-    assert "all done" in told
+    output = evenkeel("run", "--", "python", "plain.py", cwd=tmp_path, status=4).stdout
+    assert "never entered a ModelGuard" in output
+    assert "all done" in output

@@ -21,13 +21,13 @@ def diagnosis(cause, step=500, kind="nonfinite", lasted=0):
 
 def play(diagnoses, **settings):
     """With a good checkpoint every 100 steps."""
-    ledger, decisions = RecoveryState(), []
+    state, decisions = RecoveryState(), []
     for found in diagnoses:
-        decision = decide(found, ledger, RecoverySettings(**settings), SIZE)
+        decision = decide(found, state, RecoverySettings(**settings), SIZE)
         restored = None if decision.restore_up_to is None else decision.restore_up_to // 100 * 100
-        ledger = record(ledger, found, decision, restored)
+        state = record(state, found, decision, restored)
         decisions.append(decision)
-    return decisions, ledger
+    return decisions, state
 
 
 @pytest.mark.parametrize(
@@ -42,23 +42,23 @@ def play(diagnoses, **settings):
 )
 def test_the_recovery_table(cause, auto, rollback):
     for mode, action in (("auto", auto), ("rollback", rollback), ("stop", "stop")):
-        (decision,), ledger = play([diagnosis(cause)], mode=mode)
+        (decision,), state = play([diagnosis(cause)], mode=mode)
         assert decision.action == action
-        assert bool(ledger.cuts) == (cause == "divergence" and mode != "stop")
-        assert bool(ledger.quarantined) == (cause == "data" and mode != "stop")
+        assert bool(state.cuts) == (cause == "divergence" and mode != "stop")
+        assert bool(state.quarantined) == (cause == "data" and mode != "stop")
 
 
 def test_a_cut_applies_from_the_restored_step_on():
-    _, ledger = play([diagnosis("divergence", 550)])
-    assert ledger.rate_factor(500) == 1 > ledger.rate_factor(501)
+    _, state = play([diagnosis("divergence", 550)])
+    assert state.rate_factor(500) == 1 > state.rate_factor(501)
 
 
 def test_a_fault_that_returns_goes_further_back_and_cuts_harder_then_skips():
-    (first, second, third), ledger = play([diagnosis("divergence", 550)] * 3)
+    (first, second, third), state = play([diagnosis("divergence", 550)] * 3)
     assert second.restore_up_to < 500 <= first.restore_up_to
     assert second.cut < first.cut < 1
     assert list(third.skip.steps) == [550]
-    assert ledger.cuts == []
+    assert state.cuts == []
 
 
 def test_a_fault_far_later_is_cut_firmly_but_goes_no_further_back():
@@ -73,9 +73,9 @@ def test_a_trend_goes_back_to_before_it_began():
 
 
 def test_weights_that_break_again_at_the_same_step_are_divergence():
-    decisions, ledger = play([diagnosis("corruption")] * 2)
+    decisions, state = play([diagnosis("corruption")] * 2)
     assert [decision.cause for decision in decisions] == ["corruption", "divergence"]
-    assert ledger.cuts
+    assert state.cuts
     assert not play([diagnosis("corruption", 500), diagnosis("corruption", 510)])[1].cuts
 
 
@@ -90,17 +90,15 @@ def test_fresh_weights_that_are_broken_twice_are_the_models_fault():
     )
 )
 def test_without_progress_any_series_of_faults_ends_in_a_stop(faults):
-    decisions, ledger = play([diagnosis(cause, step) for cause, step in faults])
+    decisions, state = play([diagnosis(cause, step) for cause, step in faults])
     assert sum(decision.action != "stop" for decision in decisions) <= 18
-    assert sum(len(stretch.steps) for stretch in ledger.skipped) <= 0.05 * SIZE.steps
+    assert sum(len(steps.steps) for steps in state.skipped) <= 0.05 * SIZE.steps
 
 
 def test_the_ledger_survives_a_restart(tmp_path):
-    _, ledger = play(
-        [diagnosis("data", 7), *[diagnosis("divergence", 550)] * 3, diagnosis("divergence", 900)]
-    )
-    ledger.save(tmp_path / "recovery.json")
-    assert RecoveryState.load(tmp_path / "recovery.json") == ledger
+    _, state = play([diagnosis("data", 7), *[diagnosis("divergence", 550)] * 3, diagnosis("divergence", 900)])
+    state.save(tmp_path / "recovery.json")
+    assert RecoveryState.load(tmp_path / "recovery.json") == state
 
 
 def test_the_rate_search_passes_the_rates_that_fail_and_stops_after_the_best():
