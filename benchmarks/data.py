@@ -24,7 +24,7 @@ import yaml
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.data.feed import Feed
-from evenkeel.jobs.spec.loading import load_job
+from evenkeel.jobs.job_file import load_job
 
 _USERS, _ITEMS, _CATEGORIES, _NUMBERS = 1_000_000, 200_000, 100, 8
 _ROWS_A_WRITE = 250_000

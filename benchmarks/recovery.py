@@ -16,8 +16,8 @@ from pathlib import Path
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.debug.injections import Injection
 from evenkeel.jobs.examples.clicks import ClickLog, write_csv
+from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.process import use_threads
-from evenkeel.jobs.spec.loading import load_job
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import DetectorSettings
 from evenkeel.monitor.distributed.communicator import SingleProcess

@@ -15,7 +15,7 @@ import yaml
 from evenkeel.jobs.data.cache import parallel
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.examples.clicks import ClickLog, write_csv
-from evenkeel.jobs.spec.loading import load_job
+from evenkeel.jobs.job_file import load_job
 
 _HOURS, _ROUNDS = 24, 3
 _MODEL = {"kind": "dssm", "user": {"user": "id", "history": "ids"}, "item": {"item": "id", "price": "number"}}

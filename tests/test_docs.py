@@ -13,9 +13,10 @@ from pydantic import ValidationError
 
 from docs.job_file_page import PAGE, SCHEMA, page, schema
 from evenkeel.jobs.examples.clicks import write_csv
-from evenkeel.jobs.spec import yaml_text
+from evenkeel.jobs.job_file import load_job
+from evenkeel.jobs.spec import yaml_parser
 from evenkeel.jobs.spec.job import Job
-from evenkeel.jobs.spec.loading import job_as_stored, load_job
+from evenkeel.jobs.spec.loading import job_as_stored
 from evenkeel.jobs.spec.models import DssmSpec
 from evenkeel.launcher.cli import app
 from evenkeel.monitor import InputError
@@ -31,7 +32,7 @@ LEAST_JOB = {
 
 
 def parsed(text):
-    return yaml_text.parse(text, "the job").value
+    return yaml_parser.parse(text, "the job").value
 
 
 def objections_to(job):
@@ -62,7 +63,7 @@ def test_every_link_between_pages_leads_somewhere():
 
 @pytest.mark.parametrize("path", JOB_FILES, ids=lambda path: str(path.relative_to(ROOT)))
 def test_an_editor_accepts_each_job_file(path):
-    assert not objections_to(yaml_text.read(path).value)
+    assert not objections_to(yaml_parser.read(path).value)
 
 
 def test_an_editor_accepts_the_copy_in_a_run_folder():

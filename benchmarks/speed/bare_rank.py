@@ -11,8 +11,8 @@ from typing import Any
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.feed import Feed
+from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.process import claim_cores, end_with_parent
-from evenkeel.jobs.spec.loading import load_job
 from evenkeel.monitor import Guard, Health
 from evenkeel.monitor.distributed.engines import start_engine
 from evenkeel.monitor.journal.events import Steps
@@ -43,7 +43,7 @@ def main() -> None:
     unused, opened_at = (0.0,) * (Guard.slot_width - len(Health._fields)), time.monotonic()
     for step in itertools.count(1):
         trainer.exchange_gradients((*trainer.compute(step, feed.rows(step)), *unused))
-        trainer.update(step, job.train.optimizer.rate)
+        trainer.update(step, job.train.optimizer.base_learning_rate)
         if step % _WINDOW_STEPS == 0 and comm.rank == 0:
             seconds = time.monotonic() - opened_at
             opened_at += seconds

@@ -16,9 +16,9 @@ import numpy as np
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.feed import Feed
 from evenkeel.jobs.data.order import share_of
+from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.process import claim_cores, end_with_parent
 from evenkeel.jobs.spec.job import Job
-from evenkeel.jobs.spec.loading import load_job
 from evenkeel.jobs.spec.models import DssmSpec
 from evenkeel.monitor.distributed.engines import Engine
 from evenkeel.monitor.distributed.mpi import MpiEngine

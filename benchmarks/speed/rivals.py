@@ -76,7 +76,7 @@ def stock(model: Model) -> Step:
     import horovod.tensorflow as hvd
 
     spec = model.spec
-    optimizer = keras.optimizers.Adagrad(spec.rate, spec.initial_accumulator, spec.epsilon**2)
+    optimizer = keras.optimizers.Adagrad(spec.base_learning_rate, spec.initial_accumulator, spec.epsilon**2)
     variables = [*model.towers.trainable_variables, *(e.embeddings for e in model.embeddings.values())]
     optimizer.build(variables)
 
@@ -180,7 +180,12 @@ def _optimizer(spec: OptimizerSpec, variables: Sequence[Any]) -> Callable[[Seque
 
     def adagrad(gradients: Sequence[Any]) -> None:
         for variable, square, gradient in zip(variables, squares, gradients, strict=True):
-            state = {"var": variable.handle, "accum": square.handle, "lr": spec.rate, "epsilon": spec.epsilon}
+            state = {
+                "var": variable.handle,
+                "accum": square.handle,
+                "lr": spec.base_learning_rate,
+                "epsilon": spec.epsilon,
+            }
             if isinstance(gradient, tf.IndexedSlices):
                 rows, sums = _merged(gradient)
                 tf.raw_ops.ResourceSparseApplyAdagradV2(**state, grad=sums, indices=rows)
@@ -197,7 +202,7 @@ def _optimizer(spec: OptimizerSpec, variables: Sequence[Any]) -> Callable[[Seque
                 new_square = spec.beta_2 * tf.gather(square, rows) + (1 - spec.beta_2) * sums * sums
                 mean.scatter_update(tf.IndexedSlices(new_mean, rows))
                 square.scatter_update(tf.IndexedSlices(new_square, rows))
-                rate = spec.rate * tf.sqrt(1 - power_2) / (1 - power_1)
+                rate = spec.base_learning_rate * tf.sqrt(1 - power_2) / (1 - power_1)
                 change = rate * new_mean / (tf.sqrt(new_square) + spec.epsilon)
                 variable.scatter_sub(tf.IndexedSlices(change, rows))
             else:
@@ -208,6 +213,8 @@ def _optimizer(spec: OptimizerSpec, variables: Sequence[Any]) -> Callable[[Seque
                     "beta1_power": power_1,
                     "beta2_power": power_2,
                 }
-                tf.raw_ops.ResourceApplyAdam(**state, **decay, lr=spec.rate, epsilon=spec.epsilon)
+                tf.raw_ops.ResourceApplyAdam(
+                    **state, **decay, lr=spec.base_learning_rate, epsilon=spec.epsilon
+                )
 
     return adam if is_adam else adagrad

@@ -20,7 +20,7 @@ import psutil
 
 from benchmarks.speed.workload import home
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.spec.loading import load_job
+from evenkeel.jobs.job_file import load_job
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.events import Checkpoint, Event, Steps
 from evenkeel.monitor.journal.reader import read_events

@@ -13,7 +13,7 @@ import xxhash
 from evenkeel.jobs.data.cache.store import map_columns, write_columns
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import Layout, Rows
-from evenkeel.jobs.data.order import mix
+from evenkeel.jobs.data.order import hash_integers
 from evenkeel.jobs.data.row_set import RowSet
 from evenkeel.monitor.common.arrays import Array
 
@@ -42,7 +42,7 @@ def identities(rows: Cells, layout: Layout, names: Sequence[str]) -> Array:
 
 @cache
 def _multipliers(name: str, width: int) -> Array:
-    return mix(np.arange(width), xxhash.xxh32_intdigest(name.encode())) | np.uint64(1)
+    return hash_integers(np.arange(width), xxhash.xxh32_intdigest(name.encode())) | np.uint64(1)
 
 
 def blocks_of(rows: RowSet, size: int, keys: Callable[[Array], Array] = lambda keys: keys) -> Iterator[Rows]:

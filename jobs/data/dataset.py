@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from evenkeel.jobs.data.artifacts.features import FEATURES_FILE, FittedFeatures, StoredFeatures
-from evenkeel.jobs.data.artifacts.warm_start import refuse_other_features
-from evenkeel.jobs.data.cache.parts import Flaw
+from evenkeel.jobs.data.artifacts.features import FEATURES_FILE, StoredFeatures, store_features
+from evenkeel.jobs.data.cache.parts import RowError
 from evenkeel.jobs.data.cache.store import Cache, map_columns
 from evenkeel.jobs.data.cache.tables import Table, open_tables
+from evenkeel.jobs.data.files import file_key
 from evenkeel.jobs.data.order import Order
 from evenkeel.jobs.data.preprocessing.fit import fit
-from evenkeel.jobs.data.preprocessing.labels import refuse_needless_keys
+from evenkeel.jobs.data.preprocessing.fitted_features import FittedFeatures
+from evenkeel.jobs.data.preprocessing.labels import check_label_keys
 from evenkeel.jobs.data.preprocessing.remaps import Remaps
 from evenkeel.jobs.data.preprocessing.row_weights import RowWeighting
-from evenkeel.jobs.data.preprocessing.selection import split_of
-from evenkeel.jobs.data.row_set import Fitted, RowSet
-from evenkeel.jobs.data.sources.files import file_key
+from evenkeel.jobs.data.preprocessing.splits import load_split
+from evenkeel.jobs.data.preprocessing.warm_start import check_features_match
+from evenkeel.jobs.data.row_set import RowSet, RowSetContext
 from evenkeel.jobs.spec.data import CACHE_KEYS, LISTING_KEYS, Files
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.common.arrays import Array
@@ -50,9 +51,9 @@ class Dataset:
         self._cache = cache
         """Held, so that nothing of this data is evicted."""
         self._left_out: list[tuple[str, str]] = []
-        refuse_needless_keys(job)
+        check_label_keys(job)
         if parent := _parent_of(job, inherit_from):
-            refuse_other_features(parent, specs)
+            check_features_match(parent, specs)
         vectors = [Files(files=[spec.pretrained]) for spec in specs.values() if spec.pretrained]
         self.tables = tables = open_tables(job, cache, on_file)
         key = {
@@ -69,7 +70,7 @@ class Dataset:
             "labels": job.model.labels(),
         }
         self._folder, self._index = cache.entry("fitted", key, lambda to: fit(to, tables, job, parent))
-        split = split_of(self._folder, tables, job.data, job.seed)
+        split = load_split(self._folder, tables, job.data, job.seed)
 
         self.features = FittedFeatures(self._folder, self._index)
         self.layout = self.features.layout
@@ -85,9 +86,15 @@ class Dataset:
         self.first_missing: dict[str, str] = self._index["first_missing"]
         self.remarks: list[str] = self._index["remarks"]
         self.set_aside: int = self._index["set_aside"]
-        self.flaws = [Flaw(*flaw) for flaw in self._index["flaws"]]
+        self.row_errors = [RowError(*flaw) for flaw in self._index["flaws"]]
 
-        fitted = Fitted(tables, self.layout, Remaps(self._folder), self.features.rule, self.features.logs)
+        fitted = RowSetContext(
+            tables,
+            self.layout,
+            Remaps(self._folder),
+            self.features.label_encoder,
+            self.features.history_indexes,
+        )
         held, *others = (
             RowSet(table, fitted, RowWeighting(), self._set_aside_rows(number))
             for number, table in enumerate(tables.labelled)
@@ -136,7 +143,7 @@ class Dataset:
 
     def store_features(self, folder: Path) -> None:
         """Keep what a model needs to read new rows: how cells are read, vocabularies and transforms."""
-        self.features.store(folder, self.tables)
+        store_features(self.features, folder, self.tables)
 
     def _set_aside_rows(self, number: int) -> Array:
         rows: Array = map_columns(self._folder / f"set-aside-{number}.arrow")[0].to_numpy()

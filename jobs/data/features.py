@@ -47,11 +47,11 @@ class Feature:
             return listed
         return (*listed, self.dim) if self.pooling == "none" else (self.dim,)
 
-    def bucketed(self, raw: Array) -> Array:
+    def bucketize(self, raw: Array) -> Array:
         buckets = np.searchsorted(np.asarray(self.boundaries, np.float32), raw, side="right")
         return np.where(np.isnan(raw), UNKNOWN_ROW, FIRST_ID_ROW + buckets)
 
-    def normalized(self, raw: Array) -> Array:
+    def normalize(self, raw: Array) -> Array:
         values = signed_log(raw) if self.signed_log else raw.astype(np.float64)
         values = np.where(np.isnan(values), self.mean, values)
         normalized: Array = (values - self.center) / self.scale

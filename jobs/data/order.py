@@ -10,7 +10,7 @@ from evenkeel.monitor.common.arrays import Array
 _ROUNDS = 6
 
 
-def mix(values: Array, *keys: int) -> Array:
+def hash_integers(values: Array, *keys: int) -> Array:
     """A 64-bit hash of each value, after the SplitMix finaliser."""
     salt = np.random.SeedSequence(keys).generate_state(1, np.uint64)[0]
     return _scramble(values.astype(np.uint64) + salt)
@@ -51,7 +51,9 @@ def permute_in_windows(positions: Array, size: int, window: int, *keys: int) -> 
     result: Array = positions - within
     is_last = result + window > size
     for chosen, length in ((~is_last, window), (is_last, size % window)):
-        result[chosen] += permute(within[chosen], length, *keys, variants=mix(result[chosen], *keys))
+        result[chosen] += permute(
+            within[chosen], length, *keys, variants=hash_integers(result[chosen], *keys)
+        )
     return result
 
 
@@ -75,7 +77,9 @@ class Split:
             self._scaled(indices, self.rows, self.held),
             self._scaled(indices + 1, self.rows, self.held),
         )
-        rows: Array = start + (mix(indices, self.seed, 1) >> np.uint64(1)).astype(np.int64) % (stop - start)
+        rows: Array = start + (hash_integers(indices, self.seed, 1) >> np.uint64(1)).astype(np.int64) % (
+            stop - start
+        )
         return rows
 
     def kept_rows(self, indices: Array) -> Array:

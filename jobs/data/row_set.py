@@ -9,35 +9,35 @@ from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.parts import Part
 from evenkeel.jobs.data.cache.tables import Table, Tables
 from evenkeel.jobs.data.features import PADDING_ROW, UNKNOWN_ROW, Layout, Rows
-from evenkeel.jobs.data.preprocessing.histories import Log, whose_and_when
+from evenkeel.jobs.data.preprocessing.histories import HistoryIndex, read_users_and_times
 from evenkeel.jobs.data.preprocessing.joins import NO_MATCH
-from evenkeel.jobs.data.preprocessing.labels import LabelRule
+from evenkeel.jobs.data.preprocessing.labels import LabelEncoder
 from evenkeel.jobs.data.preprocessing.remaps import Remaps
 from evenkeel.jobs.data.preprocessing.row_weights import RowWeighting
-from evenkeel.jobs.data.preprocessing.statistics import numbers_of, stretches
+from evenkeel.jobs.data.preprocessing.statistics import read_numbers, take_windows
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.formatting import counted
 
 
 @dataclass(frozen=True)
-class Fitted:
+class RowSetContext:
     """What all of a job's row sets share."""
 
     tables: Tables
     layout: Layout
     remaps: Remaps
-    rule: LabelRule
-    logs: dict[str, Log]
+    label_encoder: LabelEncoder
+    history_indexes: dict[str, HistoryIndex]
 
 
 class RowSet:
-    def __init__(self, table: Table, fitted: Fitted, weighing: RowWeighting, set_aside: Array) -> None:
+    def __init__(self, table: Table, fitted: RowSetContext, weighing: RowWeighting, set_aside: Array) -> None:
         self.size = table.rows
         self.set_aside = set_aside
         self._table = table
         self._tables, self._layout = fitted.tables, fitted.layout
-        self._remaps, self._rule = fitted.remaps, fitted.rule
-        self._weighing, self._logs = weighing, fitted.logs
+        self._remaps, self._rule = fitted.remaps, fitted.label_encoder
+        self._weighing, self._logs = weighing, fitted.history_indexes
 
     def read(self, keys: Array) -> Rows:
         """Rows that are set aside are read like any other: leave them out with `Rows.without`."""
@@ -46,7 +46,7 @@ class RowSet:
         for name, feature in self._layout.features.items():
             if name not in self._table.columns and feature.kind != "ids":
                 rows.cells(self._layout, name)[:] = UNKNOWN_ROW if feature.has_ids else np.nan
-        joined = np.empty((len(self._tables.sides), len(keys)), np.int64)
+        joined = np.empty((len(self._tables.side_tables), len(keys)), np.int64)
         for number, own, positions in self._table.pieces(keys):
             part = self._table.parts[number]
             rows.labels[positions] = labels = self._rule.of(part, own)
@@ -56,14 +56,14 @@ class RowSet:
                 rows.cells(self._layout, name)[positions] = self._history(name, number, own)
             for join in range(len(joined)):
                 joined[join, positions] = self._side_rows(join, number, own)
-        for side, side_rows in zip(self._tables.sides, joined, strict=True):
+        for side, side_rows in zip(self._tables.side_tables, joined, strict=True):
             for number, own, positions in side.pieces(side_rows):
                 self._fill(rows, positions, side, number, own)
         with np.errstate(over="ignore"):
             for name, feature in self._layout.features.items():
                 if not feature.has_ids:
                     cells = rows.cells(self._layout, name)
-                    cells[:] = feature.normalized(cells)
+                    cells[:] = feature.normalize(cells)
         return rows
 
     def place(self, key: int) -> tuple[str, int]:
@@ -79,7 +79,7 @@ class RowSet:
         if feature in table.histories:
             items = np.count_nonzero(self._history(feature, number, np.array([row])))
             return feature, f"({counted(int(items), 'earlier item')})"
-        for join, side in enumerate(self._tables.sides):
+        for join, side in enumerate(self._tables.side_tables):
             if feature in side.columns:
                 side_row = int(self._side_rows(join, number, np.array([row]))[0])
                 if side_row == NO_MATCH:
@@ -92,7 +92,7 @@ class RowSet:
         return column.name, _spelt(cell)[:80]
 
     def _history(self, name: str, number: int, own: Array) -> Array:
-        users, times = whose_and_when(self._table, name, number, own, self._remaps)
+        users, times = read_users_and_times(self._table, name, number, own, self._remaps)
         return self._logs[name].before(users, times, self._layout.features[name].width)
 
     def _side_rows(self, join: int, number: int, own: Array) -> Array:
@@ -104,9 +104,9 @@ class RowSet:
         for name, column in table.columns.items():
             feature = self._layout.features[name]
             if not feature.has_ids:
-                values = numbers_of(part, column, feature.width, own)
+                values = read_numbers(part, column, feature.width, own)
             elif feature.boundaries is not None:
-                values = feature.bucketed(numbers_of(part, column, 1, own))
+                values = feature.bucketize(read_numbers(part, column, 1, own))
             elif feature.kind == "id":
                 values = self._remaps.of(table, name)[number][part.values(column)[own]][:, None]
             else:
@@ -119,7 +119,7 @@ def _listed_ids(part: Part, column: Column, remap: Array, width: int, rows: Arra
     ends = offsets[rows + 1]
     starts = offsets[rows] if column.tokens else np.maximum(offsets[rows], ends - width)
     ids: Array = (
-        remap.take(stretches(codes, starts, width), mode="clip")
+        remap.take(take_windows(codes, starts, width), mode="clip")
         if len(codes)
         else np.empty((len(rows), width), np.int32)
     )

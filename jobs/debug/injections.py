@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from evenkeel.jobs.spec.validation_errors import nearest
+from evenkeel.jobs.spec.validation_errors import closest_match
 from evenkeel.monitor.common.errors import InputError
 
 KINDS: tuple[str, ...] = ("nan-prediction", "nan-gradient", "inf-gradient", "nan-weight", "drift", "lr-surge")
@@ -25,7 +25,7 @@ class Injection:
         if not found:
             raise InputError(f"--inject {text}: write it as KIND@STEP[:RANK], such as nan-prediction@120:1.")
         if found[1] not in KINDS:
-            meant = nearest(found[1], KINDS)
+            meant = closest_match(found[1], KINDS)
             hint = f"Did you mean {meant}?" if meant else f"The kinds are {', '.join(KINDS)}."
             raise InputError(f"--inject {text}: there is no kind {found[1]}. {hint}")
         return cls(found[1], int(found[2]), int(found[3] or 0))

@@ -60,7 +60,10 @@ def _items(run: TrainedRun, file: Path | None, settings: Sequence[str]) -> Items
         log = TrainingLog(run, spec, stack)
         if file:
             return items_of(
-                run, spec, log, source_of(run, file, settings, run.features.columns[spec.item_name].name)
+                run,
+                spec,
+                log,
+                source_of(run, file, settings, run.features.columns[spec.item_key_feature].name),
             )
         try:
             return items_of(run, spec, log, None)

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from evenkeel.jobs.data.cache.parsing import MISSING_WORDS
-from evenkeel.jobs.data.text.tokens import folding
+from evenkeel.jobs.data.text.tokenizer import normalization_table
 
 _SPACES = r"[\t-\r\x1c-\x1f\x85\pZ]+"
 _CODE_POINTS = 1 << 21
@@ -15,7 +15,7 @@ _CODE_POINTS = 1 << 21
 _MOST_MARKS = 3
 
 
-def trimmed(texts: Any) -> Any:
+def trim_whitespace(texts: Any) -> Any:
     return tf.strings.regex_replace(texts, f"^{_SPACES}|{_SPACES}$", "")
 
 
@@ -23,11 +23,11 @@ def is_among(texts: Any, words: tuple[str, ...] | list[str]) -> Any:
     return tf.reduce_any(texts[:, None] == tf.constant(words, tf.string, [len(words)]), axis=1)
 
 
-def speller() -> Any:
+def build_id_canonicalizer() -> Any:
     """A function from ids to their canonical spelling, which is empty for a missing one. Traced only once."""
 
     def canonical(ids: Any) -> Any:
-        ids = trimmed(ids)
+        ids = trim_whitespace(ids)
         lower = tf.strings.lower(ids)
         ids = tf.where(is_among(lower, ("true", "false")), lower, ids)
         ids = tf.where(is_among(lower, MISSING_WORDS), "", ids)
@@ -38,7 +38,7 @@ def speller() -> Any:
     return tf.function(canonical, input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
 
 
-def without_leading_zeros(ids: Any) -> Any:
+def strip_leading_zeros(ids: Any) -> Any:
     return tf.strings.regex_replace(ids, r"^0+(\d+)$", r"\1")
 
 
@@ -69,7 +69,7 @@ def _looked_up(table: dict[int, Any], keys: Any) -> tuple[Any, Any]:
 def _compositions() -> tuple[dict[int, str], dict[int, int]]:
     """The characters that NFC replaces, and the pairs that it joins. Both sorted."""
     singles, pairs = {}, {}
-    for code, parts in folding(False).items():
+    for code, parts in normalization_table(False).items():
         if (whole := unicodedata.normalize("NFC", parts)) != chr(code):
             singles[code] = whole
             continue

@@ -12,10 +12,10 @@ import tensorflow as tf
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.parsing import canonical_ids
+from evenkeel.jobs.data.cache.parsing import canonicalize_ids
 from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, Feature
-from evenkeel.jobs.data.text.in_tensorflow import cut
-from evenkeel.jobs.export.ids import is_among, speller, trimmed, without_leading_zeros
+from evenkeel.jobs.data.text.tf_tokenizer import tokenize
+from evenkeel.jobs.export.ids import build_id_canonicalizer, is_among, strip_leading_zeros, trim_whitespace
 
 _IDS_AN_INSERT = 1 << 18
 
@@ -37,7 +37,7 @@ def input_names(features: Sequence[str]) -> dict[str, str]:
 
 class RawFeatures:
     def __init__(self, stored: StoredFeatures, names: Sequence[str]) -> None:
-        self._stored, self._spelt = stored, speller()
+        self._stored, self._spelt = stored, build_id_canonicalizer()
         self.names = input_names(names)
         """For each feature, its input."""
         features = [stored.layout.features[name] for name in names]
@@ -59,8 +59,8 @@ class RawFeatures:
         """Ragged: the table's row for each token, however many there are."""
         column = self._stored.columns[name]
         if column.missing:
-            texts = tf.where(is_among(trimmed(texts), column.missing), "", texts)
-        tokens = cut(column.tokenizer, texts)
+            texts = tf.where(is_among(trim_whitespace(texts), column.missing), "", texts)
+        tokens = tokenize(column.tokenizer, texts)
         return tokens.with_values(self._rows(name, tokens.values))
 
     def _cells(self, name: str, raw: Any) -> Any:
@@ -86,10 +86,10 @@ class RawFeatures:
         return tf.RaggedTensor.from_value_rowids(self._rows(name, ids), rows, size, validate=False)
 
     def _canonical(self, ids: Any, column: Column) -> Any:
-        ids = without_leading_zeros(self._spelt(ids)) if column.strip_zeros else self._spelt(ids)
+        ids = strip_leading_zeros(self._spelt(ids)) if column.strip_zeros else self._spelt(ids)
         if not column.missing:
             return ids
-        missing, _ = canonical_ids(pa.array(column.missing), strip_zeros=column.strip_zeros)
+        missing, _ = canonicalize_ids(pa.array(column.missing), strip_zeros=column.strip_zeros)
         return tf.where(is_among(ids, missing.drop_null().to_pylist()), "", ids)
 
     def _rows(self, name: str, ids: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from evenkeel.jobs.data.cache.parts import content_hash
+from evenkeel.jobs.data.cache.parts import hash_file
 from evenkeel.jobs.data.cache.store import Cache
 from evenkeel.monitor.checkpoints.parent import Inheritance
 from evenkeel.monitor.common.errors import InputError
@@ -43,6 +43,6 @@ def shared_inheritance(comm: Communicator, folder: RunFolder, cache: Cache) -> P
 
 def _contents(features: Path) -> dict[str, tuple[int, str]]:
     try:
-        return {path.name: (path.stat().st_size, content_hash(path)) for path in sorted(features.iterdir())}
+        return {path.name: (path.stat().st_size, hash_file(path)) for path in sorted(features.iterdir())}
     except OSError:
         return {}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from evenkeel.jobs.data.readers import text
+from evenkeel.jobs.data.readers import text_file
 from evenkeel.jobs.inference.reading import is_named_as_table
 from evenkeel.monitor.common.errors import InputError
 
@@ -49,7 +49,7 @@ def read_documents(folder: Path, paths: list[Path], encoding: str | None) -> Ite
 def _content(path: Path, encoding: str | None) -> tuple[str, str | None]:
     """The text, or why there is none."""
     try:
-        with text.opened(path, encoding) as lines:
+        with text_file.open_lines(path, encoding) as lines:
             content = lines.block(_CHARACTERS_A_FILE)
     except InputError as error:
         return "", str(error)

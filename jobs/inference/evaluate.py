@@ -25,7 +25,7 @@ def evaluate(run: TrainedRun, files: Sequence[Path], settings: Sequence[str] = (
     sources = [_weighted(run, source_of(run, file, settings, only)) for file in files]
     with rows_of(run, sources, labels=True) as rows:
         if unusable := len(rows.set_aside):
-            places = [reason(rows.flaws[key], names_file=True) for key in rows.set_aside[:5].tolist()]
+            places = [reason(rows.row_errors[key], names_file=True) for key in rows.set_aside[:5].tolist()]
             listed = list_rows(places, unusable)
             if unusable == rows.size:
                 raise InputError("\n".join(["No row can be used:", *listed]))

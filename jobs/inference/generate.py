@@ -79,11 +79,13 @@ def _of_file(run: TrainedRun, writer: "_Writer", source: Source) -> Iterator[pa.
         cells = rows.verbatim(writer.column)
         for keys in writer.batches(range(rows.size)):
             prompts = cells.slice(keys[0], len(keys)).fill_null("").to_pylist()
-            problems = [reason(rows.flaws[key]) if key in rows.flaws else None for key in keys]
+            problems = [reason(rows.row_errors[key]) if key in rows.row_errors else None for key in keys]
             texts = pa.array(writer.texts(prompts), mask=np.array(problems, bool))
             yield pa.table({"prompt": prompts, "text": texts, "problem": pa.array(problems, pa.string())})
-        if rows.flaws:
-            run.say(f"{counted(len(rows.flaws), 'row')} could not be used. The column `problem` says why.")
+        if rows.row_errors:
+            run.say(
+                f"{counted(len(rows.row_errors), 'row')} could not be used. The column `problem` says why."
+            )
 
 
 class _Writer:

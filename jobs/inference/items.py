@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.preprocessing.row_checks import describe
+from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
 from evenkeel.jobs.inference.reading import header_of, rows_at_once
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.jobs.inference.training_log import Named, TrainingLog
@@ -33,24 +33,24 @@ def items_of(
     """From `source`, or else from the log. An item has the features of its last row."""
     with ExitStack() as stack:
         named = _item_rows(run, spec, log, stack, source, keep)
-        latest = named.latest([spec.item_name])
+        latest = named.latest([spec.item_key_feature])
         names, keys = latest["name"].combine_chunks(), latest["key"].to_numpy()
         if not len(keys):
-            raise InputError(f"No usable row names an item by its {spec.item_name}.")
+            raise InputError(f"No usable row names an item by its {spec.item_key_feature}.")
         carried = {name: named.cells(name, keys) for name in keep}
         for name, cells in carried.items():
             if cells is None:
                 raise InputError(
                     f"--keep {name}: neither the items nor their side tables have such a column."
                 )
-        vectors = tower_vectors(run, "item", named, keys, log, [spec.item_name])
+        vectors = tower_vectors(run, "item", named, keys, log, [spec.item_key_feature])
         if not (is_sound := np.isfinite(vectors).all(axis=1)).any():
             raise InputError("The model gives NaN or infinity for every item.")
         if broken := int((~is_sound).sum()):
             run.say(f"The model gives NaN or infinity for {counted(broken, 'item')}, which are left out.")
         return Items(
             names.filter(is_sound),
-            named.shown(spec.item_name, keys[is_sound]),
+            named.shown(spec.item_key_feature, keys[is_sound]),
             {name: cells.filter(is_sound) for name, cells in carried.items() if cells is not None},
             vectors[is_sound] if broken else vectors,
         )
@@ -89,12 +89,12 @@ def _item_rows(
         return log.named
     if source is None:
         raise log.gone("The items come from it: restore it, or pass --items FILE.")
-    column = run.features.columns[spec.item_name].name
+    column = run.features.columns[spec.item_key_feature].name
     header = header_of(run, source)
     named = Named.read(run, stack, source, header, list(spec.item), [column, *keep], allow_absent=True)
-    if spec.item_name in named.rows.absent:
+    if spec.item_key_feature in named.rows.absent:
         raise InputError(f"{source.files[0]} has no column {column}, which names the items.")
-    if flaws := list(named.rows.flaws.values()):
+    if flaws := list(named.rows.row_errors.values()):
         heading = f"{counted(len(flaws), 'row')} of the items cannot be used:"
-        run.say("\n".join([heading, *describe(flaws[:5], len(flaws))]))
+        run.say("\n".join([heading, *describe_row_errors(flaws[:5], len(flaws))]))
     return named

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.cache.cells import Column, convert
-from evenkeel.jobs.data.cache.parsing import Notation
+from evenkeel.jobs.data.cache.cells import Column, convert_column
+from evenkeel.jobs.data.cache.parsing import NumberFormat
 from evenkeel.jobs.data.features import UNKNOWN_ROW, Rows
+from evenkeel.jobs.data.files import find_files
 from evenkeel.jobs.data.readers import reader_for
-from evenkeel.jobs.data.sources.files import matching_files
 from evenkeel.jobs.inference.documents import documents_in, read_documents
 from evenkeel.jobs.inference.output import Output, kept_columns, with_carried
 from evenkeel.jobs.inference.reading import (
@@ -57,7 +57,7 @@ def predict(
         blocks = _of_documents(run, file, inputs, only, stated_keys(settings).get("encoding"))
     else:
         source = source_of(run, file, settings, only)
-        inputs, keep = matching_files(source), kept_columns(keep, header_of(run, source))
+        inputs, keep = find_files(source), kept_columns(keep, header_of(run, source))
         is_lines = only and run.job.model.windowed()
         blocks = (
             _of_lines(run, source, str(only), keep) if is_lines else _of_table(run, source, features, keep)
@@ -70,7 +70,7 @@ def predict(
 def _of_table(
     run: TrainedRun, source: Source, features: Sequence[str], keep: Sequence[str]
 ) -> Iterator[Block]:
-    is_sharded = len(matching_files(source)) > 1
+    is_sharded = len(find_files(source)) > 1
     with rows_of(run, source, features=features, keep=keep) as rows:
         kept = {name: rows.verbatim(name) for name in keep}
         for batch in rows.batches(rows_at_once(run)):
@@ -79,7 +79,10 @@ def _of_table(
             yield Block(
                 batch,
                 {name: cells.slice(first, len(batch)) for name, cells in kept.items()},
-                {key - first: reason(rows.flaws[key], names_file=is_sharded) for key in unusable.tolist()},
+                {
+                    key - first: reason(rows.row_errors[key], names_file=is_sharded)
+                    for key in unusable.tolist()
+                },
             )
 
 
@@ -94,13 +97,16 @@ def _of_documents(
 def _of_lines(run: TrainedRun, source: Source, column: str, keep: Sequence[str]) -> Iterator[Block]:
     """For a language model, whose own reading would cut the file into windows that cross its lines."""
     is_empty = True
-    for path in matching_files(source):
+    for path in find_files(source):
         for chunk in reader_for(path, source).read(path, source, [column, *keep]):
             for line, why in chunk.malformed.items():
                 raise InputError(f"{path}, line {line} {why}.")
             if not len(chunk.lines):
                 continue
-            kept = {name: convert(chunk.columns, Column(name, "verbatim"), Notation())[0] for name in keep}
+            kept = {
+                name: convert_column(chunk.columns, Column(name, "verbatim"), NumberFormat())[0]
+                for name in keep
+            }
             kept, is_empty = {"line": pa.array(chunk.lines)} | kept, False
             with rows_of(run, {column: chunk.columns[column]}) as rows:
                 for batch in rows.batches(rows_at_once(run)):
@@ -113,7 +119,7 @@ class _Results:
     def __init__(self, run: TrainedRun) -> None:
         self._run, self._spec, self._classes = run, run.job.model, run.features.classes
         self._gives_logits = not isinstance(self._spec, CustomSpec) or self._spec.output == "logit"
-        self._ranks_only = isinstance(self._spec, DssmSpec) and bool(self._spec.rivals)
+        self._ranks_only = isinstance(self._spec, DssmSpec) and bool(self._spec.negative_sampling)
         self._unusable, self._first_problems = 0, list[str]()
         self._unknown: Counter[str] = Counter()
 

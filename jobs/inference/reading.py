@@ -8,11 +8,11 @@ from typing import Any
 
 from evenkeel.jobs.data.artifacts.inputs import Given, inputs_of
 from evenkeel.jobs.data.artifacts.new_rows import NewRows, new_rows
-from evenkeel.jobs.data.cache.parts import Flaw
-from evenkeel.jobs.data.cache.tables import names_of
-from evenkeel.jobs.data.readers import delimited, format_of, reader_for, text
-from evenkeel.jobs.data.readers.chunk import folded
-from evenkeel.jobs.data.sources.files import matching_files
+from evenkeel.jobs.data.cache.parts import RowError
+from evenkeel.jobs.data.cache.tables import source_column_names
+from evenkeel.jobs.data.files import find_files
+from evenkeel.jobs.data.readers import delimited, detect_format, reader_for, text_file
+from evenkeel.jobs.data.readers.chunk import normalize_name
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.jobs.spec.data import Files, Source
 from evenkeel.jobs.spec.loading import load_overrides
@@ -45,7 +45,7 @@ def source_of(run: TrainedRun, path: Path, settings: Sequence[str], only: str | 
     """
     stated = stated_keys(settings)
     source = Source(files=[str(path)], **stated)
-    first, data = matching_files(source)[0], run.job.data
+    first, data = find_files(source)[0], run.job.data
     if run.job.model.windowed():
         is_lines = only and not (source.format or is_named_as_table(first))
         return source.model_copy(update={"format": "text", "columns": [only]}) if is_lines else source
@@ -54,7 +54,9 @@ def source_of(run: TrainedRun, path: Path, settings: Sequence[str], only: str | 
             return Source(**own.model_dump() | stated | {"files": source.files})
     if only and _is_lines(first, source, only, data.train[0]):
         return source.model_copy(update={"format": "text", "columns": [only]})
-    wanted = names_of([*run.features.columns.values(), *filter(None, [run.features.rule.column])])
+    wanted = source_column_names(
+        [*run.features.columns.values(), *filter(None, [run.features.label_encoder.column])]
+    )
     wanted += [join.key for join in data.join]
     lent = (
         {}
@@ -69,17 +71,17 @@ def source_of(run: TrainedRun, path: Path, settings: Sequence[str], only: str | 
 
 def only_column(run: TrainedRun, features: Collection[str]) -> str | None:
     """The one column that these features read, if there is but one."""
-    names = names_of(run.features.columns[name] for name in features)
+    names = source_column_names(run.features.columns[name] for name in features)
     return names[0] if len(names) == 1 else None
 
 
 def header_of(run: TrainedRun, source: Files, sought: Sequence[str] = ()) -> list[str]:
-    wanted = [*names_of(run.features.columns.values()), *sought]
+    wanted = [*source_column_names(run.features.columns.values()), *sought]
     return inputs_of(source, None, wanted)[0].header(wanted)
 
 
 def has_column(header: Iterable[str], name: str) -> bool:
-    return folded(name) in map(folded, header)
+    return normalize_name(name) in map(normalize_name, header)
 
 
 def existing_files(sources: Iterable[Files]) -> list[Path]:
@@ -87,7 +89,7 @@ def existing_files(sources: Iterable[Files]) -> list[Path]:
     for source in sources:
         for pattern in source.files:
             with suppress(InputError):
-                found += matching_files(Files(files=[pattern]))
+                found += find_files(Files(files=[pattern]))
     return found
 
 
@@ -120,7 +122,7 @@ def rows_at_once(run: TrainedRun) -> int:
     return max(1, min(_MOST_ROWS_AT_ONCE, _CELLS_AT_ONCE // width))
 
 
-def reason(flaw: Flaw, *, names_file: bool = False) -> str:
+def reason(flaw: RowError, *, names_file: bool = False) -> str:
     place = f"{flaw.file}, " * names_file + f"line {flaw.line}"
     return f"{place}{f', column {flaw.column}:' if flaw.column else ''} {flaw.problem}{_flag(flaw.problem)}"
 
@@ -141,10 +143,10 @@ def _fitted(run: TrainedRun, path: Path, source: Source) -> Source:
     """Columns that the training files lend must fit, or each cell would be read as its neighbour."""
     if reader_for(path, source) is not delimited:
         return source
-    with text.opened(path, source.encoding) as lines:
+    with text_file.open_lines(path, source.encoding) as lines:
         top = [line for _ in range(_SAMPLED_LINES) if (line := lines.line()).strip()]
     every = source.columns or []
-    unlabelled = [name for name in every if folded(name) != folded(run.job.data.label.column)]
+    unlabelled = [name for name in every if normalize_name(name) != normalize_name(run.job.data.label.column)]
     # Text may split at its spaces into as many pieces by chance, so a space comes last.
     for delimiter in filter(None, (source.delimiter, *"\t,;|", "::", " ")):
         for columns in filter(None, (every, unlabelled)):
@@ -161,9 +163,9 @@ def _fitted(run: TrainedRun, path: Path, source: Source) -> Source:
 def _is_lines(path: Path, source: Source, column: str, trained_on: Source) -> bool:
     if source.format == "text":
         return True
-    if source.columns or source.delimiter or is_named_as_table(path) or format_of(path, source) != "csv":
+    if source.columns or source.delimiter or is_named_as_table(path) or detect_format(path, source) != "csv":
         return False
-    with text.opened(path, source.encoding) as lines:
+    with text_file.open_lines(path, source.encoding) as lines:
         first = next((line.strip() for line in iter(lines.line, "") if line.strip()), "")
     is_header = any(has_column((name.strip('"') for name in first.split(mark)), column) for mark in ",;|\t")
     is_a_training_row = len(trained_on.columns or ()) > 1 and (trained_on.delimiter or "\t") in first

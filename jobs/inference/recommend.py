@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.cache.tables import names_of
+from evenkeel.jobs.data.cache.tables import source_column_names
 from evenkeel.jobs.data.features import UNKNOWN_ROW
 from evenkeel.jobs.inference.items import Items, items_of, tower_vectors
 from evenkeel.jobs.inference.output import Output, kept_columns, with_carried
@@ -55,14 +55,14 @@ def recommend(run: TrainedRun, request: Request, to: Path | None) -> None:
         )
     users, items = (
         source_of(run, path, request.settings, run.features.columns[name].name) if path else None
-        for path, name in ((request.users, spec.user_names[0]), (request.items, spec.item_name))
+        for path, name in ((request.users, spec.user_key_features[0]), (request.items, spec.item_key_feature))
     )
     output = Output(to, run, existing_files(filter(None, (users, items))))
     keep = kept_columns(request.keep, header_of(run, items) if items else [])
     with ExitStack() as stack:
         named, log = _users(run, spec, request, users, stack), TrainingLog(run, spec, stack, keep)
-        if request.exclude_seen and set(spec.user_names) <= set(named.rows.absent):
-            raise InputError(f"--exclude-seen must know each user's {', '.join(spec.user_names)}.")
+        if request.exclude_seen and set(spec.user_key_features) <= set(named.rows.absent):
+            raise InputError(f"--exclude-seen must know each user's {', '.join(spec.user_key_features)}.")
         if request.exclude_seen and not log.sources:
             raise log.gone("--exclude-seen reads it: restore it, or leave that out.")
         catalogue = items_of(run, spec, log, items, keep)
@@ -82,11 +82,11 @@ def _recommendations(
     run: TrainedRun, spec: DssmSpec, request: Request, users: Named, items: Items, log: TrainingLog
 ) -> Iterator[pa.Table]:
     keys, count = np.arange(users.rows.size), len(items.names)
-    vectors = tower_vectors(run, "user", users, keys, log, spec.user_names)
+    vectors = tower_vectors(run, "user", users, keys, log, spec.user_key_features)
     shown, notes = _shown(spec, users, keys), _notes(run, spec, users, log)
     seen, firsts = np.empty(0, np.int64), keys
     if request.exclude_seen:
-        names = users.names(spec.user_names, keys)
+        names = users.names(spec.user_key_features, keys)
         seen, firsts = log.pairs(names, items.names), pc.index_in(names, names).to_numpy().astype(np.int64)
     size = max(1, min(_PAIRS_AT_ONCE // count, rows_at_once(run)))
     for start in range(0, len(keys), size):
@@ -95,10 +95,10 @@ def _recommendations(
         chosen = []
         for key, own in enumerate(scores, start):
             first = firsts[key] * count
-            is_usable = key not in users.rows.flaws and np.isfinite(own).all()
+            is_usable = key not in users.rows.row_errors and np.isfinite(own).all()
             own[seen[slice(*np.searchsorted(seen, [first, first + count]))] - first] = -np.inf
             best = best_of(own, request.k) if is_usable else ()
-            if not len(best) and key not in users.rows.flaws:
+            if not len(best) and key not in users.rows.row_errors:
                 notes[key] = (
                     "the user has seen every item" if is_usable else "the model gives NaN or infinity"
                 )
@@ -134,8 +134,8 @@ def _tell(run: TrainedRun, shown: pa.Array, notes: Array) -> None:
 
 
 def _notes(run: TrainedRun, spec: DssmSpec, users: Named, log: TrainingLog) -> Array:
-    notes, name = np.full(users.rows.size, None), spec.user_names[0]
-    if len(spec.user_names) == 1 and name not in users.rows.absent:
+    notes, name = np.full(users.rows.size, None), spec.user_key_features[0]
+    if len(spec.user_key_features) == 1 and name not in users.rows.absent:
         feature = run.layout.features[name]
         for rows in users.rows.batches(rows_at_once(run)) if feature.has_ids else ():
             is_unknown = (rows.cells(run.layout, name) <= UNKNOWN_ROW).all(axis=1)
@@ -145,7 +145,7 @@ def _notes(run: TrainedRun, spec: DssmSpec, users: Named, log: TrainingLog) -> A
         # Any id has a row in a hashed table, so only the log can tell.
         if feature.is_hashed and feature.kind == "id" and log.sources:
             notes[log.last_rows([name], users.names([name], np.arange(len(notes)))) < 0] = _UNKNOWN
-    for key, flaw in users.rows.flaws.items():
+    for key, flaw in users.rows.row_errors.items():
         notes[key] = reason(flaw)
     return notes
 
@@ -154,7 +154,8 @@ def _shown(spec: DssmSpec, users: Named, keys: Array) -> pa.Array:
     """By what names them, or else by all that is given of them."""
     given = [name for name in spec.user if name not in users.rows.absent]
     cells = [
-        users.shown(name, keys).fill_null("") for name in [n for n in given if n in spec.user_names] or given
+        users.shown(name, keys).fill_null("")
+        for name in [n for n in given if n in spec.user_key_features] or given
     ]
     return pc.binary_join_element_wise(*cells, ", ")
 
@@ -162,7 +163,7 @@ def _shown(spec: DssmSpec, users: Named, keys: Array) -> pa.Array:
 def _users(
     run: TrainedRun, spec: DssmSpec, request: Request, source: Source | None, stack: ExitStack
 ) -> Named:
-    columns = names_of(run.features.columns[name] for name in spec.user)
+    columns = source_column_names(run.features.columns[name] for name in spec.user)
     cells = _given_cells(run, spec, request)
     if bool(cells) == bool(source):
         raise InputError("Say for whom: either with --user, --query and --feature, or with --users FILE.")
@@ -172,7 +173,7 @@ def _users(
         raise InputError(
             f"{request.users or 'The input'} has none of the user's columns: {', '.join(columns)}."
         )
-    if not source and (flaw := next(iter(named.rows.flaws.values()), None)):
+    if not source and (flaw := next(iter(named.rows.row_errors.values()), None)):
         raise InputError(f"{flaw.column}: {flaw.problem}.")
     return named
 
@@ -182,9 +183,11 @@ def _given_cells(run: TrainedRun, spec: DssmSpec, request: Request) -> dict[str,
     columns, cells = {name: run.features.columns[name] for name in spec.user}, {}
     choice = f"The user's features are: {', '.join(columns)}."
     if request.ids:
-        if len(spec.user_names) > 1 or (columns[spec.user_names[0]].kind != "id" and not spec.user_id):
+        if len(spec.user_key_features) > 1 or (
+            columns[spec.user_key_features[0]].kind != "id" and not spec.user_id
+        ):
             raise InputError(f"This model's users have no id, so pass --query or --feature. {choice}")
-        cells[columns[spec.user_names[0]].name] = list(request.ids)
+        cells[columns[spec.user_key_features[0]].name] = list(request.ids)
     if request.queries:
         if not (text := next((column for column in columns.values() if column.tokens), None)):
             raise InputError(f"This model's users have no text, so pass --user or --feature. {choice}")
@@ -194,7 +197,7 @@ def _given_cells(run: TrainedRun, spec: DssmSpec, request: Request) -> dict[str,
     for setting in request.features:
         name, equals, value = setting.partition("=")
         column = columns[name].name if name in columns else name
-        if not equals or not has_column([*names_of(columns.values()), *others], column):
+        if not equals or not has_column([*source_column_names(columns.values()), *others], column):
             raise InputError(f"--feature {setting}: write it as NAME=VALUE. {choice}")
         cells.setdefault(column, []).append(value)
     size = max(map(len, cells.values()), default=0)

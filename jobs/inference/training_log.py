@@ -10,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evenkeel.jobs.data.arrow import to_mask
 from evenkeel.jobs.data.artifacts.inputs import Given
 from evenkeel.jobs.data.artifacts.new_rows import NewRows
-from evenkeel.jobs.data.cache.cells import Column, convert
-from evenkeel.jobs.data.cache.parsing import Notation, mask
+from evenkeel.jobs.data.cache.cells import Column, convert_column
+from evenkeel.jobs.data.cache.parsing import NumberFormat
 from evenkeel.jobs.data.catalogue import identities
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.data.sources.exclusions import Exclusions
@@ -126,7 +127,9 @@ class TrainingLog:
     @cached_property
     def named(self) -> Named:
         run, spec = self._run, self._spec
-        columns = [run.features.columns[name].name for name in (*spec.user_names, spec.item_name)]
+        columns = [
+            run.features.columns[name].name for name in (*spec.user_key_features, spec.item_key_feature)
+        ]
         header = header_of(run, self.sources[0])
         return Named.read(
             run, self._stack, self.sources, header, run.inputs, [*columns, *self._shown], allow_absent=False
@@ -148,8 +151,10 @@ class TrainingLog:
         """For each row of one of these users and items: user * len(items) + item, by first position. Sorted."""
         found = [np.empty(0, np.int64)]
         for keys in self.named.usable():
-            user = pc.index_in(self.named.names(self._spec.user_names, keys), users, skip_nulls=True)
-            item = pc.index_in(self.named.names([self._spec.item_name], keys[mask(user.is_valid())]), items)
+            user = pc.index_in(self.named.names(self._spec.user_key_features, keys), users, skip_nulls=True)
+            item = pc.index_in(
+                self.named.names([self._spec.item_key_feature], keys[to_mask(user.is_valid())]), items
+            )
             pairs = pc.add(pc.multiply(user.drop_null().cast(pa.int64()), len(items)), item)
             found.append(np.unique(pairs.drop_null().to_numpy()))
         return np.unique(np.concatenate(found))
@@ -164,4 +169,4 @@ def _taken(cells: pa.ChunkedArray, keys: Array) -> pa.Array:
 
 
 def _canonical(cells: pa.Array, column: Column) -> pa.Array:
-    return convert({column.name: cells}, column, Notation())[0].dictionary_decode()
+    return convert_column({column.name: cells}, column, NumberFormat())[0].dictionary_decode()

@@ -6,7 +6,7 @@ import numpy as np
 
 from evenkeel.jobs.data.catalogue import identities
 from evenkeel.jobs.data.features import UNKNOWN_ROW, Rows
-from evenkeel.jobs.data.order import mix
+from evenkeel.jobs.data.order import hash_integers
 from evenkeel.jobs.metrics.metric import EvaluationContext, Metric, MetricResult, Predictions, ratio
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.distributed.communicator import Communicator
@@ -25,7 +25,7 @@ class PerUser(Metric):
 
     def update(self, rows: Rows, predictions: Predictions) -> None:
         users = identities(rows, self._layout, self._names)
-        counts = (rows.weights > 0) & (mix(users, 0) / 2.0**64 <= self._share)
+        counts = (rows.weights > 0) & (hash_integers(users, 0) / 2.0**64 <= self._share)
         if [self._layout.features[name].kind for name in self._names] == ["id"]:
             # Users that training never saw are not one user.
             counts &= rows.cells(self._layout, self._names[0])[:, 0] != UNKNOWN_ROW

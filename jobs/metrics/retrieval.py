@@ -9,7 +9,7 @@ import numpy as np
 from evenkeel.jobs.data.catalogue import Catalogue, blocks_of, identities
 from evenkeel.jobs.data.dataset import ValidationSet
 from evenkeel.jobs.data.features import Rows
-from evenkeel.jobs.data.order import mix
+from evenkeel.jobs.data.order import hash_integers
 from evenkeel.jobs.data.row_set import RowSet
 from evenkeel.jobs.metrics.metric import EvaluationContext, MetricResult, Predictions, SumMetric, ratio
 from evenkeel.monitor.common.arrays import Array
@@ -37,7 +37,9 @@ class Retrieval(SumMetric):
         share = max(MOST_PAIRS / len(items), LEAST_ROWS) / self._scoring.validation.size
         own = identities(rows, self._scoring.layout, self._names)
         truths = np.minimum(np.searchsorted(items, own), len(items) - 1)
-        is_ranked = (rows.labels > 0) & (items[truths] == own) & (mix(rows.keys, 0) / 2.0**64 <= share)
+        is_ranked = (
+            (rows.labels > 0) & (items[truths] == own) & (hash_integers(rows.keys, 0) / 2.0**64 <= share)
+        )
         ranked, size = (
             np.flatnonzero(is_ranked & _is_tame(predictions["user"])),
             max(1, _PAIRS_AT_ONCE // len(items)),

@@ -56,7 +56,7 @@ def _tracked_metric(scores: Scores, spec: TrainSpec) -> float | None:
 def scheduled_learning_rate(
     spec: TrainSpec, step: int, *, steps_per_epoch: int, last_step: int, plateaus: int
 ) -> float:
-    schedule, peak = spec.schedule, spec.optimizer.rate
+    schedule, peak = spec.schedule, spec.optimizer.base_learning_rate
     if step <= schedule.warmup_steps:
         return peak * step / schedule.warmup_steps
     done = step - 1 - schedule.warmup_steps

@@ -18,7 +18,7 @@ class AcceptSpec(Section):
     """The greatest share of the rows that may be quarantined or skipped."""
 
     @property
-    def scores(self) -> list[str]:
+    def metrics(self) -> list[str]:
         return [*self.at_least, *self.at_most, *self.max_drop]
 
     @model_validator(mode="after")
@@ -29,7 +29,7 @@ class AcceptSpec(Section):
         return self
 
 
-def set_and_score(name: str) -> tuple[str | None, str]:
+def split_metric_name(name: str) -> tuple[str | None, str]:
     """None stands for the first validation set."""
     of_set, _, score = name.rpartition("/")
     return of_set or None, score

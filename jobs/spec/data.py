@@ -11,14 +11,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 from evenkeel.monitor.common.settings import Section
 
 
-def with_home(path: str) -> Path:
+def expand_home(path: str) -> Path:
     """Unlike `Path.expanduser`, it takes a name such as `~$book.xlsx` as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def _beside_job_file(path: str, info: ValidationInfo) -> str:
     folder: Path = (info.context or {}).get("folder", Path.cwd())
-    return str(folder / with_home(path))
+    return str(folder / expand_home(path))
 
 
 def is_share_as_text(value: Any) -> bool:
@@ -26,12 +26,12 @@ def is_share_as_text(value: Any) -> bool:
     return isinstance(value, str) and bool(re.fullmatch(r"\s*(0|0?\.\d+)\s*", value))
 
 
-def listed(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
 JobPath = Annotated[str, Field(min_length=1, pattern="^[^\x00]*$"), AfterValidator(_beside_job_file)]
-Names = Annotated[list[str], BeforeValidator(listed)]
+Names = Annotated[list[str], BeforeValidator(as_list)]
 Format = Literal["csv", "tsv", "parquet", "jsonl", "tfrecord", "hdf5", "excel", "slots", "text"]
 
 MAX_REWEIGHTING_CELLS = 100_000
@@ -41,7 +41,7 @@ CACHE_KEYS = {"cache", "cache_gigabytes"}
 
 
 class Files(Section):
-    files: Annotated[list[JobPath], BeforeValidator(listed), Field(min_length=1)]
+    files: Annotated[list[JobPath], BeforeValidator(as_list), Field(min_length=1)]
     """A path or a glob, or a list of them. Matches are read in the order of their names."""
     format: Format | None = None
     """Told from the file's content and name unless set. `text`, one example a line, must be set."""
@@ -114,7 +114,7 @@ class Join(Files):
     """The column that this table shares with the rows."""
 
 
-Sources = Annotated[list[Source], BeforeValidator(listed), Field(min_length=1)]
+Sources = Annotated[list[Source], BeforeValidator(as_list), Field(min_length=1)]
 
 
 class Validation(Section):
@@ -198,7 +198,7 @@ class Reweight(Section):
 class DataSpec(Section):
     train: Sources
     """The training rows: a path, a glob, a mapping, or a list of those."""
-    join: Annotated[list[Join], BeforeValidator(listed)] = []
+    join: Annotated[list[Join], BeforeValidator(as_list)] = []
     """Side tables, whose columns are looked up by key."""
     validation: Validation = Field(default_factory=lambda: Validation(share=0.1))
     """A share held out (0.1 unless set; 0 for none), a source, or `{sets: {NAME: source}}`."""

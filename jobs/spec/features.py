@@ -131,7 +131,7 @@ class FeatureSpec(Section):
         return bool(getattr(self, option) != type(self).model_fields[option].default)
 
     @property
-    def most_ids(self) -> int | None:
+    def max_vocabulary_size(self) -> int | None:
         """In the vocabulary that it owns."""
         return self.vocabulary_size or (TEXT_VOCABULARY_SIZE if self.kind == "text" else None)
 
@@ -144,7 +144,7 @@ class FeatureSpec(Section):
 Features = Annotated[dict[str, FeatureSpec], Field(min_length=1)]
 
 
-def filled_in(declared: dict[str, FeatureSpec], default_dim: int | None) -> dict[str, FeatureSpec]:
+def fill_in_defaults(declared: dict[str, FeatureSpec], default_dim: int | None) -> dict[str, FeatureSpec]:
     filled = {}
     for name, feature in declared.items():
         update: dict[str, Any] = {"column": feature.column or name}
@@ -162,7 +162,7 @@ def filled_in(declared: dict[str, FeatureSpec], default_dim: int | None) -> dict
     return filled
 
 
-def id_feature(name: str, features: dict[str, FeatureSpec]) -> str | None:
+def find_id_feature(name: str, features: dict[str, FeatureSpec]) -> str | None:
     """The id feature of that name, or else the first that reads that column."""
     ids = {own: feature for own, feature in features.items() if feature.kind == "id"}
     return name if name in ids else next((own for own, f in ids.items() if f.column == name), None)
@@ -172,7 +172,7 @@ def _table_of_items(feature: FeatureSpec, declared: dict[str, FeatureSpec]) -> s
     """A history that says nothing of a table of its own shares that of its items."""
     if not feature.history or any(feature.sets(option) for option in _TABLE_OPTIONS if option != "dim"):
         return None
-    items = id_feature(feature.history.of, declared)
+    items = find_id_feature(feature.history.of, declared)
     return items and (declared[items].table or items)
 
 

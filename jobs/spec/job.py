@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from evenkeel.jobs.spec.accept import AcceptSpec, set_and_score
+from evenkeel.jobs.spec.accept import AcceptSpec, split_metric_name
 from evenkeel.jobs.spec.cluster import ClusterSpec
 from evenkeel.jobs.spec.data import DataSpec
 from evenkeel.jobs.spec.models import ModelSpec
@@ -54,10 +54,10 @@ class Job(MonitorSettings):
     @model_validator(mode="after")
     def _gates_can_be_judged(self) -> "Job":
         sets = ["validation"] * bool(self.data.validation.share) + list(self.data.validation.sets)
-        for name in self.accept.scores:
+        for name in self.accept.metrics:
             if not sets:
                 raise ValueError(f"accept: a gate on {name} needs data.validation")
-            if set_and_score(name)[0] not in (None, *sets):
+            if split_metric_name(name)[0] not in (None, *sets):
                 raise ValueError(f"accept: {name} names no validation set; there are: {', '.join(sets)}")
         if self.accept.max_drop and not self.train.init_from:
             raise ValueError(

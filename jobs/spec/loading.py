@@ -2,8 +2,6 @@
 
 import os
 import re
-import shlex
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,80 +9,27 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from evenkeel.jobs.spec import yaml_text
-from evenkeel.jobs.spec.data import Validation, is_share_as_text, with_home
+from evenkeel.jobs.spec import yaml_parser
+from evenkeel.jobs.spec.data import Validation, expand_home, is_share_as_text
 from evenkeel.jobs.spec.job import Job
-from evenkeel.jobs.spec.patterns import has_patterns
-from evenkeel.jobs.spec.validation_errors import complain, nearest
-from evenkeel.jobs.spec.yaml_text import Document, KeyPath
+from evenkeel.jobs.spec.validation_errors import format_validation_error
+from evenkeel.jobs.spec.yaml_parser import Document, KeyPath
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
 
-_JOB_SUFFIXES = (".yaml", ".yml")
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
-
-
-def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
-    document = _job_document(path)
-    overridden = {_override(document, override) for override in overrides}
-    document.value = {"name": path.stem} | _expanded(document, document.value, ())
-    if isinstance(name := document.value["name"], str):
-        # macOS keeps accents as separate characters, and one name must mean one run folder.
-        document.value["name"] = unicodedata.normalize("NFC", name)
-    try:
-        return _with_named_features(
-            Job.model_validate(document.value, context={"folder": path.absolute().parent})
-        )
-    except ValidationError as error:
-        raise InputError(complain(error, Job, document, overridden)) from None
-
-
-def _job_document(path: Path) -> Document:
-    """With what to do next, where the path is of data, of a folder or of nothing."""
-    try:
-        document = yaml_text.read(path)
-        if not isinstance(document.value, dict):
-            raise InputError(
-                f"{path} is not a job file: it should be a mapping with the keys data and model."
-            )
-    except InputError as error:
-        raise InputError(f"{error}{_next_step(path)}") from None
-    return document
-
-
-def _next_step(path: Path) -> str:
-    if os.path.isfile(path):  # noqa: PTH113
-        is_data = path.suffix.lower() not in _JOB_SUFFIXES
-        return f" To draft a job from data: evenkeel init {shlex.quote(str(path))}" * is_data
-    folder = path if os.path.isdir(path) else path.parent  # noqa: PTH112
-    try:
-        names = sorted(own.name for own in folder.iterdir() if own.suffix in _JOB_SUFFIXES)
-    except OSError:
-        return ""
-    if meant := next(iter(names), None) if folder == path else nearest(path.name, set(names) - {path.name}):
-        return f" Did you mean {folder / meant}?"
-    return " To draft one: evenkeel init DATA_FILE"
 
 
 def load_overrides(schema: type[_Schema], overrides: Sequence[str]) -> _Schema:
     """Settings that come from `--set` alone."""
     document = Document("--set", {}, {(): 1})
-    overridden = {_override(document, override) for override in overrides}
+    overridden = {apply_override(document, override) for override in overrides}
     try:
-        return schema.model_validate(_expanded(document, document.value, ()))
+        return schema.model_validate(expand_variables(document, document.value, ()))
     except ValidationError as error:
-        raise InputError(complain(error, schema, document, overridden)) from None
-
-
-def _with_named_features(job: Job) -> Job:
-    """Patterns are resolved once, here, so that the stored job names every feature."""
-    if not any(has_patterns(name, feature) for name, feature in job.model.declared().items()):
-        return job
-    from evenkeel.jobs.data.sources.wide import resolved_sections
-
-    return Job.model_validate(dict(job) | {"model": dict(job.model) | resolved_sections(job)})
+        raise InputError(format_validation_error(error, schema, document, overridden)) from None
 
 
 def job_as_stored(job: Job) -> str:
@@ -98,11 +43,11 @@ def load_stored_job(path: Path) -> Job:
 
     `train.init_from` leads to the run's own copy of its parent, whose folder may be gone.
     """
-    document = yaml_text.read(path)
+    document = yaml_parser.read(path)
     try:
         job = Job.model_validate(document.value)
     except ValidationError as error:
-        raise InputError(complain(error, Job, document, set())) from None
+        raise InputError(format_validation_error(error, Job, document, set())) from None
     return job.inheriting_from(RunFolder(path.absolute().parent).inherited) if job.train.init_from else job
 
 
@@ -113,12 +58,12 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+._0-9eE]+$"), list("-+.0123456789"))
 
 
-def _override(document: Document, override: str) -> KeyPath:
+def apply_override(document: Document, override: str) -> KeyPath:
     name, equals, text = override.partition("=")
     keys = name.strip().split(".")
     if not equals or not all(keys):
         raise InputError(f"--set {override}: write it as KEY=VALUE, such as train.epochs=2.")
-    value = yaml_text.parse(text, f"--set {name}").value
+    value = yaml_parser.parse(text, f"--set {name}").value
     path: list[str | int] = []
     parent = document.value
     for depth, key in enumerate(keys):
@@ -174,7 +119,7 @@ def _with_paths(value: Any, keys: list[str]) -> Any:
 def _from_working_directory(value: Any) -> Any:
     if isinstance(value, str):
         return (
-            value if value.startswith("${") or is_share_as_text(value) else str(with_home(value).absolute())
+            value if value.startswith("${") or is_share_as_text(value) else str(expand_home(value).absolute())
         )
     if isinstance(value, list):
         return [_from_working_directory(item) for item in value]
@@ -184,7 +129,7 @@ def _from_working_directory(value: Any) -> Any:
     return value
 
 
-def _expanded(document: Document, value: Any, path: KeyPath) -> Any:
+def expand_variables(document: Document, value: Any, path: KeyPath) -> Any:
     def look_up(variable: re.Match[str]) -> str:
         if variable[1]:
             return variable[0][1:]
@@ -196,7 +141,7 @@ def _expanded(document: Document, value: Any, path: KeyPath) -> Any:
     if isinstance(value, dict):
         # A section with nothing under it, as when its keys are commented out, takes its defaults.
         kept = {key: item for key, item in value.items() if item is not None or path}
-        return {key: _expanded(document, item, (*path, key)) for key, item in kept.items()}
+        return {key: expand_variables(document, item, (*path, key)) for key, item in kept.items()}
     if isinstance(value, list):
-        return [_expanded(document, item, (*path, index)) for index, item in enumerate(value)]
+        return [expand_variables(document, item, (*path, index)) for index, item in enumerate(value)]
     return _VARIABLE.sub(look_up, value) if isinstance(value, str) else value

@@ -38,16 +38,16 @@ class OptimizerSpec(_Kinded):
     """Where Adagrad's sums of squared gradients start."""
 
     @property
-    def rate(self) -> float:
+    def base_learning_rate(self) -> float:
         return self.learning_rate or _DEFAULT_RATES[self.kind]
 
     @model_validator(mode="after")
     def _cannot_blow_up_by_design(self) -> "OptimizerSpec":
         if self.epsilon < 1e-30:
             raise ValueError("epsilon must be above 0 (1e-30 at least), or a zero gradient gives 0/0")
-        if self.rate * self.weight_decay >= 1:
+        if self.base_learning_rate * self.weight_decay >= 1:
             raise ValueError(
-                f"learning_rate times weight_decay is {self.rate * self.weight_decay:g}; "
+                f"learning_rate times weight_decay is {self.base_learning_rate * self.weight_decay:g}; "
                 "at 1 or more each update wipes out or flips the weights"
             )
         return self

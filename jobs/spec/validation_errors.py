@@ -7,18 +7,18 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from evenkeel.jobs.spec.yaml_text import Document, KeyPath
+from evenkeel.jobs.spec.yaml_parser import Document, KeyPath
 
 _MOST_COMPLAINTS = 10
 
 
-def nearest(word: str, choices: Iterable[str]) -> str | None:
+def closest_match(word: str, choices: Iterable[str]) -> str | None:
     by_lower = {choice.lower(): choice for choice in choices}
     matches = difflib.get_close_matches(word.lower(), by_lower, 1, 0.6)
     return by_lower[matches[0]] if matches else None
 
 
-def complain(
+def format_validation_error(
     error: ValidationError, root: type[BaseModel], document: Document, overridden: set[KeyPath]
 ) -> str:
     found = error.errors(include_url=False)
@@ -70,7 +70,7 @@ def _meant(root: type[BaseModel], details: ErrorDetails) -> str | None:
     *parent, key = details["loc"]
     keys = _keys_at(root, tuple(parent))
     initials = {"".join(word[0] for word in name.split("_")): name for name in keys if "_" in name}
-    return initials.get(str(key)) or nearest(str(key), keys)
+    return initials.get(str(key)) or closest_match(str(key), keys)
 
 
 def _keys_at(root: type[BaseModel], location: KeyPath) -> list[str]:

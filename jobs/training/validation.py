@@ -5,7 +5,7 @@ from dataclasses import replace
 from evenkeel.jobs.data.dataset import ValidationSet
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.evaluation.evaluator import Report
-from evenkeel.jobs.spec.accept import set_and_score
+from evenkeel.jobs.spec.accept import split_metric_name
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor import Guard, InputError
 from evenkeel.monitor.common.formatting import counted, list_rows
@@ -30,7 +30,7 @@ class Validator:
         self._window_steps = min(max(data.last_step // 20, 10), 200)
         self._window = AucSketch(_TRAINING_AUC_POINTS)
         self._window_step = 0
-        if data.validation and (spec.best_by != "auc" or trainer.job.accept.scores):
+        if data.validation and (spec.best_by != "auc" or trainer.job.accept.metrics):
             self._check_names(next(iter(data.validation.values())))
 
     def note_training_rows(self, step: int, rows: Rows) -> None:
@@ -99,8 +99,8 @@ class Validator:
         choice = f"this model's metrics are: {', '.join(own for own in known if own not in COUNTS)}."
         if job.train.best_by not in (*known, "auc"):
             raise InputError(f"train.best_by is {job.train.best_by}, and {choice}")
-        for gate in job.accept.scores:
-            if as_stored(set_and_score(gate)[1], known) not in known:
+        for gate in job.accept.metrics:
+            if as_stored(split_metric_name(gate)[1], known) not in known:
                 raise InputError(f"accept names the metric {gate}, and {choice}")
 
     def _account_for_left_out_rows(self, step: int, name: str, report: Report) -> bool:

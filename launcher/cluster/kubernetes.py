@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from evenkeel.jobs.spec import yaml_text
+from evenkeel.jobs.spec import yaml_parser
 from evenkeel.jobs.spec.cluster import KubernetesSpec
 from evenkeel.launcher.cluster.scheduler import Submission, ask, ever_more_rarely, hand_in
 from evenkeel.launcher.console.progress import Terminal
@@ -155,7 +155,7 @@ def _pod(spec: KubernetesSpec, role: str, container: dict[str, Any]) -> dict[str
 
 def _job_text(submission: Submission) -> str:
     """As JSON, which every YAML reader takes alike. Variables stand as they are, so no secret gets out."""
-    content = {"name": submission.job_file.stem} | yaml_text.read(submission.job_file).value
+    content = {"name": submission.job_file.stem} | yaml_parser.read(submission.job_file).value
     text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
     if (variable := re.search(r"\$\{(\w+)\}", text)) and not submission.job.cluster.kubernetes.secret:
         raise InputError(

@@ -17,7 +17,7 @@ def demo(run_dir: options.RunDir = None, overrides: options.Overrides = None) ->
     """Train on a generated click log with two ranks, survive a NaN, and show the diagnosis."""
     from evenkeel.jobs.debug.injections import Injection
     from evenkeel.jobs.examples.clicks import ClickLog, write_csv
-    from evenkeel.jobs.spec.loading import load_job
+    from evenkeel.jobs.job_file import load_job
     from evenkeel.launcher.console.progress import Terminal
     from evenkeel.launcher.launch import launch
     from evenkeel.monitor.common.run_folder import RunFolder

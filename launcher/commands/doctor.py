@@ -24,7 +24,7 @@ def doctor(
     overrides: options.Overrides = None,
 ) -> None:
     """Test the installation and the hosts, and say how to mend what fails."""
-    from evenkeel.jobs.spec.loading import load_job
+    from evenkeel.jobs.job_file import load_job
     from evenkeel.launcher.console.progress import Terminal
     from evenkeel.launcher.doctor import examine
     from evenkeel.launcher.runs.open import folder_for
@@ -52,7 +52,7 @@ def doctor(
 def _cluster_from(overrides: list[str]) -> "ClusterSpec":
     from pydantic import ValidationError
 
-    from evenkeel.jobs.spec import yaml_text
+    from evenkeel.jobs.spec import yaml_parser
     from evenkeel.jobs.spec.cluster import ClusterSpec
 
     values = {}
@@ -62,7 +62,7 @@ def _cluster_from(overrides: list[str]) -> "ClusterSpec":
         if section != "cluster" or key not in ClusterSpec.model_fields:
             keys = ", ".join(ClusterSpec.model_fields)
             raise InputError(f"--set {name}: without a job file, the keys are those under cluster: {keys}.")
-        values[key] = yaml_text.parse(text, f"--set {name}").value
+        values[key] = yaml_parser.parse(text, f"--set {name}").value
     try:
         return ClusterSpec.model_validate(values)
     except ValidationError as error:

@@ -20,26 +20,26 @@ def init(
     ] = None,
 ) -> None:
     """Draft a commented job file from data."""
+    from evenkeel.jobs.data.files import find_files
     from evenkeel.jobs.data.inspect.draft import draft
-    from evenkeel.jobs.data.inspect.draft_text import job_text, verdict
-    from evenkeel.jobs.data.sources.files import matching_files
+    from evenkeel.jobs.data.inspect.draft_yaml import describe_draft, render_job
     from evenkeel.jobs.spec.data import Files
     from evenkeel.launcher.console.progress import Terminal
 
-    found = matching_files(Files(files=[str(file)]))
+    found = find_files(Files(files=[str(file)]))
     drafted = draft(found, label)
     # A job file's own folder may be a link, and `..` leaves the folder that it points to.
     files = str(file) if file.is_absolute() else os.path.relpath(file, output.parent.resolve())
     name = (found[0].name.lstrip(".").split(".")[0] or "job")[:200]
     try:
         with output.open("x", encoding="utf-8") as job_file:
-            job_file.write(job_text(drafted, name, f"./{files}" if files.startswith("~") else files))
+            job_file.write(render_job(drafted, name, f"./{files}" if files.startswith("~") else files))
     except FileExistsError:
         raise InputError(f"{output} exists. Remove it, or name another job file with -o.") from None
     except OSError as error:
         raise InputError(f"{output} cannot be written: {error.strerror}.") from None
     quoted = shlex.quote(str(output))
     Terminal().say(
-        f"Wrote {output}: {verdict(drafted)}\n"
+        f"Wrote {output}: {describe_draft(drafted)}\n"
         f"Read it over, then:\n  evenkeel check {quoted}\n  evenkeel run {quoted}"
     )

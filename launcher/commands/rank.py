@@ -28,8 +28,8 @@ def rank(
 ) -> None:
     """Be one rank of a job, under your own mpirun or srun."""
     from evenkeel.jobs.debug.injections import Injection
+    from evenkeel.jobs.job_file import load_job
     from evenkeel.jobs.rank import Rank, crash_report, leave
-    from evenkeel.jobs.spec.loading import load_job
     from evenkeel.launcher.console.progress import Terminal
     from evenkeel.launcher.launch import prepare
     from evenkeel.launcher.runs.open import exit_status_of, folder_for, opened_run

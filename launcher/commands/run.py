@@ -34,7 +34,7 @@ def run(
     Keys of the job file have no flags of their own: write --set train.epochs=5.
     """
     from evenkeel.jobs.debug.injections import Injection
-    from evenkeel.jobs.spec.loading import load_job
+    from evenkeel.jobs.job_file import load_job
     from evenkeel.launcher.console.progress import Terminal
     from evenkeel.launcher.launch import cluster_of, launch, rank_program
     from evenkeel.launcher.runs.open import folder_for

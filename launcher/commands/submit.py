@@ -34,7 +34,7 @@ def submit(
 ) -> None:
     """Hand a job to Slurm or Kubernetes, and print its id."""
     from evenkeel.jobs.debug.injections import Injection
-    from evenkeel.jobs.spec.loading import load_job
+    from evenkeel.jobs.job_file import load_job
     from evenkeel.launcher.cluster.scheduler import Submission
     from evenkeel.launcher.console.progress import Terminal
     from evenkeel.launcher.runs.open import folder_for

@@ -10,8 +10,8 @@ import numpy as np
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.debug.injections import Injection
 from evenkeel.jobs.examples.clicks import ClickLog, write_csv
+from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.spec.job import Job
-from evenkeel.jobs.spec.loading import load_job
 from evenkeel.launcher.console.progress import Terminal
 from evenkeel.launcher.drill.cases import Case
 from evenkeel.launcher.drill.score import Score, score, with_straggler

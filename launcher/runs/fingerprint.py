@@ -19,7 +19,7 @@ Settings = dict[str, Any]
 
 
 def identity_of(job: Job, data: Dataset) -> dict[str, Any]:
-    tables = {"train": [data.tables.train], "join": data.tables.sides}
+    tables = {"train": [data.tables.train], "join": data.tables.side_tables}
     tables |= {f"validation.sets.{name}": [table] for name, table in data.tables.sets.items()}
     counts = {
         name: list(Counter(id(file.options) for table in tables[name] for file in table.files).values())
@@ -34,7 +34,7 @@ def identity_of(job: Job, data: Dataset) -> dict[str, Any]:
     return {
         "settings": settings,
         "files": file_record(data.tables),
-        "learning_rate": job.train.optimizer.rate,
+        "learning_rate": job.train.optimizer.base_learning_rate,
     }
 
 

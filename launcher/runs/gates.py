@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from evenkeel.jobs.spec.accept import AcceptSpec, set_and_score
-from evenkeel.jobs.spec.validation_errors import nearest
+from evenkeel.jobs.spec.accept import AcceptSpec, split_metric_name
+from evenkeel.jobs.spec.validation_errors import closest_match
 from evenkeel.monitor.common.errors import EXIT_STATUS, Ending
 from evenkeel.monitor.common.metric_names import as_stored, merit
 from evenkeel.monitor.journal.events import STOPPED_EARLY, Ended, Gate, Scores
@@ -70,18 +70,18 @@ def _gate(name: str, value: float | None, limit: float, told: str) -> Gate:
 
 
 def _as_stored(name: str, metrics: dict[str, Scores]) -> str:
-    score = set_and_score(name)[1]
+    score = split_metric_name(name)[1]
     return name.removesuffix(score) + as_stored(score, (own for scores in metrics.values() for own in scores))
 
 
 def _look_up(name: str, metrics: dict[str, Scores]) -> tuple[float | None, str]:
-    of_set, score = set_and_score(name)
+    of_set, score = split_metric_name(name)
     of_set = of_set or next(iter(metrics), "validation")
     scores = metrics.get(of_set)
     if scores is None:
         return None, f"{score} is undefined, since no rows of {of_set} were scored"
     if score not in scores:
-        meant = nearest(score, scores)
+        meant = closest_match(score, scores)
         hint = f"did you mean {meant}?" if meant else f"it has {', '.join(scores)}"
         return None, f"{score} is undefined, since {of_set} has no such score ({hint})"
     value = scores[score]
@@ -92,4 +92,4 @@ def _look_up(name: str, metrics: dict[str, Scores]) -> tuple[float | None, str]:
 
 
 def _merit(name: str, value: float) -> float:
-    return merit(set_and_score(name)[1], value)
+    return merit(split_metric_name(name)[1], value)

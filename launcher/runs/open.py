@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.data.preprocessing.row_checks import describe
+from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
 from evenkeel.jobs.data.sources.changes import IDENTITY_FORMAT
 from evenkeel.jobs.data.sources.exclusions import Exclusions
 from evenkeel.jobs.spec.job import Job
@@ -177,12 +177,15 @@ def _amend_ledger(
 
 
 def _set_aside_incident(data: Dataset) -> Incident:
-    lines = [f"{counted(data.set_aside, 'row')} cannot be used:", *describe(data.flaws, data.set_aside)]
+    lines = [
+        f"{counted(data.set_aside, 'row')} cannot be used:",
+        *describe_row_errors(data.row_errors, data.set_aside),
+    ]
     return Incident(
         step=0,
         cause="data",
         action="quarantine",
-        rows=[Row(file=flaw.file, line=flaw.line, column=flaw.column) for flaw in data.flaws],
+        rows=[Row(file=flaw.file, line=flaw.line, column=flaw.column) for flaw in data.row_errors],
         quarantined_rows=data.set_aside,
         message="\n".join([*lines, "Such rows are set aside, and count as quarantined."]),
     )

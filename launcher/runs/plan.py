@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from evenkeel.jobs.data.files import expand_glob
 from evenkeel.jobs.data.sources.changes import recorded_files
 from evenkeel.jobs.data.sources.completeness import refuse_incomplete
 from evenkeel.jobs.data.sources.exclusions import Exclusions
-from evenkeel.jobs.data.sources.files import expanded
 from evenkeel.jobs.data.sources.listing import Listing, listing_of, paths_in, unrecorded, with_listed_files
-from evenkeel.jobs.spec.data import with_home
+from evenkeel.jobs.spec.data import expand_home
 from evenkeel.jobs.spec.job import Job
 from evenkeel.launcher.runs.fingerprint import refuse_changes
 from evenkeel.launcher.runs.warm_start import changed_parent, vetted_parent
@@ -117,7 +117,7 @@ def _resume(
 def _matched_by(pattern: str, listing: Listing) -> list[Path]:
     """A path, a folder or a glob from the working directory. Without a slash, also a file's name anywhere."""
     paths = [path for table in listing if not table.startswith("join") for path in paths_in(listing, table)]
-    named = {found.resolve() for found in expanded(with_home(pattern).absolute())} if pattern else set()
+    named = {found.resolve() for found in expand_glob(expand_home(pattern).absolute())} if pattern else set()
 
     def matches(path: Path) -> bool:
         is_by_name = os.sep not in pattern and (path.name == pattern or fnmatchcase(path.name, pattern))

@@ -24,7 +24,7 @@ from safetensors.numpy import load_file
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.examples.clicks import ClickLog, write_csv
-from evenkeel.jobs.spec.loading import load_job
+from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor.distributed.communicator import SingleProcess
 

@@ -15,7 +15,7 @@ import yaml
 
 from evenkeel.jobs.debug.injections import Injection
 from evenkeel.jobs.examples.clicks import ClickLog, write_csv
-from evenkeel.jobs.spec.loading import load_job
+from evenkeel.jobs.job_file import load_job
 from evenkeel.launcher.console.progress import Terminal
 from evenkeel.launcher.launch import prepare
 from evenkeel.launcher.runs.open import opened_run

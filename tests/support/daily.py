@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from evenkeel.jobs.data.features import FIRST_ID_ROW
 from evenkeel.jobs.examples.clicks import ClickLog, write_csv
-from evenkeel.jobs.spec.loading import load_job
+from evenkeel.jobs.job_file import load_job
 from evenkeel.launcher.console.progress import Terminal
 from evenkeel.launcher.launch import launch
 from evenkeel.launcher.runs.plan import ByHand

@@ -18,7 +18,7 @@ import yaml
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.spec.loading import load_job
+from evenkeel.jobs.job_file import load_job
 from evenkeel.monitor.common.errors import InputError
 from support.common import ROOT
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.feed import Feed
-from evenkeel.jobs.spec.loading import load_job
+from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.training.main import train
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.launcher.console.progress import Terminal

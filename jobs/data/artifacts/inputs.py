@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.parts import CachedFile, chunks_of, store_chunks
-from evenkeel.jobs.data.cache.tables import names_of
+from evenkeel.jobs.data.cache.parts import CachedFile, read_chunks, store_chunks
+from evenkeel.jobs.data.cache.tables import source_column_names
+from evenkeel.jobs.data.files import find_files
 from evenkeel.jobs.data.readers import delimited, reader_for
-from evenkeel.jobs.data.readers.chunk import Chunk, header_score, positions_of
-from evenkeel.jobs.data.sources.files import matching_files
+from evenkeel.jobs.data.readers.chunk import Chunk, count_wanted_names, find_columns
 from evenkeel.jobs.spec.data import Files, Source
 from evenkeel.monitor.common.errors import InputError
 
@@ -44,9 +44,9 @@ class Input:
 
     def _chunks(self, columns: Sequence[Column], constants: Mapping[str, str]) -> Iterator[Chunk]:
         if self.cells is None:
-            return chunks_of(self.path, self.options, columns, constants)
+            return read_chunks(self.path, self.options, columns, constants)
         arrays = list(self.cells.values())
-        positions = positions_of(names_of(columns), list(self.cells), self.path)
+        positions = find_columns(source_column_names(columns), list(self.cells), self.path)
         lines = np.arange(1, len(arrays[0]) + 1 if arrays else 2)
         return iter([Chunk(lines, {name: arrays[position] for name, position in positions.items()})])
 
@@ -62,9 +62,9 @@ def inputs_of(given: Given, trained_on: Files | None, wanted: Sequence[str]) -> 
         sources = [given] if isinstance(given, Files) else given
         kept = set(Source.model_fields)
         as_sources = [Source(**source.model_dump(include=kept)) for source in sources]
-        return [Input(path, source) for source in as_sources for path in matching_files(source)]
+        return [Input(path, source) for source in as_sources for path in find_files(source)]
     plain = Source(files=[str(given)])
-    inputs = [Input(path, plain) for path in matching_files(plain)]
+    inputs = [Input(path, plain) for path in find_files(plain)]
     if not (trained_on and (trained_on.columns or trained_on.format == "text")):
         return inputs
     if _has_a_header(inputs[0], wanted):
@@ -79,8 +79,8 @@ def _has_a_header(first: Input, wanted: Sequence[str]) -> bool:
     if delimited is reader_for(first.path, first.options):
         header = delimited.find_header(first.path, first.options, wanted)
         if header.lines > 1 or (header.delimiter == " " and len(names) > 1):
-            return header_score(names, wanted) > 1
-    return header_score(names, wanted) > 0
+            return count_wanted_names(names, wanted) > 1
+    return count_wanted_names(names, wanted) > 0
 
 
 def _array(values: Any) -> pa.Array:

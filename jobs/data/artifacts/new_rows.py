@@ -12,27 +12,27 @@ import pyarrow as pa
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.artifacts.inputs import Given, Input, inputs_of
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.parts import CachedFile, Flaw
+from evenkeel.jobs.data.cache.parts import CachedFile, RowError
 from evenkeel.jobs.data.cache.tables import (
     DOMAIN,
     Table,
     Tables,
-    assign,
-    constants_of,
-    filled_table,
+    assign_features,
+    build_table,
+    constant_columns,
     join_keys,
     may_lack_labels,
-    names_of,
+    source_column_names,
     weight_column,
 )
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.data.preprocessing import histories, joins
-from evenkeel.jobs.data.preprocessing.labels import NO_LABEL, refuse_unfit_sources
+from evenkeel.jobs.data.preprocessing.labels import NO_LABEL, check_source_labels
 from evenkeel.jobs.data.preprocessing.remaps import Remaps
-from evenkeel.jobs.data.preprocessing.row_checks import vet
+from evenkeel.jobs.data.preprocessing.row_checks import check_rows
 from evenkeel.jobs.data.preprocessing.row_weights import RowWeighting
-from evenkeel.jobs.data.readers.chunk import folded
-from evenkeel.jobs.data.row_set import Fitted, RowSet
+from evenkeel.jobs.data.readers.chunk import normalize_name
+from evenkeel.jobs.data.row_set import RowSet, RowSetContext
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.common.errors import InputError
 
@@ -42,13 +42,17 @@ _UNWEIGHTED = {"label": None, "labelled": True, "weight": 1.0, "weight_column": 
 class NewRows(RowSet):
     """Every row of the input, in order. A row's key is its position."""
 
-    def __init__(self, fitted: Fitted, absent: list[str], remarks: list[str]) -> None:
+    def __init__(self, fitted: RowSetContext, absent: list[str], remarks: list[str]) -> None:
         table = fitted.tables.train
         widths = {name: feature.width for name, feature in fitted.layout.features.items()}
-        vetting = vet(fitted.tables, fitted.rule, widths, fitted.remaps, is_training=False)[table.name]
+        vetting = check_rows(fitted.tables, fitted.label_encoder, widths, fitted.remaps, is_training=False)[
+            table.name
+        ]
         super().__init__(table, fitted, RowWeighting(), vetting.rows)
-        reasons = {(flaw.file, flaw.line): flaw for flaw in reversed(vetting.flaws)}
-        self.flaws: dict[int, Flaw] = {key: reasons[self.place(key)] for key in vetting.rows.tolist()}
+        reasons = {(flaw.file, flaw.line): flaw for flaw in reversed(vetting.row_errors)}
+        self.row_errors: dict[int, RowError] = {
+            key: reasons[self.place(key)] for key in vetting.rows.tolist()
+        }
         """Why each row of `set_aside` cannot be used."""
         self.absent = absent
         """The features that were asked for and have no column. They read as missing."""
@@ -106,7 +110,7 @@ class _Side:
     def table(self, name: str, scratch: Path, columns: dict[str, Column]) -> Table:
         wanted = [*columns.values(), self.key]
         files = self.copy or [own.prepared(scratch, wanted, {}) for own in self.inputs]
-        return filled_table(name, files, columns)
+        return build_table(name, files, columns)
 
 
 @dataclass(frozen=True)
@@ -120,36 +124,42 @@ class _Opener:
     allow_absent: bool
 
     def opened(self, given: Given) -> NewRows:
-        stored, label = self.stored, self.stored.rule.column if self.labels else None
+        stored, label = self.stored, self.stored.label_encoder.column if self.labels else None
         columns = {name: stored.columns[name] for name in self.features}
         roles = [c for name, own in stored.histories.items() if name in columns for c in (own.by, own.time)]
-        wanted = names_of([*columns.values(), *roles, *join_keys(self.job.data), *([label] if label else [])])
+        wanted = source_column_names(
+            [*columns.values(), *roles, *join_keys(self.job.data), *([label] if label else [])]
+        )
         is_windowed = any(column.window for column in columns.values())
         inputs = inputs_of(given, None if is_windowed else self.job.data.train[0], wanted)
         if not self.labels:
             inputs = [replace(own, options=own.options.model_copy(update=_UNWEIGHTED)) for own in inputs]
         is_running_text = is_windowed and inputs[0].cells is None
         header = wanted if is_running_text else inputs[0].header(wanted)
-        header = [*header, *constants_of(inputs[0].options, columns)]
-        present = set(map(folded, header))
+        header = [*header, *constant_columns(inputs[0].options, columns)]
+        present = set(map(normalize_name, header))
 
         def has(column: Column) -> bool:
-            return folded(column.sources[0]) in present
+            return normalize_name(column.sources[0]) in present
 
         built = {
             name: own for name, own in stored.histories.items() if name in columns and not has(columns[name])
         }
         lacking = [column for name, column in columns.items() if name not in built and not has(column)]
         sides = [side for side in self._sides(lacking) if has(side.key) or not self.allow_absent]
-        present |= {folded(name) for side in sides for name in side.header}
+        present |= {normalize_name(name) for side in sides for name in side.header}
         absent = [
             name
             for name, column in columns.items()
             if (self.allow_absent or (name == DOMAIN and name in self.job.model.targets()))
-            and not (folded(built[name].by.name) in map(folded, header) if name in built else has(column))
+            and not (
+                normalize_name(built[name].by.name) in map(normalize_name, header)
+                if name in built
+                else has(column)
+            )
         ]
         built = {name: own for name, own in built.items() if name not in absent}
-        own, *joined = assign(
+        own, *joined = assign_features(
             {name: column for name, column in columns.items() if name not in built and name not in absent},
             [header, *(side.header for side in sides)],
             [inputs[0].path, *(side.path for side in sides)],
@@ -157,14 +167,17 @@ class _Opener:
         used = [(side, supplied) for side, supplied in zip(sides, joined, strict=True) if supplied]
         needed = [*own.values(), *(side.key for side, _ in used), *(Column(n, "verbatim") for n in self.keep)]
         for history in built.values():
-            needed += [history.by, *([history.time] * (folded(history.time.name) in map(folded, header)))]
+            needed += [
+                history.by,
+                *([history.time] * (normalize_name(history.time.name) in map(normalize_name, header))),
+            ]
         if label and may_lack_labels(self.job) and not self._any_has(label, inputs, wanted):
             label = None
         files = [self._prepared(each, needed, own, label) for each in inputs]
         tables = Tables(
-            train=filled_table("input", files, own, built),
+            train=build_table("input", files, own, built),
             sets={},
-            sides=[
+            side_tables=[
                 side.table(f"join {n}", self.scratch, supplied) for n, (side, supplied) in enumerate(used)
             ],
             keys=[side.key for side, _ in used],
@@ -176,14 +189,14 @@ class _Opener:
         return self._looked_up(tables, absent, gone)
 
     def _sides(self, lacking: list[Column]) -> Iterator[_Side]:
-        data, wanted = self.job.data, names_of(lacking)
+        data, wanted = self.job.data, source_column_names(lacking)
         for number, (join, key) in enumerate(zip(data.join, join_keys(data), strict=True) if lacking else ()):
             try:
                 inputs = inputs_of(join, None, ())
             except InputError:
                 if (copy := self.stored.side_copy(number, join)) is None:
                     raise
-                yield _Side(key, names_of(copy[1]), copy[0][0].path, [], copy[0])
+                yield _Side(key, source_column_names(copy[1]), copy[0][0].path, [], copy[0])
             else:
                 yield _Side(key, inputs[0].header([*wanted, key.name]), inputs[0].path, inputs, [])
 
@@ -192,23 +205,25 @@ class _Opener:
     ) -> CachedFile:
         roles = [label if each.options.reads_labels else None, weight_column(each.options)]
         columns = [*needed, *(column for column in roles if column)]
-        return each.prepared(self.scratch, columns, constants_of(each.options, own))
+        return each.prepared(self.scratch, columns, constant_columns(each.options, own))
 
     @staticmethod
     def _any_has(label: Column, inputs: list[Input], wanted: list[str]) -> bool:
-        return any(folded(label.name) in map(folded, each.header(wanted)) for each in inputs)
+        return any(normalize_name(label.name) in map(normalize_name, each.header(wanted)) for each in inputs)
 
     def _looked_up(self, tables: Tables, absent: list[str], remarks: list[str]) -> NewRows:
         stored, remaps = self.stored, Remaps(self.scratch)
-        rule = replace(stored.rule, absent=1.0 if self.labels else NO_LABEL)
-        refuse_unfit_sources(tables.train, rule)
+        rule = replace(stored.label_encoder, absent=1.0 if self.labels else NO_LABEL)
+        check_source_labels(tables.train, rule)
         remarks = remarks + joins.write_joins(tables, remaps)
         for table in tables.all:
             for name, column in table.columns.items():
                 if column.kind in ("id", "ids"):
                     remaps.write(
-                        table, name, column, stored.look_up(stored.layout.features[name].table or name)
+                        table, name, column, stored.lookup_for(stored.layout.features[name].table or name)
                     )
         for name in tables.train.histories:
-            histories.match_users(tables.train, name, stored.logs[name].users, remaps)
-        return NewRows(Fitted(tables, stored.layout, remaps, rule, stored.logs), absent, remarks)
+            histories.match_users(tables.train, name, stored.history_indexes[name].users, remaps)
+        return NewRows(
+            RowSetContext(tables, stored.layout, remaps, rule, stored.history_indexes), absent, remarks
+        )

@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evenkeel.jobs.data.arrow import flatten_lists, is_list, to_mask
 from evenkeel.jobs.data.cache import parsing
-from evenkeel.jobs.data.cache.parsing import Notation, mask
-from evenkeel.jobs.data.text.tokens import Tokenizer
+from evenkeel.jobs.data.cache.parsing import NumberFormat
+from evenkeel.jobs.data.text.tokenizer import Tokenizer
 from evenkeel.jobs.spec.features import MAX_LIST_WIDTH, FeatureKind, Tokens
 from evenkeel.monitor.common.arrays import Array
 
@@ -75,8 +76,8 @@ class ListTooLong(Exception):
         self.row = row
 
 
-def convert(
-    found: Mapping[str, pa.Array], column: Column, notation: Notation
+def convert_column(
+    found: Mapping[str, pa.Array], column: Column, notation: NumberFormat
 ) -> tuple[pa.Array, list[BadCells]]:
     """Ids become a dictionary of canonical text, null where missing. Numbers become floats, NaN where missing."""
     if column.gathered:
@@ -98,7 +99,9 @@ def convert(
     return values, bad + others
 
 
-def _convert_items(cells: pa.Array, column: Column, notation: Notation) -> tuple[pa.Array, list[BadCells]]:
+def _convert_items(
+    cells: pa.Array, column: Column, notation: NumberFormat
+) -> tuple[pa.Array, list[BadCells]]:
     if column.kind in ("id", "ids"):
         ids, rounded = _ids(cells, column)
         problem = "is an id that lost digits when it was saved as a float; save the column as text"
@@ -135,12 +138,12 @@ def _ids(cells: pa.Array, column: Column) -> tuple[pa.DictionaryArray, Array]:
     encoded = pc.dictionary_encode(
         cells if parsing.is_numeric(cells.type) else cells.cast(pa.string()), null_encoding="encode"
     )
-    names, is_rounded = parsing.canonical_ids(encoded.dictionary, strip_zeros=column.strip_zeros)
+    names, is_rounded = parsing.canonicalize_ids(encoded.dictionary, strip_zeros=column.strip_zeros)
     if column.keeps_none and pa.types.is_string(encoded.dictionary.type):
         written = pc.utf8_trim_whitespace(encoded.dictionary)
         names = pc.if_else(pc.equal(pc.ascii_lower(written), "none"), written, names)
     if column.missing:
-        missing, _ = parsing.canonical_ids(pa.array(column.missing), strip_zeros=column.strip_zeros)
+        missing, _ = parsing.canonicalize_ids(pa.array(column.missing), strip_zeros=column.strip_zeros)
         names = pc.if_else(pc.is_in(names, missing), None, names)
     rounded = np.flatnonzero(is_rounded[encoded.indices.to_numpy()] if is_rounded.any() else ())
     return pa.DictionaryArray.from_arrays(encoded.indices, names, safe=False), rounded
@@ -148,12 +151,14 @@ def _ids(cells: pa.Array, column: Column) -> tuple[pa.DictionaryArray, Array]:
 
 def _named_labels(cells: pa.Array, column: Column) -> pa.Array:
     ids, _ = _ids(cells, column)
-    positive = parsing.canonical_ids(pa.array([column.positive]), strip_zeros=False)[0]
+    positive = parsing.canonicalize_ids(pa.array([column.positive]), strip_zeros=False)[0]
     is_positive = pc.equal(pc.utf8_lower(ids.dictionary), pc.utf8_lower(positive)[0])
     return is_positive.cast(pa.float32()).fill_null(np.nan).take(ids.indices)
 
 
-def _convert_lists(cells: pa.Array, column: Column, notation: Notation) -> tuple[pa.Array, list[BadCells]]:
+def _convert_lists(
+    cells: pa.Array, column: Column, notation: NumberFormat
+) -> tuple[pa.Array, list[BadCells]]:
     keeps_commas = column.kind == "numbers" and (notation.decimal == "," or notation.suggests_comma)
     items, rows = _items(cells, column.separator, keeps_commas)
     values, bad = _convert_items(items, column, notation)
@@ -163,14 +168,14 @@ def _convert_lists(cells: pa.Array, column: Column, notation: Notation) -> tuple
 def _convert_text(cells: pa.Array, column: Column) -> pa.ListArray:
     """A text is never a number or a word for a missing value, unless the feature's `missing` lists it."""
     if column.window and is_list(cells.type):
-        tokens, rows = _flattened(cells)
+        tokens, rows = flatten_lists(cells)
     else:
         texts = _as_text(cells, " ")
         if column.missing:
             texts = pc.if_else(
                 pc.is_in(pc.utf8_trim_whitespace(texts), pa.array(column.missing)), None, texts
             )
-        tokens, rows = column.tokenizer.cut(texts)
+        tokens, rows = column.tokenizer.tokenize(texts)
         is_in_reach = _places_in_lists(rows) < MAX_LIST_WIDTH
         tokens, rows = tokens.filter(is_in_reach), rows[is_in_reach]
     return _as_lists(pc.dictionary_encode(tokens), rows, len(cells))
@@ -188,11 +193,11 @@ def _places_in_lists(rows: Array) -> Array:
 
 
 def _gather(
-    found: Mapping[str, pa.Array], column: Column, notation: Notation
+    found: Mapping[str, pa.Array], column: Column, notation: NumberFormat
 ) -> tuple[pa.Array, list[BadCells]]:
     kind: FeatureKind = "id" if column.kind == "ids" else "number"
     each = [
-        convert(found, replace(column, name=name, kind=kind, gathered=()), notation)
+        convert_column(found, replace(column, name=name, kind=kind, gathered=()), notation)
         for name in column.gathered
     ]
     items = pa.concat_arrays([values.dictionary_decode() if kind == "id" else values for values, _ in each])
@@ -209,38 +214,25 @@ def _as_lists(items: pa.Array, rows: Array, size: int) -> pa.ListArray:
     if lengths.max(initial=0) > MAX_LIST_ITEMS:
         raise ListTooLong(int(lengths.argmax()))
     if pa.types.is_dictionary(items.type) and items.dictionary.null_count:
-        is_present = mask(items.dictionary.is_valid())[items.indices.to_numpy()]
+        is_present = to_mask(items.dictionary.is_valid())[items.indices.to_numpy()]
         items, lengths = items.filter(is_present), np.bincount(rows[is_present], minlength=size)
     return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), items)
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
-
-
-def _flattened(lists: pa.Array) -> tuple[pa.Array, Array]:
-    """The items, and the row of each."""
-    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
-    items = lists.flatten()
-    return items.dictionary_decode() if pa.types.is_dictionary(items.type) else items, np.repeat(
-        np.arange(len(lists)), lengths
-    )
 
 
 def _only_items(lists: pa.Array) -> tuple[pa.Array, Array]:
     """TFRecord and slot lines hold even one value as a list. Also returns which lists are longer."""
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
-    return _flattened(lists)[0].take(pa.array(np.cumsum(lengths) - 1, mask=lengths != 1)), lengths > 1
+    return flatten_lists(lists)[0].take(pa.array(np.cumsum(lengths) - 1, mask=lengths != 1)), lengths > 1
 
 
 def _items(cells: pa.Array, separator: str, keeps_commas: bool) -> tuple[pa.Array, Array]:
     if not is_list(cells.type):
         if parsing.is_numeric(cells.type):
-            return cells.drop_null(), np.flatnonzero(mask(cells.is_valid()))
-        return _flattened(_split(cells.cast(pa.string()), separator, keeps_commas))
-    items, rows = _flattened(cells)
+            return cells.drop_null(), np.flatnonzero(to_mask(cells.is_valid()))
+        return flatten_lists(_split(cells.cast(pa.string()), separator, keeps_commas))
+    items, rows = flatten_lists(cells)
     if separator and not parsing.is_numeric(items.type):
-        items, inner = _flattened(pc.split_pattern(items.cast(pa.string()).fill_null(""), separator))
+        items, inner = flatten_lists(pc.split_pattern(items.cast(pa.string()).fill_null(""), separator))
         rows = rows[inner]
     return items, rows
 

@@ -44,7 +44,7 @@ class Lease:
 _leases: weakref.WeakValueDictionary[Path, Lease] = weakref.WeakValueDictionary()
 
 
-def lease_on(cache: Path) -> Lease:
+def get_lease(cache: Path) -> Lease:
     """One a process, so that what is derived from a data set later is spared along with it."""
     return _leases.setdefault(cache, Lease(cache))
 

@@ -15,7 +15,7 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_parallel(tasks: Sequence[Callable[[], T]]) -> list[T]:
+def run_in_parallel(tasks: Sequence[Callable[[], T]]) -> list[T]:
     """Results come in the order of the tasks, and so does the first error, after which no task is begun."""
     threads = min(len(tasks), usable_cores(), _MOST_AT_ONCE)
     if threads < 2:

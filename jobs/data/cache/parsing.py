@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evenkeel.jobs.data.arrow import to_mask
 from evenkeel.monitor.common.arrays import Array
 
 MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "\\n", "<na>")
@@ -33,36 +34,32 @@ _ROUNDED_ID = r"^-?\d(\.\d+[eE]\+|E\+)\d\d$"
 
 
 @dataclass(frozen=True)
-class Notation:
+class NumberFormat:
     decimal: str | None = None
     """As the job file sets it."""
     suggests_comma: bool = False
 
 
 @dataclass(frozen=True)
-class Parsed:
+class ParsedNumbers:
     values: Array
     """Float64, and NaN where missing or bad."""
     is_bad: Array
     is_ambiguous: Array
 
 
-def mask(flags: pa.Array) -> Array:
-    return np.asarray(flags.fill_null(False).to_numpy(zero_copy_only=False))
-
-
 def is_numeric(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 
 
-def or_null(text: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
+def _null_if_missing(text: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
     """Trimmed, and null where it spells a missing value."""
     text = pc.utf8_trim_whitespace(text)
     words = pa.array([*MISSING_WORDS, *(word.lower() for word in missing)])
     return pc.if_else(pc.is_in(pc.utf8_lower(text), words), None, text)
 
 
-def canonical_ids(names: pa.Array, *, strip_zeros: bool) -> tuple[pa.Array, Array]:
+def canonicalize_ids(names: pa.Array, *, strip_zeros: bool) -> tuple[pa.Array, Array]:
     """Text, null where missing. Also which ids went through a float that could not hold all their digits."""
     if pa.types.is_floating(names.type):
         values = names.to_numpy(zero_copy_only=False)
@@ -72,35 +69,37 @@ def canonical_ids(names: pa.Array, *, strip_zeros: bool) -> tuple[pa.Array, Arra
         return pa.array(whole, pa.string()), is_rounded
     names, is_rounded = names.cast(pa.string()), np.zeros(len(names), bool)
     if not pc.all(pc.ascii_is_decimal(names)).as_py():
-        names = or_null(names)
+        names = _null_if_missing(names)
         characters = bytes(names.buffers()[2] or b"")
         if b".0" in characters:
             names = pc.replace_substring_regex(names, r"^(-?\d+)\.0+$", r"\1")
         if b"+" in characters:
-            is_rounded = mask(pc.match_substring_regex(names, _ROUNDED_ID))
+            is_rounded = to_mask(pc.match_substring_regex(names, _ROUNDED_ID))
         if any(word in characters for word in (b"True", b"TRUE", b"False", b"FALSE")):
             lower = pc.ascii_lower(names)
             names = pc.if_else(pc.is_in(lower, pa.array(list(_TRUTHS))), lower, names)
         if not characters.isascii():
             names = pc.utf8_normalize(names, "NFC")
-    return without_leading_zeros(names) if strip_zeros else names, is_rounded
+    return strip_leading_zeros(names) if strip_zeros else names, is_rounded
 
 
-def without_leading_zeros(names: pa.Array) -> pa.Array:
+def strip_leading_zeros(names: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(names, r"^0+(\d+)$", r"\1")
 
 
-def parse_numbers(cells: pa.Array, notation: Notation, missing: Sequence[str], *, is_label: bool) -> Parsed:
+def parse_numbers(
+    cells: pa.Array, notation: NumberFormat, missing: Sequence[str], *, is_label: bool
+) -> ParsedNumbers:
     nowhere = np.zeros(len(cells), bool)
     if is_numeric(cells.type):
-        return Parsed(_floats(cells), nowhere, nowhere)
+        return ParsedNumbers(_floats(cells), nowhere, nowhere)
     if pa.types.is_decimal(cells.type):
-        notation = Notation(".")
+        notation = NumberFormat(".")
     text = cells.cast(pa.string())
     if notation.decimal != "," and not notation.suggests_comma:
         try:
             is_empty = pc.equal(pc.binary_length(text), pa.scalar(0, pa.int32()))
-            return Parsed(
+            return ParsedNumbers(
                 _floats(pc.if_else(is_empty, None, text) if is_empty.true_count else text), nowhere, nowhere
             )
         except pa.ArrowInvalid:
@@ -108,10 +107,10 @@ def parse_numbers(cells: pa.Array, notation: Notation, missing: Sequence[str], *
     # Each spelling is parsed once, since untidy columns often hold few.
     encoded = pc.dictionary_encode(text, null_encoding="encode")
     parsed, codes = _parse_untidy(encoded.dictionary, notation, missing, is_label), encoded.indices.to_numpy()
-    return Parsed(parsed.values[codes], parsed.is_bad[codes], parsed.is_ambiguous[codes])
+    return ParsedNumbers(parsed.values[codes], parsed.is_bad[codes], parsed.is_ambiguous[codes])
 
 
-def parse_times(cells: pa.Array, notation: Notation) -> Parsed:
+def parse_times(cells: pa.Array, notation: NumberFormat) -> ParsedNumbers:
     """Numbers as they are, and dates as seconds since 1970. A date without a zone is in UTC."""
     if pa.types.is_string(cells.type):
         for zone in (None, "UTC"):
@@ -124,12 +123,12 @@ def parse_times(cells: pa.Array, notation: Notation) -> Parsed:
     numbers = parse_numbers(cells, notation, (), is_label=False)
     if not numbers.is_bad.any():
         return numbers
-    encoded = pc.dictionary_encode(or_null(cells.cast(pa.string())), null_encoding="encode")
+    encoded = pc.dictionary_encode(_null_if_missing(cells.cast(pa.string())), null_encoding="encode")
     seconds = np.array([_seconds(text or "") for text in encoded.dictionary.to_pylist()])[
         encoded.indices.to_numpy()
     ]
     values = np.where(numbers.is_bad, seconds, numbers.values)
-    return Parsed(values, numbers.is_bad & np.isnan(seconds), numbers.is_ambiguous)
+    return ParsedNumbers(values, numbers.is_bad & np.isnan(seconds), numbers.is_ambiguous)
 
 
 def _seconds(text: str) -> float:
@@ -149,12 +148,14 @@ def _floats(cells: pa.Array) -> Array:
     return np.asarray(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
 
-def _parse_untidy(cells: pa.Array, notation: Notation, missing: Sequence[str], is_label: bool) -> Parsed:
-    text = pc.replace_substring(or_null(cells, missing), "\N{MINUS SIGN}", "-")
+def _parse_untidy(
+    cells: pa.Array, notation: NumberFormat, missing: Sequence[str], is_label: bool
+) -> ParsedNumbers:
+    text = pc.replace_substring(_null_if_missing(cells, missing), "\N{MINUS SIGN}", "-")
     words = _LABEL_WORDS if is_label else _TRUTHS
     written = pa.array(list(words.values())).take(pc.index_in(pc.ascii_lower(text), pa.array(list(words))))
     text = pc.coalesce(written, text)
-    is_present = mask(text.is_valid())
+    is_present = to_mask(text.is_valid())
     with_point, with_comma = _read_with(text, ".", ","), _read_with(text, ",", ".")
     if notation.decimal:
         values, is_ambiguous = (
@@ -163,7 +164,7 @@ def _parse_untidy(cells: pa.Array, notation: Notation, missing: Sequence[str], i
         )
     else:
         values, is_ambiguous = _settled(text, with_point, with_comma, notation.suggests_comma)
-    return Parsed(values, is_present & np.isnan(values), is_ambiguous)
+    return ParsedNumbers(values, is_present & np.isnan(values), is_ambiguous)
 
 
 def _settled(
@@ -174,8 +175,8 @@ def _settled(
         np.isnan(with_comma) & ~np.isnan(with_point),
         np.isnan(with_point) & ~np.isnan(with_comma),
     )
-    has_both_marks = mask(pc.and_(pc.match_substring(text, "."), pc.match_substring(text, ",")))
-    comma_cells, point_cells = (mask(pc.match_substring_regex(text, _EITHER_WAY % mark)) for mark in ",.")
+    has_both_marks = to_mask(pc.and_(pc.match_substring(text, "."), pc.match_substring(text, ",")))
+    comma_cells, point_cells = (to_mask(pc.match_substring_regex(text, _EITHER_WAY % mark)) for mark in ",.")
     if only_comma.any() and not only_point.any():
         values, is_ambiguous = with_comma, point_cells & ~(only_comma & has_both_marks).any()
     else:

@@ -12,27 +12,26 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from evenkeel.jobs.data.cache import cells
+from evenkeel.jobs.data.cache import cells, text_windows
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.parsing import Notation
+from evenkeel.jobs.data.cache.parsing import NumberFormat
 from evenkeel.jobs.data.cache.store import Cache, map_columns, write_columns
+from evenkeel.jobs.data.files import file_key
 from evenkeel.jobs.data.readers import reader_for
 from evenkeel.jobs.data.readers.chunk import Chunk
-from evenkeel.jobs.data.sources.files import file_key
-from evenkeel.jobs.data.text import windows
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 
-LISTED_FLAWS = 1000
-MOST_SET_ASIDE_SHARE = 0.01
+MAX_LISTED_ERRORS = 1000
+MAX_SET_ASIDE_SHARE = 0.01
 _LINE, _IS_BAD = "line", "is bad"
 _CONVERTING_THREADS = 2
 
 _LineFlaw = tuple[int, str | None, str]
 
 
-class Flaw(NamedTuple):
+class RowError(NamedTuple):
     """Why a row is set aside."""
 
     file: str
@@ -116,15 +115,15 @@ class CachedFile:
         return int(self.index["malformed"])
 
     @property
-    def flaws(self) -> list[Flaw]:
+    def row_errors(self) -> list[RowError]:
         """The first ones."""
-        return [Flaw(str(self.path), *flaw) for flaw in self.index["flaws"]]
+        return [RowError(str(self.path), *flaw) for flaw in self.index["flaws"]]
 
     def parts(self) -> list[Part]:
         return [Part(self.folder / f"{n}.arrow", rows, self) for n, rows in enumerate(self.index["rows"])]
 
 
-def cached_file(
+def cache_file(
     cache: Cache,
     path: Path,
     options: Files,
@@ -137,8 +136,10 @@ def cached_file(
     def read_into(folder: Path) -> dict[str, Any]:
         before = file_key(path, options)
         with ThreadPoolExecutor(1, "evenkeel-hash") as pool:
-            fingerprint = pool.submit(content_hash, path)
-            index = store_chunks(folder, chunks_of(path, options, columns, constants), columns, path, options)
+            fingerprint = pool.submit(hash_file, path)
+            index = store_chunks(
+                folder, read_chunks(path, options, columns, constants), columns, path, options
+            )
         if file_key(path, options) != before:
             raise InputError(f"{path} changed while it was read. Wait until it is written whole.")
         return index | {"fingerprint": fingerprint.result()}
@@ -147,14 +148,14 @@ def cached_file(
     return CachedFile(path, options, *cache.entry("files", key, read_into))
 
 
-def chunks_of(
+def read_chunks(
     path: Path, options: Files, columns: Sequence[Column], constants: Mapping[str, str]
 ) -> Iterator[Chunk]:
     wanted = list(dict.fromkeys(name for c in columns for name in c.sources if name not in constants))
     if windowed := next((column for column in columns if column.window), None):
         if others := [name for name in wanted if name != windowed.name]:
             raise InputError(f"{path} is read as plain text, so it has no column {others[0]}.")
-        chunks = windows.read(path, options, windowed)
+        chunks = text_windows.read(path, options, windowed)
     else:
         chunks = reader_for(path, options).read(path, options, wanted)
     for chunk in chunks:
@@ -168,7 +169,7 @@ def store_chunks(
     columns: Sequence[Column],
     path: Path,
     options: Files,
-    most_flaws: int = LISTED_FLAWS,
+    most_flaws: int = MAX_LISTED_ERRORS,
 ) -> dict[str, Any]:
     """Writes a part for each chunk, and returns the index of a `CachedFile`."""
     rows: list[int] = []
@@ -198,8 +199,8 @@ def _store(
     is_bad, stored = np.isin(chunk.lines, list(chunk.malformed)), {}
     for column in columns:
         try:
-            stored[column.key], bad = cells.convert(
-                chunk.columns, column, Notation(options.decimal, chunk.decimal_comma)
+            stored[column.key], bad = cells.convert_column(
+                chunk.columns, column, NumberFormat(options.decimal, chunk.decimal_comma)
             )
         except pa.ArrowException as error:
             found = chunk.columns[column.sources[0]].type
@@ -229,7 +230,7 @@ def _shown(cell: pa.Scalar) -> str:
     return f"{value[0] if isinstance(value, list) and len(value) == 1 else value!r:.60}"
 
 
-def content_hash(path: Path) -> str:
+def hash_file(path: Path) -> str:
     content = xxhash.xxh3_128()
     with path.open("rb") as file:
         while block := file.read(1 << 20):

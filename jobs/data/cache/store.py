@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
-from evenkeel.jobs.data.cache.eviction import evict, lease_on
+from evenkeel.jobs.data.cache.eviction import evict, get_lease
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.storage import atomic_write
 
@@ -25,7 +25,7 @@ class Cache:
     def __init__(self, folder: str | None) -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "evenkeel"
         self.folder = Path(folder or os.environ.get("EVENKEEL_CACHE") or home).absolute()
-        self._lease = lease_on(self.folder)
+        self._lease = get_lease(self.folder)
 
     def entry(
         self, shelf: str, key: object, build: Callable[[Path], dict[str, Any]]

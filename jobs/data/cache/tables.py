@@ -8,15 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.parallel import in_parallel
-from evenkeel.jobs.data.cache.parts import CachedFile, Part, cached_file
+from evenkeel.jobs.data.cache.parallel import run_in_parallel
+from evenkeel.jobs.data.cache.parts import CachedFile, Part, cache_file
 from evenkeel.jobs.data.cache.store import Cache
-from evenkeel.jobs.data.readers.chunk import column_hint, folded
-from evenkeel.jobs.data.sources.files import column_names, matching_files
+from evenkeel.jobs.data.files import file_key, find_files
+from evenkeel.jobs.data.readers import reader_for
+from evenkeel.jobs.data.readers.chunk import column_hint, normalize_name
 from evenkeel.jobs.spec.data import DataSpec, Files, Label, Source
-from evenkeel.jobs.spec.features import FeatureSpec, id_feature
+from evenkeel.jobs.spec.features import FeatureSpec, find_id_feature
 from evenkeel.jobs.spec.job import Job
-from evenkeel.jobs.spec.validation_errors import nearest
+from evenkeel.jobs.spec.validation_errors import closest_match
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 
@@ -75,7 +76,7 @@ class Table:
 class Tables:
     train: Table
     sets: dict[str, Table]
-    sides: list[Table]
+    side_tables: list[Table]
     keys: list[Column]
     """The column that joins each side table."""
     label: Column | None
@@ -89,7 +90,7 @@ class Tables:
 
     @property
     def all(self) -> list[Table]:
-        return [*self.labelled, *self.sides]
+        return [*self.labelled, *self.side_tables]
 
 
 def source_of(part: Part) -> Source:
@@ -105,7 +106,7 @@ def open_tables(job: Job, cache: Cache, on_file: Callable[[Path], None]) -> Tabl
     data, windowed = job.data, job.model.windowed()
     strip_zeros = data.leading_zeros == "ignore"
     columns = {
-        name: column_of(name, feature, strip_zeros, is_windowed=name == windowed)
+        name: feature_column(name, feature, strip_zeros, is_windowed=name == windowed)
         for name, feature in job.model.inputs().items()
     }
     histories = _history_columns(job.model.inputs(), columns, strip_zeros)
@@ -119,21 +120,21 @@ def open_tables(job: Job, cache: Cache, on_file: Callable[[Path], None]) -> Tabl
     if windowed:
         assigned = [columns, *({} for _ in data.join)]
     else:
-        wanted = names_of([*columns.values(), *keys, *([label] if label else [])])
-        paths = [matching_files(source)[0] for source in (data.train[0], *data.join)]
-        constants = constants_of(data.train[0], columns)
+        wanted = source_column_names([*columns.values(), *keys, *([label] if label else [])])
+        paths = [find_files(source)[0] for source in (data.train[0], *data.join)]
+        constants = constant_columns(data.train[0], columns)
         wanted = [name for name in wanted if name not in constants]
         headers = [
-            column_names(cache, path, source, wanted)
+            read_column_names(cache, path, source, wanted)
             for path, source in zip(paths, (data.train[0], *data.join), strict=True)
         ]
         headers[0] += constants
-        assigned = assign(columns, headers, paths)
+        assigned = assign_features(columns, headers, paths)
     own, *joined = assigned
 
     def prepare(path: Path, source: Files, needed: list[Column], constants: dict[str, str]) -> CachedFile:
         on_file(path)
-        return cached_file(cache, path, source, needed, constants)
+        return cache_file(cache, path, source, needed, constants)
 
     def table(
         name: str, sources: Sequence[Files], supplied: dict[str, Column], others: list[Column]
@@ -146,16 +147,16 @@ def open_tables(job: Job, cache: Cache, on_file: Callable[[Path], None]) -> Tabl
             wanted: list[Column | None] = [*common]
             if isinstance(source, Source):
                 wanted += [label if has_labels and source.reads_labels else None, weight_column(source)]
-            needed, constants = [column for column in wanted if column], constants_of(source, supplied)
-            tasks += [partial(prepare, path, source, needed, constants) for path in matching_files(source)]
-        return filled_table(name, in_parallel(tasks), supplied, built)
+            needed, constants = [column for column in wanted if column], constant_columns(source, supplied)
+            tasks += [partial(prepare, path, source, needed, constants) for path in find_files(source)]
+        return build_table(name, run_in_parallel(tasks), supplied, built)
 
     return Tables(
         train=table("train", data.train, own, [*keys, *reweighted, *([split] if split else [])]),
         sets={
             name: table(f"set {name}", sources, own, keys) for name, sources in data.validation.sets.items()
         },
-        sides=[table(f"join {n}", [join], joined[n], [keys[n]]) for n, join in enumerate(data.join)],
+        side_tables=[table(f"join {n}", [join], joined[n], [keys[n]]) for n, join in enumerate(data.join)],
         keys=keys,
         label=label,
         split=split,
@@ -163,7 +164,7 @@ def open_tables(job: Job, cache: Cache, on_file: Callable[[Path], None]) -> Tabl
     )
 
 
-def filled_table(
+def build_table(
     name: str,
     files: list[CachedFile],
     columns: dict[str, Column],
@@ -171,9 +172,19 @@ def filled_table(
 ) -> Table:
     table = Table(name, files, columns, histories or {})
     if not table.rows:
-        flaws = "".join(f" Line {flaw.line} {flaw.problem}." for flaw in files[0].flaws[:1])
+        flaws = "".join(f" Line {flaw.line} {flaw.problem}." for flaw in files[0].row_errors[:1])
         raise InputError(f"{files[0].path} has no rows.{flaws}")
     return table
+
+
+def read_column_names(cache: Cache, path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
+    """Cached, because a workbook shows its header only once it is loaded whole."""
+    _, index = cache.entry(
+        "headers",
+        [file_key(path, options), sorted(set(wanted))],
+        lambda _: {"names": reader_for(path, options).columns(path, options, wanted)},
+    )
+    return list(index["names"])
 
 
 def join_keys(data: DataSpec) -> list[Column]:
@@ -185,11 +196,11 @@ def may_lack_labels(job: Job) -> bool:
     return job.model.labels() == "clicks" and job.data.label == Label(column="label")
 
 
-def names_of(columns: Iterable[Column]) -> list[str]:
+def source_column_names(columns: Iterable[Column]) -> list[str]:
     return list(dict.fromkeys(name for column in columns for name in column.sources))
 
 
-def constants_of(source: Files, columns: dict[str, Column]) -> dict[str, str]:
+def constant_columns(source: Files, columns: dict[str, Column]) -> dict[str, str]:
     domain = source.domain if isinstance(source, Source) else None
     return {columns[DOMAIN].name: domain} if domain and DOMAIN in columns else {}
 
@@ -198,7 +209,7 @@ def _history_columns(
     features: dict[str, FeatureSpec], columns: dict[str, Column], strip_zeros: bool
 ) -> dict[str, HistoryColumns]:
     def ids(name: str) -> Column:
-        feature = id_feature(name, features)
+        feature = find_id_feature(name, features)
         return columns[feature] if feature else Column(name, "id", strip_zeros=strip_zeros)
 
     return {
@@ -210,12 +221,12 @@ def _history_columns(
 
 def _any_has(label: Column, sources: Sequence[Files], others: list[Column], cache: Cache) -> bool:
     """Every file is asked, so that one shard without labels is an error and not a log of clicks."""
-    wanted = names_of([*others, label])
+    wanted = source_column_names([*others, label])
     return any(
-        folded(label.name) in map(folded, column_names(cache, path, source, wanted))
+        normalize_name(label.name) in map(normalize_name, read_column_names(cache, path, source, wanted))
         for source in sources
         if isinstance(source, Source) and source.reads_labels
-        for path in matching_files(source)
+        for path in find_files(source)
     )
 
 
@@ -225,7 +236,7 @@ def _label_column(job: Job, features: dict[str, Column]) -> Column | None:
         return None
     if any(source.reads_labels for source in job.data.train):
         for name, column in features.items():
-            if folded(label.column) in map(folded, column.sources):
+            if normalize_name(label.column) in map(normalize_name, column.sources):
                 raise InputError(
                     f"The feature {name} reads the label's column, {label.column}. Remove the feature."
                 )
@@ -234,7 +245,9 @@ def _label_column(job: Job, features: dict[str, Column]) -> Column | None:
     return Column(label.column, "label", positive=label.positive or "")
 
 
-def column_of(name: str, feature: FeatureSpec, strip_zeros: bool, *, is_windowed: bool = False) -> Column:
+def feature_column(
+    name: str, feature: FeatureSpec, strip_zeros: bool, *, is_windowed: bool = False
+) -> Column:
     column = Column(
         feature.column or name,
         feature.kind,
@@ -251,20 +264,20 @@ def column_of(name: str, feature: FeatureSpec, strip_zeros: bool, *, is_windowed
     return replace(column, kind="ids", tokens=feature.tokens, lowercase=feature.lowercase, window=window)
 
 
-def assign(
+def assign_features(
     columns: dict[str, Column], headers: list[list[str]], paths: list[Path]
 ) -> list[dict[str, Column]]:
     """Give each feature to the first table that has its column."""
-    holders = {folded(name): n for n, names in reversed(list(enumerate(headers))) for name in names}
+    holders = {normalize_name(name): n for n, names in reversed(list(enumerate(headers))) for name in names}
     assigned: list[dict[str, Column]] = [{} for _ in headers]
     for name, column in columns.items():
         first = column.sources[0]
-        if folded(first) not in holders:
+        if normalize_name(first) not in holders:
             # Another feature's column is no misspelling of this one.
-            taken = {folded(source) for other in columns.values() for source in other.sources}
+            taken = {normalize_name(source) for other in columns.values() for source in other.sources}
             names = [found for own in headers for found in own]
-            is_taken = folded(nearest(first, names) or "") in taken
+            is_taken = normalize_name(closest_match(first, names) or "") in taken
             hint = "Add it to the file." if is_taken else column_hint(first, names)
             raise InputError(f"There is no column {first} in {' or '.join(map(str, paths))}. {hint}")
-        assigned[holders[folded(first)]][name] = column
+        assigned[holders[normalize_name(first)]][name] = column
     return assigned

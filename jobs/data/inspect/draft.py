@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.cache.cells import Column, ListTooLong, convert
-from evenkeel.jobs.data.cache.parsing import Notation
-from evenkeel.jobs.data.readers import delimited, reader_for, text
-from evenkeel.jobs.data.readers.chunk import column_hint, folded
-from evenkeel.jobs.data.text.tokens import Tokenizer
+from evenkeel.jobs.data.cache.cells import Column, ListTooLong, convert_column
+from evenkeel.jobs.data.cache.parsing import NumberFormat
+from evenkeel.jobs.data.readers import delimited, reader_for, text_file
+from evenkeel.jobs.data.readers.chunk import column_hint, normalize_name
+from evenkeel.jobs.data.text.tokenizer import Tokenizer
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
@@ -76,13 +76,13 @@ def draft(files: list[Path], label: str | None) -> Draft:
     options = options.model_copy(update=found.source)
     reader = reader_for(path, options)
     names = reader.columns(path, options, [label] if label else [])
-    spellings = Counter(map(folded, names))
-    names = [name.strip() for name in names if folded(name) and spellings[folded(name)] == 1]
+    spellings = Counter(map(normalize_name, names))
+    names = [name.strip() for name in names if normalize_name(name) and spellings[normalize_name(name)] == 1]
     chunks = reader.read(path, options, names) if names else iter(())
     chunk = next((chunk for chunk in chunks if len(chunk.lines)), None)
     if chunk is None:
         raise InputError(f"{path} has no rows.")
-    notation = Notation(suggests_comma=chunk.decimal_comma)
+    notation = NumberFormat(suggests_comma=chunk.decimal_comma)
     # Spread over the chunk, since a file may be sorted by its label.
     rows = np.arange(0, len(chunk.lines), -(-len(chunk.lines) // _SAMPLE_ROWS))
     samples = {name: _Sample(name, chunk.columns[name].take(rows), notation) for name in names}
@@ -129,7 +129,7 @@ def _is_asker(name: str) -> bool:
 def _text_options(path: Path, options: Files, label: str | None) -> dict[str, Any]:
     """What a text file needs said: that it is no table, or that it has no header."""
     header = delimited.find_header(path, options, [label] if label else [])
-    with text.opened(path, None) as lines:
+    with text_file.open_lines(path, None) as lines:
         top = [lines.line() for _ in range(header.lines + _TOP_LINES)][header.lines :]
     rows = [header.split(line) for line in top if line.strip()]
     is_ragged = 2 * sum(len(row) == len(header.names) for row in rows) < len(rows)
@@ -146,7 +146,11 @@ def _text_options(path: Path, options: Files, label: str | None) -> dict[str, An
         if row != header.names
         for name, cell in zip(names, row, strict=False)
     )
-    if is_counting or (label and folded(label) in map(folded, names)) or not (has_numbers or recurs):
+    if (
+        is_counting
+        or (label and normalize_name(label) in map(normalize_name, names))
+        or not (has_numbers or recurs)
+    ):
         return {}
     return {"columns": [f"c{number}" for number in range(1, len(names) + 1)], "delimiter": header.delimiter}
 
@@ -155,12 +159,14 @@ def _text_options(path: Path, options: Files, label: str | None) -> dict[str, An
 class _Sample:
     name: str
     cells: pa.Array
-    notation: Notation
+    notation: NumberFormat
 
     def read_as(self, kind: Any, separator: str = "") -> pa.Array | None:
         """None if more than a few cells are not of that kind."""
         try:
-            values, bad = convert({self.name: self.cells}, Column(self.name, kind, separator), self.notation)
+            values, bad = convert_column(
+                {self.name: self.cells}, Column(self.name, kind, separator), self.notation
+            )
         except (pa.ArrowException, ListTooLong):
             return None
         rows = np.unique(np.concatenate([np.empty(0), *(own.rows for own in bad)]))
@@ -194,10 +200,10 @@ def _label_column(
 ) -> str | None:
     if chosen:
         for name in samples:
-            if folded(name) == folded(chosen):
+            if normalize_name(name) == normalize_name(chosen):
                 return name
         raise InputError(f"{path} has no column {chosen}. {column_hint(chosen, list(samples), header=False)}")
-    names = [name for word in _LABEL_NAMES for name in samples if folded(name).split(":")[0] == word]
+    names = [name for word in _LABEL_NAMES for name in samples if normalize_name(name).split(":")[0] == word]
     if names:
         return names[0]
     used = [name for name, guess in guesses.items() if guess.options]

@@ -4,7 +4,7 @@ import numpy as np
 
 from evenkeel.jobs.data.dataset import Dataset, ValidationSet
 from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, Feature, Layout
-from evenkeel.jobs.data.preprocessing.row_checks import describe
+from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.models import DssmSpec
 from evenkeel.monitor.common.formatting import counted
@@ -22,7 +22,7 @@ def profile(job: Job, data: Dataset) -> list[str]:
     if len(data.classes) == 2 and abs(data.positive_share - data.class_rows[1] / sum(data.class_rows)) > 5e-4:
         balance += f", {data.positive_share:.1%} by weight"
     lines = [f"train: {counted(rows, 'row')} from {counted(len(data.tables.train.files), 'file')}{balance}"]
-    is_ranked = isinstance(job.model, DssmSpec) and job.model.rivals is not None
+    is_ranked = isinstance(job.model, DssmSpec) and job.model.negative_sampling is not None
     for name, validation in data.validation.items():
         lines += _validation_lines(name, validation, data.layout, data.classes, is_ranked)
     lines += [f"steps: {data.last_step:,}, of {counted(data.order.rows_in(1), 'row')} each", "features:"]
@@ -34,7 +34,10 @@ def profile(job: Job, data: Dataset) -> list[str]:
         kind = "number" if feature.boundaries is not None else "text" if feature.tokens else feature.kind
         lines.append(f"  {name:{width}}  {kind:7}  {_described(feature)}{empty}")
     if data.set_aside:
-        lines += [f"set aside: {counted(data.set_aside, 'row')}", *describe(data.flaws, data.set_aside)]
+        lines += [
+            f"set aside: {counted(data.set_aside, 'row')}",
+            *describe_row_errors(data.row_errors, data.set_aside),
+        ]
     return [*lines, _memory(job, data), *data.remarks]
 
 

@@ -9,68 +9,70 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.artifacts.features import StoredFeatures
-from evenkeel.jobs.data.artifacts.warm_start import refuse_other_data
 from evenkeel.jobs.data.cache.parts import Part
 from evenkeel.jobs.data.cache.store import write_columns
-from evenkeel.jobs.data.cache.tables import Table, Tables, column_of, source_of
+from evenkeel.jobs.data.cache.tables import Table, Tables, feature_column, source_of
 from evenkeel.jobs.data.features import Feature
 from evenkeel.jobs.data.preprocessing import joins, leading_zeros
-from evenkeel.jobs.data.preprocessing.fitter import Fitter, Origin
-from evenkeel.jobs.data.preprocessing.labels import LabelRule, label_rule, lookalikes
+from evenkeel.jobs.data.preprocessing.feature_fitter import FeatureFitter, FeatureSource
+from evenkeel.jobs.data.preprocessing.fitted_features import FittedFeatures
+from evenkeel.jobs.data.preprocessing.labels import LabelEncoder, describe_similar_classes, fit_label_encoder
 from evenkeel.jobs.data.preprocessing.remaps import Remaps
-from evenkeel.jobs.data.preprocessing.row_checks import usual_length, vet
-from evenkeel.jobs.data.preprocessing.row_weights import refuse_two_class_corrections, weigh
-from evenkeel.jobs.data.preprocessing.selection import select
-from evenkeel.jobs.data.preprocessing.statistics import Uses
+from evenkeel.jobs.data.preprocessing.row_checks import check_rows, most_common_length
+from evenkeel.jobs.data.preprocessing.row_weights import check_binary_corrections, fit_row_weights
+from evenkeel.jobs.data.preprocessing.splits import split_rows
+from evenkeel.jobs.data.preprocessing.statistics import RowCounts
+from evenkeel.jobs.data.preprocessing.warm_start import check_data_matches
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.formatting import counted
 
 
-def fit(folder: Path, tables: Tables, job: Job, parent: StoredFeatures | None) -> dict[str, Any]:
+def fit(folder: Path, tables: Tables, job: Job, parent: FittedFeatures | None) -> dict[str, Any]:
     """Write vocabularies, remaps, histories and lists of rows into the folder, and return its index."""
     specs, data = job.model.inputs(), job.data
     if data.leading_zeros is None:
         _compare_spellings(tables, specs)
     remaps = Remaps(folder)
     remarks = _shared_files(tables) + joins.write_joins(tables, remaps)
-    holders = {name: table for table in (tables.train, *tables.sides) for name in table.columns}
+    holders = {name: table for table in (tables.train, *tables.side_tables) for name in table.columns}
     widths = {
-        name: usual_length(table, table.columns[name]) if specs[name].kind == "numbers" else 1
+        name: most_common_length(table, table.columns[name]) if specs[name].kind == "numbers" else 1
         for name, table in holders.items()
     }
-    rule = label_rule(tables, data.label.at_least, parent.rule if parent else None)
+    rule = fit_label_encoder(tables, data.label.at_least, parent.label_encoder if parent else None)
     if parent:
-        refuse_other_data(parent, rule, widths)
-    refuse_two_class_corrections(data, rule.classes)
-    remarks += lookalikes(rule.classes)
-    vettings = vet(tables, rule, widths, remaps)
+        check_data_matches(parent, rule, widths)
+    check_binary_corrections(data, rule.classes)
+    remarks += describe_similar_classes(rule.classes)
+    vettings = check_rows(tables, rule, widths, remaps)
     for number, table in enumerate(tables.labelled):
         write_columns(folder / f"set-aside-{number}.arrow", {"row": pa.array(vettings[table.name].rows)})
 
-    selection = select(folder, tables, data, job.seed, rule, vettings["train"].rows)
+    selection = split_rows(folder, tables, data, job.seed, rule, vettings["train"].rows)
     training = partial(_main_uses, tables.train, selection.trains)
-    weighed = weigh(tables, data, rule, training, needs_negatives=job.model.labels() != "clicks")
+    weighed = fit_row_weights(tables, data, rule, training, needs_negatives=job.model.labels() != "clicks")
     if rule.column and any(source_of(p).reads_labels and not p.has(rule.column) for p in tables.train.parts):
         remarks.append(
             f"The training files have no column {rule.column.name}, so every row counts as a click."
         )
-    by_table: dict[str, Uses] = {"train": training}
-    for number, side in enumerate(tables.sides):
-        counts, unmatched = joins.side_counts(tables, number, remaps, training)
+    by_table: dict[str, RowCounts] = {"train": training}
+    for number, side in enumerate(tables.side_tables):
+        counts, unmatched = joins.count_joined_rows(tables, number, remaps, training)
         by_table[side.name] = partial(_side_uses, side, counts)
         remarks += unmatched
 
-    sources = {name: Origin(table.columns[name], by_table[table.name]) for name, table in holders.items()}
+    sources = {
+        name: FeatureSource(table.columns[name], by_table[table.name]) for name, table in holders.items()
+    }
     columns = {name: origin.column for name, origin in sources.items()}
     for name, history in tables.train.histories.items():
         only_positive = history.rows == "positive" and len(rule.classes) == 2
         uses = partial(_history_uses, tables.train, selection.is_not_held, rule if only_positive else None)
-        sources[name] = Origin(history.of, uses)
-        columns[name] = column_of(name, specs[name], history.of.strip_zeros)
-    fitter = Fitter(folder, tables, specs, sources, parent)
+        sources[name] = FeatureSource(history.of, uses)
+        columns[name] = feature_column(name, specs[name], history.of.strip_zeros)
+    fitter = FeatureFitter(folder, tables, specs, sources, parent)
     features = [fitter.feature(name, widths.get(name, 1)) for name in specs]
     return {
         "features": [asdict(feature) for feature in features],
@@ -87,16 +89,16 @@ def fit(folder: Path, tables: Tables, job: Job, parent: StoredFeatures | None) -
         "missing": fitter.missing,
         "first_missing": fitter.first_missing,
         "set_aside": sum(vetting.count for vetting in vettings.values()),
-        "flaws": [flaw for vetting in vettings.values() for flaw in vetting.flaws],
+        "flaws": [flaw for vetting in vettings.values() for flaw in vetting.row_errors],
         "remarks": remarks + weighed.remarks + fitter.remarks + _imputed(features, fitter.missing),
     }
 
 
 def _compare_spellings(tables: Tables, specs: dict[str, FeatureSpec]) -> None:
-    for key, side in zip(tables.keys, tables.sides, strict=True):
-        leading_zeros.refuse_disagreement([(file, key) for t in (*tables.labelled, side) for file in t.files])
+    for key, side in zip(tables.keys, tables.side_tables, strict=True):
+        leading_zeros.check_consistent([(file, key) for t in (*tables.labelled, side) for file in t.files])
     for owner in dict.fromkeys(spec.table for spec in specs.values() if spec.table and not spec.buckets):
-        leading_zeros.refuse_disagreement(
+        leading_zeros.check_consistent(
             [
                 (file, column)
                 for table in tables.all
@@ -134,7 +136,9 @@ def _main_uses(table: Table, is_used: list[Array]) -> Iterator[tuple[Part, Array
         yield part, np.unpackbits(bits, count=part.rows)
 
 
-def _history_uses(table: Table, is_used: list[Array], rule: LabelRule | None) -> Iterator[tuple[Part, Array]]:
+def _history_uses(
+    table: Table, is_used: list[Array], rule: LabelEncoder | None
+) -> Iterator[tuple[Part, Array]]:
     """With a rule, the positive rows alone."""
     for part, counts in _main_uses(table, is_used):
         yield part, counts * (rule.of(part) == 1) if rule else counts

@@ -12,8 +12,8 @@ from evenkeel.jobs.data.cache.parts import Part
 from evenkeel.jobs.data.cache.store import map_columns, write_columns
 from evenkeel.jobs.data.cache.tables import HistoryColumns, Table, Tables
 from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW
-from evenkeel.jobs.data.preprocessing.remaps import Remaps, positions_in
-from evenkeel.jobs.data.preprocessing.statistics import Uses, Vocabulary
+from evenkeel.jobs.data.preprocessing.remaps import Remaps, vocabulary_lookup
+from evenkeel.jobs.data.preprocessing.statistics import RowCounts, VocabularyBuilder
 from evenkeel.monitor.common.arrays import Array
 
 NO_USER = -1
@@ -25,7 +25,7 @@ _UNSORTED = np.dtype([("time", "<f8"), ("item", "<i4"), ("origin", "i1")])
 _INHERITED, _COUNTED, _UNCOUNTED = range(3)
 
 
-class Log:
+class HistoryIndex:
     """Memory-mapped. Each user's entries lie together, earliest first. An item is a row of its table."""
 
     def __init__(self, folder: Path, stem: str) -> None:
@@ -63,10 +63,10 @@ class Log:
 
 
 def match_users(table: Table, name: str, users: pa.Array, remaps: Remaps) -> None:
-    remaps.write(table, _users_of(name), table.histories[name].by, positions_in(users, 0, NO_USER))
+    remaps.write(table, _users_of(name), table.histories[name].by, vocabulary_lookup(users, 0, NO_USER))
 
 
-def whose_and_when(
+def read_users_and_times(
     table: Table, name: str, number: int, rows: Array | slice, remaps: Remaps
 ) -> tuple[Array, Array]:
     """Of some rows of a part, after `match_users`."""
@@ -82,19 +82,25 @@ class _Events(NamedTuple):
     origins: Array
 
 
-def write_log(
-    log: Log, name: str, tables: Tables, counted: Uses, remaps: Remaps, inherited: Log | None, max_length: int
+def write_history_index(
+    log: HistoryIndex,
+    name: str,
+    tables: Tables,
+    counted: RowCounts,
+    remaps: Remaps,
+    inherited: HistoryIndex | None,
+    max_length: int,
 ) -> None:
     """`counted` marks the training rows that count. Of an inherited log, each user's latest are kept."""
     columns: HistoryColumns = tables.train.histories[name]
-    vocabulary = Vocabulary()
+    vocabulary = VocabularyBuilder()
     vocabulary.learn(columns.by, 1, counted)
     users = vocabulary.ids(1, None, inherited.users if inherited else pa.array([], pa.string()))
     for table in tables.labelled:
         match_users(table, name, users, remaps)
 
     def of_part(table: Table, number: int, part: Part, counts: Array) -> _Events:
-        whose, when = whose_and_when(table, name, number, slice(None), remaps)
+        whose, when = read_users_and_times(table, name, number, slice(None), remaps)
         items = remaps.of(table, name)[number][part.values(columns.of)]
         rows = (
             (whose != NO_USER) & (items >= FIRST_ID_ROW) & ~np.isnan(when) & ((counts > 0) | bool(inherited))
@@ -129,7 +135,7 @@ def _users_of(name: str) -> str:
     return f"the users of {name}"
 
 
-def _inherited_events(log: Log) -> Iterator[_Events]:
+def _inherited_events(log: HistoryIndex) -> Iterator[_Events]:
     for start in range(0, len(log.entries), _EVENTS_A_SORT):
         entries = log.entries[start : start + _EVENTS_A_SORT]
         users = np.searchsorted(log.offsets, start + np.arange(len(entries)), "right") - 1

@@ -13,7 +13,7 @@ from evenkeel.monitor.common.arrays import Array
 _KEPT_BYTES = np.array([2**64 - 2 ** (64 - 8 * length) for length in range(9)], np.uint64)
 
 
-def summed(ids: pa.Array, counts: Array) -> tuple[pa.Array, Array]:
+def sum_counts(ids: pa.Array, counts: Array) -> tuple[pa.Array, Array]:
     """Each id once, with the sum of its counts. No id is null."""
     if (keys := _packed(ids)) is None:
         encoded = pc.dictionary_encode(ids)
@@ -23,12 +23,12 @@ def summed(ids: pa.Array, counts: Array) -> tuple[pa.Array, Array]:
     return ids.take(order[firsts]), np.add.reduceat(counts[order], firsts)
 
 
-def in_order(ids: pa.Array) -> pa.Array:
+def sort_ids(ids: pa.Array) -> pa.Array:
     """By their UTF-8 bytes."""
     return ids.sort() if (keys := _packed(ids)) is None else ids.take(np.argsort(keys, kind="stable"))
 
 
-class Finder:
+class IdIndex:
     """The first position of ids in `known`, or -1. A null is never found."""
 
     def __init__(self, known: pa.Array) -> None:

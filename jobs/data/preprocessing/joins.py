@@ -5,8 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evenkeel.jobs.data.cache.tables import Tables
-from evenkeel.jobs.data.preprocessing.remaps import Remaps, positions_in
-from evenkeel.jobs.data.preprocessing.statistics import Uses
+from evenkeel.jobs.data.preprocessing.remaps import Remaps, vocabulary_lookup
+from evenkeel.jobs.data.preprocessing.statistics import RowCounts
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted
@@ -17,7 +17,7 @@ NO_MATCH = -1
 def write_joins(tables: Tables, remaps: Remaps) -> list[str]:
     """Returns remarks on keys that have several rows."""
     remarks = []
-    for number, (side, key) in enumerate(zip(tables.sides, tables.keys, strict=True)):
+    for number, (side, key) in enumerate(zip(tables.side_tables, tables.keys, strict=True)):
         ids = pa.concat_arrays([part.dictionary(key).take(part.values(key)) for part in side.parts])
         firsts = pc.index_in(ids, ids).to_numpy()
         repeated = np.flatnonzero((firsts != np.arange(len(ids))) & np.asarray(ids.is_valid()))
@@ -28,13 +28,15 @@ def write_joins(tables: Tables, remaps: Remaps) -> list[str]:
                 f"The first row counts, for {counted(len(repeated), 'such key')}."
             )
         for table in tables.labelled:
-            remaps.write(table, number, key, positions_in(ids, 0, NO_MATCH))
+            remaps.write(table, number, key, vocabulary_lookup(ids, 0, NO_MATCH))
     return remarks
 
 
-def side_counts(tables: Tables, number: int, remaps: Remaps, uses: Uses) -> tuple[Array, list[str]]:
+def count_joined_rows(
+    tables: Tables, number: int, remaps: Remaps, uses: RowCounts
+) -> tuple[Array, list[str]]:
     """How many training rows join each side row, and a remark on those that join none."""
-    side, key = tables.sides[number], tables.keys[number]
+    side, key = tables.side_tables[number], tables.keys[number]
     counts, first = np.zeros(side.rows + 1, np.int64), ""
     for (part, used), remap in zip(uses(), remaps.of(tables.train, number), strict=True):
         side_rows = remap[part.values(key)]

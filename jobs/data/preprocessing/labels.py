@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evenkeel.jobs.data.arrow import to_mask
 from evenkeel.jobs.data.cache import parsing
-from evenkeel.jobs.data.cache.cells import Column, convert
-from evenkeel.jobs.data.cache.parsing import Notation
-from evenkeel.jobs.data.cache.parts import MOST_SET_ASIDE_SHARE, Part
+from evenkeel.jobs.data.cache.cells import Column, convert_column
+from evenkeel.jobs.data.cache.parsing import NumberFormat
+from evenkeel.jobs.data.cache.parts import MAX_SET_ASIDE_SHARE, Part
 from evenkeel.jobs.data.cache.tables import DOMAIN, Table, Tables, source_of
 from evenkeel.jobs.spec.data import Source
 from evenkeel.jobs.spec.job import Job
@@ -23,11 +24,11 @@ from evenkeel.monitor.common.formatting import counted
 MAX_CLASSES = 1000
 NO_LABEL = -1
 
-Check = tuple[Column, Array, str]
+RowCheck = tuple[Column, Array, str]
 
 
 @dataclass(frozen=True)
-class LabelRule:
+class LabelEncoder:
     column: Column | None
     """None if the model has no labels. Of the kind `id` where it may hold any classes."""
     at_least: float | None = None
@@ -61,10 +62,10 @@ class LabelRule:
         if source.label in (0, 1, "0", "1"):
             return float(source.label)
         as_cell = Column("", "label", positive=self.column.positive)
-        raw = convert({"": pa.array([str(source.label)])}, as_cell, Notation())[0].to_numpy()
+        raw = convert_column({"": pa.array([str(source.label)])}, as_cell, NumberFormat())[0].to_numpy()
         return float(self._classes_of(raw)[0])
 
-    def checks(self, part: Part) -> list[Check]:
+    def checks(self, part: Part) -> list[RowCheck]:
         if not (self.column and part.has(self.column)):
             return []
         raw = self._raw(part, slice(None))
@@ -91,7 +92,7 @@ class LabelRule:
             names = part.dictionary(self.column)
             known = pa.array(self.names, pa.string())
             meant = pc.index_in(names, known).to_numpy(False) if self.names else _as_numbers(names)
-            self._meanings[part] = np.where(np.isnan(meant) & parsing.mask(names.is_valid()), np.inf, meant)
+            self._meanings[part] = np.where(np.isnan(meant) & to_mask(names.is_valid()), np.inf, meant)
         return np.asarray(self._meanings[part][values])
 
     @cached_property
@@ -103,7 +104,7 @@ class LabelRule:
         return {name: float(number) for number, name in enumerate(self.names)}
 
 
-def refuse_needless_keys(job: Job) -> None:
+def check_label_keys(job: Job) -> None:
     """Keys of the data section that this kind of model has no use for."""
     data, labels, kind = job.data, job.model.labels(), job.model.kind
     sources = [*data.train, *(source for own in data.validation.sets.values() for source in own)]
@@ -124,28 +125,30 @@ def refuse_needless_keys(job: Job) -> None:
         )
 
 
-def label_rule(tables: Tables, at_least: float | None, inherited: LabelRule | None = None) -> LabelRule:
+def fit_label_encoder(
+    tables: Tables, at_least: float | None, inherited: LabelEncoder | None = None
+) -> LabelEncoder:
     column = tables.label
     if column is None:
-        return LabelRule(None)
+        return LabelEncoder(None)
     if column.kind == "id":
         rule = _class_rule(tables.train, column, inherited.names if inherited else ())
     else:
         rule = _binary_rule(tables.train, column, at_least)
     for table in tables.labelled:
-        refuse_unfit_sources(table, rule)
+        check_source_labels(table, rule)
     return rule
 
 
-def refuse_unfit_sources(table: Table, rule: LabelRule) -> None:
+def check_source_labels(table: Table, rule: LabelEncoder) -> None:
     for file in table.files:
         if isinstance(file.options, Source) and np.isnan(rule.of_source(file.options)):
             raise InputError(
-                f"{file.path} has the label {file.options.label}, and the classes are {listed(rule.classes)}."
+                f"{file.path} has the label {file.options.label}, and the classes are {format_classes(rule.classes)}."
             )
 
 
-def lookalikes(classes: list[str]) -> list[str]:
+def describe_similar_classes(classes: list[str]) -> list[str]:
     """A remark on the first two classes that may be one, typed in two ways."""
     seen: dict[str, str] = {}
     for name in classes:
@@ -155,15 +158,15 @@ def lookalikes(classes: list[str]) -> list[str]:
     return []
 
 
-def listed(classes: list[str]) -> str:
+def format_classes(classes: list[str]) -> str:
     return ", ".join(name[:40] for name in classes[:10]) + ", ..." * (len(classes) > 10)
 
 
-def _binary_rule(table: Table, column: Column, at_least: float | None) -> LabelRule:
+def _binary_rule(table: Table, column: Column, at_least: float | None) -> LabelEncoder:
     parts = [part for part in table.parts if part.has(column)]
     raws = [part.values(column) for part in parts]
     zeros, minus_ones = (sum(int((raw == value).sum()) for raw in raws) for value in (0, -1))
-    rule = LabelRule(column, at_least, -1.0 if minus_ones > zeros else 0.0)
+    rule = LabelEncoder(column, at_least, -1.0 if minus_ones > zeros else 0.0)
     others, first = 0, ""
     for part, raw in zip(parts, raws, strict=True):
         (_, is_missing, _), (_, is_unfit, _) = rule.checks(part)
@@ -171,7 +174,7 @@ def _binary_rule(table: Table, column: Column, at_least: float | None) -> LabelR
         others += len(rows)
         if len(rows) and not first:
             first = f"{part.place(rows[0])}: the label is {raw[rows[0]]:g}"
-    if others > MOST_SET_ASIDE_SHARE * table.rows:
+    if others > MAX_SET_ASIDE_SHARE * table.rows:
         low, high = (extreme.reduce([extreme.reduce(raw) for raw in raws]) for extreme in (np.fmin, np.fmax))
         raise InputError(
             f"{first}. The column {column.name} holds values from {low:g} to {high:g}, and in "
@@ -182,22 +185,22 @@ def _binary_rule(table: Table, column: Column, at_least: float | None) -> LabelR
     return rule
 
 
-def _class_rule(table: Table, column: Column, inherited: tuple[str, ...]) -> LabelRule:
+def _class_rule(table: Table, column: Column, inherited: tuple[str, ...]) -> LabelEncoder:
     counts = _class_counts(table, column)
     if inherited and counts.keys() <= set(inherited):
-        return LabelRule(column, names=inherited)
+        return LabelEncoder(column, names=inherited)
     names = sorted(counts)
     numbers, rows = _as_numbers(pa.array(names, pa.string())), np.array([counts[name] for name in names])
     found = set(numbers[~np.isnan(numbers)].tolist())
-    if rows[np.isnan(numbers)].sum() <= MOST_SET_ASIDE_SHARE * rows.sum() and (
+    if rows[np.isnan(numbers)].sum() <= MAX_SET_ASIDE_SHARE * rows.sum() and (
         found <= {0, 1} or found <= {-1, 1}
     ):
-        return LabelRule(column, negative=-1.0 if -1 in found else 0.0)
+        return LabelEncoder(column, negative=-1.0 if -1 in found else 0.0)
     if len(names) < 2:
         raise InputError(f"All training rows are of the class {names[0]}. Add rows of another.")
     if not np.isnan(numbers).any():
         names = [names[place] for place in np.argsort(numbers, kind="stable")]
-    return LabelRule(column, names=tuple(names))
+    return LabelEncoder(column, names=tuple(names))
 
 
 def _class_counts(table: Table, column: Column) -> Counter[str]:
@@ -221,8 +224,8 @@ def _class_counts(table: Table, column: Column) -> Counter[str]:
 
 def _name_of(label: int | str) -> str:
     """As a cell would be read."""
-    return str(parsing.canonical_ids(pa.array([str(label)]), strip_zeros=False)[0][0].as_py() or label)
+    return str(parsing.canonicalize_ids(pa.array([str(label)]), strip_zeros=False)[0][0].as_py() or label)
 
 
 def _as_numbers(names: pa.Array) -> Array:
-    return parsing.parse_numbers(names, Notation(), (), is_label=True).values
+    return parsing.parse_numbers(names, NumberFormat(), (), is_label=True).values

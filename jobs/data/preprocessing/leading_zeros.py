@@ -6,12 +6,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.parsing import without_leading_zeros
+from evenkeel.jobs.data.cache.parsing import strip_leading_zeros
 from evenkeel.jobs.data.cache.parts import CachedFile
 from evenkeel.monitor.common.errors import InputError
 
 
-def refuse_disagreement(places: Sequence[tuple[CachedFile, Column]]) -> None:
+def check_consistent(places: Sequence[tuple[CachedFile, Column]]) -> None:
     """The places hold ids of one kind. A file that has both spellings shows that they are two ids."""
     if len(places) < 2:
         return
@@ -19,7 +19,7 @@ def refuse_disagreement(places: Sequence[tuple[CachedFile, Column]]) -> None:
     if not any(map(len, padded)):
         return
     written = pc.unique(pa.chunked_array(padded))
-    bare = without_leading_zeros(written)
+    bare = strip_leading_zeros(written)
     twins = [_among(file, column, bare) for file, column in places]
     if any(len(own) and len(found) for own, found in zip(padded, twins, strict=True)):
         return

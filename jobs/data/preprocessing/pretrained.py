@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.cache import parsing
-from evenkeel.jobs.data.cache.cells import Column, convert, is_list
-from evenkeel.jobs.data.cache.parsing import Notation
-from evenkeel.jobs.data.preprocessing.id_sets import Finder
-from evenkeel.jobs.data.readers import format_of, parquet, text
-from evenkeel.jobs.data.readers.chunk import folded
-from evenkeel.jobs.data.text.tokens import Tokenizer
+from evenkeel.jobs.data.arrow import is_list, to_mask
+from evenkeel.jobs.data.cache.cells import Column, convert_column
+from evenkeel.jobs.data.cache.parsing import NumberFormat
+from evenkeel.jobs.data.preprocessing.id_sets import IdIndex
+from evenkeel.jobs.data.readers import detect_format, parquet, text_file
+from evenkeel.jobs.data.readers.chunk import normalize_name
+from evenkeel.jobs.data.text.tokenizer import Tokenizer
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
@@ -38,11 +38,11 @@ def read_vectors(path: Path, vocabulary: pa.Array, column: Column, dim: int) -> 
     options = Files(files=[str(path)])
     if not path.is_file():
         raise InputError(f"{path} is not a regular file. `pretrained` names one file.")
-    found = format_of(path, options)
+    found = detect_format(path, options)
     if found in ("excel", "hdf5", "tfrecord"):
         raise InputError(f"{path} is neither text nor Parquet. If it is an archive, unpack it first.")
     blocks = _parquet_blocks(path, options, column) if found == "parquet" else _text_blocks(path, dim)
-    finder, matches = Finder(vocabulary), np.full(len(vocabulary), _UNMATCHED, np.int8)
+    finder, matches = IdIndex(vocabulary), np.full(len(vocabulary), _UNMATCHED, np.int8)
     vectors = np.zeros((len(vocabulary), dim), np.float32)
     for block in blocks:
         ids, is_exact = _as_in_vocabulary(block.ids, column)
@@ -61,9 +61,9 @@ def read_vectors(path: Path, vocabulary: pa.Array, column: Column, dim: int) -> 
 def _as_in_vocabulary(ids: pa.Array, column: Column) -> tuple[pa.Array, Array]:
     if column.tokens:
         texts = ids.cast(pa.string()).fill_null("")
-        tokens = column.tokenizer.folded(texts)
-        return tokens, parsing.mask(pc.equal(tokens, Tokenizer("words", lowercase=False).folded(texts)))
-    names, _ = convert({"": ids}, Column("", "id", strip_zeros=column.strip_zeros), Notation())
+        tokens = column.tokenizer.normalize(texts)
+        return tokens, to_mask(pc.equal(tokens, Tokenizer("words", lowercase=False).normalize(texts)))
+    names, _ = convert_column({"": ids}, Column("", "id", strip_zeros=column.strip_zeros), NumberFormat())
     return names.dictionary_decode(), np.ones(len(ids), bool)
 
 
@@ -86,7 +86,7 @@ def _wrong_width(place: str, found: int, dim: int) -> InputError:
 
 def _text_blocks(path: Path, dim: int) -> Iterator[_Block]:
     is_first = True
-    with text.opened(path, None) as lines:
+    with text_file.open_lines(path, None) as lines:
         for first, block in lines.numbered_blocks(_BLOCK_CHARACTERS):
             if "\0" in block:
                 raise InputError(
@@ -131,7 +131,9 @@ def _parquet_blocks(path: Path, options: Files, column: Column) -> Iterator[_Blo
         raise InputError(
             f"{path} needs a column `id`, and a column `vector` with a list of numbers in each row."
         )
-    vector = next((name for name in lists if folded(name) == "vector"), lists[0])
-    key = next((name for name in others if folded(name) in ("id", folded(column.name))), others[0])
+    vector = next((name for name in lists if normalize_name(name) == "vector"), lists[0])
+    key = next(
+        (name for name in others if normalize_name(name) in ("id", normalize_name(column.name))), others[0]
+    )
     for chunk in parquet.read(path, options, [key, vector]):
         yield _Block(chunk.columns[key], chunk.lines, chunk.columns[vector])

@@ -43,7 +43,7 @@ def quantiles(
     return np.asarray(np.where(prefixes & sign, prefixes ^ sign, ~prefixes).view(dtype))
 
 
-def equal_boundaries(passes: Callable[[], Iterator[tuple[Array, Array]]], buckets: int) -> list[float]:
+def quantile_boundaries(passes: Callable[[], Iterator[tuple[Array, Array]]], buckets: int) -> list[float]:
     """Between buckets of equally many rows. Ties leave fewer."""
     found = quantiles(passes, np.arange(1, buckets) / buckets, np.float32)  # type: ignore[arg-type]
     return [float(boundary) for boundary in np.unique(found)]

@@ -7,41 +7,41 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from evenkeel.jobs.data.arrow import to_mask
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.hashing import fingerprints
-from evenkeel.jobs.data.cache.parsing import mask
 from evenkeel.jobs.data.cache.store import digest
 from evenkeel.jobs.data.cache.tables import Table
-from evenkeel.jobs.data.preprocessing.id_sets import Finder
+from evenkeel.jobs.data.preprocessing.farmhash import fingerprint64
+from evenkeel.jobs.data.preprocessing.id_sets import IdIndex
 from evenkeel.monitor.common.arrays import Array
 
 _LEAST_IDS_A_LOOK_UP = 1 << 17
 _SCHEMA = pa.schema({"row": pa.int32()})
 
 
-class LookUp(NamedTuple):
+class Lookup(NamedTuple):
     rows: Callable[[pa.Array], Array]
     cost: int = 0
     """What each call costs beforehand, in ids. Small parts share a call."""
 
 
-def positions_in(known: pa.Array, first: int, absent: int) -> LookUp:
+def vocabulary_lookup(known: pa.Array, first: int, absent: int) -> Lookup:
     """The id at position n maps to `first` + n, and any other to `absent`."""
-    finder = Finder(known)
+    finder = IdIndex(known)
 
     def rows(ids: pa.Array) -> Array:
         found = finder.find(ids)
         return np.where(found < 0, absent, first + found)
 
-    return LookUp(rows, finder.cost)
+    return Lookup(rows, finder.cost)
 
 
-def hashed_into(buckets: int, first: int, absent: int) -> LookUp:
+def hash_lookup(buckets: int, first: int, absent: int) -> Lookup:
     def rows(ids: pa.Array) -> Array:
-        hashes = (fingerprints(ids) % np.uint64(buckets)).astype(np.int32)
-        return np.where(mask(ids.is_valid()), first + hashes, absent)
+        hashes = (fingerprint64(ids) % np.uint64(buckets)).astype(np.int32)
+        return np.where(to_mask(ids.is_valid()), first + hashes, absent)
 
-    return LookUp(rows)
+    return Lookup(rows)
 
 
 class Remaps:
@@ -51,7 +51,7 @@ class Remaps:
         self._folder = folder
         self._mapped: dict[tuple[str, str | int], list[Array]] = {}
 
-    def write(self, table: Table, purpose: str | int, column: Column, look_up: LookUp) -> None:
+    def write(self, table: Table, purpose: str | int, column: Column, look_up: Lookup) -> None:
         with (
             pa.OSFile(str(self._path(table, purpose)), "wb") as file,
             pa.ipc.new_file(file, _SCHEMA) as writer,

@@ -8,9 +8,9 @@ import numpy as np
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.parts import Part
 from evenkeel.jobs.data.cache.tables import Tables, source_of, weight_column
-from evenkeel.jobs.data.preprocessing.labels import NO_LABEL, LabelRule
-from evenkeel.jobs.data.preprocessing.quantiles import equal_boundaries
-from evenkeel.jobs.data.preprocessing.statistics import Uses, rounded, values_of
+from evenkeel.jobs.data.preprocessing.labels import NO_LABEL, LabelEncoder
+from evenkeel.jobs.data.preprocessing.quantiles import quantile_boundaries
+from evenkeel.jobs.data.preprocessing.statistics import RowCounts, counted_values, round_statistics
 from evenkeel.jobs.spec.data import DataSpec
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
@@ -56,7 +56,7 @@ class RowWeighting:
 
 
 @dataclass(frozen=True)
-class Weighed:
+class WeightingResult:
     weighing: RowWeighting
     rows: list[int]
     """The training rows of each class."""
@@ -66,7 +66,7 @@ class Weighed:
     remarks: list[str]
 
 
-def refuse_two_class_corrections(data: DataSpec, classes: list[str]) -> None:
+def check_binary_corrections(data: DataSpec, classes: list[str]) -> None:
     if len(classes) > 2 and (data.reweight or data.downsample.drops_rows):
         raise InputError(
             f"data.reweight and data.downsample are for two classes, and there are {len(classes):,}. "
@@ -74,7 +74,9 @@ def refuse_two_class_corrections(data: DataSpec, classes: list[str]) -> None:
         )
 
 
-def weigh(tables: Tables, data: DataSpec, rule: LabelRule, uses: Uses, *, needs_negatives: bool) -> Weighed:
+def fit_row_weights(
+    tables: Tables, data: DataSpec, rule: LabelEncoder, uses: RowCounts, *, needs_negatives: bool
+) -> WeightingResult:
     classes = rule.classes
     kept = (
         [data.downsample.negatives, data.downsample.positives] if len(classes) == 2 else [1.0] * len(classes)
@@ -82,7 +84,7 @@ def weigh(tables: Tables, data: DataSpec, rule: LabelRule, uses: Uses, *, needs_
     weighing, remarks = RowWeighting([1 / share for share in kept]), []
     if data.reweight:
         boundaries = {
-            column.name: equal_boundaries(partial(values_of, column, uses), data.reweight.bins)
+            column.name: quantile_boundaries(partial(counted_values, column, uses), data.reweight.bins)
             for column in tables.reweighted
         }
         weighing = replace(weighing, reweighted_label=data.reweight.label, boundaries=boundaries)
@@ -93,7 +95,7 @@ def weigh(tables: Tables, data: DataSpec, rule: LabelRule, uses: Uses, *, needs_
     if not totals.sum():
         raise InputError("All training rows have a weight of 0.")
     if rule.column is None:
-        return Weighed(weighing, [], int(rows.sum()), 0.0, [])
+        return WeightingResult(weighing, [], int(rows.sum()), 0.0, [])
     if len(classes) > 2 and not totals.all():
         remarks.append(
             f"No training row is of the class {classes[totals.argmin()]}, so it cannot be learned."
@@ -116,7 +118,7 @@ def weigh(tables: Tables, data: DataSpec, rule: LabelRule, uses: Uses, *, needs_
                 "data.reweight: the classes share no cell of the histogram. Use fewer bins or columns."
             )
         by_cell = np.divide(target / covered * own.sum(), own, out=np.zeros(len(own)), where=own > 0)
-        weighing = replace(weighing, by_cell=rounded(by_cell))
+        weighing = replace(weighing, by_cell=round_statistics(by_cell))
         if (uncovered := 1 - covered / target.sum()) > 0.001:
             other = _CLASSES[1 - data.reweight.label]
             remarks.append(
@@ -125,12 +127,14 @@ def weigh(tables: Tables, data: DataSpec, rule: LabelRule, uses: Uses, *, needs_
     if data.balance:
         each = totals[totals > 0].mean()
         factors = each / np.where(totals > 0, totals, each)
-        weighing = replace(weighing, by_class=rounded(factors * weighing.by_class))
+        weighing = replace(weighing, by_class=round_statistics(factors * weighing.by_class))
         totals = np.sign(totals)
-    return Weighed(weighing, rows.tolist(), unlabelled, rounded(totals / totals.sum())[-1], remarks)
+    return WeightingResult(
+        weighing, rows.tolist(), unlabelled, round_statistics(totals / totals.sum())[-1], remarks
+    )
 
 
-def _tally(weighing: RowWeighting, rule: LabelRule, uses: Uses) -> tuple[Array, Array]:
+def _tally(weighing: RowWeighting, rule: LabelEncoder, uses: RowCounts) -> tuple[Array, Array]:
     """For each class, and last for the rows without a label: the rows, and the weight in each cell."""
     size = int(np.prod([len(boundaries) + 2 for boundaries in weighing.boundaries.values()]))
     groups = max(len(rule.classes), 1) + 1

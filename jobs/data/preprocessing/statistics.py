@@ -8,29 +8,29 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evenkeel.jobs.data.arrow import to_mask
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.parsing import mask
 from evenkeel.jobs.data.cache.parts import Part
 from evenkeel.jobs.data.features import FIRST_ID_ROW, Feature, signed_log
 from evenkeel.jobs.data.preprocessing import id_sets
-from evenkeel.jobs.data.preprocessing.quantiles import equal_boundaries
+from evenkeel.jobs.data.preprocessing.quantiles import quantile_boundaries
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.monitor.common.arrays import Array
 
 # Each part of a table, with how many training rows each of its rows stands in: for a side table, those it joins.
-Uses = Callable[[], Iterator[tuple[Part, Array]]]
+RowCounts = Callable[[], Iterator[tuple[Part, Array]]]
 
 _LEAST_IDS_A_MERGE = 1 << 19
 
 
-class Vocabulary:
+class VocabularyBuilder:
     """Counts ids. The first entry of each list holds what has been merged so far."""
 
     def __init__(self) -> None:
         self._ids = [pa.array([], pa.string())]
         self._counts: list[Array] = [np.zeros(0)]
 
-    def learn(self, column: Column, max_length: int, uses: Uses) -> None:
+    def learn(self, column: Column, max_length: int, uses: RowCounts) -> None:
         for part, counts in uses():
             if column.kind == "ids":
                 offsets = part.offsets(column)
@@ -42,7 +42,7 @@ class Vocabulary:
                     counts[(places < 0) | (places >= max_length)] = 0
             dictionary = part.dictionary(column)
             counts = np.bincount(part.values(column), counts, len(dictionary))
-            is_seen = (counts > 0) & mask(dictionary.is_valid())
+            is_seen = (counts > 0) & to_mask(dictionary.is_valid())
             self._ids.append(dictionary.filter(is_seen))
             self._counts.append(counts[is_seen])
             if sum(map(len, self._ids[1:])) > max(len(self._ids[0]), _LEAST_IDS_A_MERGE):
@@ -58,36 +58,36 @@ class Vocabulary:
         ids, counts = self._ids[0], self._counts[0]
         is_new = counts >= min_count
         if len(inherited):
-            is_new &= id_sets.Finder(inherited).find(ids) < 0
+            is_new &= id_sets.IdIndex(inherited).find(ids) < 0
         ids, counts = ids.filter(is_new), counts[is_new]
         if most is not None and len(ids) > (room := max(most - len(inherited), 0)):
             ranked = pc.sort_indices(
                 pa.table({"count": counts, "id": ids}), [("count", "descending"), ("id", "ascending")]
             )
             ids = ids.take(ranked[:room])
-        return pa.concat_arrays([inherited, id_sets.in_order(ids)])
+        return pa.concat_arrays([inherited, id_sets.sort_ids(ids)])
 
     def _merge(self) -> None:
-        ids, counts = id_sets.summed(pa.concat_arrays(self._ids), np.concatenate(self._counts))
+        ids, counts = id_sets.sum_counts(pa.concat_arrays(self._ids), np.concatenate(self._counts))
         self._ids, self._counts = [ids], [counts]
 
 
-def longest_list(column: Column, uses: Uses) -> int:
+def longest_list(column: Column, uses: RowCounts) -> int:
     return max(int(np.diff(part.offsets(column)).max(where=counts > 0, initial=1)) for part, counts in uses())
 
 
-def missing_cells(column: Column, width: int, uses: Uses) -> tuple[int, str]:
+def count_missing_cells(column: Column, width: int, uses: RowCounts) -> tuple[int, str]:
     """How many the training rows have, and where the first is."""
     total, first = 0, ""
     for part, counts in uses():
         if column.kind == "id":
             if not part.dictionary(column).null_count:
                 continue
-            missing = mask(part.dictionary(column).is_null())[part.values(column)]
+            missing = to_mask(part.dictionary(column).is_null())[part.values(column)]
         elif column.kind == "ids":
             missing = np.diff(part.offsets(column)) == 0
         else:
-            missing = np.isnan(numbers_of(part, column, width, slice(None))).sum(axis=1)
+            missing = np.isnan(read_numbers(part, column, width, slice(None))).sum(axis=1)
         rows = np.flatnonzero(missing)
         rows = rows[counts[rows] > 0]
         total += int((missing[rows] * counts[rows].astype(np.int64)).sum())
@@ -96,9 +96,9 @@ def missing_cells(column: Column, width: int, uses: Uses) -> tuple[int, str]:
     return total, first
 
 
-def fit_buckets(name: str, spec: FeatureSpec, column: Column, uses: Uses) -> Feature:
+def fit_buckets(name: str, spec: FeatureSpec, column: Column, uses: RowCounts) -> Feature:
     if isinstance(spec.buckets, int):
-        boundaries = equal_boundaries(partial(values_of, column, uses), spec.buckets)
+        boundaries = quantile_boundaries(partial(counted_values, column, uses), spec.buckets)
     else:
         boundaries = list(spec.buckets or ())
     size = FIRST_ID_ROW + len(boundaries) + 1
@@ -107,7 +107,7 @@ def fit_buckets(name: str, spec: FeatureSpec, column: Column, uses: Uses) -> Fea
     )
 
 
-def values_of(column: Column, uses: Uses) -> Iterator[tuple[Array, Array]]:
+def counted_values(column: Column, uses: RowCounts) -> Iterator[tuple[Array, Array]]:
     return ((part.values(column), counts) for part, counts in uses())
 
 
@@ -134,12 +134,12 @@ class _Moments:
         self.high = np.maximum(self.high, values.max(axis=0, where=weights > 0, initial=-np.inf))
 
 
-def fit_numbers(name: str, spec: FeatureSpec, column: Column, width: int, uses: Uses) -> Feature:
+def fit_numbers(name: str, spec: FeatureSpec, column: Column, width: int, uses: RowCounts) -> Feature:
     moments = _Moments(
         np.zeros(width), np.zeros(width), np.zeros(width), np.full(width, np.inf), np.full(width, -np.inf)
     )
     for part, counts in uses():
-        raw = numbers_of(part, column, width, slice(None))
+        raw = read_numbers(part, column, width, slice(None))
         moments.add(signed_log(raw) if spec.normalize == "log" else raw.astype(np.float64), counts)
     varies = moments.high > moments.low
     center, scale = np.zeros(width), np.ones(width)
@@ -158,13 +158,13 @@ def fit_numbers(name: str, spec: FeatureSpec, column: Column, width: int, uses: 
         kind=spec.kind,
         width=width,
         signed_log=spec.normalize == "log",
-        mean=rounded(moments.mean),
-        center=rounded(center),
-        scale=rounded(scale),
+        mean=round_statistics(moments.mean),
+        center=round_statistics(center),
+        scale=round_statistics(scale),
     )
 
 
-def numbers_of(part: Part, column: Column, width: int, rows: Array | slice) -> Array:
+def read_numbers(part: Part, column: Column, width: int, rows: Array | slice) -> Array:
     """Shaped [rows, width]. A list of any other length reads as missing."""
     values = part.values(column)
     if column.kind == "number":
@@ -174,16 +174,16 @@ def numbers_of(part: Part, column: Column, width: int, rows: Array | slice) -> A
     is_whole = offsets[1:][rows] - starts == width
     if len(values) == part.rows * width and is_whole.all() and isinstance(rows, slice):
         return np.asarray(values.reshape(-1, width)[rows])
-    numbers = stretches(values, starts, width)
+    numbers = take_windows(values, starts, width)
     numbers[~is_whole] = np.nan
     return numbers
 
 
-def stretches(values: Array, starts: Array, width: int) -> Array:
+def take_windows(values: Array, starts: Array, width: int) -> Array:
     """`width` values from each start on, and anything past the end. Each is one copy, not `width` look-ups."""
     last = len(values) - width
     if last < 0:
-        return stretches(np.concatenate([values, np.zeros(width, values.dtype)]), starts, width)
+        return take_windows(np.concatenate([values, np.zeros(width, values.dtype)]), starts, width)
     windows = np.ndarray(last + 1, f"V{width * values.itemsize}", values, strides=values.strides)
     found: Array = windows[np.minimum(starts, last)].view(values.dtype).reshape(-1, width)
     if len(late := np.flatnonzero(starts > last)):
@@ -191,6 +191,6 @@ def stretches(values: Array, starts: Array, width: int) -> Array:
     return found
 
 
-def rounded(values: Array) -> list[float]:
+def round_statistics(values: Array) -> list[float]:
     """The last digits of a sum depend on where the files are cut."""
     return [float(f"{value:.9g}") for value in values.tolist()]

@@ -10,9 +10,9 @@ from evenkeel.jobs.data.readers import (
     hdf5,
     json_lines,
     parquet,
-    plain,
+    plain_text,
     slots,
-    text,
+    text_file,
     tfrecord,
 )
 from evenkeel.jobs.data.readers.chunk import Chunk
@@ -36,7 +36,7 @@ _READERS: dict[Format, Reader] = {
     "hdf5": hdf5,
     "excel": excel,
     "slots": slots,
-    "text": plain,
+    "text": plain_text,
 }
 _MARKS: dict[bytes, Format] = {
     b"PAR1\x15": "parquet",
@@ -61,10 +61,10 @@ _SUFFIXES: dict[str, Format] = {
 
 
 def reader_for(path: Path, options: Files) -> Reader:
-    return _READERS[format_of(path, options)]
+    return _READERS[detect_format(path, options)]
 
 
-def format_of(path: Path, options: Files) -> Format:
+def detect_format(path: Path, options: Files) -> Format:
     if options.format:
         return options.format
     with path.open("rb") as file:
@@ -75,6 +75,6 @@ def format_of(path: Path, options: Files) -> Format:
         return [*marked, *named][0] if marked or named else "csv"
     if tfrecord.is_tfrecord(path):
         return "tfrecord"
-    with text.opened(path, options.encoding) as lines:
+    with text_file.open_lines(path, options.encoding) as lines:
         first = next((line.strip() for line in iter(lines.line, "") if line.strip()), "")
     return "jsonl" if first.startswith("{") else "slots" if slots.is_slot_line(first) else "csv"

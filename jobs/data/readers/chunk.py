@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from evenkeel.jobs.spec.validation_errors import nearest
+from evenkeel.jobs.spec.validation_errors import closest_match
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 
-LINES_ABOVE_A_HEADER = 20
+MAX_LINES_ABOVE_HEADER = 20
 _LISTED_COLUMNS = 20
 _CHUNK_ROWS, _CHUNK_CELLS = 1 << 18, 1 << 23
 
@@ -28,27 +28,27 @@ class Chunk:
     """Whether the file seems to write a half as `0,5`."""
 
 
-def chunk_rows(width: int) -> int:
+def rows_per_chunk(width: int) -> int:
     return max(1, min(_CHUNK_ROWS, _CHUNK_CELLS // max(width, 1)))
 
 
 @lru_cache(1 << 15)
-def folded(name: str) -> str:
+def normalize_name(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").split()).casefold()
 
 
-def header_score(names: Sequence[str], wanted: Sequence[str]) -> int:
-    return len(set(map(folded, wanted)) & set(map(folded, names)))
+def count_wanted_names(names: Sequence[str], wanted: Sequence[str]) -> int:
+    return len(set(map(normalize_name, wanted)) & set(map(normalize_name, names)))
 
 
-def positions_of(wanted: Sequence[str], names: Sequence[str], path: Path) -> dict[str, int]:
+def find_columns(wanted: Sequence[str], names: Sequence[str], path: Path) -> dict[str, int]:
     """Case and padding do not matter, unless they are all that tells two columns apart."""
     positions = {}
     alike: dict[str, list[int]] = {}
     for index, found in enumerate(names):
-        alike.setdefault(folded(found), []).append(index)
+        alike.setdefault(normalize_name(found), []).append(index)
     for name in wanted:
-        matches = alike.get(folded(name), [])
+        matches = alike.get(normalize_name(name), [])
         matches = [index for index in matches if names[index].strip() == name.strip()] or matches
         if len(matches) > 1:
             raise InputError(f"{path} has {len(matches)} columns named {name}. Rename all but one.")
@@ -59,7 +59,7 @@ def positions_of(wanted: Sequence[str], names: Sequence[str], path: Path) -> dic
 
 
 def column_hint(name: str, names: Sequence[str], *, header: bool = True) -> str:
-    if meant := nearest(name, names):
+    if meant := closest_match(name, names):
         return f"Did you mean {meant}?"
     if not names:
         return "It is empty, or holds no record that can be read."

@@ -19,7 +19,7 @@ _CODECS = {
 
 
 @contextmanager
-def decompressed(
+def open_decompressed(
     path: Path, is_plain: Callable[[bytes], bool] = lambda start: False
 ) -> Iterator[io.BufferedReader]:
     """Also turns a failure to read, in the body of the `with`, into an `InputError`."""

@@ -17,8 +17,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from evenkeel.jobs.data.readers import text
-from evenkeel.jobs.data.readers.chunk import LINES_ABOVE_A_HEADER, Chunk, folded, header_score, positions_of
+from evenkeel.jobs.data.readers import text_file
+from evenkeel.jobs.data.readers.chunk import (
+    MAX_LINES_ABOVE_HEADER,
+    Chunk,
+    count_wanted_names,
+    find_columns,
+    normalize_name,
+)
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 
@@ -42,18 +48,18 @@ class Header:
     def character(self) -> str:
         return self.delimiter if len(self.delimiter.encode()) == 1 else _STAND_IN
 
-    def normalized(self, lines: str) -> str:
+    def normalize(self, lines: str) -> str:
         return lines if self.character == self.delimiter else lines.replace(self.delimiter, _STAND_IN)
 
     def reader(self, lines: Iterable[str], *, strict: bool) -> Any:
-        csv.field_size_limit(max(csv.field_size_limit(), text.MAX_LINE_CHARACTERS))
+        csv.field_size_limit(max(csv.field_size_limit(), text_file.MAX_LINE_CHARACTERS))
         quoting: Any = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
         return csv.reader(
             lines, delimiter=self.character, quoting=quoting, skipinitialspace=True, strict=strict
         )
 
     def split(self, line: str) -> list[str]:
-        return next(self.reader([self.normalized(line.rstrip("\n"))], strict=False), [])
+        return next(self.reader([self.normalize(line.rstrip("\n"))], strict=False), [])
 
 
 def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
@@ -62,15 +68,15 @@ def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
 
 def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
     header = find_header(path, options, wanted)
-    positions = positions_of(wanted, header.names, path)
+    positions = find_columns(wanted, header.names, path)
     decimal_comma = False
-    with text.opened(path, options.encoding) as lines:
+    with text_file.open_lines(path, options.encoding) as lines:
         for _ in range(header.lines):
             lines.line()
         for first, block in lines.numbered_blocks(_BLOCK_CHARACTERS):
             if header.delimiter == ";" and not decimal_comma:
                 decimal_comma = bool(_DECIMAL_COMMA.search(block, 0, _SAMPLE_CHARACTERS))
-            block = header.normalized(block)
+            block = header.normalize(block)
             chunk = _read_regular(block, range(first, lines.done + 1), header, positions)
             chunk = chunk or _read_irregular(block, first, header, positions, lines)
             yield replace(chunk, decimal_comma=decimal_comma)
@@ -78,8 +84,8 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
 
 def find_header(path: Path, options: Files, wanted: Sequence[str]) -> Header:
     """The line and the delimiter that give the most wanted names, or else the shape of the lines below."""
-    with text.opened(path, options.encoding) as lines:
-        top = {n: line for n in range(1, LINES_ABOVE_A_HEADER + 11) if (line := lines.line()).strip()}
+    with text_file.open_lines(path, options.encoding) as lines:
+        top = {n: line for n in range(1, MAX_LINES_ABOVE_HEADER + 11) if (line := lines.line()).strip()}
     if not top:
         raise InputError(f"{path} is empty.")
     if "\0" in next(iter(top.values())):
@@ -91,7 +97,9 @@ def find_header(path: Path, options: Files, wanted: Sequence[str]) -> Header:
         splits = [replace(splitter, names=splitter.split(line), lines=n) for n, line in top.items()]
         widths = Counter(len(split.names) for split in splits)
         if options.columns:
-            is_header = list(map(folded, splits[0].names)) == list(map(folded, options.columns))
+            is_header = list(map(normalize_name, splits[0].names)) == list(
+                map(normalize_name, options.columns)
+            )
             named = replace(splitter, names=options.columns, lines=splits[0].lines * is_header)
             candidates.append(((widths[len(options.columns)],), named))
             continue
@@ -100,7 +108,7 @@ def find_header(path: Path, options: Files, wanted: Sequence[str]) -> Header:
             is_plausible = filled > 1 and filled * 2 > width
             is_usual = widths[width] == max(widths.values())
             shape = (is_plausible, delimiter != " ", is_usual, widths[width] * is_usual, -split.lines, width)
-            found = header_score(split.names, wanted)
+            found = count_wanted_names(split.names, wanted)
             candidates.append(
                 ((found, delimiter != " ", -split.lines, width) if found else (0, *shape), split)
             )
@@ -147,7 +155,7 @@ def _needs_strict_quoting(block: str, last_line: str, header: Header) -> bool:
 
 
 def _read_irregular(
-    block: str, first: int, header: Header, positions: dict[str, int], rest: text.Lines
+    block: str, first: int, header: Header, positions: dict[str, int], rest: text_file.LineReader
 ) -> Chunk:
     width = len(header.names)
     starts: list[int] = []
@@ -174,13 +182,15 @@ def _read_irregular(
     return Chunk(np.array(starts, np.int64), found, malformed)
 
 
-def _records(block: str, first: int, header: Header, rest: text.Lines) -> Iterator[tuple[int, list[str]]]:
+def _records(
+    block: str, first: int, header: Header, rest: text_file.LineReader
+) -> Iterator[tuple[int, list[str]]]:
     """Each record with the line it begins on. The last one may reach past the block."""
     own = block.removesuffix("\n").split("\n")
 
     def supply() -> Iterator[str]:
         yield from (f"{line}\n" for line in own)
-        yield from map(header.normalized, iter(rest.line, ""))
+        yield from map(header.normalize, iter(rest.line, ""))
 
     reader = header.reader(supply(), strict=True)
     while (done := reader.line_num) < len(own):

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from evenkeel.jobs.data.readers.chunk import (
-    LINES_ABOVE_A_HEADER,
+    MAX_LINES_ABOVE_HEADER,
     Chunk,
-    chunk_rows,
-    folded,
-    header_score,
-    positions_of,
+    count_wanted_names,
+    find_columns,
+    normalize_name,
+    rows_per_chunk,
 )
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
@@ -38,11 +38,11 @@ def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
 
 def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
     sheet = _chosen_sheet(path, options, wanted)
-    positions = positions_of(wanted, sheet.names, path)
+    positions = find_columns(wanted, sheet.names, path)
     filled = [
         n for n in range(sheet.lines, len(sheet.rows)) if any(str(cell).strip() for cell in sheet.rows[n])
     ]
-    step = chunk_rows(len(wanted))
+    step = rows_per_chunk(len(wanted))
     for start in range(0, len(filled), step):
         numbers = filled[start : start + step]
         rows = [sheet.rows[number] for number in numbers]
@@ -57,7 +57,7 @@ def _chosen_sheet(path: Path, options: Files, wanted: Sequence[str]) -> _Sheet:
     sheets = [_with_header(name, rows, options, wanted) for name, rows in _load(path, options.sheet) if rows]
     if not sheets:
         raise InputError(f"{path} is empty.")
-    scores = [header_score(sheet.names, wanted) for sheet in sheets]
+    scores = [count_wanted_names(sheet.names, wanted) for sheet in sheets]
     best = [sheet for sheet, score in zip(sheets, scores, strict=True) if score == max(scores)]
     if len(best) > 1 and max(scores):
         listed = ", ".join(sheet.name for sheet in best)
@@ -66,12 +66,14 @@ def _chosen_sheet(path: Path, options: Files, wanted: Sequence[str]) -> _Sheet:
 
 
 def _with_header(name: str, rows: list[list[Any]], options: Files, wanted: Sequence[str]) -> _Sheet:
-    top = [[_text(cell) for cell in row] for row in rows[: LINES_ABOVE_A_HEADER + 1]]
+    top = [[_text(cell) for cell in row] for row in rows[: MAX_LINES_ABOVE_HEADER + 1]]
     if options.columns:
-        is_header = list(map(folded, top[0])) == list(map(folded, options.columns))
+        is_header = list(map(normalize_name, top[0])) == list(map(normalize_name, options.columns))
         return _Sheet(name, rows, options.columns, int(is_header))
     filled = [sum(bool(cell.strip()) for cell in row) for row in top]
-    at = max(range(len(top)), key=lambda n: (header_score(top[n], wanted), filled[n] * 2 > max(filled), -n))
+    at = max(
+        range(len(top)), key=lambda n: (count_wanted_names(top[n], wanted), filled[n] * 2 > max(filled), -n)
+    )
     return _Sheet(name, rows, top[at], at + 1)
 
 
@@ -80,7 +82,11 @@ def _load(path: Path, sheet: str | None) -> list[tuple[str, list[list[Any]]]]:
 
     try:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-            names = [name for name in book.sheet_names if sheet is None or folded(name) == folded(sheet)]
+            names = [
+                name
+                for name in book.sheet_names
+                if sheet is None or normalize_name(name) == normalize_name(sheet)
+            ]
             if not names:
                 raise InputError(
                     f"{path} has no sheet {sheet}. Its sheets are {', '.join(book.sheet_names)}."

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.readers.chunk import Chunk, chunk_rows, header_score, positions_of
+from evenkeel.jobs.data.readers.chunk import Chunk, count_wanted_names, find_columns, rows_per_chunk
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
@@ -23,13 +23,13 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
     with _opened(path) as file:
         group = _chosen_group(path, file, options, wanted)
         names = list(group)
-        stored = {name: names[position] for name, position in positions_of(wanted, names, path).items()}
+        stored = {name: names[position] for name, position in find_columns(wanted, names, path).items()}
         lengths = {len(group[name]): name for name in stored.values()}
         if len(lengths) > 1:
             listed = ", ".join(f"{name} has {rows:,}" for rows, name in lengths.items())
             raise InputError(f"{path}: the columns differ in their number of rows: {listed}.")
         rows = max(lengths, default=0)
-        step = chunk_rows(sum(int(np.prod(group[name].shape[1:])) for name in stored.values()))
+        step = rows_per_chunk(sum(int(np.prod(group[name].shape[1:])) for name in stored.values()))
         for start in range(0, rows, step):
             span = slice(start, min(start + step, rows))
             found = {
@@ -62,7 +62,7 @@ def _chosen_group(path: Path, file: Any, options: Files, wanted: Sequence[str]) 
                 f"{path} has no group {options.group}. Those with columns are {_listed(list(groups))}."
             )
         return groups[options.group.strip("/")]
-    scores = {name: header_score(list(group), wanted) for name, group in groups.items()}
+    scores = {name: count_wanted_names(list(group), wanted) for name, group in groups.items()}
     best = [name for name, score in scores.items() if score == max(scores.values())]
     if len(best) > 1 and scores[best[0]]:
         raise InputError(

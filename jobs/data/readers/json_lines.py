@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from evenkeel.jobs.data.readers import records, text
+from evenkeel.jobs.data.readers import records, text_file
 from evenkeel.jobs.data.readers.chunk import Chunk
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
@@ -23,7 +23,7 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
 
 
 def _records(path: Path, options: Files) -> Iterator[records.Record]:
-    with text.opened(path, options.encoding) as lines:
+    with text_file.open_lines(path, options.encoding) as lines:
         is_first = True
         for line in iter(lines.line, ""):
             # Files that were joined with `cat` keep their byte-order marks.

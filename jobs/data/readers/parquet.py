@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.readers.chunk import Chunk, chunk_rows, positions_of
+from evenkeel.jobs.data.readers.chunk import Chunk, find_columns, rows_per_chunk
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 
@@ -24,9 +24,9 @@ def schema(path: Path) -> pa.Schema:
 def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
     with _opened(path) as file:
         names = file.schema_arrow.names
-        stored = {name: names[position] for name, position in positions_of(wanted, names, path).items()}
+        stored = {name: names[position] for name, position in find_columns(wanted, names, path).items()}
         done = 0
-        for batch in file.iter_batches(chunk_rows(len(wanted)), columns=list(set(stored.values()))):
+        for batch in file.iter_batches(rows_per_chunk(len(wanted)), columns=list(set(stored.values()))):
             lines = np.arange(done + 1, done + len(batch) + 1)
             yield Chunk(lines, {name: batch.column(found) for name, found in stored.items()})
             done += len(batch)

@@ -12,7 +12,7 @@ from typing import Any
 
 from evenkeel.jobs.data.readers import records
 from evenkeel.jobs.data.readers.chunk import Chunk
-from evenkeel.jobs.data.readers.compression import decompressed
+from evenkeel.jobs.data.readers.compression import open_decompressed
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 
@@ -21,7 +21,7 @@ _HEAD = struct.Struct("<QI")
 
 
 def is_tfrecord(path: Path) -> bool:
-    with decompressed(path, _begins_a_record) as file:
+    with open_decompressed(path, _begins_a_record) as file:
         return _begins_a_record(file.read(_HEAD.size))
 
 
@@ -61,7 +61,7 @@ def _values(feature: Any) -> list[str]:
 
 
 def _payloads(path: Path) -> Iterator[tuple[int, bytes]]:
-    with decompressed(path, _begins_a_record) as file:
+    with open_decompressed(path, _begins_a_record) as file:
         for number in count(1):
             if not (head := file.read(_HEAD.size)):
                 return

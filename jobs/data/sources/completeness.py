@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from evenkeel.jobs.data.sources.files import expanded
+from evenkeel.jobs.data.files import expand_glob
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted, list_rows
@@ -14,7 +14,9 @@ def refuse_incomplete(source: Files, paths: list[Path]) -> None:
     if source.marker:
         # A folder with no file yet is found by the pattern alone. `**` also passes through folders of folders.
         above = [Path(own).parent for own in source.files if not Path(own).exists() and "**" not in own]
-        folders = {path.parent for path in paths} | {f for own in above for f in expanded(own) if f.is_dir()}
+        folders = {path.parent for path in paths} | {
+            f for own in above for f in expand_glob(own) if f.is_dir()
+        }
         if unmarked := sorted(str(folder) for folder in folders if not (folder / source.marker).exists()):
             heading = f"{patterns} is not complete. There is no {source.marker} in:"
             raise InputError(

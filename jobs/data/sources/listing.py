@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from evenkeel.jobs.data.cache.parts import content_hash
+from evenkeel.jobs.data.cache.parts import hash_file
+from evenkeel.jobs.data.files import find_files
 from evenkeel.jobs.data.sources.changes import FileRecord
-from evenkeel.jobs.data.sources.files import matching_files
 from evenkeel.jobs.spec.data import Files
 from evenkeel.jobs.spec.job import Job
 
@@ -21,7 +21,7 @@ def sources_by_table(job: Job) -> dict[str, Sequence[Files]]:
 
 def listing_of(job: Job) -> Listing:
     return {
-        table: [(source, matching_files(source)) for source in sources]
+        table: [(source, find_files(source)) for source in sources]
         for table, sources in sources_by_table(job).items()
     }
 
@@ -38,7 +38,7 @@ def unrecorded(listing: Listing, record: FileRecord) -> dict[str, set[Path]]:
         others = paths - {Path(path) for path, _ in recorded}
         moved = [content for path, content in recorded if Path(path) not in paths]
         for path in sorted(others):
-            if moved and (content := content_hash(path)) in moved:
+            if moved and (content := hash_file(path)) in moved:
                 moved.remove(content)
                 others.remove(path)
         found[table] = others if recorded and not moved else set()

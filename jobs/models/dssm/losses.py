@@ -35,14 +35,16 @@ class Matching:
     spec: DssmSpec
 
     def train(self, inputs: Tensors, labels: Any, context: Any) -> tuple[Any, Any]:
-        if not self.spec.rivals:
+        if not self.spec.negative_sampling:
             logits = self.model(inputs, training=True)
             return logits, logit_loss(labels, logits)
         rows = labels.shape[0]
         users = self.model.user_vectors(self.model.user.own(inputs, slice(rows)), training=True)
         items = self.model.item_vectors(inputs, training=True)
         logits = tf.reduce_sum(users * items[:rows], axis=1)
-        losses = self._losses(logits, labels, _negatives(users, items, context, self.spec.rivals.file))
+        losses = self._losses(
+            logits, labels, _negatives(users, items, context, self.spec.negative_sampling.file)
+        )
         # An item that overflows may spoil only other ranks' rows, so its own row must show it.
         return tf.where(tf.math.is_finite(tf.reduce_sum(items[:rows] ** 2, axis=1)), logits, math.nan), losses
 

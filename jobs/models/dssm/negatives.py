@@ -7,7 +7,7 @@ import numpy as np
 from evenkeel.jobs.data.catalogue import Catalogue, NegativeRows, identities
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import PADDING_ROW, Rows
-from evenkeel.jobs.data.order import mix
+from evenkeel.jobs.data.order import hash_integers
 from evenkeel.jobs.models.batches import NO_KEYS, Batch, Batcher, concat_rows, pad_rows
 from evenkeel.jobs.spec.models import DssmSpec
 from evenkeel.monitor.common.arrays import Array
@@ -26,13 +26,13 @@ class NegativesBatcher(Batcher):
 
     def __init__(self, spec: DssmSpec, data: Dataset, capacity: int) -> None:
         super().__init__(data, capacity)
-        assert spec.rivals
-        self._spec, self._wanted = spec, spec.rivals
+        assert spec.negative_sampling
+        self._spec, self._wanted = spec, spec.negative_sampling
         self._catalogue = Catalogue.of(data, list(spec.item))
         self._drawable = np.flatnonzero(self._catalogue.counts)
         self._step_rows = data.order.rows_in(1) * self._wanted.batch
         self._slots = min(self._step_rows + self._wanted.sampled, len(self._drawable))
-        self._negative_rows = NegativeRows.of(data, spec.user_names) if self._wanted.file else None
+        self._negative_rows = NegativeRows.of(data, spec.user_key_features) if self._wanted.file else None
         if self._negative_rows is not None and not len(self._negative_rows.keys):
             raise InputError("model.negatives.file: no training row is negative. Use `batch` or `sampled`.")
         if capacity * self._slots > _MOST_LOGITS:
@@ -79,15 +79,19 @@ class NegativesBatcher(Batcher):
         return self.data.order.shares(range(step, step + 1), 0, 1)[0]
 
     def _sampled(self, step: int) -> Array:
-        draws = mix(np.arange(self._wanted.sampled), self.data.order.split.seed, _SAMPLING_STREAM, step)
+        draws = hash_integers(
+            np.arange(self._wanted.sampled), self.data.order.split.seed, _SAMPLING_STREAM, step
+        )
         return np.asarray(self._catalogue.keys[self._drawable[draws % np.uint64(len(self._drawable))]])
 
     def _from_file(self, step: int, rows: Rows) -> Array:
         """For each row, the keys of its negatives. They start anywhere in its user's, and none comes twice."""
         if self._negative_rows is None:
             return np.empty(0, np.int64)
-        first, count = self._negative_rows.spans(identities(rows, self.data.layout, self._spec.user_names))
-        start = mix(rows.keys, self.data.order.split.seed, _FILE_STREAM, step) >> np.uint64(2)
+        first, count = self._negative_rows.spans(
+            identities(rows, self.data.layout, self._spec.user_key_features)
+        )
+        start = hash_integers(rows.keys, self.data.order.split.seed, _FILE_STREAM, step) >> np.uint64(2)
         nth = np.arange(self._wanted.file)
         positions = first[:, None] + (start.astype(np.int64)[:, None] + nth) % np.maximum(count, 1)[:, None]
         is_drawn = (nth < count[:, None]) & (rows.labels > 0)[:, None]

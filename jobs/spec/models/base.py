@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import model_validator
 
-from evenkeel.jobs.spec.features import FeatureSpec, check_shared_tables, filled_in
+from evenkeel.jobs.spec.features import FeatureSpec, check_shared_tables, fill_in_defaults
 from evenkeel.monitor.common.settings import Section
 
 Labels = Literal["binary", "clicks", "classes", "none"]
@@ -39,7 +39,7 @@ class ModelSection(Section):
 
     def inputs(self) -> dict[str, FeatureSpec]:
         """Every feature, with its column, table and dim filled in."""
-        return filled_in(self.declared(), self.default_dim())
+        return fill_in_defaults(self.declared(), self.default_dim())
 
     @model_validator(mode="after")
     def _shared_tables_exist(self) -> "ModelSection":
@@ -47,7 +47,7 @@ class ModelSection(Section):
         return self
 
 
-def pooled(features: dict[str, FeatureSpec]) -> dict[str, FeatureSpec]:
+def require_pooling(features: dict[str, FeatureSpec]) -> dict[str, FeatureSpec]:
     if any(feature.pooling == "none" for feature in features.values()):
         raise ValueError("`pooling: none` is for custom models; use mean or sum, or `encoder: lstm`")
     return features

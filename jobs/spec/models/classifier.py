@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field, PositiveInt
 
 from evenkeel.jobs.spec.features import Features, FeatureSpec
-from evenkeel.jobs.spec.models.base import Labels, ModelSection, pooled
+from evenkeel.jobs.spec.models.base import Labels, ModelSection, require_pooling
 from evenkeel.monitor.common.settings import Section
 
 DOMAIN = "domain"
@@ -42,12 +42,12 @@ class ClassifierSpec(ModelSection):
 
     def declared(self) -> dict[str, FeatureSpec]:
         if not self.adversary:
-            return pooled(self.features)
+            return require_pooling(self.features)
         if DOMAIN in self.features:
             raise ValueError(f"with an adversary the feature name `{DOMAIN}` is taken; choose another")
         if not self.layers:
             raise ValueError("an adversary needs a hidden layer to work on; set `layers`")
-        return pooled(self.features) | {DOMAIN: FeatureSpec(kind="id", column=self.adversary.column)}
+        return require_pooling(self.features) | {DOMAIN: FeatureSpec(kind="id", column=self.adversary.column)}
 
     def inputs(self) -> dict[str, FeatureSpec]:
         """The domain is a target, so it has no embedding."""

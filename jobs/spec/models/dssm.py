@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from evenkeel.jobs.spec.data import listed
+from evenkeel.jobs.spec.data import as_list
 from evenkeel.jobs.spec.features import Features, FeatureSpec
-from evenkeel.jobs.spec.models.base import Labels, ModelSection, pooled
+from evenkeel.jobs.spec.models.base import Labels, ModelSection, require_pooling
 from evenkeel.monitor.common.settings import Section
 
 _USUAL_TOP_K = [10, 100]
@@ -55,7 +55,7 @@ class DssmSpec(ModelSection):
     """Divides the similarity. Else logistic learns a scale, and the others use 0.1 for cosine and 1 for dot."""
     log_q: bool = True
     """Whether the loss corrects for how likely each item is to be among the negatives."""
-    top_k: Annotated[list[PositiveInt], BeforeValidator(listed)] | None = Field(None, max_length=10)
+    top_k: Annotated[list[PositiveInt], BeforeValidator(as_list)] | None = Field(None, max_length=10)
     """Where recall and NDCG cut the ranked catalogue. Else 10 and 100 with negatives, and no ranking without."""
     user_id: str | None = None
     """The feature that names a user. Else the tower's first `id`, else all of its features together."""
@@ -66,16 +66,16 @@ class DssmSpec(ModelSection):
         for name in self.user.keys() & self.item.keys():
             if self.user[name] != self.item[name]:
                 raise ValueError(f"{name} differs between the towers; give one another name, and a `column`")
-        return pooled(self.user | self.item)
+        return require_pooling(self.user | self.item)
 
     def default_dim(self) -> int:
         return self.embedding_dim
 
     def labels(self) -> Labels:
-        return "clicks" if self.rivals else "binary"
+        return "clicks" if self.negative_sampling else "binary"
 
     @property
-    def rivals(self) -> Negatives | None:
+    def negative_sampling(self) -> Negatives | None:
         return self.negatives or (None if self.loss == "logistic" else Negatives(batch=True))
 
     @property
@@ -85,17 +85,17 @@ class DssmSpec(ModelSection):
         return 1 / (self.temperature or (_COSINE_TEMPERATURE if self.similarity == "cosine" else 1))
 
     @property
-    def cuts(self) -> list[int]:
-        return sorted(set(_USUAL_TOP_K * bool(self.rivals) if self.top_k is None else self.top_k))
+    def top_k_cutoffs(self) -> list[int]:
+        return sorted(set(_USUAL_TOP_K * bool(self.negative_sampling) if self.top_k is None else self.top_k))
 
     @property
-    def user_names(self) -> list[str]:
+    def user_key_features(self) -> list[str]:
         """The features that tell users apart."""
         named = self.user_id or _first_id(self.user)
         return [named] if named else list(self.user)
 
     @property
-    def item_name(self) -> str:
+    def item_key_feature(self) -> str:
         return self.item_id or _first_id(self.item) or next(iter(self.item))
 
     @model_validator(mode="after")

@@ -10,8 +10,8 @@ from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.artifacts.new_rows import new_rows
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import UNKNOWN_ROW
+from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.spec.data import Source
-from evenkeel.jobs.spec.loading import load_job
 from evenkeel.monitor.common.errors import InputError
 from support.data import (
     FEATURES,
@@ -85,8 +85,10 @@ def test_every_line_comes_out_in_order_with_why_it_is_unusable(tmp_path, run):
     with new_rows(stored, job, tmp_path / "new.csv", features=["price", "shape"], keep=["user"]) as rows:
         assert np.concatenate([some.keys for some in rows.batches(999)]).tolist() == list(range(3000))
         assert rows.verbatim("user").to_pylist() == ["007", "b", None, "d", "e"] * 600
-        assert rows.set_aside.tolist() == list(rows.flaws) == [n for n in range(3000) if n % 5 in (1, 2, 3)]
-        assert [rows.flaws[key][1:] for key in (2996, 2997, 2998)] == [
+        assert (
+            rows.set_aside.tolist() == list(rows.row_errors) == [n for n in range(3000) if n % 5 in (1, 2, 3)]
+        )
+        assert [rows.row_errors[key][1:] for key in (2996, 2997, 2998)] == [
             (2998, "price", "'oops' is not a finite number"),
             (2999, None, "has 4 fields, and the header has 3"),
             (3000, "shape", "is not 2 numbers long"),

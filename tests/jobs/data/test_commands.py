@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.spec.loading import load_job
+from evenkeel.jobs.job_file import load_job
 from evenkeel.launcher.commands.check import check
 from evenkeel.launcher.commands.init import init
 from evenkeel.monitor.common.errors import InputError

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evenkeel.jobs.data.features import FIRST_ID_ROW, UNKNOWN_ROW
-from evenkeel.jobs.data.preprocessing.statistics import stretches
-from evenkeel.jobs.spec.loading import job_as_stored, load_job, load_stored_job
+from evenkeel.jobs.data.preprocessing.statistics import take_windows
+from evenkeel.jobs.job_file import load_job
+from evenkeel.jobs.spec.loading import job_as_stored, load_stored_job
 from support.data import (
     WRITERS,
     cells,
@@ -77,7 +78,7 @@ def test_normalisation(tmp_path, normalize, values, expected):
 @pytest.mark.parametrize("bad", ["inf", "-Infinity", "1e39", "twelve", "1.2.3", "0x10"])
 def test_a_bad_number_sets_its_row_aside(tmp_path, bad):
     data = column(tmp_path, [1, 3] * 50 + [bad], "number")
-    assert [(f.file, f.line, f.column) for f in data.flaws] == [(f"{tmp_path}/rows.csv", 102, "x")]
+    assert [(f.file, f.line, f.column) for f in data.row_errors] == [(f"{tmp_path}/rows.csv", 102, "x")]
     assert (data.set_aside, cells(data, "x")) == (1, [-1, 1] * 50)
 
 
@@ -90,7 +91,7 @@ def test_over_a_hundredth_of_bad_rows_is_refused(tmp_path):
 
 def test_a_list_of_numbers_of_another_length_is_set_aside(tmp_path):
     data = column(tmp_path, ["1 2", "[3, 4]"] * 50 + ["1 2 3", ""], {"kind": "numbers", "normalize": "none"})
-    assert [(flaw.line, flaw.problem) for flaw in data.flaws] == [(102, "is not 2 numbers long")]
+    assert [(flaw.line, flaw.problem) for flaw in data.row_errors] == [(102, "is not 2 numbers long")]
     assert cells(data, "x")[-3:] == [[1, 2], [3, 4], [2, 3]]
 
 
@@ -250,7 +251,7 @@ def test_limits_on_lists(tmp_path):
 @given(st.lists(st.integers(0, 99), max_size=12), st.lists(st.integers(0, 12)), st.integers(1, 15))
 def test_a_stretch_holds_the_values_from_its_start_as_far_as_there_are_any(values, starts, width):
     starts = [min(start, len(values)) for start in starts]
-    found = stretches(np.array(values, np.int32), np.array(starts, np.int32), width)
+    found = take_windows(np.array(values, np.int32), np.array(starts, np.int32), width)
     assert found.shape == (len(starts), width)
     for row, start in zip(found.tolist(), starts, strict=True):
         assert row[: len(values) - start] == values[start : start + width]

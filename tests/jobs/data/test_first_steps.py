@@ -10,8 +10,8 @@ import pytest
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.inspect.profile import profile
+from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.spec.accept import AcceptSpec
-from evenkeel.jobs.spec.loading import load_job
 from evenkeel.launcher.cli import main
 from evenkeel.launcher.commands.init import init
 from evenkeel.launcher.runs.gates import _score_gates

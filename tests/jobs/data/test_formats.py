@@ -13,7 +13,7 @@ import openpyxl
 import pyarrow as pa
 import pytest
 
-from evenkeel.jobs.data.readers import text
+from evenkeel.jobs.data.readers import text_file
 from support.data import (
     WRITERS,
     cells,
@@ -172,7 +172,7 @@ def test_quotes_that_are_plain_characters(tmp_path):
 def test_a_line_that_is_no_row_is_set_aside(tmp_path, name, junk, problem):
     WRITERS[name](tmp_path / name, table(100))
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes() + junk)
-    (flaw,) = prepared(tmp_path, train=name).flaws
+    (flaw,) = prepared(tmp_path, train=name).row_errors
     assert (flaw.line, problem in flaw.problem) == (101 + (name == "rows.csv"), True)
 
 
@@ -196,7 +196,7 @@ def test_a_flipped_bit_in_a_tfrecord_is_found(tmp_path):
 @pytest.mark.parametrize("source", [{"format": name} for name in ("csv", "jsonl", "slots", "text")])
 def test_a_line_past_the_limit(tmp_path, source):
     first = {"csv": "text\n", "jsonl": '{"text": 1}\n'}.get(source["format"], "text:1\n")
-    (tmp_path / "rows").write_text(first * 40 + "x" * text.MAX_LINE_CHARACTERS + "\n" + first)
+    (tmp_path / "rows").write_text(first * 40 + "x" * text_file.MAX_LINE_CHARACTERS + "\n" + first)
     message = refusal(tmp_path, {"text": "id"}, source | {"files": "rows", "label": 1})
     assert "line 41: longer than 4,194,304 characters" in message
 

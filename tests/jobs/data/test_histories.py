@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from evenkeel.jobs.data.artifacts.new_rows import new_rows
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.preprocessing import histories
-from evenkeel.jobs.spec.loading import load_job
+from evenkeel.jobs.job_file import load_job
 from support.data import (
     contents,
     decoded,
@@ -109,4 +109,4 @@ def test_a_chain_of_runs_keeps_only_the_latest_of_what_it_inherits(tmp_path):
         load_job(job_file(tmp_path, features(2), "two.csv")), inherit_from=tmp_path / "run/features"
     )
     assert histories_of(data, data.train) == [["d", "e"]]
-    assert np.diff(data.features.logs["past"].offsets).tolist() == [2, 3]
+    assert np.diff(data.features.history_indexes["past"].offsets).tolist() == [2, 3]

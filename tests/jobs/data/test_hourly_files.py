@@ -20,7 +20,8 @@ from evenkeel.jobs.data.order import Order, Split
 from evenkeel.jobs.data.readers import delimited
 from evenkeel.jobs.data.run_dataset import dataset_of_run
 from evenkeel.jobs.examples.daily import write_days
-from evenkeel.jobs.spec.loading import load_job, load_stored_job
+from evenkeel.jobs.job_file import load_job
+from evenkeel.jobs.spec.loading import load_stored_job
 from evenkeel.launcher.runs.plan import plan_run
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.spec.loading import job_as_stored, load_job, load_stored_job
+from evenkeel.jobs.job_file import load_job
+from evenkeel.jobs.spec.loading import job_as_stored, load_stored_job
 from evenkeel.launcher.commands.check import check
 from support.data import cells, classifier, job_file, prepared, refusal, training_rows, write_csv
 
@@ -44,14 +45,14 @@ def test_classes_that_look_alike_are_pointed_out(tmp_path):
 def test_a_stray_word_among_two_valued_labels_is_no_class(tmp_path):
     labelled(tmp_path, [0, 1] * 100 + ["oops"])
     data = prepared(tmp_path, model=MODEL)
-    assert (data.classes, [flaw.line for flaw in data.flaws]) == (["0", "1"], [202])
+    assert (data.classes, [flaw.line for flaw in data.row_errors]) == (["0", "1"], [202])
 
 
 def test_an_unknown_class_in_a_validation_set_is_set_aside(tmp_path, capsys):
     labelled(tmp_path, list("abca"))
     labelled(tmp_path, [*"ab" * 100, "d", ""], "late.csv")
     data = prepared(tmp_path, model=MODEL, validation="late.csv")
-    assert [flaw.problem for flaw in data.flaws] == [
+    assert [flaw.problem for flaw in data.row_errors] == [
         "the label is no class of the training rows",
         "the label is missing",
     ]

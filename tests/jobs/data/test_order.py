@@ -11,7 +11,7 @@ from evenkeel.jobs.data.feed import Feed
 from evenkeel.jobs.data.order import Order, Split, permute
 from evenkeel.jobs.data.preprocessing import id_sets
 from evenkeel.jobs.data.preprocessing.quantiles import quantiles
-from evenkeel.jobs.spec.loading import load_job
+from evenkeel.jobs.job_file import load_job
 from support.data import job_file, table, write_csv
 
 seeds = st.integers(0, 2**32 - 1)
@@ -107,8 +107,8 @@ some_ids = st.one_of(
 @given(some_ids, some_ids)
 def test_short_and_long_ids_are_counted_sorted_and_found_alike(known, sought):
     stored = pa.array(["sliced off", *known], pa.string())[1:]
-    ids, counts = id_sets.summed(stored, np.ones(len(known)))
+    ids, counts = id_sets.sum_counts(stored, np.ones(len(known)))
     assert dict(zip(ids.to_pylist(), counts, strict=True)) == Counter(known)
-    assert id_sets.in_order(ids).to_pylist() == sorted(set(known))
-    found = id_sets.Finder(stored).find(pa.array([*sought, *known, None], pa.string()))
+    assert id_sets.sort_ids(ids).to_pylist() == sorted(set(known))
+    found = id_sets.IdIndex(stored).find(pa.array([*sought, *known, None], pa.string()))
     assert found.tolist() == [known.index(name) if name in known else -1 for name in [*sought, *known, None]]

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.parts import cached_file
+from evenkeel.jobs.data.cache.parts import cache_file
 from evenkeel.jobs.data.cache.store import Cache
 from evenkeel.jobs.data.readers import delimited, reader_for
 from evenkeel.jobs.spec.data import Files
@@ -29,7 +29,7 @@ COLUMNS = [Column("user", "id"), Column("seen", "ids"), Column("price", "number"
 @contextmanager
 def cached(path, columns=COLUMNS, **options):
     try:
-        yield cached_file(
+        yield cache_file(
             Cache(str(path.parent / "cache")), path, Files(files=[str(path)], **options), columns
         )
     finally:
@@ -146,7 +146,7 @@ def test_each_line_of_damaged_text_is_a_row_or_is_reported(tmp_path, name, chang
     path.write_bytes(content)
     try:
         with cached(path) as file:
-            accounted = {*row_lines(file), *(flaw.line for flaw in file.flaws)}
+            accounted = {*row_lines(file), *(flaw.line for flaw in file.row_errors)}
     except InputError as error:
         assert name in str(error)
         return

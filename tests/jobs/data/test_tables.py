@@ -9,7 +9,7 @@ from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import UNKNOWN_ROW
 from evenkeel.jobs.data.readers import delimited
 from evenkeel.jobs.data.sources.changes import refuse_changed_files
-from evenkeel.jobs.spec.loading import load_job
+from evenkeel.jobs.job_file import load_job
 from evenkeel.launcher.runs.fingerprint import differences, identity_of
 from evenkeel.monitor.common.errors import InputError
 from support.data import FEATURES, WRITERS, cells, contents, job_file, prepared, refusal, table, write_csv

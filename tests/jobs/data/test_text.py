@@ -8,8 +8,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from evenkeel.jobs.data.text import windows
-from evenkeel.jobs.data.text.tokens import Tokenizer
+from evenkeel.jobs.data.cache import text_windows
+from evenkeel.jobs.data.text.tokenizer import Tokenizer
 from support.data import (
     WRITERS,
     cells,
@@ -71,10 +71,10 @@ def test_ordinary_text_is_joined_as_it_was(tokenizer):
 def both(request):
     import tensorflow as tf
 
-    from evenkeel.jobs.data.text import in_tensorflow
+    from evenkeel.jobs.data.text import tf_tokenizer
 
     signature = [tf.TensorSpec([None], tf.string)]
-    graph = tf.function(lambda texts: in_tensorflow.cut(request.param, texts), input_signature=signature)
+    graph = tf.function(lambda texts: tf_tokenizer.tokenize(request.param, texts), input_signature=signature)
     return request.param, graph
 
 
@@ -84,7 +84,7 @@ def both(request):
 @example(texts=["".join(map(chr, range(start, start + 0x800))) for start in (0, 0x1800, 0xA000, 0x10800)])
 def test_tensorflow_cuts_the_same_tokens(both, texts):
     tokenizer, graph = both
-    tokens, rows = tokenizer.cut(pa.array(texts))
+    tokens, rows = tokenizer.tokenize(pa.array(texts))
     expected = [tokens.filter(rows == row).to_pylist() for row in range(len(texts))]
     assert [[token.decode() for token in row] for row in graph(texts).to_list()] == expected
 
@@ -137,7 +137,7 @@ def test_windows_of_words_keep_line_ends_and_their_place(tmp_path):
 
 @given(st.text("ab é\n\t", min_size=1, max_size=60), st.integers(2, 9))
 def test_windows_of_characters_are_the_whole_file(tmp_path, monkeypatch, text, window):
-    monkeypatch.setattr(windows, "_BLOCK_CHARACTERS", 7)
+    monkeypatch.setattr(text_windows, "_BLOCK_CHARACTERS", 7)
     (tmp_path / "a.txt").write_text(text)
     data = prepared(tmp_path, train="a.txt", model={"kind": "language_model", "window": window})
     found = [data.features.decode("text", ids) for ids in cells(data, "text")]

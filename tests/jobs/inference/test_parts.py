@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenkeel.jobs.data.cache.parsing import canonical_ids
+from evenkeel.jobs.data.cache.parsing import canonicalize_ids
 from evenkeel.jobs.inference.output import as_fields
 from evenkeel.jobs.inference.recommend import best_of
 
@@ -44,9 +44,9 @@ def test_the_best_items_are_those_of_a_full_sort(scores, k):
 
 @pytest.fixture(scope="module")
 def canonical():
-    from evenkeel.jobs.export.ids import speller
+    from evenkeel.jobs.export.ids import build_id_canonicalizer
 
-    return speller()
+    return build_id_canonicalizer()
 
 
 PIECES = [*" \t\x1f\u00a0\u3000-07.é", ".0", "NA", "n/a", "True", "FALSE", "\\N", "x", "\u212b", "\u0958"]
@@ -55,7 +55,7 @@ PIECES += ["e\u0301", "e\u0323\u0302", "\u00ea\u0323", "\u1112\u1161\u11ab", "q\
 
 @given(st.lists(st.lists(st.sampled_from(PIECES), max_size=4).map("".join), min_size=1, max_size=30))
 def test_the_export_spells_ids_as_training_does(canonical, ids):
-    expected = canonical_ids(pa.array(ids), strip_zeros=False)[0].fill_null("").to_pylist()
+    expected = canonicalize_ids(pa.array(ids), strip_zeros=False)[0].fill_null("").to_pylist()
     assert [own.decode() for own in canonical(ids).numpy()] == expected
 
 

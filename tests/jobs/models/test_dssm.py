@@ -5,8 +5,8 @@ from safetensors.numpy import load_file
 from sklearn.metrics import log_loss, roc_auc_score
 
 from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.models.batches import Batch
-from evenkeel.jobs.spec.loading import load_job
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor.distributed.communicator import SingleProcess
 from support.common import SMALL_LOG, brief, events_of, small_job, train_here

@@ -11,10 +11,10 @@ from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.sources.exclusions import Exclusions
 from evenkeel.jobs.debug.replay import Replay
 from evenkeel.jobs.examples.clicks import write_csv
+from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.models.batches import NO_KEYS, concat_rows
 from evenkeel.jobs.models.dssm.losses import Matching
 from evenkeel.jobs.models.dssm.negatives import ABSENT, ITEM, LOG_CHANCE, NegativesBatcher
-from evenkeel.jobs.spec.loading import load_job
 from evenkeel.monitor import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.recovery.incident_store import read_incident

@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenkeel.jobs.spec import yaml_text
-from evenkeel.jobs.spec.loading import job_as_stored, load_job, load_stored_job
+from evenkeel.jobs.job_file import load_job
+from evenkeel.jobs.spec import yaml_parser
+from evenkeel.jobs.spec.loading import job_as_stored, load_stored_job
 from evenkeel.monitor.common.errors import InputError
 
 JOB = """\
@@ -93,7 +94,7 @@ def test_overrides_reach_inside_shorthands(load, tmp_path, monkeypatch):
         "data.train.weight=2",
         "data.validation.by_time=day",
     )
-    assert (job.train.optimizer.rate, job.train.epochs, job.model.layers) == (0.002, 4, [8, 2])
+    assert (job.train.optimizer.base_learning_rate, job.train.epochs, job.model.layers) == (0.002, 4, [8, 2])
     assert job.model.inputs()["user"].dim == 5
     assert (job.data.train[0].files, job.data.train[0].weight) == ([str(tmp_path / "here/other.csv")], 2)
     assert (job.data.validation.share, job.data.validation.by_time) == (0.2, "day")
@@ -164,7 +165,7 @@ _LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}x]\n" 
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("#" * (yaml_text.MAX_BYTES + 1), "larger than 1 MB"),
+        ("#" * (yaml_parser.MAX_BYTES + 1), "larger than 1 MB"),
         ("a: " + "[" * 100_000, "levels of nesting"),
         (_LAUGHS, "aliases included"),
         ("a: &a [*a]", "aliases included"),

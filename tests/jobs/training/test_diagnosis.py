@@ -5,7 +5,7 @@ import pytest
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.debug.replay import Replay
-from evenkeel.jobs.spec.loading import load_job
+from evenkeel.jobs.job_file import load_job
 from evenkeel.monitor import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.recovery.incident_store import read_incident

@@ -10,7 +10,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenkeel.jobs.spec.loading import load_job
+from evenkeel.jobs.job_file import load_job
 from evenkeel.launcher.cluster import kubernetes, slurm
 from evenkeel.launcher.cluster.scheduler import Submission
 from evenkeel.launcher.console.progress import Terminal

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.spec.accept import AcceptSpec
-from evenkeel.jobs.spec.loading import load_job
 from evenkeel.launcher.runs.gates import judged
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.journal import events

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow.csv
 import pytest
 
-from evenkeel.jobs.spec.loading import load_job
+from evenkeel.jobs.job_file import load_job
 from evenkeel.monitor.checkpoints.selection import choose_checkpoint
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder

@@ -1,16 +1,13 @@
-"""Which files a source names, and which columns they have."""
+"""Which files a source names."""
 
 import glob
-from collections.abc import Sequence
 from pathlib import Path
 
-from evenkeel.jobs.data.cache.store import Cache
-from evenkeel.jobs.data.readers import reader_for
 from evenkeel.jobs.spec.data import LISTING_KEYS, Files
 from evenkeel.monitor.common.errors import InputError
 
 
-def matching_files(options: Files) -> list[Path]:
+def find_files(options: Files) -> list[Path]:
     """A file that two patterns match is read once."""
     found: list[Path] = []
     for pattern in options.files:
@@ -41,26 +38,16 @@ def file_key(path: Path, options: Files) -> list[object]:
     return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, reading]
 
 
-def column_names(cache: Cache, path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
-    """Cached, because a workbook shows its header only once it is loaded whole."""
-    _, index = cache.entry(
-        "headers",
-        [file_key(path, options), sorted(set(wanted))],
-        lambda _: {"names": reader_for(path, options).columns(path, options, wanted)},
-    )
-    return list(index["names"])
-
-
 def _matches(pattern: Path) -> list[Path]:
     if pattern.is_dir():
         # As Spark and Hadoop write a table: marks such as _SUCCESS lie beside the shards.
         return sorted(path for path in pattern.iterdir() if path.is_file() and path.name[0] not in "._")
     if pattern.exists():
         return [pattern]
-    return [path for path in expanded(pattern) if path.is_file() and path.name != "_SUCCESS"]
+    return [path for path in expand_glob(pattern) if path.is_file() and path.name != "_SUCCESS"]
 
 
-def expanded(pattern: Path) -> list[Path]:
+def expand_glob(pattern: Path) -> list[Path]:
     """The files and folders that a path or a glob names."""
     if pattern.exists():
         return [pattern]

@@ -2,12 +2,12 @@
 
 import tensorflow as tf
 
-from evenkeel.jobs.data.text.tokens import TOKEN_END, WORD_EDGE, Tokenizer, folding
+from evenkeel.jobs.data.text.tokenizer import TOKEN_END, WORD_EDGE, Tokenizer, normalization_table
 
 
-def cut(tokenizer: Tokenizer, texts: tf.Tensor) -> tf.RaggedTensor:
+def tokenize(tokenizer: Tokenizer, texts: tf.Tensor) -> tf.RaggedTensor:
     """From [rows] of UTF-8 text to [rows, tokens]. It makes no variable or table that an export must track."""
-    texts = _folded(texts, folding(tokenizer.lowercase))
+    texts = _folded(texts, normalization_table(tokenizer.lowercase))
     for pattern, replacement in tokenizer.replacements():
         texts = tf.strings.regex_replace(texts, pattern, replacement)
     pieces = tf.strings.split(texts, TOKEN_END)

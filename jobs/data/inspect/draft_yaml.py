@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from evenkeel.jobs.data.inspect.draft import Draft, Guess
-from evenkeel.jobs.data.sources.wide import MAX_FEATURES
+from evenkeel.jobs.data.sources.column_patterns import MAX_FEATURES
 from evenkeel.jobs.spec.patterns import is_pattern
 
 _SMALL_TABLE_ROWS, _ENOUGH_STEPS = 10_000, 400
@@ -18,7 +18,7 @@ _RANKING = [
 ]
 
 
-def job_text(draft: Draft, name: str, files: str) -> str:
+def render_job(draft: Draft, name: str, files: str) -> str:
     used = [column for column, guess in draft.columns.items() if guess.options][:MAX_FEATURES]
     time = next((column for column, guess in draft.columns.items() if guess.is_time), None)
     lines = [
@@ -49,7 +49,7 @@ def job_text(draft: Draft, name: str, files: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def verdict(draft: Draft) -> str:
+def describe_draft(draft: Draft) -> str:
     """What was drafted, and how to get something else."""
     if draft.ranks_items:
         doubt = "" if draft.label else " If a column holds the outcome, draft it anew with --label COLUMN."

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evenkeel.jobs.data.cache.hashing import fingerprints
 from evenkeel.jobs.data.cache.parts import Part
 from evenkeel.jobs.data.cache.tables import Tables
-from evenkeel.jobs.data.order import Split, mix
-from evenkeel.jobs.data.preprocessing.labels import LabelRule
+from evenkeel.jobs.data.order import Split, hash_integers
+from evenkeel.jobs.data.preprocessing.farmhash import fingerprint64
+from evenkeel.jobs.data.preprocessing.labels import LabelEncoder
 from evenkeel.jobs.data.preprocessing.quantiles import quantiles
 from evenkeel.jobs.spec.data import DataSpec
 from evenkeel.monitor.common.arrays import Array
@@ -44,7 +44,7 @@ class ListedSplit:
         return np.asarray(self._held[indices])
 
 
-class Selection(NamedTuple):
+class TrainingMasks(NamedTuple):
     """For each part, one bit a row."""
 
     trains: list[Array]
@@ -52,7 +52,7 @@ class Selection(NamedTuple):
     """Those that would train without downsampling."""
 
 
-def split_of(folder: Path, tables: Tables, data: DataSpec, seed: int) -> Split | ListedSplit:
+def load_split(folder: Path, tables: Tables, data: DataSpec, seed: int) -> Split | ListedSplit:
     """Of a folder that `select` has filled."""
     if not _needs_lists(data):
         return _random_split(tables, data, seed)
@@ -63,14 +63,14 @@ def split_of(folder: Path, tables: Tables, data: DataSpec, seed: int) -> Split |
     return ListedSplit(seed, kept, held)
 
 
-def select(
-    folder: Path, tables: Tables, data: DataSpec, seed: int, rule: LabelRule, set_aside: Array
-) -> Selection:
+def split_rows(
+    folder: Path, tables: Tables, data: DataSpec, seed: int, rule: LabelEncoder, set_aside: Array
+) -> TrainingMasks:
     """Lists the rows too, if they cannot be computed."""
     is_held = _holder(tables, data, seed, set_aside)
     # The last is for rows without a label.
     keeping = np.array([data.downsample.negatives, data.downsample.positives, 1])
-    selection, kept, held = Selection([], []), 0, 0
+    selection, kept, held = TrainingMasks([], []), 0, 0
     with (folder / _KEPT).open("wb") as kept_file, (folder / _HELD).open("wb") as held_file:
         for part, span in tables.train.spans():
             is_sound, is_out = _is_sound(span, set_aside), is_held(part, span)
@@ -114,7 +114,7 @@ def _holder(tables: Tables, data: DataSpec, seed: int, set_aside: Array) -> Call
         return lambda part, span: split.is_held_in(span)
     if column.kind == "id":
         return lambda part, span: (
-            _uniform(fingerprints(part.dictionary(column)), seed, _GROUP_STREAM) < share
+            _uniform(fingerprint64(part.dictionary(column)), seed, _GROUP_STREAM) < share
         )[part.values(column)]
 
     def times() -> Iterator[tuple[Array, Array]]:
@@ -133,4 +133,4 @@ def _is_sound(span: slice, set_aside: Array) -> Array:
 
 
 def _uniform(values: Array, seed: int, stream: int) -> Array:
-    return np.asarray((mix(values, seed, stream) >> np.uint64(11)) / 2.0**53)
+    return np.asarray((hash_integers(values, seed, stream) >> np.uint64(11)) / 2.0**53)

@@ -6,42 +6,42 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.store import write_columns
 from evenkeel.jobs.data.cache.tables import Tables
 from evenkeel.jobs.data.features import FIRST_ID_ROW, UNKNOWN_ROW, Feature
-from evenkeel.jobs.data.preprocessing.histories import Log, write_log
+from evenkeel.jobs.data.preprocessing.fitted_features import FittedFeatures
+from evenkeel.jobs.data.preprocessing.histories import HistoryIndex, write_history_index
 from evenkeel.jobs.data.preprocessing.pretrained import read_vectors
-from evenkeel.jobs.data.preprocessing.remaps import Remaps, hashed_into, positions_in
+from evenkeel.jobs.data.preprocessing.remaps import Remaps, hash_lookup, vocabulary_lookup
 from evenkeel.jobs.data.preprocessing.statistics import (
-    Uses,
-    Vocabulary,
+    RowCounts,
+    VocabularyBuilder,
+    count_missing_cells,
     fit_buckets,
     fit_numbers,
     longest_list,
-    missing_cells,
 )
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted
 
 
-class Origin(NamedTuple):
+class FeatureSource(NamedTuple):
     """The cells that a feature is fitted to."""
 
     column: Column
-    uses: Uses
+    uses: RowCounts
 
 
-class Fitter:
+class FeatureFitter:
     def __init__(
         self,
         folder: Path,
         tables: Tables,
         specs: dict[str, FeatureSpec],
-        origins: dict[str, Origin],
-        parent: StoredFeatures | None,
+        origins: dict[str, FeatureSource],
+        parent: FittedFeatures | None,
     ) -> None:
         self.vocabularies: dict[str, str] = {}
         self.pretrained: dict[str, str] = {}
@@ -57,7 +57,7 @@ class Fitter:
         spec, (column, uses) = self._specs[name], self._origins[name]
         inherited = self._parent.layout.features[name] if self._parent else None
         self.missing[name], self.first_missing[name] = (
-            (0, "") if spec.history else missing_cells(column, width, uses)
+            (0, "") if spec.history else count_missing_cells(column, width, uses)
         )
         if spec.buckets:
             return inherited or fit_buckets(name, spec, column, uses)
@@ -95,8 +95,13 @@ class Fitter:
         """Returns its width."""
         stem, max_length = f"history-{len(self.histories)}", self._specs[name].max_length
         self.histories[name] = asdict(self._tables.train.histories[name]) | {"files": stem}
-        log, inherited = Log(self._folder, stem), self._parent.logs[name] if self._parent else None
-        write_log(log, name, self._tables, self._origins[name].uses, self._remaps, inherited, max_length)
+        log, inherited = (
+            HistoryIndex(self._folder, stem),
+            self._parent.history_indexes[name] if self._parent else None,
+        )
+        write_history_index(
+            log, name, self._tables, self._origins[name].uses, self._remaps, inherited, max_length
+        )
         if not log.longest:
             self.remarks.append(f"No training row counts for {name}, so every history is empty.")
         return min(log.longest, max_length)
@@ -105,10 +110,10 @@ class Fitter:
         """Maps the ids of all features that share the table to its rows. Returns how many it has for ids."""
         spec, sharing = self._specs[owner], [name for name, s in self._specs.items() if s.table == owner]
         if spec.hash_buckets:
-            size, look_up = spec.hash_buckets, hashed_into(spec.hash_buckets, FIRST_ID_ROW, UNKNOWN_ROW)
+            size, look_up = spec.hash_buckets, hash_lookup(spec.hash_buckets, FIRST_ID_ROW, UNKNOWN_ROW)
         else:
             ids = self._write_vocabulary(owner, sharing)
-            size, look_up = len(ids), positions_in(ids, FIRST_ID_ROW, UNKNOWN_ROW)
+            size, look_up = len(ids), vocabulary_lookup(ids, FIRST_ID_ROW, UNKNOWN_ROW)
             if spec.pretrained:
                 self._write_vectors(owner, Path(spec.pretrained), ids)
         for name in sharing:
@@ -118,7 +123,7 @@ class Fitter:
         return size
 
     def _write_vocabulary(self, owner: str, sharing: list[str]) -> pa.Array:
-        spec, vocabulary = self._specs[owner], Vocabulary()
+        spec, vocabulary = self._specs[owner], VocabularyBuilder()
         read = [self._origins[name].column for name in sharing if not self._specs[name].history]
         for name in sharing:
             column, uses = self._origins[name]
@@ -126,7 +131,7 @@ class Fitter:
             if not (self._specs[name].history and column in read):
                 vocabulary.learn(column, self._specs[name].max_length, uses)
         inherited = self._parent.vocabulary(owner) if self._parent else pa.array([], pa.string())
-        ids = vocabulary.ids(spec.min_count, spec.most_ids, inherited)
+        ids = vocabulary.ids(spec.min_count, spec.max_vocabulary_size, inherited)
         self.vocabularies[owner] = f"vocabulary-{len(self.vocabularies)}.arrow"
         write_columns(self._folder / self.vocabularies[owner], {"id": ids})
         if not len(ids):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from evenkeel.jobs.data.readers.compression import decompressed
+from evenkeel.jobs.data.readers.compression import open_decompressed
 from evenkeel.monitor.common.errors import InputError
 
 MAX_LINE_CHARACTERS = 1 << 22
@@ -28,7 +28,7 @@ def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("evenkeel-windows-1252", _as_windows_1252)
 
 
-class Lines:
+class LineReader:
     """Every kind of line ending reads as `\\n`. `done` counts the lines handed out."""
 
     def __init__(self, path: Path, file: io.TextIOBase) -> None:
@@ -70,13 +70,13 @@ class Lines:
 
 
 @contextmanager
-def opened(path: Path, encoding: str | None) -> Iterator[Lines]:
-    with decompressed(path) as stream:
+def open_lines(path: Path, encoding: str | None) -> Iterator[LineReader]:
+    with open_decompressed(path) as stream:
         guessed = encoding or _guess_encoding(stream.peek(4)[:4])
         errors = "evenkeel-windows-1252" if not encoding and guessed == "utf-8-sig" else "strict"
         try:
             with io.TextIOWrapper(stream, "utf-8-sig" if guessed == "utf-8" else guessed, errors) as text:
-                yield Lines(path, text)
+                yield LineReader(path, text)
         except UnicodeError as error:
             raise InputError(f"{path} is not {guessed} text: {error}. Set the source's `encoding`.") from None
 

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.readers import text
-from evenkeel.jobs.data.readers.chunk import Chunk, positions_of
+from evenkeel.jobs.data.readers import text_file
+from evenkeel.jobs.data.readers.chunk import Chunk, find_columns
 from evenkeel.jobs.spec.data import Files
 
 _BLOCK_CHARACTERS = 1 << 22
@@ -19,8 +19,8 @@ def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
 
 
 def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
-    names = positions_of(wanted, columns(path, options, wanted), path)
-    with text.opened(path, options.encoding) as lines:
+    names = find_columns(wanted, columns(path, options, wanted), path)
+    with text_file.open_lines(path, options.encoding) as lines:
         for first, block in lines.numbered_blocks(_BLOCK_CHARACTERS):
             cells = pc.utf8_trim_whitespace(pa.array(block.rstrip("\x1a").split("\n"), pa.string()))
             kept = np.flatnonzero(pc.binary_length(cells).to_numpy())

@@ -9,11 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.cache.parsing import mask
+from evenkeel.jobs.data.arrow import flatten_lists, to_mask
 from evenkeel.jobs.spec.features import Tokens
 from evenkeel.monitor.common.arrays import Array
 
@@ -32,7 +31,7 @@ _NEEDLESS_SPACE = re.compile(
 
 
 @cache
-def folding(lowercase: bool) -> dict[int, str]:
+def normalization_table(lowercase: bool) -> dict[int, str]:
     """Each code point that changes. Decomposing needs no context, which composing would."""
     folded = (
         (code, unicodedata.normalize("NFD", chr(code).lower() if lowercase else chr(code)))
@@ -57,32 +56,32 @@ class Tokenizer:
             return [*steps, (_CHARACTER, rf"\0{TOKEN_END}")]
         return [*steps, (r"\t", " "), (_WORD, rf"\0{TOKEN_END}"), (" ", "")]
 
-    def folded(self, texts: pa.Array) -> pa.Array:
-        is_wide = ~mask(pc.string_is_ascii(texts))
+    def normalize(self, texts: pa.Array) -> pa.Array:
+        is_wide = ~to_mask(pc.string_is_ascii(texts))
         plain = pc.ascii_lower(texts) if self.lowercase else texts
         if not is_wide.any():
             return plain
-        table = folding(self.lowercase)
+        table = normalization_table(self.lowercase)
         wide = [text.translate(table) for text in texts.filter(is_wide).to_pylist()]
         return pc.replace_with_mask(plain, pa.array(is_wide), pa.array(wide, pa.string()))
 
-    def cut(self, texts: pa.Array) -> tuple[pa.Array, Array]:
+    def tokenize(self, texts: pa.Array) -> tuple[pa.Array, Array]:
         """The tokens of all texts, and for each the text that it is of."""
-        texts = self.folded(texts.fill_null(""))
+        texts = self.normalize(texts.fill_null(""))
         for pattern, replacement in self.replacements():
             texts = pc.replace_substring_regex(texts, pattern, replacement)
-        tokens, rows = _flattened(pc.split_pattern(texts, TOKEN_END))
+        tokens, rows = flatten_lists(pc.split_pattern(texts, TOKEN_END))
         is_token = pc.binary_length(tokens).to_numpy() > 0
         tokens, rows = tokens.filter(is_token), rows[is_token]
         if self.tokens != "trigrams":
             return tokens, rows
         words = pc.dictionary_encode(tokens)
         each = pa.array(map(_trigrams, words.dictionary.to_pylist()), pa.list_(pa.string()))
-        trigrams, of_word = _flattened(each.take(words.indices))
+        trigrams, of_word = flatten_lists(each.take(words.indices))
         return trigrams, rows[of_word]
 
     def split(self, text: str) -> list[str]:
-        return list(self.cut(pa.array([text], pa.string()))[0].to_pylist())
+        return list(self.tokenize(pa.array([text], pa.string()))[0].to_pylist())
 
     def join(self, tokens: Sequence[str]) -> str:
         """Words lost their spacing when they were cut, so they get the usual one."""
@@ -96,7 +95,3 @@ class Tokenizer:
 def _trigrams(word: str) -> list[str]:
     edged = f"{WORD_EDGE}{word}{WORD_EDGE}"
     return [edged[start : start + 3] for start in range(len(word))]
-
-
-def _flattened(lists: pa.Array) -> tuple[pa.Array, Array]:
-    return lists.flatten(), np.repeat(np.arange(len(lists)), pc.list_value_length(lists).to_numpy())

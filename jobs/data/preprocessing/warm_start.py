@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.features import FIRST_ID_ROW
-from evenkeel.jobs.data.preprocessing.labels import LabelRule, listed
+from evenkeel.jobs.data.preprocessing.fitted_features import FittedFeatures
+from evenkeel.jobs.data.preprocessing.labels import LabelEncoder, format_classes
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import list_rows
 
 
-def refuse_other_features(parent: StoredFeatures, specs: dict[str, FeatureSpec]) -> None:
+def check_features_match(parent: FittedFeatures, specs: dict[str, FeatureSpec]) -> None:
     """Needs no data, so it comes before any is read."""
     before = list(parent.layout.features)
     found = [f"the feature {name} is new" for name in specs if name not in before]
@@ -27,7 +27,7 @@ def refuse_other_features(parent: StoredFeatures, specs: dict[str, FeatureSpec])
     _refuse(parent, found)
 
 
-def refuse_other_data(parent: StoredFeatures, rule: LabelRule, widths: dict[str, int]) -> None:
+def check_data_matches(parent: FittedFeatures, rule: LabelEncoder, widths: dict[str, int]) -> None:
     found = [
         f"{name} had {feature.width:,} numbers a row, and now has {widths[name]:,}"
         for name, feature in parent.layout.features.items()
@@ -35,16 +35,17 @@ def refuse_other_data(parent: StoredFeatures, rule: LabelRule, widths: dict[str,
     ]
     if new := [name for name in rule.classes if name not in parent.classes]:
         found.append(
-            f"the classes were {listed(parent.classes) or 'none'}, and the labels now hold {listed(new)}"
+            f"the classes were {format_classes(parent.classes) or 'none'}, "
+            f"and the labels now hold {format_classes(new)}"
         )
     elif rule.classes != parent.classes:
         found.append(
-            f"the classes were {listed(parent.classes)}, and are now {listed(rule.classes) or 'none'}"
+            f"the classes were {format_classes(parent.classes)}, and are now {format_classes(rule.classes) or 'none'}"
         )
     _refuse(parent, found)
 
 
-def _stored_options(parent: StoredFeatures, name: str) -> dict[str, Any]:
+def _stored_options(parent: FittedFeatures, name: str) -> dict[str, Any]:
     feature, column = parent.layout.features[name], parent.columns[name]
     is_bucketed = feature.boundaries is not None
     return {
@@ -87,7 +88,7 @@ def _shown(value: Any) -> str:
     return "not set" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _refuse(parent: StoredFeatures, found: list[str]) -> None:
+def _refuse(parent: FittedFeatures, found: list[str]) -> None:
     if found:
         heading = f"The job does not fit the features in {parent.folder}, which it starts from:"
         advice = "Undo that, or remove train.init_from to train from scratch."

@@ -3,8 +3,9 @@
 from fnmatch import fnmatchcase
 
 from evenkeel.jobs.data.cache.store import Cache
-from evenkeel.jobs.data.readers.chunk import column_hint, folded
-from evenkeel.jobs.data.sources.files import column_names, matching_files
+from evenkeel.jobs.data.cache.tables import read_column_names
+from evenkeel.jobs.data.files import find_files
+from evenkeel.jobs.data.readers.chunk import column_hint, normalize_name
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.patterns import RANGE, WILDCARD, declares_many, is_pattern
@@ -13,7 +14,7 @@ from evenkeel.monitor.common.errors import InputError
 MAX_FEATURES = 2000
 
 
-def resolved_sections(job: Job) -> dict[str, dict[str, FeatureSpec]]:
+def resolve_patterns(job: Job) -> dict[str, dict[str, FeatureSpec]]:
     """The model's features, with one for each column that a pattern matches."""
     data, declared = job.data, job.model.declared()
     named = [f.column or name for name, f in declared.items() if not (declares_many(name, f) or f.columns)]
@@ -23,17 +24,19 @@ def resolved_sections(job: Job) -> dict[str, dict[str, FeatureSpec]]:
     patterns = [*declared, *(pattern for f in declared.values() for pattern in f.columns or ())]
     ends = [end for pattern in patterns for end in pattern.split(RANGE) if WILDCARD not in end]
     wanted, cache = [*taken, *ends, *(join.key for join in data.join)], Cache(data.cache)
-    headers = [column_names(cache, matching_files(s)[0], s, wanted) for s in (data.train[0], *data.join)]
+    headers = [read_column_names(cache, find_files(s)[0], s, wanted) for s in (data.train[0], *data.join)]
     names = list(dict.fromkeys(name.strip() for header in headers for name in header if name.strip()))
 
     def chosen(patterns: list[str], feature: FeatureSpec) -> list[str]:
-        left_out = {folded(name) for pattern in feature.exclude or () for name in _matches(pattern, names)}
-        passed_over = left_out | set(map(folded, taken))
+        left_out = {
+            normalize_name(name) for pattern in feature.exclude or () for name in _matches(pattern, names)
+        }
+        passed_over = left_out | set(map(normalize_name, taken))
         found = [
             name
             for pattern in patterns
             for name in _matches(pattern, names)
-            if folded(name) not in (left_out if name == pattern else passed_over)
+            if normalize_name(name) not in (left_out if name == pattern else passed_over)
         ]
         if not found:
             raise InputError(
@@ -71,15 +74,15 @@ def _matches(pattern: str, names: list[str]) -> list[str]:
     if not is_pattern(pattern) or pattern in names:
         return [pattern]
     if WILDCARD in pattern:
-        only_stars = folded(pattern).replace("[", "[[]").replace("?", "[?]")
-        if found := [name for name in names if fnmatchcase(folded(name), only_stars)]:
+        only_stars = normalize_name(pattern).replace("[", "[[]").replace("?", "[?]")
+        if found := [name for name in names if fnmatchcase(normalize_name(name), only_stars)]:
             return found
         raise InputError(f"No column matches {pattern}. {column_hint(pattern, names)}")
-    order, ends = [folded(name) for name in names], pattern.split(RANGE, 1)
+    order, ends = [normalize_name(name) for name in names], pattern.split(RANGE, 1)
     for end in ends:
-        if folded(end) not in order:
+        if normalize_name(end) not in order:
             raise InputError(f"The range {pattern} names no column {end}. {column_hint(end, names)}")
-    first, last = (order.index(folded(end)) for end in ends)
+    first, last = (order.index(normalize_name(end)) for end in ends)
     if first > last:
         raise InputError(f"The range {pattern} runs backwards: {ends[1]} comes first in the file.")
     return names[first : last + 1]

@@ -1,0 +1,23 @@
+"""Small conversions of PyArrow arrays that all layers use."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evenkeel.monitor.common.arrays import Array
+
+
+def to_mask(flags: pa.Array) -> Array:
+    """Convert to a NumPy mask, in which a null is false."""
+    return np.asarray(flags.fill_null(False).to_numpy(zero_copy_only=False))
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def flatten_lists(lists: pa.Array) -> tuple[pa.Array, Array]:
+    """Return the items of all lists, and the row that each item comes from."""
+    rows = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
+    items = lists.flatten()
+    return items.dictionary_decode() if pa.types.is_dictionary(items.type) else items, rows

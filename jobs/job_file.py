@@ -1,0 +1,75 @@
+"""Loads a job file, with its `--set` overrides applied and its column patterns resolved against the data."""
+
+import os
+import shlex
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from evenkeel.jobs.spec import yaml_parser
+from evenkeel.jobs.spec.job import Job
+from evenkeel.jobs.spec.loading import apply_override, expand_variables
+from evenkeel.jobs.spec.patterns import has_patterns
+from evenkeel.jobs.spec.validation_errors import closest_match, format_validation_error
+from evenkeel.jobs.spec.yaml_parser import Document
+from evenkeel.monitor.common.errors import InputError
+
+_JOB_SUFFIXES = (".yaml", ".yml")
+
+
+def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
+    document = _job_document(path)
+    overridden = {apply_override(document, override) for override in overrides}
+    document.value = {"name": path.stem} | expand_variables(document, document.value, ())
+    if isinstance(name := document.value["name"], str):
+        # macOS keeps accents as separate characters, and one name must mean one run folder.
+        document.value["name"] = unicodedata.normalize("NFC", name)
+    try:
+        return _with_named_features(
+            Job.model_validate(document.value, context={"folder": path.absolute().parent})
+        )
+    except ValidationError as error:
+        raise InputError(format_validation_error(error, Job, document, overridden)) from None
+
+
+def _job_document(path: Path) -> Document:
+    """With what to do next, where the path is of data, of a folder or of nothing."""
+    try:
+        document = yaml_parser.read(path)
+        if not isinstance(document.value, dict):
+            raise InputError(
+                f"{path} is not a job file: it should be a mapping with the keys data and model."
+            )
+    except InputError as error:
+        raise InputError(f"{error}{_next_step(path)}") from None
+    return document
+
+
+def _next_step(path: Path) -> str:
+    if os.path.isfile(path):  # noqa: PTH113
+        is_data = path.suffix.lower() not in _JOB_SUFFIXES
+        return f" To draft a job from data: evenkeel init {shlex.quote(str(path))}" * is_data
+    folder = path if os.path.isdir(path) else path.parent  # noqa: PTH112
+    try:
+        names = sorted(own.name for own in folder.iterdir() if own.suffix in _JOB_SUFFIXES)
+    except OSError:
+        return ""
+    if (
+        meant := next(iter(names), None)
+        if folder == path
+        else closest_match(path.name, set(names) - {path.name})
+    ):
+        return f" Did you mean {folder / meant}?"
+    return " To draft one: evenkeel init DATA_FILE"
+
+
+def _with_named_features(job: Job) -> Job:
+    """Patterns are resolved once, here, so that the stored job names every feature."""
+    if not any(has_patterns(name, feature) for name, feature in job.model.declared().items()):
+        return job
+    # Imported late, so that a job without patterns loads without PyArrow.
+    from evenkeel.jobs.data.sources.column_patterns import resolve_patterns
+
+    return Job.model_validate(dict(job) | {"model": dict(job.model) | resolve_patterns(job)})
