@@ -152,7 +152,7 @@ def _waiting_share(job_file: Path, steps: int) -> float:
     """The time that one rank's loop spends in asking for rows."""
     from evenkeel.jobs.training.main import train
     from evenkeel.launcher.console.progress import Terminal
-    from evenkeel.launcher.runs.open import opened_run
+    from evenkeel.launcher.runs.open import JobRunOpener
     from evenkeel.monitor.common.run_folder import RunFolder
     from evenkeel.monitor.distributed.communicator import SingleProcess
 
@@ -167,7 +167,7 @@ def _waiting_share(job_file: Path, steps: int) -> float:
     Feed.rows = timed
     job = load_job(job_file, [f"train.max_steps={steps + _WARM_UP_STEPS}"])
     data, folder = Dataset(job), RunFolder(job_file.with_name("run"))
-    with opened_run(job, data, folder, Terminal(io.StringIO())) as journal:
+    with JobRunOpener(job, data, folder, Terminal(io.StringIO())).open() as journal:
         train(job, data, folder, comm=SingleProcess(), publish=journal.publish)
     spans = spans[_WARM_UP_STEPS:]
     return sum(end - start for start, end in spans) / (spans[-1][1] - spans[0][0])

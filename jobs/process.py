@@ -67,7 +67,7 @@ def use_threads(threads: int) -> None:
 
 
 @contextmanager
-def importing_for_good() -> Iterator[None]:
+def gc_paused_for_imports() -> Iterator[None]:
     """The garbage collector would spend a second of TensorFlow's import on objects that all stay."""
     gc.disable()
     try:

@@ -6,13 +6,12 @@ import os
 import signal
 import socket
 import sys
-import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from evenkeel.jobs.debug.injections import Injection
-from evenkeel.jobs.process import claim_cores, claim_gpu, end_with_parent, importing_for_good
+from evenkeel.jobs.process import claim_cores, claim_gpu, end_with_parent, gc_paused_for_imports
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import load_stored_job
 from evenkeel.monitor import InputError
@@ -21,7 +20,8 @@ from evenkeel.monitor.common.rank_status import RankStatus
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.distributed.communicator import from_rank_zero
 from evenkeel.monitor.distributed.engines import Engine, start_engine
-from evenkeel.monitor.journal.events import Crashed, Ended, Publish
+from evenkeel.monitor.journal.crashes import report_crash
+from evenkeel.monitor.journal.events import Ended, Publish
 from evenkeel.monitor.journal.heartbeats import HeartbeatSender, Position, launched_rank
 from evenkeel.monitor.journal.pipe import EventSender
 
@@ -60,7 +60,7 @@ class Rank:
         data = self._prepare_data(job, folder)
         self.status.phase = "starting"
         # Only now: TensorFlow sizes its thread pools when it is imported.
-        with importing_for_good():
+        with gc_paused_for_imports():
             from evenkeel.jobs.debug.fault_injection import trainer_factory
             from evenkeel.jobs.training.main import train
 
@@ -87,13 +87,13 @@ class Rank:
         from evenkeel.jobs.data.sources.changes import recorded_files, refuse_changed_files
         from evenkeel.jobs.data.sources.listing import as_recorded
         from evenkeel.jobs.host import consistency, memory, software
-        from evenkeel.jobs.host.parent_features import shared_inheritance
+        from evenkeel.jobs.host.parent_features import share_parent_features
 
         comm, host = self.engine, self._hosts[self.engine.rank]
-        consistency.insist_on_the_same(comm, software.versions(), consistency.SAME_SOFTWARE)
+        consistency.require_identical(comm, software.versions(), consistency.SAME_SOFTWARE)
         record = from_rank_zero(comm, lambda: recorded_files(folder))
         cache = Cache(job.data.cache)
-        inherited = shared_inheritance(comm, folder, cache) if job.train.init_from else None
+        inherited = share_parent_features(comm, folder, cache) if job.train.init_from else None
         try:
             data = Dataset(as_recorded(job, record).inheriting_from(inherited))
         except InputError as error:
@@ -101,15 +101,9 @@ class Rank:
                 raise
             raise InputError(f"rank {comm.rank} ({host}): {error}\n{consistency.SAME_FILES}") from None
         from_rank_zero(comm, lambda: refuse_changed_files(record, data.tables))
-        consistency.insist_on_the_same(comm, consistency.facts_of(job, data), consistency.SAME_FILES)
+        consistency.require_identical(comm, consistency.fingerprint_job(job, data), consistency.SAME_FILES)
         memory.check_tables_fit(data.layout, job.train.optimizer.kind, self._hosts.count(host))
         return data
-
-
-def crash_report(rank: int, error: BaseException) -> Crashed:
-    if isinstance(error, InputError):
-        return Crashed(rank=rank, message=str(error), is_input_error=True)
-    return Crashed(rank=rank, message="".join(traceback.format_exception(error)).rstrip())
 
 
 def leave(status: int) -> NoReturn:
@@ -132,7 +126,7 @@ def main() -> NoReturn:
         rank.train(job, run, sender.publish, [Injection.parse(text) for text in injections])
         rank.engine.close()
     except BaseException as error:
-        report = crash_report(launched_rank(), error)
+        report = report_crash(launched_rank(), error)
         print(report.message, file=sys.stderr, flush=True)
         sender.publish(report)
         leave(EXIT_BAD_INPUT if report.is_input_error else EXIT_STATUS["failed"])

@@ -11,12 +11,13 @@ from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.models import CustomSpec
 from evenkeel.launcher.cluster.cluster import Cluster
 from evenkeel.launcher.console.progress import Terminal
-from evenkeel.launcher.runs.open import exit_status_of, opened_run
-from evenkeel.launcher.runs.plan import ByHand, Plan, plan_run
+from evenkeel.launcher.runs.open import JobRunOpener
+from evenkeel.launcher.runs.plan import Plan, RewindOptions, plan_run
 from evenkeel.launcher.supervision.supervisor import Supervisor
 from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.distributed.engines import check_engine
+from evenkeel.monitor.open_run import read_exit_status
 
 
 def prepare(
@@ -43,24 +44,24 @@ def launch(
     folder: RunFolder,
     injections: Sequence[Injection],
     terminal: Terminal,
-    by_hand: ByHand | None = None,
+    rewind: RewindOptions | None = None,
 ) -> int:
-    cluster = cluster_of(job)
+    cluster = find_cluster(job)
     job = job.model_copy(update={"ranks": cluster.placement.ranks})
-    plan = plan_run(job, folder, by_hand)
+    plan = plan_run(job, folder, rewind)
     data = prepare(job, injections, terminal, plan)
     check_tables_fit(data.layout, job.train.optimizer.kind, cluster.placement.local_ranks)
-    with opened_run(job, data, folder, terminal, plan) as journal:
+    with JobRunOpener(job, data, folder, terminal, plan).open() as journal:
         if journal is None:
-            return exit_status_of(folder, journal)
+            return read_exit_status(folder, journal)
         program = rank_program(job, cluster, folder, injections)
         ending = Supervisor(journal, cluster, program, job.recovery).run()
     if ending.exit_status == EXIT_BAD_INPUT:
         raise InputError(ending.message)
-    return exit_status_of(folder, journal)
+    return read_exit_status(folder, journal)
 
 
-def cluster_of(job: Job) -> Cluster:
+def find_cluster(job: Job) -> Cluster:
     return Cluster.find(job.cluster, job.ranks if "ranks" in job.model_fields_set else None)
 
 

@@ -1,33 +1,31 @@
 """Launches and supervises the user's own script, which guards itself with `ModelGuard`."""
 
 import json
+import re
 import shutil
 import sys
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import Field
 
 from evenkeel.jobs.spec.cluster import ClusterSpec
 from evenkeel.launcher.cluster.cluster import Cluster
-from evenkeel.launcher.console.progress import Terminal, shown
+from evenkeel.launcher.cluster.processes import run_briefly
+from evenkeel.launcher.console.progress import Terminal
 from evenkeel.launcher.supervision.supervisor import Supervisor
-from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, InputError
+from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, InputError, RunEnded
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import MonitorSettings, RecoverySettings
-from evenkeel.monitor.exporters.observers import observed
-from evenkeel.monitor.integrations.event_sink import LAUNCH_VARIABLE, default_run_dir
-from evenkeel.monitor.journal.events import Launched
-from evenkeel.monitor.journal.reader import read_snapshot
-from evenkeel.monitor.journal.writer import Journal
-from evenkeel.monitor.open_run import is_complete, nothing_to_do, refuse_foreign_folder
+from evenkeel.monitor.integrations.event_sink import LAUNCH_VARIABLE, STEPS_MARK, default_run_dir
+from evenkeel.monitor.open_run import ScriptRunOpener, read_exit_status
 
 _SHOWN_LOG_LINES = 15
 
 
 class ScriptSpec(MonitorSettings):
-    """What `--set` may say of a script's run."""
+    """The settings that `--set` takes for a script."""
 
     ranks: int | None = Field(None, ge=1)
     cluster: ClusterSpec = Field(default_factory=ClusterSpec)
@@ -47,46 +45,61 @@ class Script:
             )
         if command[1:2] == [name] and name.endswith(".py") and not Path(name).is_file():
             raise InputError(f"The script {name} does not exist.")
-        # Never the sections that can hold a secret: this shows in the list of processes.
-        settings = spec.model_dump(mode="json", include={"checkpoint", "recovery"}, exclude_unset=True)
-        orders = json.dumps({"run_dir": str(self.folder.path.absolute()), "settings": settings})
-        self.program = ["env", f"{LAUNCH_VARIABLE}={orders}", program, *command[1:]]
+        self._command = [program, *command[1:]]
+
+    def rank_program(self, *, report_steps: bool = False) -> list[str]:
+        # The sections that can hold a secret are left out, since this shows in the list of processes.
+        settings = self._spec.model_dump(mode="json", include={"checkpoint", "recovery"}, exclude_unset=True)
+        options = {
+            "run_dir": str(self.folder.path.absolute()),
+            "settings": settings,
+            "report_steps": report_steps,
+        }
+        return ["env", f"{LAUNCH_VARIABLE}={json.dumps(options)}", *self._command]
 
     def launch(self, terminal: Terminal) -> int:
-        folder = self.folder
-        refuse_foreign_folder(folder, for_script=True)
-        with folder.held():
-            before = read_snapshot(folder).state
-            if is_complete(before):
-                terminal.say(nothing_to_do(folder, before))
-                return 0
-            with closing(Journal(folder)) as journal, shown(journal, terminal):
-                ranks = self.cluster.placement.ranks
-                journal.publish(Launched(name=folder.path.resolve().name, ranks=ranks, engine="script"))
-                with observed(journal, self._spec) as url:
-                    terminal.say(
-                        f"What the script prints is in {folder.logs}." + f" Live page: {url}/" * bool(url)
-                    )
-                    supervisor = Supervisor(
-                        journal, self.cluster, self.program, self._recovery(), outlasts_ending=True
-                    )
-                    ending = supervisor.run()
+        folder, ranks = self.folder, self.cluster.placement.ranks
+        try:
+            with ScriptRunOpener(folder, self._spec, terminal, ranks, self._query_steps).open() as journal:
+                if journal is None:
+                    return read_exit_status(folder)
+                terminal.say(f"What the script prints is in {folder.logs}.")
+                recovery = self._recovery_settings()
+                ending = Supervisor(
+                    journal, self.cluster, self.rank_program(), recovery, is_script=True
+                ).run()
+        except RunEnded as error:
+            terminal.say(str(error), "red")
+            return error.exit_status
         if ending.exit_status == EXIT_BAD_INPUT:
             raise InputError(ending.message)
         if ending.state == "failed" and not journal.state.hosts:
-            terminal.say(f"The script never entered a ModelGuard.{self._last_words()}")
+            terminal.say("The script never entered a ModelGuard.")
+            with suppress(OSError):
+                terminal.say(
+                    _tail("The last lines of rank 0:", folder.rank_log(0).read_text(errors="replace"))
+                )
         return ending.exit_status
 
-    def _recovery(self) -> RecoverySettings:
-        """A script is silent until it makes its guard, and may load data for long before that."""
+    def _query_steps(self) -> int:
+        """Run the script as far as its guard, which alone knows `steps`. The run folder is not touched."""
+        command = self.cluster.command(self.rank_program(report_steps=True))
+        _, output = run_briefly(command, self._recovery_settings().phase_seconds.connecting)
+        if found := re.search(rf"{STEPS_MARK}(\d+)", output):
+            return int(found[1])
+        heading = (
+            f"The script never entered a ModelGuard, so {self.folder.path} stays as it was. Its last lines:"
+        )
+        raise RunEnded("failed", _tail(heading, output))
+
+    def _recovery_settings(self) -> RecoverySettings:
+        """A script sends no heartbeat until it enters its guard, and may load data for long before that."""
         recovery = self._spec.recovery
         phases = recovery.phase_seconds
         if "connecting" not in phases.model_fields_set:
             phases = phases.model_copy(update={"connecting": phases.preparing})
         return recovery.model_copy(update={"phase_seconds": phases})
 
-    def _last_words(self) -> str:
-        with suppress(OSError):
-            lines = self.folder.rank_log(0).read_text(errors="replace").splitlines()[-_SHOWN_LOG_LINES:]
-            return "\n  ".join([" The last lines of rank 0:", *lines])
-        return ""
+
+def _tail(heading: str, output: str) -> str:
+    return "\n  ".join([heading, *output.splitlines()[-_SHOWN_LOG_LINES:]])

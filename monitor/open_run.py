@@ -1,32 +1,177 @@
-"""What is asked of a folder before a job or a script runs in it: whose is it, and is there work left?"""
+"""Opens a run folder for training. Job files and scripts open it alike, with or without a launcher."""
 
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from datetime import datetime
+from pathlib import Path
+from typing import Protocol
 
-from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
+from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError
 from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.common.settings import MonitorSettings
+from evenkeel.monitor.exporters.observers import observed
+from evenkeel.monitor.journal.events import Ended, Launched, Notice
+from evenkeel.monitor.journal.reader import read_events, read_snapshot
 from evenkeel.monitor.journal.run_state import RunState
+from evenkeel.monitor.journal.writer import Journal
+from evenkeel.monitor.recovery.state import RecoveryState
 
 
-def refuse_foreign_folder(folder: RunFolder, *, for_script: bool) -> None:
-    if for_script and folder.identity.exists():
-        raise InputError(f"{folder.path} holds the run of a job file. Choose another run folder.")
-    written = folder.results if for_script else folder.own_files
-    taken = next((path for path in written if path.exists()), None)
-    if taken and not (folder.events if for_script else folder.identity).exists():
-        advice = "Choose another." if for_script else "Pass another --run-dir."
-        raise InputError(f"{folder.path} is not a run folder, and a run would overwrite {taken}. {advice}")
+class Console(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def follow(self, journal: Journal) -> AbstractContextManager[None]:
+        """Show the journal's events until the block ends."""
+
+
+class RunOpener(ABC):
+    """The steps that open any run. One process calls `open`: the launcher, or else rank 0."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        settings: MonitorSettings,
+        console: Console,
+        *,
+        name: str,
+        ranks: int,
+        engine: str,
+    ) -> None:
+        self._folder, self._settings, self._console = folder, settings, console
+        self._name, self._ranks, self._engine = name, ranks, engine
+
+    @contextmanager
+    def open(self) -> Iterator[Journal | None]:
+        """Lock the folder, publish `Launched`, and run the observers until the block ends.
+
+        It yields the journal, or None if there is nothing to train. `read_exit_status` then gives the result.
+        """
+        folder = self._folder
+        self._refuse_foreign_folder()
+        with folder.held(), ExitStack() as stack:
+            with self._writing():
+                self._clear_untrained_run()
+            previous = read_snapshot(folder).state
+            if not self._has_work_left(previous):
+                self._console.say(f"{describe_ending(folder, previous)} Nothing to do.")
+                yield None
+                return
+            with self._writing():
+                notices = [*self._before_launch(previous), *_reset_recovery_budgets(folder, previous)]
+                journal = stack.enter_context(closing(Journal(folder, self._finalize_ending)))
+            stack.enter_context(self._console.follow(journal))
+            journal.publish(Launched(name=self._name, ranks=self._ranks, engine=self._engine))
+            if url := stack.enter_context(observed(journal, self._settings)):
+                self._console.say(f"Live page: {url}/   Metrics: {url}/metrics")
+            for message in notices:
+                journal.publish(Notice(message=message))
+            with self._writing():
+                self._after_launch(journal)
+            yield None if journal.state.ending else journal
+
+    @abstractmethod
+    def _refuse_foreign_folder(self) -> None:
+        """Raise `InputError` if the folder holds another kind of run, or a user's files."""
+
+    @abstractmethod
+    def _output_paths(self) -> list[Path]:
+        """Return the files and folders that this kind of run overwrites."""
+
+    @abstractmethod
+    def _last_step(self) -> int | None:
+        """Return the length that is asked for now. It is called only if the run has finished before."""
+
+    def _must_start_afresh(self) -> bool:
+        return False
+
+    def _has_work_left(self, previous: RunState) -> bool:
+        return not (is_complete(previous) and is_complete(previous, self._last_step()))
+
+    def _before_launch(self, previous: RunState) -> list[str]:
+        """Write what the ranks need, and return notices for the user."""
+        return []
+
+    def _after_launch(self, journal: Journal) -> None:  # noqa: B027
+        """Publish what precedes training. Publishing an ending means that no ranks start."""
+
+    def _finalize_ending(self, ending: Ended, state: RunState) -> Ended:
+        return ending
+
+    def _refuse_overwrite(self) -> None:
+        if taken := next((path for path in self._output_paths() if path.exists()), None):
+            raise InputError(
+                f"{self._folder.path} is not a run folder, and a run would overwrite {taken}. Choose another folder."
+            )
+
+    def _clear_untrained_run(self) -> None:
+        """A run that failed before its first step starts afresh, so that the user can fix it and run it again."""
+        ending = read_snapshot(self._folder).state.ending
+        was_invalid = ending and (ending.state == "diverged" or ending.exit_status == EXIT_BAD_INPUT)
+        if (self._must_start_afresh() or was_invalid) and not has_trained(self._folder):
+            for path in (*self._output_paths(), self._folder.identity):
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            reason = error.strerror or error
+            raise InputError(f"The run folder {self._folder.path} cannot be written: {reason}.") from None
+
+
+class ScriptRunOpener(RunOpener):
+    """Opens the run of a user's script. `get_steps` returns the `steps` that the script gives its guard."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        settings: MonitorSettings,
+        console: Console,
+        ranks: int,
+        get_steps: Callable[[], int | None],
+    ) -> None:
+        name = folder.path.resolve().name
+        super().__init__(folder, settings, console, name=name, ranks=ranks, engine="script")
+        self._get_steps = get_steps
+
+    def _refuse_foreign_folder(self) -> None:
+        if self._folder.identity.exists():
+            raise InputError(f"{self._folder.path} holds the run of a job file. Choose another folder.")
+        if not has_journal(self._folder):
+            self._refuse_overwrite()
+
+    def _output_paths(self) -> list[Path]:
+        folder = self._folder
+        return [*folder.results, folder.snapshot, folder.history, folder.ledger, folder.events]
+
+    def _last_step(self) -> int | None:
+        return self._get_steps()
+
+
+def has_journal(folder: RunFolder) -> bool:
+    """Tell a run's journal, which a full disk may have left empty, from a user's file of the same name."""
+    return folder.events.is_file() and (not folder.events.stat().st_size or any(read_events(folder.events)))
+
+
+def has_trained(folder: RunFolder) -> bool:
+    return bool(read_snapshot(folder).state.examples or any(CheckpointDirectory(folder.checkpoints).steps()))
 
 
 def is_complete(state: RunState, last_step: int | None = None) -> bool:
-    """Whether training is over, accepted or not. A run that is made longer goes on."""
+    """Return whether training is over, accepted or not. A run goes on if `last_step` makes it longer."""
     ending = state.ending
     if ending is None or ending.state not in ("finished", "rejected"):
         return False
-    return ending.stopped_early or state.step >= (last_step or 0)
+    # A script may leave its loop before the last step that it announced.
+    return ending.stopped_early or (last_step or 0) <= max(state.step, state.last_step or 0)
 
 
-def how_it_ended(folder: RunFolder, state: RunState) -> str:
-    """Of a run that is complete."""
+def describe_ending(folder: RunFolder, state: RunState) -> str:
+    """Say when and how a complete run ended."""
     assert state.ending
     when = f"on {datetime.fromtimestamp(state.ending.time).astimezone():%Y-%m-%d at %H:%M %Z}, at step {state.step}"
     if state.state == "rejected":
@@ -34,5 +179,16 @@ def how_it_ended(folder: RunFolder, state: RunState) -> str:
     return f"{folder.path} finished {when}."
 
 
-def nothing_to_do(folder: RunFolder, state: RunState) -> str:
-    return f"{how_it_ended(folder, state)} Nothing to do."
+def read_exit_status(folder: RunFolder, journal: Journal | None = None) -> int:
+    """Return the exit status of a run that has ended. An open journal knows it even if the disk is full."""
+    ending = (journal.state if journal else read_snapshot(folder).state).ending
+    return ending.exit_status if ending else EXIT_STATUS["failed"]
+
+
+def _reset_recovery_budgets(folder: RunFolder, previous: RunState) -> list[str]:
+    if previous.state != "diverged":
+        return []
+    recovery = RecoveryState.load(folder.ledger)
+    recovery.rollbacks_spent = recovery.retries_spent = 0
+    recovery.save(folder.ledger)
+    return ["The run had stopped on a fault. Its budgets of rollbacks and retries are full again."]

@@ -94,18 +94,17 @@ groups:
           summary: "Rank {{ $labels.rank }} of {{ $labels.run }}, on {{ $labels.host }}, gives no sign of life"
           runbook: docs/runbook.md#evenkeelrankdown
 
-      # Against the lower quartile: of two ranks, the median would be half the straggler's own time.
+      # The run itself decides who is a straggler. The range bridges a scrape at which the rank kept up.
       - alert: EvenkeelStraggler
         expr: |
-          evenkeel:rank_busy_seconds
-            / ignoring (rank) group_left quantile without (rank) (0.25, evenkeel:rank_busy_seconds) > 1.5
+          avg_over_time(evenkeel_straggler_slowdown_ratio[2m])
           and ignoring (rank) evenkeel:running
         for: 10m
         labels: {severity: ticket}
         annotations:
           summary: >-
             Rank {{ $labels.rank }} of {{ $labels.run }} takes {{ $value | printf "%.1f" }} times
-            as long as the quicker ranks
+            as long as the others
           runbook: docs/runbook.md#evenkeelstraggler
 
       # A resumed run starts with an old checkpoint, and gets as long as any other to write a new one.

@@ -191,19 +191,12 @@ tests:
               runbook: docs/runbook.md#evenkeelrankdown
       - {alertname: EvenkeelRankDown, eval_time: 10m}
 
-  - name: the straggler is the rank that works longest, not the one that waits for it
+  - name: a straggler alerts after ten minutes, even if it kept up once, and a brief one does not
     interval: 1m
     input_series:
       - {series: 'evenkeel_state{run="a", state="running"}', values: 1x15}
-      - {series: 'evenkeel_rank_step_seconds{run="a", rank="0", part="data"}', values: 0.1x15}
-      - {series: 'evenkeel_rank_step_seconds{run="a", rank="0", part="compute"}', values: 0.9x15}
-      - {series: 'evenkeel_rank_step_seconds{run="a", rank="0", part="wait"}', values: 2x15}
-      - {series: 'evenkeel_rank_step_seconds{run="a", rank="1", part="data"}', values: 2.1x15}
-      - {series: 'evenkeel_rank_step_seconds{run="a", rank="1", part="compute"}', values: 0.9x15}
-      - {series: 'evenkeel_rank_step_seconds{run="a", rank="1", part="wait"}', values: 0x15}
-      - {series: 'evenkeel_state{run="even", state="running"}', values: 1x15}
-      - {series: 'evenkeel_rank_step_seconds{run="even", rank="0", part="compute"}', values: 10x15}
-      - {series: 'evenkeel_rank_step_seconds{run="even", rank="1", part="compute"}', values: 12x15}
+      - {series: 'evenkeel_straggler_slowdown_ratio{run="a", rank="1"}', values: 3x4 stale 3x9}
+      - {series: 'evenkeel_straggler_slowdown_ratio{run="a", rank="2"}', values: 5x6 stale}
     alert_rule_test:
       - {alertname: EvenkeelStraggler, eval_time: 9m}
       - alertname: EvenkeelStraggler
@@ -211,7 +204,7 @@ tests:
         exp_alerts:
           - exp_labels: {run: a, rank: "1", severity: ticket}
             exp_annotations:
-              summary: Rank 1 of a takes 2.0 times as long as the quicker ranks
+              summary: Rank 1 of a takes 3.0 times as long as the others
               runbook: docs/runbook.md#evenkeelstraggler
 
   - name: a checkpoint is stale after three intervals and ten minutes, but not right after a resume

@@ -22,7 +22,7 @@ SAME_FILES = "Every host needs the same job and the same files, at the same path
 _DIGEST_LETTERS = 12
 
 
-def facts_of(job: Job, data: Dataset) -> Facts:
+def fingerprint_job(job: Job, data: Dataset) -> Facts:
     """Files are known by their place in the job and their content: a host may keep them elsewhere."""
     settings = job.model_dump(
         mode="json", include={"seed", "engine", "model", "train", "checkpoint", "recovery"}
@@ -52,7 +52,7 @@ def differences(first: Facts, other: Facts) -> list[str]:
     ]
 
 
-def insist_on_the_same(comm: Communicator, facts: Facts, cure: str) -> None:
+def require_identical(comm: Communicator, facts: Facts, cure: str) -> None:
     """Collective. Raises the same `InputError` on all ranks."""
     if found := disagreement(comm, facts):
         raise InputError(f"{found}\n{cure}")

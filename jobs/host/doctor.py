@@ -66,7 +66,7 @@ def _data(comm: Communicator, job: Job) -> Iterator[Finding]:
     ranks_here = comm.all_gather_object(host).count(host)
     try:
         data = Dataset(job)
-        facts = consistency.facts_of(job, data)
+        facts = consistency.fingerprint_job(job, data)
         shortage = memory.shortage(data.layout, job.train.optimizer.kind, ranks_here)
     except InputError as error:
         problem = f"on {host}: {error}"

@@ -13,7 +13,7 @@ from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.distributed.communicator import Communicator, from_rank_zero
 
 
-def shared_inheritance(comm: Communicator, folder: RunFolder, cache: Cache) -> Path:
+def share_parent_features(comm: Communicator, folder: RunFolder, cache: Cache) -> Path:
     """Collective. A folder on this host that holds the parent's `features`."""
     inheritance = Inheritance(folder)
     wanted = from_rank_zero(comm, lambda: _contents(inheritance.features))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.sources.changes import FileRecord, recorded_files
-from evenkeel.jobs.process import importing_for_good
+from evenkeel.jobs.process import gc_paused_for_imports
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import load_stored_job
 from evenkeel.jobs.spec.models import CustomSpec
@@ -97,7 +97,7 @@ def _import_tensorflow_quietly() -> None:
     terminal, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 2)
     try:
-        with importing_for_good():
+        with gc_paused_for_imports():
             import tensorflow as tf
 
         tf.config.list_logical_devices()

@@ -27,7 +27,7 @@ def doctor(
     from evenkeel.jobs.job_file import load_job
     from evenkeel.launcher.console.progress import Terminal
     from evenkeel.launcher.doctor import examine
-    from evenkeel.launcher.runs.open import folder_for
+    from evenkeel.launcher.runs.open import choose_run_folder
     from evenkeel.monitor.common.formatting import counted
 
     overrides = options.with_hosts(overrides or [], hosts, hostfile)
@@ -40,7 +40,7 @@ def doctor(
         ranks = ranks or 2
     terminal, failures = Terminal(), 0
     for finding in examine(
-        spec, ranks, job, folder_for(job, run_dir).path if job else run_dir or Path("runs")
+        spec, ranks, job, choose_run_folder(job, run_dir).path if job else run_dir or Path("runs")
     ):
         lines = f"{finding.subject}: {finding.text}\n{finding.cure or ''}".strip().replace("\n", "\n      ")
         terminal.say(f"FAIL  {lines}" if finding.cure else f"ok    {lines}", "red" if finding.cure else "")

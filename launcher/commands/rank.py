@@ -29,15 +29,17 @@ def rank(
     """Be one rank of a job, under your own mpirun or srun."""
     from evenkeel.jobs.debug.injections import Injection
     from evenkeel.jobs.job_file import load_job
-    from evenkeel.jobs.rank import Rank, crash_report, leave
+    from evenkeel.jobs.rank import Rank, leave
     from evenkeel.launcher.console.progress import Terminal
     from evenkeel.launcher.launch import prepare
-    from evenkeel.launcher.runs.open import exit_status_of, folder_for, opened_run
-    from evenkeel.launcher.runs.plan import ByHand, plan_run
+    from evenkeel.launcher.runs.open import JobRunOpener, choose_run_folder
+    from evenkeel.launcher.runs.plan import RewindOptions, plan_run
     from evenkeel.launcher.supervision.postmortem import ending_after
     from evenkeel.monitor.common.stop_requests import watch_stop_file
     from evenkeel.monitor.distributed.communicator import from_rank_zero
+    from evenkeel.monitor.journal.crashes import report_crash
     from evenkeel.monitor.journal.heartbeats import launched_rank
+    from evenkeel.monitor.open_run import read_exit_status
 
     terminal, errors = (Terminal(os.fdopen(os.dup(stream), "w", errors="replace")) for stream in (1, 2))
     number = launched_rank()
@@ -49,25 +51,25 @@ def rank(
             me = Rank()
             me.join(job.engine)
             number, job = me.engine.rank, job.model_copy(update={"ranks": me.engine.world_size})
-            folder = folder_for(job, run_dir)
+            folder = choose_run_folder(job, run_dir)
 
             def open_run() -> bool:
                 nonlocal journal
-                plan = plan_run(job, folder, ByHand(from_step, exclude or ()))
+                plan = plan_run(job, folder, RewindOptions(from_step, exclude or ()))
                 data = prepare(job, injections, terminal, plan)
-                journal = stack.enter_context(opened_run(job, data, folder, terminal, plan))
+                journal = stack.enter_context(JobRunOpener(job, data, folder, terminal, plan).open())
                 watch_stop_file(folder, me.request_stop)
                 return journal is not None
 
             if from_rank_zero(me.engine, open_run):
                 _send_chatter_to(folder.rank_log(number))
                 me.train(job, folder, journal.publish if journal else lambda event: None, injections)
-            status = from_rank_zero(me.engine, lambda: exit_status_of(folder, journal))
+            status = from_rank_zero(me.engine, lambda: read_exit_status(folder, journal))
             # The outcome is on disk and on the screen before any rank exits, which may kill the rest.
             stack.close()
             me.engine.close()
         except BaseException as error:
-            report = crash_report(number, error)
+            report = report_crash(number, error)
             status = EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_STATUS["failed"]
             if journal:
                 journal.publish(report)

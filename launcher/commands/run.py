@@ -36,9 +36,9 @@ def run(
     from evenkeel.jobs.debug.injections import Injection
     from evenkeel.jobs.job_file import load_job
     from evenkeel.launcher.console.progress import Terminal
-    from evenkeel.launcher.launch import cluster_of, launch, rank_program
-    from evenkeel.launcher.runs.open import folder_for
-    from evenkeel.launcher.runs.plan import ByHand
+    from evenkeel.launcher.launch import find_cluster, launch, rank_program
+    from evenkeel.launcher.runs.open import choose_run_folder
+    from evenkeel.launcher.runs.plan import RewindOptions
 
     injections = [Injection.parse(text) for text in inject or ()]
     overrides = options.with_hosts(options.with_flags(overrides, ranks=ranks, engine=engine), hosts, hostfile)
@@ -56,13 +56,13 @@ def run(
             f"{what[0]} is no job file. To launch a script: evenkeel run -n 2 -- python {what[0]}"
         )
     job = load_job(Path(what[0]), overrides)
-    folder = folder_for(job, run_dir)
+    folder = choose_run_folder(job, run_dir)
     if dry_run:
-        cluster = cluster_of(job)
+        cluster = find_cluster(job)
         print(shlex.join(cluster.command(rank_program(job, cluster, folder, injections))))
         return
     terminal = Terminal()
-    status = launch(job, folder, injections, terminal, ByHand(from_step, exclude or ()))
+    status = launch(job, folder, injections, terminal, RewindOptions(from_step, exclude or ()))
     if status == 0:
         use = _USES.get(job.model.kind, "predict {} FILE")
         terminal.say(f"To use the model: evenkeel {use.format(shlex.quote(str(folder.path)))}")
@@ -76,6 +76,6 @@ def _run_script(command: list[str], overrides: list[str], run_dir: Path | None, 
 
     script = Script(command, load_overrides(ScriptSpec, overrides), run_dir)
     if dry_run:
-        print(shlex.join(script.cluster.command(script.program)))
+        print(shlex.join(script.cluster.command(script.rank_program())))
         return 0
     return script.launch(Terminal())

@@ -37,7 +37,7 @@ def submit(
     from evenkeel.jobs.job_file import load_job
     from evenkeel.launcher.cluster.scheduler import Submission
     from evenkeel.launcher.console.progress import Terminal
-    from evenkeel.launcher.runs.open import folder_for
+    from evenkeel.launcher.runs.open import choose_run_folder
 
     overrides = options.with_flags(overrides, engine=engine)
     job = load_job(job_file, options.with_flags(overrides, ranks=ranks))
@@ -46,7 +46,7 @@ def submit(
     flags += [f"--exclude={pattern}" for pattern in exclude or ()]
     flags += [f"--from-step={from_step}"] * (from_step is not None)
     ranks = job.ranks if "ranks" in job.model_fields_set else None
-    submission = Submission(job, job_file, folder_for(job, run_dir), ranks, flags)
+    submission = Submission(job, job_file, choose_run_folder(job, run_dir), ranks, flags)
     scheduler = import_module(f"evenkeel.launcher.cluster.{to}")
     if dry_run:
         print(scheduler.render(submission), end="")

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from typing import TextIO
 
 from rich.console import Console, Group, RenderableType
@@ -42,8 +42,20 @@ class Terminal:
             else:
                 print(printable(text), file=self._file, flush=True)
 
+    @contextmanager
+    def follow(self, journal: Journal) -> Iterator[None]:
+        """Show the journal's events, and on a terminal a progress bar, until the block ends."""
+        printer = _ProgressPrinter(journal, self)
+        live = (
+            Live(console=self.console, get_renderable=printer.render_progress, transient=True)
+            if self.console.is_terminal
+            else nullcontext()
+        )
+        with live, closing(printer), journal.subscribe(printer.listen):
+            yield
 
-class _Narrator:
+
+class _ProgressPrinter:
     """Prints in a thread of its own, so that a paused terminal or a full pipe never holds up training."""
 
     def __init__(self, journal: Journal, terminal: Terminal) -> None:
@@ -88,7 +100,7 @@ class _Narrator:
                     ("\n".join(status_text.outcome(state)), "green" if event.exit_status == 0 else "red")
                 )
 
-    def display(self) -> RenderableType:
+    def render_progress(self) -> RenderableType:
         with self._journal.lock:
             state = self._journal.state
             if state.window is None:
@@ -104,20 +116,3 @@ class _Narrator:
     def _print(self) -> None:
         for text, style in iter(self._lines.get, None):
             self._terminal.say(text, style)
-
-
-@contextmanager
-def shown(journal: Journal, terminal: Terminal) -> Iterator[None]:
-    narrator = _Narrator(journal, terminal)
-    journal.listeners.append(narrator.listen)
-    console = terminal.console
-    live = (
-        Live(console=console, get_renderable=narrator.display, transient=True)
-        if console.is_terminal
-        else nullcontext()
-    )
-    with live:
-        try:
-            yield
-        finally:
-            narrator.close()

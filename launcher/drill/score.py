@@ -1,6 +1,5 @@
 """How a run did on a case of the drill, against the run without a fault."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -102,12 +101,12 @@ def _seconds_starting_again(journal: Sequence[Event]) -> float:
 
 
 def with_straggler(found: Score, notices: list[Notice], run: RunState) -> Score:
-    named = [re.match(r"step (\d+): rank (\d+)", n.message) for n in notices if n.detector == "straggler"]
-    if not (first := next(filter(None, named), None)):
+    first = next((notice for notice in notices if notice.detector == "straggler"), None)
+    if first is None or first.step is None:
         return found
-    is_right = int(first[2]) == found.rank and not run.incidents and run.state == "finished"
+    is_right = first.rank == found.rank and not run.incidents and run.state == "finished"
     return replace(
-        found, steps_to_detect=int(first[1]) - found.step, cause="straggler", action="notice", right=is_right
+        found, steps_to_detect=first.step - found.step, cause="straggler", action="notice", right=is_right
     )
 
 

@@ -18,7 +18,7 @@ from evenkeel.monitor.common.storage import read_record
 Settings = dict[str, Any]
 
 
-def identity_of(job: Job, data: Dataset) -> dict[str, Any]:
+def compute_fingerprint(job: Job, data: Dataset) -> dict[str, Any]:
     tables = {"train": [data.tables.train], "join": data.tables.side_tables}
     tables |= {f"validation.sets.{name}": [table] for name, table in data.tables.sets.items()}
     counts = {
@@ -38,7 +38,7 @@ def identity_of(job: Job, data: Dataset) -> dict[str, Any]:
     }
 
 
-def read_identity(folder: RunFolder) -> dict[str, Any]:
+def read_fingerprint(folder: RunFolder) -> dict[str, Any]:
     """A setting that came with a later release than the run's has its default, as in the run's stored job."""
     identity = read_record(folder.identity, IDENTITY_FORMAT)
     with suppress(InputError):
@@ -64,7 +64,7 @@ def model_settings(job: Job) -> Settings:
     return {k: v and "a file" if k.endswith(".pretrained") else v for k, v in _flattened(settings).items()}
 
 
-def differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def diff_fingerprints(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
     changed = changed_settings(stored["settings"], now["settings"])
     found = [f"{key} was {before}, and is now {after}" for key, before, after in changed]
     return found + changed_files(stored["files"], now["files"])

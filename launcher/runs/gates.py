@@ -11,13 +11,15 @@ from evenkeel.monitor.journal.events import STOPPED_EARLY, Ended, Gate, Scores
 from evenkeel.monitor.journal.run_state import RunState
 
 
-def judged(ending: Ended, state: RunState, accept: AcceptSpec, rows: int) -> Ended:
+def check_gates(ending: Ended, state: RunState, accept: AcceptSpec, rows: int) -> Ended:
     """The ending as `finished` or `rejected`, with its gates. `rows` are those of the training files."""
     if ending.state not in ("finished", "rejected"):
         return ending
-    # The model that is judged is the one that `choose_checkpoint` hands out.
+    # The model that is check_gates is the one that `choose_checkpoint` hands out.
     evaluation = state.bests[-1] if ending.stopped_early and state.bests else state.evaluation
-    gates = [*_score_gates(accept, evaluation.metrics if evaluation else {}, state.parent_metrics or {})]
+    gates = [
+        *_check_metric_gates(accept, evaluation.metrics if evaluation else {}, state.parent_metrics or {})
+    ]
     if accept.max_auc_dip is not None:
         gates.append(_dip_gate(state, accept.max_auc_dip))
     if (most := accept.max_lost_share) is not None:
@@ -32,7 +34,9 @@ def judged(ending: Ended, state: RunState, accept: AcceptSpec, rows: int) -> End
     )
 
 
-def _score_gates(accept: AcceptSpec, own: dict[str, Scores], parents: dict[str, Scores]) -> Iterator[Gate]:
+def _check_metric_gates(
+    accept: AcceptSpec, own: dict[str, Scores], parents: dict[str, Scores]
+) -> Iterator[Gate]:
     for kind in ("at_least", "at_most", "max_drop"):
         for name, limit in getattr(accept, kind).items():
             stored = _as_stored(name, own)

@@ -15,15 +15,14 @@ from evenkeel.jobs.spec.data import expand_home
 from evenkeel.jobs.spec.job import Job
 from evenkeel.launcher.runs.fingerprint import refuse_changes
 from evenkeel.launcher.runs.warm_start import changed_parent, vetted_parent
-from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
 from evenkeel.monitor.checkpoints.parent import Parent
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
-from evenkeel.monitor.journal.reader import read_snapshot
+from evenkeel.monitor.open_run import has_trained
 
 
 @dataclass(frozen=True)
-class ByHand:
+class RewindOptions:
     """`--from-step` and `--exclude`."""
 
     from_step: int | None = None
@@ -43,26 +42,20 @@ class Plan:
     """Excluded before the run began."""
     to_mask: set[Path] = field(default_factory=set)
     """What `--exclude` matches among the files of a run that has begun."""
-    appeared: list[Path] = field(default_factory=list)
+    new_files: list[Path] = field(default_factory=list)
     """Since the run began."""
 
 
-def has_trained(folder: RunFolder) -> bool:
-    return folder.identity.exists() and bool(
-        read_snapshot(folder).state.examples or any(CheckpointDirectory(folder.checkpoints).steps())
-    )
-
-
-def plan_run(job: Job, folder: RunFolder | None, by_hand: ByHand | None = None) -> Plan:
+def plan_run(job: Job, folder: RunFolder | None, rewind: RewindOptions | None = None) -> Plan:
     """Without a folder, as for a new run. Writes nothing."""
-    by_hand, listing = by_hand or ByHand(), listing_of(job)
-    matched = {path for pattern in by_hand.exclude for path in _matched_by(pattern, listing)}
+    rewind, listing = rewind or RewindOptions(), listing_of(job)
+    matched = {path for pattern in rewind.exclude for path in _matched_by(pattern, listing)}
     unread = Exclusions.load(folder).unread if folder and folder.identity.exists() else []
-    if folder and has_trained(folder):
-        return _resume(job, folder, listing, by_hand.from_step, matched, unread)
-    if by_hand.from_step:
+    if folder and folder.identity.exists() and has_trained(folder):
+        return _resume(job, folder, listing, rewind.from_step, matched, unread)
+    if rewind.from_step:
         raise InputError(
-            f"--from-step {by_hand.from_step}: {folder and folder.path} holds no run that has taken a step. "
+            f"--from-step {rewind.from_step}: {folder and folder.path} holds no run that has taken a step. "
             "Pass the run's folder as --run-dir."
         )
     for sources in listing.values():
@@ -96,21 +89,21 @@ def _resume(
 ) -> Plan:
     refuse_changes(folder, changed_parent(job, folder))
     others = unrecorded(listing, recorded_files(folder))
-    ruled_out, appeared = matched | set(map(Path, unread)), []
+    ruled_out, new_files = matched | set(map(Path, unread)), []
     for table, sources in listing.items():
         for source, paths in sources:
             new = [path for path in paths if path in others[table] and path not in ruled_out]
-            # What the job names outright has not merely appeared: it stays in, and the resume is refused.
+            # What the job names outright has not merely new_files: it stays in, and the resume is refused.
             named = set(paths if len(new) == len(paths) else map(Path, source.files))
             others[table] -= named.intersection(new)
-            appeared += [path for path in new if path not in named]
+            new_files += [path for path in new if path not in named]
     return Plan(
         job=with_listed_files(job, listing, lambda table, path: path in others[table]),
         inherits_from=folder.inherited.absolute() if job.train.init_from else None,
         from_step=from_step,
         unread=unread,
         to_mask=matched,
-        appeared=appeared,
+        new_files=new_files,
     )
 
 

@@ -30,7 +30,7 @@ class Rewind:
     added: Exclusions
     """The files that were not excluded before."""
 
-    def carry_out(self, publish: Publish) -> None:
+    def apply(self, publish: Publish) -> None:
         """The event comes last: if this is cut short, the same command does it all again."""
         folder, tables = self.folder, self.data.tables
         checkpoints, bests = CheckpointDirectory(folder.checkpoints), CheckpointDirectory(folder.best)
@@ -113,7 +113,7 @@ class Rewind:
         return None
 
 
-def rewind_of(plan: Plan, data: Dataset, folder: RunFolder, state: RunState) -> Rewind | None:
+def plan_rewind(plan: Plan, data: Dataset, folder: RunFolder, state: RunState) -> Rewind | None:
     """None if the flags ask for nothing that has not been done. Changes nothing."""
     masked, tables = Exclusions.load(folder).masked, data.tables.labelled
     added = {

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from evenkeel.jobs.data.cache.store import digest
 from evenkeel.jobs.spec.job import Job
-from evenkeel.launcher.runs.fingerprint import changed_settings, model_settings, read_identity
+from evenkeel.launcher.runs.fingerprint import changed_settings, model_settings, read_fingerprint
 from evenkeel.monitor.checkpoints import format as checkpoint_format
 from evenkeel.monitor.checkpoints.parent import Inheritance, Parent
 from evenkeel.monitor.checkpoints.selection import choose_checkpoint
@@ -85,7 +85,7 @@ def _refuse_other_model(folder: RunFolder, job: Job) -> None:
     """What only the built model shows, as of a custom one, is left to the ranks."""
     found = [
         f"{key} is {there} there and {here} here"
-        for key, there, here in changed_settings(read_identity(folder)["settings"], model_settings(job))
+        for key, there, here in changed_settings(read_fingerprint(folder)["settings"], model_settings(job))
         if not _FREE_SETTING.fullmatch(key)
     ]
     if found:

@@ -46,9 +46,9 @@ class Attempt:
         watchdog: Watchdog,
         stops: StopRequests,
         *,
-        outlasts_ending: bool = False,
+        is_script: bool = False,
     ) -> None:
-        self._ending_seconds = _EPILOGUE_SECONDS if outlasts_ending else _ENDING_SECONDS
+        self._ending_seconds = _EPILOGUE_SECONDS if is_script else _ENDING_SECONDS
         self._folder, self._publish = folder, publish
         self._watchdog, self._stops = watchdog, stops
         self._outcome = Outcome(beats=watchdog.beats)

@@ -21,9 +21,6 @@ _MEMORY_ADVICE = (
     "Lower train.batch_size (in a new run) or spread it over more hosts, run fewer ranks a host, "
     "or ask for more memory."
 )
-_OUT_OF_MEMORY = re.compile(r"MemoryError|ResourceExhaustedError")
-# What the survivors raise when a rank dies under them.
-_LOST_PEER = re.compile(r"^(mpi4py\.MPI\.Exception|\S*HorovodInternalError)", re.MULTILINE)
 _OPEN_MPI_SIGNAL = re.compile(r"process rank (\d+) with PID \d+ on node \S+ exited on signal (\d+)")
 _OPEN_MPI_EXIT = re.compile(r"Process name: \[\S+,(\d+)\] Exit code: (\d+)")
 _OPEN_MPI_DESERTER = re.compile(r"due to process rank (\d+) with PID \d+ on node \S+ exiting")
@@ -48,7 +45,7 @@ class Failure:
 def examine(outcome: Outcome, ranks: int) -> Failure:
     if outcome.hang:
         return _hung(outcome.hang, outcome.beats, ranks)
-    own = [crash for crash in outcome.crashes if not _LOST_PEER.search(crash.message)]
+    own = [crash for crash in outcome.crashes if not crash.is_lost_peer]
     if own:
         return _raised(own[0], outcome.beats)
     if death := _death(" ".join(" ".join(outcome.complaints).split()), outcome.beats):
@@ -85,13 +82,12 @@ def ending_after(crash: Crashed, folder: RunFolder) -> Ended:
 
 
 def _raised(crash: Crashed, beats: dict[int, Heartbeat]) -> Failure:
-    # The exception's line is the first after the last frame that is not indented.
-    lines = crash.message.rpartition('\n  File "')[2].splitlines() or [""]
-    error = next((line for line in lines[1:] if line[:1].strip()), lines[-1])
     who = _named([crash.rank], beats)
-    if _OUT_OF_MEMORY.search(error):
-        return Failure("crash", [crash.rank], f"{who} ran out of memory: {error}", [_MEMORY_ADVICE], crash)
-    return Failure("crash", [crash.rank], f"{who} raised {error}", raised=crash)
+    if crash.is_out_of_memory:
+        return Failure(
+            "crash", [crash.rank], f"{who} ran out of memory: {crash.summary}", [_MEMORY_ADVICE], crash
+        )
+    return Failure("crash", [crash.rank], f"{who} raised {crash.summary}", raised=crash)
 
 
 def _death(said: str, beats: dict[int, Heartbeat]) -> Failure | None:

@@ -10,14 +10,13 @@ from evenkeel.launcher.supervision.attempt import Attempt, Outcome
 from evenkeel.launcher.supervision.host_pool import HostPool
 from evenkeel.launcher.supervision.postmortem import Failure, ending_after, examine, note_oom_kill
 from evenkeel.launcher.supervision.restarts import RestartPolicy
-from evenkeel.launcher.supervision.stragglers import Stragglers
 from evenkeel.launcher.supervision.watchdog import Watchdog
 from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
 from evenkeel.monitor.common.errors import EXIT_STATUS
 from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.common.settings import RecoverySettings
 from evenkeel.monitor.common.stop_requests import StopRequests
-from evenkeel.monitor.journal.events import Ended, Event, Incident, Notice, Steps
+from evenkeel.monitor.journal.events import Ended, Event, Incident, Notice
 from evenkeel.monitor.journal.writer import Journal
 from evenkeel.monitor.recovery.incident_store import IncidentRecord, report_incident
 
@@ -32,16 +31,15 @@ class Supervisor:
         program: Sequence[str],
         settings: RecoverySettings,
         *,
-        outlasts_ending: bool = False,
+        is_script: bool = False,
     ) -> None:
-        """`outlasts_ending` is for a program that has more to do once its training has finished."""
-        self._outlasts_ending = outlasts_ending
+        """`is_script` is for a program that has more to do once its training has finished."""
+        self._is_script = is_script
         self._journal, self._folder = journal, journal.folder
         self._program, self._settings = program, settings
         self._roster = HostPool(cluster, self._folder, settings.phase_seconds.connecting)
         self._policy = RestartPolicy(settings, self._newest_checkpoint())
         self._stops = StopRequests(self._folder)
-        self._stragglers = Stragglers()
         self._has_trained = False
         self._shown_tracebacks: set[str] = set()
         self._judged_hosts: set[str] = set()
@@ -66,7 +64,7 @@ class Supervisor:
             self._pass_on,
             Watchdog(cluster.placement.ranks, self._settings),
             self._stops,
-            outlasts_ending=self._outlasts_ending,
+            is_script=self._is_script,
         )
         outcome = shift.run(cluster.command(self._program), lambda: bool(self._faulty_hosts))
         self._has_trained |= outcome.has_trained
@@ -74,10 +72,7 @@ class Supervisor:
 
     def _pass_on(self, event: Event) -> None:
         self._journal.publish(event)
-        if isinstance(event, Steps):
-            if notice := self._stragglers.notice(event, self._journal.state.hosts):
-                self._journal.publish(notice)
-        elif isinstance(event, Incident) and event.cause == "transient" and event.action != "stop":
+        if isinstance(event, Incident) and event.cause == "transient" and event.action != "stop":
             self._count_against_host(event)
 
     def _count_against_host(self, incident: Incident) -> None:
@@ -98,7 +93,7 @@ class Supervisor:
 
     def _judge(self, outcome: Outcome) -> Ended | None:
         """None if the ranks are to start again."""
-        if outcome.ending and outcome.ending.state == "finished" and outcome.status and self._outlasts_ending:
+        if outcome.ending and outcome.ending.state == "finished" and outcome.status and self._is_script:
             message = (
                 f"after training, the script exited with status {outcome.status}; see {self._folder.logs}"
             )

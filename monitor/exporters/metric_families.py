@@ -131,6 +131,11 @@ class Families:
             of_living(window.gradient_norm_mean),
         )
         yield self._gauge("rank_memory_bytes", "A rank's resident memory.", of_living(window.memory_bytes))
+        yield self._gauge(
+            "straggler_slowdown_ratio",
+            "For each straggler, its data and compute time over the median of the other ranks.",
+            (({"rank": str(slow.rank)}, slow.slowdown) for slow in state.stragglers if slow.rank in alive),
+        )
         steps = window.last - window.first + 1
         parts = {"data": window.data_seconds, "compute": window.compute_seconds, "wait": window.wait_seconds}
         yield self._gauge(

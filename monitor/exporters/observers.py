@@ -98,13 +98,7 @@ class _Observers(ExitStack):
             endpoint.scrapes.wait_for_last(most_seconds)
 
     def _listen(self, listener: Publish) -> None:
-        def leave() -> None:
-            with self._journal.lock:
-                self._journal.listeners.remove(listener)
-
-        with self._journal.lock:
-            self._journal.listeners.append(listener)
-        self.callback(leave)
+        self.enter_context(self._journal.subscribe(listener))
 
     def _close_within(self, seconds: float, close: Callable[[float], None]) -> None:
         self.push(lambda kind, error, trace: close(0 if isinstance(error, KeyboardInterrupt) else seconds))

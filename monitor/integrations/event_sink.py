@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +12,16 @@ from pydantic import ValidationError
 
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import printable
-from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import MonitorSettings
-from evenkeel.monitor.exporters.observers import observed
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Event, Publish
 from evenkeel.monitor.journal.heartbeats import HeartbeatSender, Position
 from evenkeel.monitor.journal.pipe import EventSender
-from evenkeel.monitor.journal.reader import read_snapshot
 from evenkeel.monitor.journal.writer import Journal
-from evenkeel.monitor.open_run import is_complete, nothing_to_do, refuse_foreign_folder
 
-# The launcher's word to a script: JSON with the run folder, and the settings of its command line.
+# The launcher passes a script JSON with `run_dir`, the `settings` of its command line, and `report_steps`.
 LAUNCH_VARIABLE = "EVENKEEL_LAUNCH"
+STEPS_MARK = "@evenkeel-steps "
 
 
 def launch_orders() -> dict[str, Any] | None:
@@ -35,7 +32,7 @@ def launch_orders() -> dict[str, Any] | None:
 def settings_from(
     given: Mapping[str, Mapping[str, Any] | None], orders: dict[str, Any] | None
 ) -> MonitorSettings:
-    """The command line outranks the script."""
+    """Merge the script's settings with those of the command line, which take precedence."""
     sections = {name: dict(section) for name, section in given.items() if section}
     for name, section in (orders["settings"] if orders else {}).items():
         sections[name] = sections.get(name, {}) | section
@@ -53,35 +50,28 @@ def to_launcher(position: Callable[[], Position]) -> Publish:
     return sender.publish
 
 
-def to_own_journal(
-    stack: ExitStack, folder: RunFolder, settings: MonitorSettings, ranks: int, steps: int | None
-) -> Publish | None:
-    """For rank 0. None if the run has finished already, which it says."""
-    refuse_foreign_folder(folder, for_script=True)
-    stack.enter_context(folder.held())
-    before = read_snapshot(folder).state
-    if is_complete(before, steps):
-        _say(nothing_to_do(folder, before))
-        return None
-    journal = stack.enter_context(closing(Journal(folder)))
-    journal.listeners.append(_tell)
-    journal.publish(events.Launched(name=folder.path.resolve().name, ranks=ranks, engine="script"))
-    if url := stack.enter_context(observed(journal, settings)):
-        _say(f"the run is in {folder.path}, and its live page at {url}/")
-    return journal.publish
+def report_steps(steps: int | None) -> None:
+    """Answer a launcher that has started the script only to learn whether a finished run was made longer."""
+    print(f"{STEPS_MARK}{int(steps or 0)}\n", end="", flush=True)
 
 
 def default_run_dir(script: str) -> Path:
     return Path("runs") / (Path(script).stem.strip("-.") or "script")
 
 
-def _tell(event: Event) -> None:
-    match event:
-        case events.Incident() | events.Notice() | events.Checkpoint(status="failed" | "damaged"):
-            _say(event.message)
-        case events.Ended(state="stopped" | "diverged"):
-            _say(event.message)
+class StderrConsole:
+    """Shows only what needs the user's attention, since the script prints its own progress."""
 
+    def say(self, text: str) -> None:
+        print(f"evenkeel: {printable(text)}", file=sys.stderr, flush=True)
 
-def _say(text: str) -> None:
-    print(f"evenkeel: {printable(text)}", file=sys.stderr, flush=True)
+    def follow(self, journal: Journal) -> AbstractContextManager[None]:
+        self.say(f"The run is in {journal.folder.path}.")
+        return journal.subscribe(self._show)
+
+    def _show(self, event: Event) -> None:
+        match event:
+            case events.Incident() | events.Notice() | events.Checkpoint(status="failed" | "damaged"):
+                self.say(event.message)
+            case events.Ended(state="stopped" | "diverged"):
+                self.say(event.message)

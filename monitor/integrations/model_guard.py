@@ -4,7 +4,6 @@ import hashlib
 import signal
 import sys
 import threading
-import traceback
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
@@ -28,8 +27,10 @@ from evenkeel.monitor.integrations.comm import ScriptCommunicator
 from evenkeel.monitor.integrations.forward_backward import ForwardBackward, MeasuredFunction
 from evenkeel.monitor.integrations.keras_state import KerasState
 from evenkeel.monitor.integrations.usage_checks import UsageChecks
-from evenkeel.monitor.journal.events import Crashed, Ended, Notice, Publish, Scores
+from evenkeel.monitor.journal.crashes import report_crash
+from evenkeel.monitor.journal.events import Ended, Notice, Publish, Scores
 from evenkeel.monitor.journal.heartbeats import Position
+from evenkeel.monitor.open_run import ScriptRunOpener
 from evenkeel.monitor.recovery.policy import RunSize
 
 Section = Mapping[str, Any] | None
@@ -168,6 +169,9 @@ class ModelGuard:
         return self._started
 
     def _start(self) -> None:
+        if self._orders and self._orders.get("report_steps"):
+            event_sink.report_steps(self._steps)
+            raise SystemExit(0)
         if self._orders:
             self._publish = event_sink.to_launcher(self._position)
         self._comm = comm = ScriptCommunicator(None if self._orders else self._settings.recovery.hang_seconds)
@@ -201,11 +205,11 @@ class ModelGuard:
             )
 
     def _open_journal(self) -> bool:
-        publish = event_sink.to_own_journal(
-            self._stack, self._folder, self._settings, self._comm.world_size, self._steps
-        )
-        self._publish, self._stop_file = publish or self._publish, StopRequests(self._folder)
-        return publish is not None
+        console, ranks = event_sink.StderrConsole(), self._comm.world_size
+        opener = ScriptRunOpener(self._folder, self._settings, console, ranks, lambda: self._steps)
+        if journal := self._stack.enter_context(opener.open()):
+            self._publish, self._stop_file = journal.publish, StopRequests(self._folder)
+        return journal is not None
 
     def _position(self) -> Position:
         return Position(self._status.step, self._status.phase, self._comm.calls if self._started else 0)
@@ -268,15 +272,10 @@ class ModelGuard:
             raise SystemExit(error.exit_status) from None
         if not hasattr(self, "_comm") or (self._started is None and isinstance(error, SystemExit)):
             return
-        is_misuse = isinstance(error, InputError)
-        message = str(error) if is_misuse else "".join(traceback.format_exception(error)).rstrip()
-        status = EXIT_BAD_INPUT if is_misuse else EXIT_STATUS["failed"]
-        self._publish(Crashed(rank=self._comm.rank, message=message, is_input_error=is_misuse))
-        self._end(
-            None
-            if self._orders
-            else Ended(state="failed", exit_status=status, message=message.splitlines()[-1])
-        )
+        crash = report_crash(self._comm.rank, error)
+        status = EXIT_BAD_INPUT if crash.is_input_error else EXIT_STATUS["failed"]
+        self._publish(crash)
+        self._end(None if self._orders else Ended(state="failed", exit_status=status, message=crash.summary))
         self._comm.abandon(status)
 
     def _end(self, ending: Ended | None) -> None:

@@ -148,6 +148,8 @@ class Notice(_Event):
     type: Literal["notice"] = "notice"
     message: str
     detector: str | None = None
+    step: int | None = None
+    rank: int | None = None
 
 
 class Heartbeat(_Event):
@@ -173,7 +175,12 @@ class Crashed(_Event):
     type: Literal["crashed"] = "crashed"
     rank: int
     message: str
+    summary: str = ""
+    """The exception's type and the first line of its text."""
     is_input_error: bool = False
+    is_out_of_memory: bool = False
+    is_lost_peer: bool = False
+    """A collective failed, as it does on the survivors when another rank dies."""
 
 
 class Inherited(_Event):

@@ -32,7 +32,7 @@ def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
                 return
             offset += len(line)
             if b'"format"' in line:
-                with suppress(ValueError):
+                with suppress(ValueError, TypeError, AttributeError):
                     refuse_newer(json.loads(line).get("format", 0), JOURNAL_FORMAT, path)
             try:
                 event = parse_event(line)

@@ -8,6 +8,7 @@ from pydantic import Field
 from evenkeel.monitor.common.errors import Ending
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Event, Record
+from evenkeel.monitor.journal.stragglers import SlowRank, update_slow_ranks
 
 SUMMARY_FORMAT = 1
 
@@ -98,6 +99,7 @@ class RunState(Record):
     training_seconds: float = 0.0
     seconds_per_step: float | None = None
     window: events.Steps | None = None
+    slow_ranks: dict[int, SlowRank] = {}
     training_auc: float | None = None
     training_aucs: TrainingAucs = Field(default_factory=TrainingAucs)
     evaluation: events.Evaluated | None = None
@@ -128,10 +130,10 @@ class RunState(Record):
             case events.Launched():
                 self.name, self.ranks, self.engine = event.name, event.ranks, event.engine
                 self.state, self.ending, self.window = "running", None, None
-                self.launched_at = event.time
+                self.launched_at, self.slow_ranks = event.time, {}
             case events.Training():
                 self.last_step, self.hosts, self.ranks = event.last_step, event.hosts, len(event.hosts)
-                self.learning_rate = event.learning_rate
+                self.learning_rate, self.slow_ranks = event.learning_rate, {}
                 self._go_back_to(event.step)
             case events.Steps():
                 self._advance(event)
@@ -194,6 +196,7 @@ class RunState(Record):
     def _advance(self, window: events.Steps) -> None:
         self.window, self.step = window, window.last
         self.learning_rate = window.learning_rate
+        self.slow_ranks = update_slow_ranks(self.slow_ranks, window)
         self.examples += window.examples
         self.training_aucs.rows += window.examples
         self.training_seconds += window.seconds
@@ -218,6 +221,10 @@ class RunState(Record):
 
     def count(self, action: events.Action) -> int:
         return sum(incident.action == action for incident in self.incidents)
+
+    @property
+    def stragglers(self) -> list[SlowRank]:
+        return [slow for slow in self.slow_ranks.values() if slow.is_straggler and self.state == "running"]
 
     @property
     def quarantined_rows(self) -> int:

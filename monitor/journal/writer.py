@@ -2,74 +2,103 @@
 
 import json
 import logging
+import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.storage import write_text_atomically
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Event
 from evenkeel.monitor.journal.reader import Snapshot, read_snapshot
+from evenkeel.monitor.journal.run_state import RunState
 
-_ROLL_UP_SECONDS = 5.0
+_SNAPSHOT_SECONDS = 5.0
+_STRAGGLER_NOTICE_SECONDS = 1800.0
 _log = logging.getLogger("evenkeel")
 
 
 class Journal:
-    """Appends events, keeps their sum in `state`, and tells listeners. The caller holds the folder.
+    """Appends events, applies them to `state`, and passes them to listeners. The caller has locked the folder.
 
-    Neither a full disk nor a listener that raises can stop the run. Hold `lock` to read `state` from
-    another thread.
+    Neither a full disk nor a listener that raises can stop the run. Hold `lock` to read `state` from another
+    thread. `finalize_ending` may replace an ending before it is stored, so that a rejected run is never on
+    record as finished.
     """
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        finalize_ending: Callable[[events.Ended, RunState], events.Ended] = lambda ending, state: ending,
+    ) -> None:
         self.folder = folder
         snapshot = read_snapshot(folder)
         self.state = snapshot.state
         self.lock = threading.RLock()
         self.listeners: list[Callable[[Event], None]] = []
-        self.judge: Callable[[events.Ended], events.Ended] = lambda ending: ending
-        """Has the last word on an ending, so that a rejected run is never on record as finished."""
+        self._finalize_ending = finalize_ending
+        self._straggler_reported_at: dict[int, float] = {}
         self._file = folder.events.open("ab", buffering=0)
         self._mid_line = self._file.tell() > snapshot.offset
-        self._rolled_up_at = 0.0
-        self._complaints: set[str] = set()
+        self._snapshot_at = 0.0
+        self._logged_failures: set[str] = set()
 
     def publish(self, event: Event) -> None:
         with self.lock:
             if isinstance(event, events.Ended):
-                event = self.judge(event)
+                event = self._finalize_ending(event, self.state)
             if not isinstance(event, events.Heartbeat):
                 self.state.apply(event)
-                self._attempt("write the journal", self._store, event)
+                self._try("write the journal", self._store, event)
             for listener in self.listeners:
-                self._attempt("pass on an event", listener, event)
+                self._try("pass on an event", listener, event)
+            if isinstance(event, events.Steps):
+                self._report_stragglers(event)
+
+    @contextmanager
+    def subscribe(self, listener: events.Publish) -> Iterator[None]:
+        """Pass each event to `listener`, under `lock`, until the block ends."""
+        with self.lock:
+            self.listeners.append(listener)
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.listeners.remove(listener)
 
     def close(self) -> None:
         self._file.close()
 
+    def _report_stragglers(self, window: events.Steps) -> None:
+        """Name the slowest of the new stragglers only, since a slow host makes all of its ranks slow."""
+        reported_at, since = self._straggler_reported_at, window.time - _STRAGGLER_NOTICE_SECONDS
+        if new := [slow for slow in self.state.stragglers if reported_at.get(slow.rank, -math.inf) < since]:
+            reported_at.update({slow.rank: window.time for slow in new})
+            self.publish(max(new, key=lambda slow: slow.slowdown).to_notice(window.last, self.state.hosts))
+
     def _store(self, event: Event) -> None:
-        line = b"\n" * self._mid_line + event.model_dump_json().encode() + b"\n"
+        line = (b"\n" if self._mid_line else b"") + event.model_dump_json().encode() + b"\n"
         self._mid_line = True
         self._mid_line = self._file.write(line) < len(line)
         is_milestone = isinstance(event, events.Launched | events.Training | events.Rewound | events.Ended)
-        if is_milestone or time.monotonic() - self._rolled_up_at > _ROLL_UP_SECONDS:
-            self._rolled_up_at = time.monotonic()
-            self._roll_up()
+        if is_milestone or time.monotonic() - self._snapshot_at > _SNAPSHOT_SECONDS:
+            self._snapshot_at = time.monotonic()
+            self._write_snapshot()
         if isinstance(event, events.Ended):
             os.fsync(self._file.fileno())
 
-    def _roll_up(self) -> None:
+    def _write_snapshot(self) -> None:
         write_text_atomically(self.folder.summary, json.dumps(self.state.summary(), indent=1) + "\n")
         snapshot = Snapshot(offset=self._file.tell(), state=self.state)
         write_text_atomically(self.folder.snapshot, snapshot.model_dump_json())
 
-    def _attempt(self, what: str, work: Callable[[Event], None], event: Event) -> None:
+    def _try(self, what: str, work: Callable[[Event], None], event: Event) -> None:
         try:
             work(event)
         except Exception as error:
-            if what not in self._complaints:
-                self._complaints.add(what)
+            if what not in self._logged_failures:
+                self._logged_failures.add(what)
                 _log.warning("Could not %s: %s. Training goes on.", what, error)

@@ -18,8 +18,8 @@ from evenkeel.jobs.examples.clicks import ClickLog, write_csv
 from evenkeel.jobs.job_file import load_job
 from evenkeel.launcher.console.progress import Terminal
 from evenkeel.launcher.launch import prepare
-from evenkeel.launcher.runs.open import opened_run
-from evenkeel.launcher.runs.plan import ByHand, plan_run
+from evenkeel.launcher.runs.open import JobRunOpener
+from evenkeel.launcher.runs.plan import RewindOptions, plan_run
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.distributed.communicator import SingleProcess
 from evenkeel.monitor.journal.reader import read_events, read_state
@@ -109,9 +109,9 @@ def train_here(job_file, run_dir, *overrides, inject=(), from_step=None, exclude
 
     job, folder = load_job(job_file, ["metrics.tensorboard=false", *overrides, "ranks=1"]), RunFolder(run_dir)
     injections, terminal = [Injection.parse(text) for text in inject], Terminal(io.StringIO())
-    plan = plan_run(job, folder, ByHand(from_step, exclude))
+    plan = plan_run(job, folder, RewindOptions(from_step, exclude))
     data = prepare(job, injections, terminal, plan)
-    with opened_run(job, data, folder, terminal, plan) as journal:
+    with JobRunOpener(job, data, folder, terminal, plan).open() as journal:
         if journal:
             journal.publish(
                 train(

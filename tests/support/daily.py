@@ -13,7 +13,7 @@ from evenkeel.jobs.examples.clicks import ClickLog, write_csv
 from evenkeel.jobs.job_file import load_job
 from evenkeel.launcher.console.progress import Terminal
 from evenkeel.launcher.launch import launch
-from evenkeel.launcher.runs.plan import ByHand
+from evenkeel.launcher.runs.plan import RewindOptions
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.storage import read_record
@@ -65,7 +65,9 @@ def launch_without_ranks(job_file, run_dir, *overrides, **numpy_pass):
     """The exit status and the output of `evenkeel run`, for a run that has nothing left to train."""
     output = io.StringIO()
     job = load_job(job_file, ["metrics.tensorboard=false", *overrides])
-    return launch(job, RunFolder(run_dir), (), Terminal(output), ByHand(**numpy_pass)), output.getvalue()
+    return launch(
+        job, RunFolder(run_dir), (), Terminal(output), RewindOptions(**numpy_pass)
+    ), output.getvalue()
 
 
 def state_at(run_dir, step):

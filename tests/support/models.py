@@ -12,7 +12,7 @@ from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.training.main import train
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.launcher.console.progress import Terminal
-from evenkeel.launcher.runs.open import opened_run
+from evenkeel.launcher.runs.open import JobRunOpener
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.distributed.communicator import SingleProcess
 from evenkeel.monitor.journal.reader import read_state
@@ -68,7 +68,7 @@ def train_on_threads(job_file, run_dir, *overrides, ranks=2):
 
     with (
         mock.patch.object(Trainer, "__init__", build_alone),
-        opened_run(job, Dataset(job), folder, Terminal(io.StringIO())) as journal,
+        JobRunOpener(job, Dataset(job), folder, Terminal(io.StringIO())).open() as journal,
     ):
         endings = on_ranks(
             ranks, lambda world: train(job, Dataset(job), folder, comm=world, publish=journal.publish)

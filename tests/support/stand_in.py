@@ -25,7 +25,7 @@ LAST_STEP, SAVE_EVERY = 20, 5
 def supervise(folder, settings, faults):
     from evenkeel.jobs.spec.cluster import ClusterSpec
     from evenkeel.launcher.cluster.cluster import Cluster
-    from evenkeel.launcher.console.progress import Terminal, shown
+    from evenkeel.launcher.console.progress import Terminal
     from evenkeel.launcher.supervision.supervisor import Supervisor
     from evenkeel.monitor.common.settings import RecoverySettings
     from evenkeel.monitor.journal.writer import Journal
@@ -35,7 +35,7 @@ def supervise(folder, settings, faults):
     with folder.held():
         folder.job.touch()
         journal = Journal(folder)
-        with shown(journal, Terminal()):
+        with Terminal().follow(journal):
             journal.publish(events.Launched(name="stand-in", ranks=cluster.placement.ranks, engine="mpi"))
             recovery = RecoverySettings(**settings.get("recovery", {}))
             return Supervisor(journal, cluster, program, recovery).run().exit_status
@@ -71,9 +71,9 @@ class StandIn:
             self.train()
             self.comm.close()
         except BaseException as error:
-            from evenkeel.jobs.rank import crash_report
+            from evenkeel.monitor.journal.crashes import report_crash
 
-            self.publish(crash_report(launched_rank(), error))
+            self.publish(report_crash(launched_rank(), error))
             os._exit(4)
 
     def train(self):

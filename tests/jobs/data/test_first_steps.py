@@ -14,7 +14,7 @@ from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.spec.accept import AcceptSpec
 from evenkeel.launcher.cli import main
 from evenkeel.launcher.commands.init import init
-from evenkeel.launcher.runs.gates import _score_gates
+from evenkeel.launcher.runs.gates import _check_metric_gates
 from evenkeel.monitor.common.errors import InputError
 from support.common import ROOT, evenkeel
 from support.data import write_csv
@@ -95,7 +95,7 @@ def test_what_is_no_job_file_gets_a_next_step(tmp_path, monkeypatch, given, advi
 def test_a_gate_may_name_a_score_as_it_is_printed():
     accept = AcceptSpec(at_least={"recall@10": 0.2, "validation/AUC": 0.9}, max_drop={"Log Loss": 0.1})
     own = {"validation": {"recall_at_10": 0.3, "auc": 0.8, "logloss": 0.75}}
-    gates = _score_gates(accept, own, {"validation": {"logloss": 0.5}})
+    gates = _check_metric_gates(accept, own, {"validation": {"logloss": 0.5}})
     assert [(gate.value, gate.passed) for gate in gates] == [(0.3, True), (0.8, False), (0.25, False)]
 
 

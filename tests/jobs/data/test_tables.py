@@ -10,7 +10,7 @@ from evenkeel.jobs.data.features import UNKNOWN_ROW
 from evenkeel.jobs.data.readers import delimited
 from evenkeel.jobs.data.sources.changes import refuse_changed_files
 from evenkeel.jobs.job_file import load_job
-from evenkeel.launcher.runs.fingerprint import differences, identity_of
+from evenkeel.launcher.runs.fingerprint import compute_fingerprint, diff_fingerprints
 from evenkeel.monitor.common.errors import InputError
 from support.data import FEATURES, WRITERS, cells, contents, job_file, prepared, refusal, table, write_csv
 
@@ -134,7 +134,7 @@ def test_a_file_that_grows_while_it_is_read(tmp_path, monkeypatch):
 
 def _identity(path, *overrides):
     job = load_job(path, overrides)
-    return identity_of(job, Dataset(job))
+    return compute_fingerprint(job, Dataset(job))
 
 
 @pytest.fixture
@@ -149,7 +149,7 @@ def begun(tmp_path):
 def test_a_resume_may_move_the_data_and_change_the_length(tmp_path, begun):
     shutil.move(tmp_path / "a", tmp_path / "b")
     now = _identity(tmp_path / "b/job.yaml", "ranks=3", "train.epochs=9", "train.optimizer.learning_rate=1")
-    assert differences(begun[1], now) == []
+    assert diff_fingerprints(begun[1], now) == []
 
 
 def test_a_resume_names_the_files_that_differ(begun):
@@ -157,7 +157,7 @@ def test_a_resume_names_the_files_that_differ(begun):
     write_csv(path.with_name("day1.csv"), table(seed=5))
     write_csv(path.with_name("day3.csv"), table(seed=6))
     path.with_name("day2.csv").unlink()
-    found = [text.removeprefix(f"{path.parent}/") for text in differences(stored, _identity(path))]
+    found = [text.removeprefix(f"{path.parent}/") for text in diff_fingerprints(stored, _identity(path))]
     assert found == ["day1.csv has changed", "day3.csv is new", "day2.csv is no longer read"]
     with pytest.raises(InputError, match=r"day1\.csv has changed"):
         refuse_changed_files(stored["files"], Dataset(load_job(path)).tables)
@@ -177,5 +177,5 @@ def test_a_resume_names_the_files_that_differ(begun):
     ],
 )
 def test_a_resume_names_the_setting_that_differs(begun, override, named):
-    (found,) = differences(begun[1], _identity(begun[0], override))
+    (found,) = diff_fingerprints(begun[1], _identity(begun[0], override))
     assert found.startswith(f"{named} was ")

@@ -138,7 +138,7 @@ def test_other_versions_are_named():
         return ("n2", {"Python": "3.12.1"}) if isinstance(mine, tuple) else "another digest"
 
     with pytest.raises(InputError, match=r"rank 1 \(n2\) differs(.|\n)*Python: 3.12.1, not 3.11.7"):
-        consistency.insist_on_the_same(Alike(0, 2, other), {"Python": "3.11.7"}, "Mend it.")
+        consistency.require_identical(Alike(0, 2, other), {"Python": "3.11.7"}, "Mend it.")
 
 
 def test_tables_that_do_not_fit_are_refused(monkeypatch):

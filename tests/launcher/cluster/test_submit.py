@@ -14,7 +14,7 @@ from evenkeel.jobs.job_file import load_job
 from evenkeel.launcher.cluster import kubernetes, slurm
 from evenkeel.launcher.cluster.scheduler import Submission
 from evenkeel.launcher.console.progress import Terminal
-from evenkeel.launcher.runs.open import folder_for
+from evenkeel.launcher.runs.open import choose_run_folder
 from evenkeel.monitor.common.errors import InputError
 from support.cluster import finish, running
 from support.common import ROOT, small_job, wait_until
@@ -33,7 +33,7 @@ MPIJOB_SPEC = {
 
 def submission(job_file, run=None):
     job = load_job(job_file)
-    return Submission(job, job_file, folder_for(job, run), job.ranks, [])
+    return Submission(job, job_file, choose_run_folder(job, run), job.ranks, [])
 
 
 def stand_in_for(name, script, folder, monkeypatch):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.spec.accept import AcceptSpec
-from evenkeel.launcher.runs.gates import judged
+from evenkeel.launcher.runs.gates import check_gates
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.run_state import RunState
@@ -25,7 +25,7 @@ def verdict(accept, *more, ending=None):
     state = RunState()
     for event in (events.ParentScored(metrics=PARENTS), *more, events.Evaluated(step=30, metrics=OWN)):
         state.apply(event)
-    return judged(ending or ended(), state, AcceptSpec(**accept), rows=1000)
+    return check_gates(ending or ended(), state, AcceptSpec(**accept), rows=1000)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """The watchdog, the budget and the post-mortem, with a clock that the test turns."""
 
-import itertools
 import os
 from pathlib import Path
 
@@ -12,13 +11,12 @@ from evenkeel.launcher.supervision.attempt import Outcome
 from evenkeel.launcher.supervision.postmortem import Failure, examine, note_oom_kill
 from evenkeel.launcher.supervision.rank_output import RankOutput
 from evenkeel.launcher.supervision.restarts import RestartPolicy
-from evenkeel.launcher.supervision.stragglers import Stragglers
 from evenkeel.launcher.supervision.watchdog import Watchdog
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import RecoverySettings
+from evenkeel.monitor.journal.crashes import report_crash
 from evenkeel.monitor.journal.events import Crashed, Heartbeat
 from evenkeel.monitor.journal.heartbeats import oom_kills
-from support.monitoring import window
 
 KILLED = Failure("crash", [1], "rank 1 was killed")
 
@@ -123,9 +121,18 @@ def killed_by(number, *crashes):
 
 
 def test_a_survivors_complaint_does_not_take_the_blame():
-    assert killed_by(
-        9, Crashed(rank=0, message="Traceback\nmpi4py.MPI.Exception: Other MPI error")
-    ).ranks == [1]
+    mpi_error = type("Exception", (RuntimeError,), {"__module__": "mpi4py.MPI"})
+    wrapped = ValueError("the exchange failed")
+    wrapped.__cause__ = mpi_error("Other MPI error")
+    assert killed_by(9, report_crash(0, wrapped.__cause__)).ranks == [1]
+    assert killed_by(9, report_crash(0, wrapped)).ranks == [1]
+
+
+def test_a_crash_is_classified_by_its_type_and_not_by_its_text():
+    quoting = ValueError("no column MemoryError\nmpi4py.MPI.Exception: quoted")
+    assert killed_by(9, report_crash(0, quoting)).what == "rank 0 raised ValueError: no column MemoryError"
+    too_large = type("TooLarge", (MemoryError,), {})
+    assert "rank 0 ran out of memory" in killed_by(9, report_crash(0, too_large())).what
 
 
 @pytest.mark.parametrize(
@@ -142,25 +149,6 @@ def test_a_kill_is_for_memory_if_the_kernel_counted_one(number, count, is_oom):
 def test_the_kernels_count_is_read():
     counters = dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())
     assert oom_kills() == int(counters["oom_kill"])
-
-
-def notices(*busy):
-    stragglers = Stragglers()
-    windows = (
-        window(10 * n + 1, 10 * n + 10, ranks=3, compute_seconds=list(seconds), data_seconds=[0, 0, 0])
-        for n, seconds in enumerate(busy)
-    )
-    return [notice.message for one in windows if (notice := stragglers.notice(one, ["n1", "n2", "n3"]))]
-
-
-def test_a_straggler_is_named_once():
-    (told,) = notices(*[(0.1, 1.0, 0.1)] * 20)
-    assert "rank 1 (n2) is a straggler. It takes 100 ms a step and the others 10 ms" in told
-
-
-def test_one_long_pause_or_bad_luck_in_turn_makes_no_straggler():
-    assert not notices((0.1, 30, 0.1), *[(0.1, 0.11, 0.1)] * 20)
-    assert not notices(*list(itertools.permutations((0.1, 1.0, 0.1)))[::3] * 10)
 
 
 def test_ranks_that_share_a_line_each_get_their_piece(tmp_path):

@@ -110,6 +110,8 @@ def test_a_rollback_takes_back_what_the_discarded_steps_had_set():
 
 def everything(**options):
     moment = eventful(**options)
+    for step in (901, 902, 903):
+        moment.publish(window(step, step, compute_seconds=[0.1, 5.0]))
     while_running = moment.scrape()
     gate = events.Gate(name="accept.at_least.auc", passed=True, value=0.8, limit=0.7, message="")
     moment.publish(ended(gates=[gate]))
