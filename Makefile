@@ -39,7 +39,8 @@ lint: install build/links
 
 # Adds new public names to those that no later version may change.
 pin: install
-	$(BIN)/python tests/support/compatibility.py
+	PYTHONPATH=tests $(BIN)/python -m support.compatibility
+	EVENKEEL_PIN=1 $(BIN)/pytest tests/compatibility
 
 bench: install
 	$(BIN)/python -m benchmarks

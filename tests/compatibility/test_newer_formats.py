@@ -1,4 +1,4 @@
-"""Each stored format as a later Evenkeel might write it: refused and left alone, or rebuilt."""
+"""A file in a newer format is either refused and left unchanged, or rebuilt from the journal."""
 
 import json
 import re
@@ -51,12 +51,12 @@ def make_newer(path):
 )
 def test_a_command_refuses_it(folder, name, command):
     if name == "run/events.jsonl":
-        # They stand in for the journal's start, so their formats rise with its own.
+        # A reader takes these in place of the journal's start, so their versions rise with the journal's.
         make_newer(folder / "run/snapshot.json")
         make_newer(folder / "run/history.json")
     text = make_newer(folder / name)
-    said = evenkeel(*command, status=2, cwd=folder).stderr
-    assert re.search(REFUSAL, said) and name in said and "Traceback" not in said
+    stderr = evenkeel(*command, status=2, cwd=folder).stderr
+    assert re.search(REFUSAL, stderr) and name in stderr and "Traceback" not in stderr
     assert (folder / name).read_text() == text
 
 
@@ -64,8 +64,8 @@ def test_a_command_refuses_it(folder, name, command):
 def test_a_resume_refuses_a_record_that_only_some_runs_have(folder, name):
     (folder / "run" / name).parent.mkdir(exist_ok=True)
     (folder / "run" / name).write_text('{"format": 99}')
-    said = evenkeel(*RESUME, status=2, cwd=folder).stderr
-    assert re.search(REFUSAL, said) and name in said and "Traceback" not in said
+    stderr = evenkeel(*RESUME, status=2, cwd=folder).stderr
+    assert re.search(REFUSAL, stderr) and name in stderr and "Traceback" not in stderr
 
 
 @pytest.mark.parametrize("name", ["checkpoints/step-00000030/manifest.json", "injected.json"])
@@ -94,7 +94,7 @@ def test_the_readers_of_a_model_refuse_it(folder):
         read_manifest(best)
 
 
-def test_what_only_sums_up_the_journal_is_rebuilt(folder):
+def test_files_derived_from_the_journal_are_rebuilt(folder):
     before = evenkeel("status", "run", "--json", cwd=folder).stdout
     for name in ("snapshot.json", "history.json", "summary.json"):
         path = folder / "run" / name

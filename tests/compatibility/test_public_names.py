@@ -2,21 +2,22 @@
 
 import pytest
 
-from support.compatibility import Names, broken, pinned
+from support.compatibility import PublicNames, find_breaking_changes, read_pins
 
 
 @pytest.fixture(scope="module")
 def names():
-    return Names()
+    return PublicNames()
 
 
 def test_no_released_name_is_gone_or_changed(names):
-    assert not broken(pinned(), names), "\n".join(broken(pinned(), names))
+    changes = find_breaking_changes(read_pins(), names)
+    assert not changes, "\n".join(changes)
 
 
-def test_a_lost_flag_another_default_and_a_new_demand_would_be_noticed(names):
+def test_a_removed_flag_a_changed_default_and_a_new_required_key_are_noticed(names):
     lost = {"evenkeel run: --fast", "job.train: batch_size = 7", 'job.engine: may be "gloo"'}
-    assert broken((names.all - {"job.data: train"}) | lost, names) == [
+    assert find_breaking_changes((names.all - {"job.data: train"}) | lost, names) == [
         *(f"gone or changed: {line}" for line in sorted(lost)),
         "newly required: job.data: train",
     ]

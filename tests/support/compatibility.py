@@ -1,4 +1,4 @@
-"""Released run folders, and the public names of this Evenkeel. Run it to pin those that are new: make pin"""
+"""Helpers for released run folders, and the list of public names. `make pin` runs this file to pin new names."""
 
 import inspect
 import json
@@ -11,34 +11,65 @@ from pathlib import Path
 from typing import get_args
 from urllib.error import HTTPError
 
+import numpy as np
 import typer.main
 from jsonschema import Draft202012Validator
+from safetensors.numpy import load_file
 
 import evenkeel.monitor
 from evenkeel.jobs.debug.injections import KINDS
 from evenkeel.jobs.spec.job import Job
 from evenkeel.launcher.cli import app
 from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS
-from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.events import Action, Cause
-from evenkeel.monitor.journal.reader import read_events, read_state
-from support.common import ROOT
+from evenkeel.monitor.journal.reader import read_events
+from support.common import ROOT, summary_of
 from support.monitoring import get, running
 
 PINNED = ROOT / "tests/compatibility/public_names.txt"
 RELEASED = sorted((ROOT / "tests/compatibility/released").iterdir())
+RELEASED_KINDS = sorted((ROOT / "tests/compatibility/released_kinds").glob("*/*"))
+# Another processor rounds differently. Ten steps move the weights a hundred times as far.
+ROUNDING = 1e-4
+
+_JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
 
 
 def unpacked(release, folder):
-    """A copy, as if it had been made in `folder`."""
+    """Copies a stored run into `folder`, with its paths as if it had been made there."""
     shutil.copytree(release, folder, dirs_exist_ok=True)
     for path in filter(Path.is_file, folder.rglob("*")):
         path.write_bytes(path.read_bytes().replace(b"{{FOLDER}}", bytes(folder)))
     return folder
 
 
-class Names:
-    """Each is a line `owner: fact`, so small that an addition changes no other line."""
+def assert_resumed_weights(folder, last_step):
+    """Fails unless the run in `folder` finished at `last_step`, with the weights that its release reached."""
+    summary = summary_of(folder / "run")
+    assert (summary["state"], summary["step"]) == ("finished", last_step)
+    found = load_file(folder / f"run/checkpoints/step-{last_step:08d}/state.safetensors")
+    expected = load_file(folder / "resumed.safetensors")
+    for name in expected:
+        np.testing.assert_allclose(found[name], expected[name], rtol=0, atol=ROUNDING, err_msg=name)
+
+
+def json_names(value, words=(), path=""):
+    """Returns a line `PATH: TYPE` for everything in a JSON value, and `PATH = TEXT` for the keys in `words`."""
+    names = {f"{path}: {_JSON_TYPES.get(type(value), 'null')}"} if path else set()
+    if isinstance(value, str) and path.rpartition(".")[2] in words:
+        return {f"{path} = {value}"} | names
+    for item in value if isinstance(value, list) else ():
+        names |= json_names(item, words, f"{path}[]")
+    for key, item in value.items() if isinstance(value, dict) else ():
+        names |= json_names(item, words, f"{path}.{key}" if path else key)
+    return names
+
+
+class PublicNames:
+    """The public names of the installed Evenkeel, apart from those in its outputs.
+
+    Each is a line `owner: fact`, so that adding a name changes no other line.
+    """
 
     def __init__(self):
         self.all, self.required, self._values = set(), set(), defaultdict(list)
@@ -48,8 +79,6 @@ class Names:
         self._keys("job", schema, schema["$defs"])
         with tempfile.TemporaryDirectory() as scratch:
             self._endpoint(Path(scratch))
-        for release in RELEASED:
-            self._summary("summary", read_state(RunFolder(release / "run")).summary())
         for state, status in {**EXIT_STATUS, "bad input": EXIT_BAD_INPUT}.items():
             self._add("exit status", f"{status} is {state}")
         for owner, words in {"cause": get_args(Cause), "action": get_args(Action), "--inject": KINDS}.items():
@@ -57,7 +86,7 @@ class Names:
                 self._add(owner, word)
 
     def has(self, line):
-        """A choice also stays if its key has come to take any word or number."""
+        """Says whether a pinned line still holds. A choice does if its key now accepts any string or number."""
         path, _, choice = line.partition(": may be ")
         return line in self.all or any(kind.is_valid(json.loads(choice)) for kind in self._values[path])
 
@@ -77,7 +106,7 @@ class Names:
                 self._signature(name, export)
             for member, value in vars(export).items() if inspect.isclass(export) else ():
                 if not member.startswith("_") or member in ("__enter__", "__exit__"):
-                    self._add(f"python {name}", f".{member}{'()' * inspect.isfunction(value)}")
+                    self._add(f"python {name}", f".{member}()" if inspect.isfunction(value) else f".{member}")
                     if inspect.isfunction(value) and not member.startswith("_"):
                         self._signature(f"{name}.{member}", value)
 
@@ -99,7 +128,9 @@ class Names:
             owner = f"evenkeel {name}".strip()
             self._add("command", owner)
             for place, p in enumerate(command.params, 1):
-                takes = " VALUE" * (not getattr(p, "is_flag", False)) + "..." * (p.multiple or p.nargs < 0)
+                takes = "" if getattr(p, "is_flag", False) else " VALUE"
+                if p.multiple or p.nargs < 0:
+                    takes += "..."
                 for word in p.opts if p.opts[0].startswith("-") else [f"argument {place}"]:
                     self._add(owner, word + takes, required=p.required, default=p.default)
 
@@ -123,7 +154,7 @@ class Names:
             self._keys(f"{path}.{key}", inner, definitions)
 
     def _endpoint(self, scratch):
-        """What a real one serves while the newest release's journal is played to it."""
+        """Adds the metrics and routes that an endpoint serves while it receives the newest release's events."""
         manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
         # Another test holds the manual's list equal to the metrics, those of rarer events included.
         for name in re.findall(r"`(evenkeel_[a-z_]+)", (ROOT / "docs/monitoring.md").read_text()):
@@ -138,33 +169,26 @@ class Names:
                     get(run.url + route)
                     self._add("route", f"GET {route}")
 
-    def _summary(self, path, value):
-        for item in value if isinstance(value, list) else ():
-            self._summary(path, item)
-        for key, item in value.items() if isinstance(value, dict) else ():
-            self._add(path, key)
-            self._summary(f"{path}.{key}", item)
 
-
-def pinned():
+def read_pins():
     return set(PINNED.read_text().splitlines())
 
 
-def broken(promised, names):
-    """Pinned names that are gone, and what is newly required of callers of a pinned function, command or section."""
+def find_breaking_changes(promised, names):
+    """Lists the pinned names that are gone, and new required arguments or keys of anything that is pinned."""
     owners = {line.partition(": ")[0] for line in promised}
-    demands = [line for line in names.required - promised if line.partition(": ")[0] in owners]
+    required = [line for line in names.required - promised if line.partition(": ")[0] in owners]
     return sorted(
         [
             *(f"gone or changed: {line}" for line in promised if not names.has(line)),
-            *(f"newly required: {line}" for line in demands),
+            *(f"newly required: {line}" for line in required),
         ]
     )
 
 
 if __name__ == "__main__":
-    before, now = pinned(), Names()
-    if found := broken(before, now):
+    before, now = read_pins(), PublicNames()
+    if found := find_breaking_changes(before, now):
         raise SystemExit("\n".join(found))
     PINNED.write_text("".join(f"{line}\n" for line in sorted(before | now.all)))
     print(f"Pinned {len(now.all - before)} new names.")
