@@ -1,4 +1,4 @@
-"""A direct alert, and which of them a run's state calls for."""
+"""The alerts that a run sends itself, and the rule for which of them are firing."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,8 +14,8 @@ Name = Literal[
 ]
 Identity = tuple[tuple[str, str], ...]
 
-_MOST_GROUPED = 50
-_REMEDIES = {
+_MAX_GROUPED = 50
+_ACTION_PHRASES = {
     "retry": "retried the step",
     "quarantine": "quarantined rows",
     "rollback": "rolled back",
@@ -50,7 +50,7 @@ class Alert:
 
     @property
     def labels(self) -> dict[str, str]:
-        """The alert's identity, so nothing that changes from one occurrence to the next."""
+        """The labels identify the alert, so they hold nothing that changes between occurrences."""
         labels = self.origin.labels | {"run": self.origin.run, "instance": self.origin.folder}
         if isinstance(self.event, Incident) and self.severity == "ticket":
             labels |= {"cause": self.event.cause, "action": self.event.action}
@@ -74,27 +74,27 @@ class Alert:
             return f"{run} gave up{at} (cause: {event.cause})"
         to = "" if event.restored_step is None else f" to step {event.restored_step}"
         more = f", the latest of {self.count} such incidents" if self.count > 1 else ""
-        return f"{run} {_REMEDIES[event.action]}{to} after a fault{at} (cause: {event.cause}){more}"
+        return f"{run} {_ACTION_PHRASES[event.action]}{to} after a fault{at} (cause: {event.cause}){more}"
 
     def grouped_with(self, older: "Alert") -> "Alert":
         earlier = (*older.earlier, older.event) if isinstance(older.event, Incident) else ()
-        return replace(self, count=self.count + older.count, earlier=earlier[-_MOST_GROUPED:])
+        return replace(self, count=self.count + older.count, earlier=earlier[-_MAX_GROUPED:])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Receiver:
-    """What a kind of receiver needs. Its module names one `RECEIVER`."""
+    """Describes a kind of receiver. The module of each kind defines one, named `RECEIVER`."""
 
     render: Callable[[Alert, AlertSettings], object]
     """The JSON body for one alert."""
     path: str = ""
     """Appended to the path of the user's URL."""
-    forgets: bool = False
+    needs_resend: bool = False
     """Whether a firing alert expires unless it is sent again."""
 
 
-def firing(state: RunState, origin: Origin) -> dict[Identity, Alert]:
-    """Of several open incidents of one kind, the latest stands for all."""
+def find_firing_alerts(state: RunState, origin: Origin) -> dict[Identity, Alert]:
+    """Return the alerts that should be firing. The latest open incident of a kind represents that kind."""
     alerts = [
         Alert("EvenkeelDiverged" if incident.cause == "divergence" else "EvenkeelRecovered", origin, incident)
         for incident in state.open_incidents

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from evenkeel.monitor.alerts.alert import Alert, Receiver
 from evenkeel.monitor.common.settings import AlertSettings
 
-# Nobody is left to send a dead run's page again, so it carries its own end.
+# A run that has exited cannot resend its page, so the alert carries its own end time.
 _PAGE_SECONDS = 12 * 3600
 _CLOCK_SKEW_SECONDS = 60
 _DETAILS = {"number", "step", "rank", "host", "tensor", "cause", "action", "restored_step", "detector"}
@@ -17,10 +17,10 @@ def render(alert: Alert, settings: AlertSettings) -> list[dict[str, object]]:
     entry: dict[str, object] = {
         "labels": alert.labels,
         "annotations": annotations | {name: str(value) for name, value in details.items()},
-        "startsAt": _rfc3339(alert.event.time),
+        "startsAt": _format_time(alert.event.time),
     }
     if (ends_at := _ends_at(alert, settings)) is not None:
-        entry["endsAt"] = _rfc3339(ends_at)
+        entry["endsAt"] = _format_time(ends_at)
     if alert.origin.page_url:
         entry["generatorURL"] = alert.origin.page_url
     return [entry]
@@ -35,12 +35,12 @@ def _ends_at(alert: Alert, settings: AlertSettings) -> float | None:
         return max(started_at + 0.001, resolved_at - _CLOCK_SKEW_SECONDS)
     if resolved_at is None:
         return None
-    # Alertmanager tells nobody of an alert that resolves within `group_wait`, and most rollbacks do.
+    # Alertmanager sends no notification for an alert that resolves within `group_wait`, and most rollbacks do.
     return max(resolved_at, started_at + settings.hold_seconds)
 
 
-def _rfc3339(time: float) -> str:
+def _format_time(time: float) -> str:
     return datetime.fromtimestamp(time, UTC).isoformat(timespec="milliseconds")
 
 
-RECEIVER = Receiver(render=render, path="/api/v2/alerts", forgets=True)
+RECEIVER = Receiver(render=render, path="/api/v2/alerts", needs_resend=True)

@@ -1,4 +1,4 @@
-"""What one receiver is sent next, and when. No clock, thread or network in it."""
+"""One receiver's queue of alerts, with rate limiting and retries. It uses no clock, thread or network."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from evenkeel.monitor.alerts.alert import Alert, Identity
 
 BURST = 5
-_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 60.0
+_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.5, 60.0
 
 
 class Outbox:
@@ -22,7 +22,7 @@ class Outbox:
         # A firing alert, then its resolution if that has come too.
         self._held: dict[Identity, list[Alert]] = {}
         self._delivered = {alert.identity: alert for alert in firing}
-        self._rested_at = self._resend_at = self._retry_at = float("-inf")
+        self._bucket_full_at = self._resend_at = self._retry_at = float("-inf")
         self._retry_seconds = _FIRST_RETRY_SECONDS
 
     def __len__(self) -> int:
@@ -31,7 +31,7 @@ class Outbox:
     def put(self, alert: Alert, now: float) -> None:
         held = self._held.get(alert.identity)
         if alert.severity == "page":
-            self._release()
+            self._release_held()
             self._queue.append(alert)
         elif held:
             is_firing = alert.resolved_at is None
@@ -39,18 +39,18 @@ class Outbox:
         elif alert.resolved_at is not None:
             self._queue.append(alert)
         elif now >= self._allowed_at and len(self._queue) < 2 * BURST:
-            self._spend(now)
+            self._spend_token(now)
             self._queue.append(alert)
         else:
             self._held[alert.identity] = [alert]
 
-    def hurry(self) -> None:
-        """The run has ended: nothing is held or repeated any more, and the back-off starts anew."""
-        self._release()
+    def flush(self) -> None:
+        """Release the held alerts, stop resending and reset the back-off, because the run has ended."""
+        self._release_held()
         self._resend_seconds, self._retry_at, self._retry_seconds = None, float("-inf"), _FIRST_RETRY_SECONDS
 
     def due_at(self) -> float | None:
-        """When `next` will have something, unless more is put first."""
+        """Return the time at which `peek` will have an alert, or None if nothing is pending."""
         if self._queue:
             return self._retry_at
         times = [self._allowed_at] if self._held else []
@@ -58,18 +58,18 @@ class Outbox:
             times.append(self._resend_at)
         return min(times, default=None)
 
-    def next(self, now: float) -> Alert | None:
-        """The alert to send now. It stays first in line until `done`."""
+    def peek(self, now: float) -> Alert | None:
+        """Return the alert to send now, if any. It stays first in the queue until `mark_done`."""
         if not self._queue and self._held and now >= self._allowed_at:
-            self._spend(now)
-            self._release()
+            self._spend_token(now)
+            self._release_held()
         if not self._queue and self._resend_seconds and now >= self._resend_at:
             self._queue.extend(self._delivered.values())
             self._resend_at = now + self._resend_seconds
         return self._queue[0] if self._queue and now >= self._retry_at else None
 
-    def done(self, now: float) -> None:
-        """The receiver took the alert, or refused it for good."""
+    def mark_done(self, now: float) -> None:
+        """Remove the first alert, which the receiver has accepted or permanently refused."""
         alert = self._queue.popleft()
         self._retry_seconds = _FIRST_RETRY_SECONDS
         if not self._delivered:
@@ -79,19 +79,19 @@ class Outbox:
         else:
             self._delivered.pop(alert.identity, None)
 
-    def failed(self, now: float, asked_seconds: float = 0.0) -> None:
-        self._retry_at = now + min(max(self._retry_seconds, asked_seconds), _LONGEST_RETRY_SECONDS)
-        self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+    def mark_failed(self, now: float, retry_after: float = 0.0) -> None:
+        self._retry_at = now + min(max(self._retry_seconds, retry_after), _MAX_RETRY_SECONDS)
+        self._retry_seconds = min(2 * self._retry_seconds, _MAX_RETRY_SECONDS)
 
     @property
     def _allowed_at(self) -> float:
-        return self._rested_at - (BURST - 1) * self._storm_seconds
+        return self._bucket_full_at - (BURST - 1) * self._storm_seconds
 
-    def _spend(self, now: float) -> None:
+    def _spend_token(self, now: float) -> None:
         # A token bucket, kept as the time at which it will be full again.
-        self._rested_at = max(self._rested_at, now) + self._storm_seconds
+        self._bucket_full_at = max(self._bucket_full_at, now) + self._storm_seconds
 
-    def _release(self) -> None:
+    def _release_held(self) -> None:
         for alerts in self._held.values():
             self._queue.extend(alerts)
         self._held.clear()

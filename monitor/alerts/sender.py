@@ -1,4 +1,4 @@
-"""The thread that carries one receiver's alerts, so that a slow receiver holds up nobody else."""
+"""The thread that delivers one receiver's alerts, so that a slow receiver delays no other."""
 
 import json
 import logging
@@ -22,45 +22,45 @@ class Sender:
         self._kind = kind
         self._settings = settings
         self._receiver: Receiver = import_module(f"{__package__}.{kind}").RECEIVER
-        resend_seconds = settings.resend_seconds if self._receiver.forgets else None
+        resend_seconds = settings.resend_seconds if self._receiver.needs_resend else None
         self._outbox = Outbox(settings.storm_seconds, resend_seconds, firing)
         self._changed = threading.Condition()
         self._is_closed = False
-        self._complaint = ""
-        threading.Thread(target=self._carry, name=f"evenkeel-{kind}", daemon=True).start()
+        self._last_failure: NotDelivered | None = None
+        threading.Thread(target=self._run, name=f"evenkeel-{kind}", daemon=True).start()
 
     def put(self, alert: Alert) -> None:
         with self._changed:
             self._outbox.put(alert, time.monotonic())
             self._changed.notify_all()
 
-    def hurry(self) -> None:
+    def flush(self) -> None:
         with self._changed:
-            self._outbox.hurry()
+            self._outbox.flush()
             self._changed.notify_all()
 
     def close(self, deadline: float) -> None:
-        """Waits for what is left to be delivered, until `deadline` on the monotonic clock."""
+        """Wait for the queued alerts to be delivered, until `deadline` on the monotonic clock."""
         with self._changed:
             if not self._changed.wait_for(lambda: not self._outbox, deadline - time.monotonic()):
                 _log.warning("alerts.%s: messages left undelivered: %d.", self._kind, len(self._outbox))
             self._is_closed = True
             self._changed.notify_all()
 
-    def _carry(self) -> None:
+    def _run(self) -> None:
         while alert := self._wait_for_alert():
             failure = self._deliver(alert)
             with self._changed:
                 if failure is None or failure.is_final:
-                    self._outbox.done(time.monotonic())
+                    self._outbox.mark_done(time.monotonic())
                 else:
-                    self._outbox.failed(time.monotonic(), failure.retry_after)
+                    self._outbox.mark_failed(time.monotonic(), failure.retry_after)
                 self._changed.notify_all()
 
     def _wait_for_alert(self) -> Alert | None:
         with self._changed:
             while not self._is_closed:
-                if alert := self._outbox.next(time.monotonic()):
+                if alert := self._outbox.peek(time.monotonic()):
                     return alert
                 due_at = self._outbox.due_at()
                 self._changed.wait(None if due_at is None else min(due_at - time.monotonic(), 3600))
@@ -71,10 +71,11 @@ class Sender:
         try:
             send(getattr(self._settings, self._kind), body, "application/json", path=self._receiver.path)
         except NotDelivered as failure:
-            if str(failure) != self._complaint:
-                self._complaint = str(failure)
-                outlook = "Check its URL." if failure.is_final else "It will be tried again."
-                _log.warning("alerts.%s did not take an alert: %s. %s", self._kind, failure, outlook)
-            return failure
-        self._complaint = ""
-        return None
+            # An outage is logged once, and again if it turns from temporary to permanent or back.
+            if self._last_failure is None or self._last_failure.is_final != failure.is_final:
+                advice = "Check its URL." if failure.is_final else "It will be tried again."
+                _log.warning("alerts.%s did not take an alert: %s. %s", self._kind, failure, advice)
+            self._last_failure = failure
+        else:
+            self._last_failure = None
+        return self._last_failure

@@ -6,7 +6,7 @@ from evenkeel.monitor.alerts.alert import Alert, Receiver
 from evenkeel.monitor.common.settings import AlertSettings
 
 # Slack splits messages that are much longer.
-_MOST_CHARACTERS = 3000
+_MAX_CHARACTERS = 3000
 
 
 def render(alert: Alert, settings: AlertSettings) -> dict[str, object]:
@@ -14,9 +14,9 @@ def render(alert: Alert, settings: AlertSettings) -> dict[str, object]:
         text = f"[{alert.severity}] {alert.summary}\n{alert.event.message}\nRun folder: {alert.origin.folder}"
     else:
         text = f"[resolved] {alert.origin.run} is healthy again. Before: {alert.summary}"
-    if len(text) > _MOST_CHARACTERS:
-        # The end of a traceback says the most.
-        text = f"{text[: _MOST_CHARACTERS // 2]}\n…\n{text[-_MOST_CHARACTERS // 2 :]}"
+    if len(text) > _MAX_CHARACTERS:
+        # The end is kept because a traceback has its error there.
+        text = f"{text[: _MAX_CHARACTERS // 2]}\n…\n{text[-_MAX_CHARACTERS // 2 :]}"
     # Names come from the user's data: `<!channel>` must ping nobody, and `user_id_*` is not italics.
     return {"text": escape(text, quote=False), "mrkdwn": False, "unfurl_links": False}
 

@@ -1,1 +1,1 @@
-"""The Prometheus exporter."""
+"""Exports a run's journal to Prometheus and TensorBoard, and serves its page over HTTP."""

@@ -10,17 +10,17 @@ from ipaddress import ip_address
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from evenkeel.monitor.exporters.prometheus import CONTENT_TYPE, Exporter
-from evenkeel.monitor.exporters.scrapes import Scrapes
+from evenkeel.monitor.exporters.scrapes import ScrapeTracker
 from evenkeel.monitor.exporters.wsgi_server import QuietServer
 
 _log = logging.getLogger("evenkeel")
 
 
 class Endpoint:
-    """Serves from the moment it is made. Raises `OSError` if no port of `host` can be had."""
+    """The constructor starts the server, and raises `OSError` if it can bind no port of `host`."""
 
     def __init__(self, host: str, port: int, exporter: Exporter, page: WSGIApplication | None) -> None:
-        self.scrapes = Scrapes()
+        self.scrapes = ScrapeTracker()
         self._exporter = exporter
         self._page = page
         self._server = _bind(host, port)
@@ -31,7 +31,7 @@ class Endpoint:
 
     @property
     def address(self) -> str:
-        """`host:port`, as another machine would reach it if the endpoint listens on every interface."""
+        """Return `host:port`, with the machine's host name if the endpoint listens on every interface."""
         host, port = self._server.socket.getsockname()[:2]
         if ip_address(host).is_unspecified:
             return f"{socket.gethostname()}:{port}"
@@ -51,13 +51,13 @@ class Endpoint:
 
     def _route(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         if environ["PATH_INFO"] == "/metrics":
-            return self._metrics(environ, start_response)
+            return self._serve_metrics(environ, start_response)
         if self._page:
             return self._page(environ, start_response)
         start_response("404 Not Found", [("Content-Type", "text/plain")])
         return [b"The metrics are at /metrics.\n"]
 
-    def _metrics(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterator[bytes]:
+    def _serve_metrics(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterator[bytes]:
         method = environ["REQUEST_METHOD"]
         if method not in ("GET", "HEAD"):
             start_response("405 Method Not Allowed", [("Allow", "GET, HEAD")])
@@ -67,10 +67,10 @@ class Endpoint:
         if method == "HEAD":
             return
         is_prometheus = "HTTP_X_PROMETHEUS_SCRAPE_TIMEOUT_SECONDS" in environ
-        self.scrapes.note(is_prometheus=is_prometheus)
+        self.scrapes.record(is_prometheus=is_prometheus)
         yield text
         if has_ended:
-            self.scrapes.note_ending_sent(is_prometheus=is_prometheus)
+            self.scrapes.record_final_scrape(is_prometheus=is_prometheus)
 
 
 def _bind(host: str, port: int) -> QuietServer:

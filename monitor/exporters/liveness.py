@@ -1,4 +1,4 @@
-"""Which ranks are alive, and when the run last got anywhere."""
+"""Tracks which ranks are alive, and when the run last made progress."""
 
 import time
 from collections.abc import Callable
@@ -7,25 +7,25 @@ from typing import NamedTuple
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Event
 
-# Heartbeats come about once a second, so this many may go missing before a rank counts as down.
-_FEWEST_MISSED, _MOST_MISSED = 3.0, 10.0
+# Heartbeats come about once a second, and a rank counts as down after a timeout between these bounds.
+_MIN_TIMEOUT_SECONDS, _MAX_TIMEOUT_SECONDS = 3.0, 10.0
 
 
-class Pulse(NamedTuple):
-    silent_seconds: dict[int, float]
+class LivenessSnapshot(NamedTuple):
+    heartbeat_ages: dict[int, float]
     alive: set[int]
-    """For a run that has ended, the ranks that lived to see it."""
+    """For a run that has ended, these are the ranks that were alive at its end."""
     progress_age: float | None
 
 
 class Liveness:
-    """A listener. Without a launcher there are no heartbeats, and a step is every rank's sign of life."""
+    """A journal listener. Without a launcher there are no heartbeats, so each step counts as one."""
 
     def __init__(self, hang_seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
         self._hang_seconds = hang_seconds
         self._clock = clock
         self._ranks = 0
-        self._heard_at: dict[int, float] = {}
+        self._last_seen_at: dict[int, float] = {}
         self._collectives: dict[int, int] = {}
         self._dead: set[int] = set()
         self._progressed_at: float | None = None
@@ -35,7 +35,7 @@ class Liveness:
         now = self._clock()
         match event:
             case events.Heartbeat():
-                self._heard_at[event.rank] = now
+                self._last_seen_at[event.rank] = now
                 self._dead.discard(event.rank)
                 # A long evaluation takes no steps, but its collectives go on.
                 if event.collectives > self._collectives.get(event.rank, event.collectives):
@@ -44,9 +44,9 @@ class Liveness:
             case events.Training():
                 self._ranks = len(event.hosts)
                 self._dead.clear()
-                self._all_took_part(now)
+                self._mark_all_alive(now)
             case events.Steps() | events.Evaluated():
-                self._all_took_part(now)
+                self._mark_all_alive(now)
             case events.Crashed():
                 self._dead.add(event.rank)
             case events.Incident(cause="crash" | "hang", rank=int(rank)):
@@ -54,18 +54,18 @@ class Liveness:
             case events.Ended():
                 self._ended_at = now
 
-    def _all_took_part(self, now: float) -> None:
-        self._heard_at.update(dict.fromkeys(range(self._ranks), now))
+    def _mark_all_alive(self, now: float) -> None:
+        self._last_seen_at.update(dict.fromkeys(range(self._ranks), now))
         self._progressed_at = now
 
-    def pulse(self) -> Pulse:
+    def snapshot(self) -> LivenessSnapshot:
         now = self._clock()
-        patience = self._hang_seconds
+        timeout = self._hang_seconds
         if self._collectives:
-            patience = min(max(patience / 2, _FEWEST_MISSED), _MOST_MISSED)
-        since = (now if self._ended_at is None else self._ended_at) - patience
-        return Pulse(
-            silent_seconds={rank: now - heard for rank, heard in self._heard_at.items()},
-            alive={rank for rank, heard in self._heard_at.items() if heard >= since} - self._dead,
+            timeout = min(max(timeout / 2, _MIN_TIMEOUT_SECONDS), _MAX_TIMEOUT_SECONDS)
+        since = (now if self._ended_at is None else self._ended_at) - timeout
+        return LivenessSnapshot(
+            heartbeat_ages={rank: now - seen_at for rank, seen_at in self._last_seen_at.items()},
+            alive={rank for rank, seen_at in self._last_seen_at.items() if seen_at >= since} - self._dead,
             progress_age=None if self._progressed_at is None else now - self._progressed_at,
         )

@@ -1,4 +1,4 @@
-"""Every metric of a run, worked out from its state at the moment of a scrape."""
+"""Every metric of a run, computed from its state at the time of a scrape."""
 
 import math
 from collections import Counter
@@ -10,7 +10,7 @@ from prometheus_client.metrics_core import Metric
 
 from evenkeel.monitor.common.errors import EXIT_STATUS
 from evenkeel.monitor.common.settings import MonitorSettings
-from evenkeel.monitor.exporters.liveness import Pulse
+from evenkeel.monitor.exporters.liveness import LivenessSnapshot
 from evenkeel.monitor.journal.events import Action, Cause
 from evenkeel.monitor.journal.run_state import RunState
 
@@ -20,16 +20,23 @@ Series = Iterable[tuple[dict[str, str], float | None]]
 
 
 @dataclass(frozen=True)
-class Families:
-    """A prometheus-client collector of one moment. Gauges are finite or absent; counters start at 0."""
+class RunCollector:
+    """A prometheus-client collector for one scrape. Gauges are finite or absent, and counters start at 0."""
 
     state: RunState
-    pulse: Pulse
+    liveness: LivenessSnapshot
     settings: MonitorSettings
     now: float
 
     def collect(self) -> Iterator[Metric]:
-        for group in (self._run, self._progress, self._scores, self._ranks, self._faults, self._checkpoints):
+        for group in (
+            self._run,
+            self._progress,
+            self._evaluation,
+            self._ranks,
+            self._faults,
+            self._checkpoints,
+        ):
             yield from (family for family in group() if family.samples)
 
     def _run(self) -> Iterator[Metric]:
@@ -42,14 +49,16 @@ class Families:
         )
         yield self._gauge("ranks", "How many ranks the run has.", state.ranks)
         yield self._gauge("start_timestamp_seconds", "When the run was last launched.", state.launched_at)
-        yield self._gauge("updated_timestamp_seconds", "When these metrics were worked out.", self.now)
+        yield self._gauge("updated_timestamp_seconds", "When these metrics were computed.", self.now)
         yield self._gauge("last_success_timestamp_seconds", "When the run finished.", state.succeeded_at)
 
     def _progress(self) -> Iterator[Metric]:
-        state, window, age = self.state, self.state.window, self.pulse.progress_age
+        state, window, age = self.state, self.state.window, self.liveness.progress_age
         yield self._gauge("step", "Updates that the weights hold. A rollback lowers it.", state.step)
         yield self._gauge("last_step", "The step at which training is to end.", state.last_step)
-        yield self._gauge("learning_rate", "The schedule times every cut.", state.learning_rate)
+        yield self._gauge(
+            "learning_rate", "The scheduled learning rate, after any cuts.", state.learning_rate
+        )
         yield self._counter("examples", "Rows trained on, replayed ones included.", state.examples)
         yield self._gauge(
             "examples_per_second",
@@ -58,7 +67,7 @@ class Families:
         )
         yield self._gauge(
             "goodput_ratio",
-            "The share of the run's time that went into steps that still stand.",
+            "The share of the run's time that went into steps that were not rolled back.",
             state.goodput.ratio(self.now if state.state == "running" else None),
         )
         yield self._gauge(
@@ -66,7 +75,7 @@ class Families:
         )
         yield self._gauge(
             "last_progress_timestamp_seconds",
-            "When the ranks last got through a step or an exchange.",
+            "When the ranks last completed a step or a collective.",
             None if age is None else self.now - age,
         )
         yield self._gauge(
@@ -75,10 +84,10 @@ class Families:
             self.settings.recovery.hang_seconds,
         )
 
-    def _scores(self) -> Iterator[Metric]:
+    def _evaluation(self) -> Iterator[Metric]:
         state = self.state
         sets = state.evaluation.metrics if state.evaluation else {}
-        aucs = {"train": state.training_auc} | {name: scores.get("auc") for name, scores in sets.items()}
+        aucs = {"train": state.training_auc} | {name: values.get("auc") for name, values in sets.items()}
         yield self._gauge(
             "auc",
             "The latest AUC of each set, over all ranks.",
@@ -86,7 +95,7 @@ class Families:
         )
         yield self._gauge(
             "evaluation",
-            "Every score of the latest evaluation.",
+            "Every metric of the latest evaluation.",
             (({"set": name, "metric": key}, value) for name in sets for key, value in sets[name].items()),
         )
         yield self._gauge(
@@ -102,11 +111,11 @@ class Families:
         )
 
     def _ranks(self) -> Iterator[Metric]:
-        state, window, alive = self.state, self.state.window, self.pulse.alive
+        state, window, alive = self.state, self.state.window, self.liveness.alive
         is_running = state.state == "running"
         yield self._gauge(
             "rank_up",
-            "1 while a rank gives signs of life.",
+            "1 while a rank is alive.",
             (
                 ({"rank": str(rank), "host": host}, is_running and rank in alive)
                 for rank, host in enumerate(state.hosts[: state.ranks])
@@ -114,23 +123,25 @@ class Families:
         )
         yield self._gauge(
             "rank_heartbeat_age_seconds",
-            "Time since a rank's last sign of life.",
-            (({"rank": str(rank)}, age) for rank, age in self.pulse.silent_seconds.items() if is_running),
+            "Time since a rank's last heartbeat or step.",
+            (({"rank": str(rank)}, age) for rank, age in self.liveness.heartbeat_ages.items() if is_running),
         )
         if window is None:
             return
 
-        def of_living(values: Iterable[float | None], **labels: str) -> Series:
-            # A dead rank's last numbers would pass for current ones.
-            return [({"rank": str(rank), **labels}, one) for rank, one in enumerate(values) if rank in alive]
+        def by_rank(values: Iterable[float | None], **labels: str) -> Series:
+            # A dead rank's last numbers would be mistaken for current ones.
+            return [
+                ({"rank": str(rank), **labels}, value) for rank, value in enumerate(values) if rank in alive
+            ]
 
-        yield self._gauge("rank_loss", "Mean loss over the latest window.", of_living(window.loss_mean))
+        yield self._gauge("rank_loss", "Mean loss over the latest window.", by_rank(window.loss_mean))
         yield self._gauge(
             "rank_gradient_norm",
             "Mean gradient norm over the latest window.",
-            of_living(window.gradient_norm_mean),
+            by_rank(window.gradient_norm_mean),
         )
-        yield self._gauge("rank_memory_bytes", "A rank's resident memory.", of_living(window.memory_bytes))
+        yield self._gauge("rank_memory_bytes", "A rank's resident memory.", by_rank(window.memory_bytes))
         yield self._gauge(
             "straggler_slowdown_ratio",
             "For each straggler, its data and compute time over the median of the other ranks.",
@@ -144,7 +155,7 @@ class Families:
             (
                 series
                 for part, totals in parts.items()
-                for series in of_living((total / steps for total in totals), part=part)
+                for series in by_rank((total / steps for total in totals), part=part)
             ),
         )
 
@@ -153,7 +164,7 @@ class Families:
         kinds = Counter((incident.cause, incident.action) for incident in incidents)
         yield self._counter(
             "incidents",
-            "Faults, by their cause and what was done.",
+            "Faults, by cause and recovery action.",
             (
                 ({"cause": cause, "action": action}, kinds[cause, action])
                 for cause in get_args(Cause)
@@ -181,7 +192,9 @@ class Families:
             "quarantined_rows", "Rows set aside as faulty.", sum(one.quarantined_rows for one in incidents)
         )
         yield self._counter(
-            "skipped_rows", "Rows in stretches that were skipped.", sum(one.skipped_rows for one in incidents)
+            "skipped_rows",
+            "Rows in step ranges that were skipped.",
+            sum(one.skipped_rows for one in incidents),
         )
 
     def _checkpoints(self) -> Iterator[Metric]:
@@ -211,16 +224,16 @@ class Families:
         yield self._gauge("checkpoint_duration_seconds", "How long the latest save took.", save.seconds)
         yield self._gauge("checkpoint_pause_seconds", "How long it held up training.", save.pause_seconds)
 
-    def _gauge(self, name: str, meaning: str, series: Series | float | None) -> Metric:
-        return self._family("gauge", name, meaning, series)
+    def _gauge(self, name: str, help_text: str, series: Series | float | None) -> Metric:
+        return self._family("gauge", name, help_text, series)
 
-    def _counter(self, name: str, meaning: str, series: Series | float) -> Metric:
-        return self._family("counter", name, meaning, series)
+    def _counter(self, name: str, help_text: str, series: Series | float) -> Metric:
+        return self._family("counter", name, help_text, series)
 
     def _family(
-        self, kind: Literal["gauge", "counter"], name: str, meaning: str, series: Series | float | None
+        self, kind: Literal["gauge", "counter"], name: str, help_text: str, series: Series | float | None
     ) -> Metric:
-        family = Metric(f"evenkeel_{name}", meaning, kind)
+        family = Metric(f"evenkeel_{name}", help_text, kind)
         sample = family.name + ("_total" if kind == "counter" else "")
         constant = {"run": self.state.name, **self.settings.metrics.labels}
         for labels, value in series if isinstance(series, Iterable) else [({}, series)]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from evenkeel.monitor.alerts.alert import Origin
 from evenkeel.monitor.alerts.dispatcher import Dispatcher
 from evenkeel.monitor.common.settings import MonitorSettings
-from evenkeel.monitor.exporters.discovery import Target
+from evenkeel.monitor.exporters.discovery import DiscoveryTarget
 from evenkeel.monitor.exporters.endpoint import Endpoint
 from evenkeel.monitor.exporters.periodic_task import PeriodicTask
 from evenkeel.monitor.exporters.prometheus import Exporter
@@ -26,10 +26,11 @@ _log = logging.getLogger("evenkeel")
 
 @contextmanager
 def observed(journal: Journal, settings: MonitorSettings) -> Iterator[str | None]:
-    """Entered by the journal's writer after `Launched`, and left after `Ended`. Yields the endpoint's URL.
+    """Run the observers, and yield the endpoint's URL.
 
-    An observer that cannot start is reported and done without. Leaving waits a bounded time for the last
-    alerts, writes and scrape, unless it is by `KeyboardInterrupt`.
+    The journal's writer enters this after `Launched` and leaves it after `Ended`. An observer that cannot start
+    is logged and skipped. The exit waits a bounded time for the last alerts, writes and scrape, except on
+    `KeyboardInterrupt`.
     """
     with _Observers(journal, settings) as observers:
         # They stop in the opposite order: alerts first, and the endpoint last.
@@ -50,20 +51,22 @@ class _Observers(ExitStack):
     def start_endpoint(self) -> str | None:
         journal, metrics = self._journal, self._settings.metrics
         page = None
-        with _optional("start the live page"):
+        with _warn_on_failure("start the live page"):
             page = LivePage(journal)
             self._listen(page.listen)
         endpoint = None
-        with _optional(f"serve metrics on {metrics.host} (metrics.host)"):
+        with _warn_on_failure(f"serve metrics on {metrics.host} (metrics.host)"):
             endpoint = Endpoint(metrics.host, metrics.port, self._exporter, page.app if page else None)
             self.callback(endpoint.close)
         if page:
             self.callback(page.close)
         if endpoint is None:
             return None
-        target = Target(journal.folder, journal.state.name, endpoint.address, metrics.targets_directory)
-        with _optional("tell Prometheus of the endpoint"):
-            self.callback(_optional("tell Prometheus that the endpoint is closed")(target.withdraw))
+        target = DiscoveryTarget(
+            journal.folder, journal.state.name, endpoint.address, metrics.targets_directory
+        )
+        with _warn_on_failure("tell Prometheus of the endpoint"):
+            self.callback(_warn_on_failure("tell Prometheus that the endpoint is closed")(target.withdraw))
             target.announce()
         self._close_within(metrics.last_scrape_seconds, partial(self._await_scrape, endpoint))
         return f"http://{endpoint.address}"
@@ -93,9 +96,9 @@ class _Observers(ExitStack):
             self._listen(dispatcher.listen)
         self._close_within(settings.alerts.flush_seconds, dispatcher.close)
 
-    def _await_scrape(self, endpoint: Endpoint, most_seconds: float) -> None:
+    def _await_scrape(self, endpoint: Endpoint, timeout: float) -> None:
         if self._journal.state.ending:
-            endpoint.scrapes.wait_for_last(most_seconds)
+            endpoint.scrapes.wait_for_last(timeout)
 
     def _listen(self, listener: Publish) -> None:
         self.enter_context(self._journal.subscribe(listener))
@@ -105,7 +108,7 @@ class _Observers(ExitStack):
 
 
 @contextmanager
-def _optional(what: str) -> Iterator[None]:
+def _warn_on_failure(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""A server for the page alone, on a run folder that some other process writes, or nobody."""
+"""The server of `evenkeel watch`, which serves the page of a run folder that it does not write."""
 
 import socket
 from ipaddress import ip_address
@@ -11,7 +11,7 @@ from evenkeel.monitor.page.journal_follower import Follower
 
 
 class PageServer(QuietServer):
-    """Listens from the moment it is made, and answers once `serve_forever` is called."""
+    """The constructor binds the port, and `serve_forever` answers requests."""
 
     def __init__(self, folder: RunFolder, host: str, port: int) -> None:
         try:

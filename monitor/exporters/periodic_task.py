@@ -1,4 +1,4 @@
-"""A thread that does one thing at intervals, and once more when the run has ended."""
+"""A thread that runs a task at intervals, and once more when the run has ended."""
 
 import logging
 import threading
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 _RETRY_SECONDS = 0.5
-_LAST_TRIES = 3
+_FINAL_ATTEMPTS = 3
 _log = logging.getLogger("evenkeel")
 
 
@@ -18,22 +18,22 @@ class PeriodicTask:
         self._work = work
         self._seconds = min(seconds, threading.TIMEOUT_MAX)
         self._is_failing = False
-        self._ending = threading.Event()
-        self._thread = threading.Thread(target=self._repeat, name="evenkeel-repeater", daemon=True)
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._repeat, name="evenkeel-periodic-task", daemon=True)
         self._thread.start()
 
-    def close(self, most_seconds: float) -> None:
-        self._ending.set()
-        self._thread.join(most_seconds)
-        if self._thread.is_alive() and most_seconds:
-            _log.warning("Could not %s for the last time within %g seconds.", self._what, most_seconds)
+    def close(self, timeout: float) -> None:
+        self._closing.set()
+        self._thread.join(timeout)
+        if self._thread.is_alive() and timeout:
+            _log.warning("Could not %s for the last time within %g seconds.", self._what, timeout)
 
     def _repeat(self) -> None:
         self._attempt()
-        while not self._ending.wait(self._seconds):
+        while not self._closing.wait(self._seconds):
             self._attempt()
         # Without the last state, a run that finished looks like one that vanished.
-        for retries_left in reversed(range(1 if self._is_failing else _LAST_TRIES)):
+        for retries_left in reversed(range(1 if self._is_failing else _FINAL_ATTEMPTS)):
             self._attempt()
             if not (self._is_failing and retries_left):
                 return

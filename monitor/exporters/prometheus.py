@@ -1,4 +1,4 @@
-"""A journal's metrics, as Prometheus reads them."""
+"""Renders a journal's metrics in Prometheus' text format."""
 
 import threading
 import time
@@ -11,7 +11,7 @@ from prometheus_client.metrics_core import Metric
 
 from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.exporters.liveness import Liveness
-from evenkeel.monitor.exporters.metric_families import Families
+from evenkeel.monitor.exporters.metric_families import RunCollector
 from evenkeel.monitor.journal.events import Event, Heartbeat
 from evenkeel.monitor.journal.writer import Journal
 
@@ -26,7 +26,7 @@ class Exposition(NamedTuple):
 
 
 class Exporter:
-    """Append `listen` to the journal's listeners. Any thread may call the rest."""
+    """`listen` is a journal listener. Any thread may call the other methods."""
 
     def __init__(self, journal: Journal, settings: MonitorSettings) -> None:
         self._journal = journal
@@ -41,7 +41,7 @@ class Exporter:
         self._events += not isinstance(event, Heartbeat)
 
     def exposition(self) -> Exposition:
-        """Never behind the journal. Between events it is reused, since eager scrapers take a rank's core."""
+        """Return the metrics as of the latest event. They are cached between events to save the ranks' CPU."""
         with self._rendering:
             # Under the journal's lock, so that an event that is being published is counted.
             with self._journal.lock:
@@ -50,26 +50,26 @@ class Exporter:
                 as_of_events, rendered_at, exposition = self._rendered
                 if as_of_events == events and now - rendered_at < _REUSE_SECONDS:
                     return exposition
-            families = self.families()
-            exposition = Exposition(as_text(families.collect()), families.state.ending is not None)
+            collector = self.snapshot()
+            exposition = Exposition(render_text(collector.collect()), collector.state.ending is not None)
             self._rendered = events, now, exposition
             return exposition
 
-    def families(self) -> Families:
+    def snapshot(self) -> RunCollector:
         # The lock is held only for the copy: publishing, and so training, waits for it.
         with self._journal.lock:
-            return Families(
-                self._journal.state.detached(), self._liveness.pulse(), self._settings, time.time()
+            return RunCollector(
+                self._journal.state.detached(), self._liveness.snapshot(), self._settings, time.time()
             )
 
 
 @dataclass(frozen=True)
-class _Chosen:
+class _StaticCollector:
     families: Iterable[Metric]
 
     def collect(self) -> Iterable[Metric]:
         return self.families
 
 
-def as_text(families: Iterable[Metric]) -> bytes:
-    return generate_latest(_Chosen(families))
+def render_text(families: Iterable[Metric]) -> bytes:
+    return generate_latest(_StaticCollector(families))

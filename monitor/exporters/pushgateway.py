@@ -1,24 +1,30 @@
-"""The metrics pushed to a Pushgateway, for nodes that Prometheus cannot reach."""
+"""Pushes the metrics to a Pushgateway, for nodes that Prometheus cannot reach."""
 
 from base64 import urlsafe_b64encode
 
 from evenkeel.monitor.common.http import send
 from evenkeel.monitor.exporters.metric_families import LAST_SUCCESS
-from evenkeel.monitor.exporters.prometheus import CONTENT_TYPE, Exporter, as_text
+from evenkeel.monitor.exporters.prometheus import CONTENT_TYPE, Exporter, render_text
 
 
 def push(url: str, labels: dict[str, str], exporter: Exporter) -> None:
-    """Replaces the run's group whole, so that a series that is gone from the run is gone from the gateway."""
-    moment = exporter.families()
-    families = list(moment.collect())
-    group = {"job": "evenkeel", "run": moment.state.name, **labels}
+    """Replace the run's group whole, so that a series that is gone from the run is gone from the gateway."""
+    collector = exporter.snapshot()
+    families = list(collector.collect())
+    group = {"job": "evenkeel", "run": collector.state.name, **labels}
     rest = [family for family in families if family.name != LAST_SUCCESS]
-    send(url, as_text(rest), CONTENT_TYPE, method="PUT", path=_path(group))
+    send(url, render_text(rest), CONTENT_TYPE, method="PUT", path=_group_path(group))
     # In a group of its own, the time of the last success outlives the next run of the same name.
     if success := [family for family in families if family.name == LAST_SUCCESS]:
-        send(url, as_text(success), CONTENT_TYPE, method="PUT", path=_path(group | {"kept": "last_success"}))
+        send(
+            url,
+            render_text(success),
+            CONTENT_TYPE,
+            method="PUT",
+            path=_group_path(group | {"kept": "last_success"}),
+        )
 
 
-def _path(group: dict[str, str]) -> str:
+def _group_path(group: dict[str, str]) -> str:
     encoded = {name: urlsafe_b64encode(value.encode()).decode() or "=" for name, value in group.items()}
     return "/metrics" + "".join(f"/{name}@base64/{value}" for name, value in encoded.items())

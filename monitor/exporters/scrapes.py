@@ -6,42 +6,46 @@ from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
 
-_REMEMBERED = 8
-# What is assumed of a Prometheus that has come only once: its default interval.
+_MAX_SCRAPE_TIMES = 8
+# A Prometheus that has scraped only once is assumed to use its default interval.
 _DEFAULT_INTERVAL_SECONDS = 60.0
-_LEAST_WAIT_SECONDS = 3.0
-_FORGOTTEN_AFTER_SECONDS = 60.0
+_MIN_WAIT_SECONDS = 3.0
+_STALE_AFTER_SECONDS = 60.0
 
 
-class Scrapes:
+class ScrapeTracker:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._by_prometheus: deque[float] = deque(maxlen=_REMEMBERED)
-        self._by_others: deque[float] = deque(maxlen=_REMEMBERED)
-        self._ending_seen = threading.Event()
+        self._prometheus_times: deque[float] = deque(maxlen=_MAX_SCRAPE_TIMES)
+        self._other_times: deque[float] = deque(maxlen=_MAX_SCRAPE_TIMES)
+        self._final_scrape_done = threading.Event()
 
-    def note(self, *, is_prometheus: bool) -> None:
-        (self._by_prometheus if is_prometheus else self._by_others).append(self._clock())
+    def record(self, *, is_prometheus: bool) -> None:
+        (self._prometheus_times if is_prometheus else self._other_times).append(self._clock())
 
-    def note_ending_sent(self, *, is_prometheus: bool) -> None:
-        # Somebody's curl must not use up the scrape that Prometheus is owed.
-        if is_prometheus or not self._prometheus_patience():
-            self._ending_seen.set()
+    def record_final_scrape(self, *, is_prometheus: bool) -> None:
+        # A request from curl must not end the wait for Prometheus' final scrape.
+        if is_prometheus or not self._prometheus_timeout():
+            self._final_scrape_done.set()
 
-    def patience(self) -> float:
-        """How long the next scrape may take to come. 0 if nobody scrapes any more."""
-        return self._prometheus_patience() or self._patience(list(self._by_others), lone_interval=0.0)
+    def next_scrape_timeout(self) -> float:
+        """Return how long the next scrape may take to come, or 0 if nobody scrapes any more."""
+        return self._prometheus_timeout() or self._estimate_timeout(
+            list(self._other_times), default_interval=0.0
+        )
 
-    def wait_for_last(self, most_seconds: float) -> None:
-        self._ending_seen.wait(min(most_seconds, self.patience()))
+    def wait_for_last(self, timeout: float) -> None:
+        self._final_scrape_done.wait(min(timeout, self.next_scrape_timeout()))
 
-    def _prometheus_patience(self) -> float:
-        return self._patience(list(self._by_prometheus), lone_interval=_DEFAULT_INTERVAL_SECONDS)
+    def _prometheus_timeout(self) -> float:
+        return self._estimate_timeout(
+            list(self._prometheus_times), default_interval=_DEFAULT_INTERVAL_SECONDS
+        )
 
-    def _patience(self, times: list[float], lone_interval: float) -> float:
+    def _estimate_timeout(self, times: list[float], default_interval: float) -> float:
         if not times:
             return 0.0
-        interval = max((later - earlier for earlier, later in pairwise(times)), default=lone_interval)
-        if self._clock() - times[-1] > max(2 * interval, _FORGOTTEN_AFTER_SECONDS):
+        interval = max((later - earlier for earlier, later in pairwise(times)), default=default_interval)
+        if self._clock() - times[-1] > max(2 * interval, _STALE_AFTER_SECONDS):
             return 0.0
-        return max(1.5 * interval, _LEAST_WAIT_SECONDS)
+        return max(1.5 * interval, _MIN_WAIT_SECONDS)

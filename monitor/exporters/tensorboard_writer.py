@@ -8,18 +8,18 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import BinaryIO
 
-from evenkeel.monitor.exporters.tensorboard_scalars import restored_step, scalars
+from evenkeel.monitor.exporters.tensorboard_scalars import extract_scalars, restored_step
 from evenkeel.monitor.journal.events import Event
 
-_MOST_WAITING = 10_000
+_MAX_QUEUED = 10_000
 _log = logging.getLogger("evenkeel")
 
-# When it happened, the step, and its scalars; or None for "training starts over at this step".
+# An entry is a time, a step and its scalars. Scalars of None mean that training restarts at that step.
 _Entry = tuple[float, int, dict[str, float] | None]
 
 
 class TensorBoardWriter:
-    """A listener. Each launch has a file of its own; the disk is touched only by a background thread."""
+    """A journal listener. Each launch gets its own file, which only a background thread writes."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -32,12 +32,12 @@ class TensorBoardWriter:
             return
         if (step := restored_step(event)) is not None:
             self._entries.put((event.time, step + 1, None))
-        elif (found := scalars(event)) and self._entries.qsize() < _MOST_WAITING:
+        elif (found := extract_scalars(event)) and self._entries.qsize() < _MAX_QUEUED:
             self._entries.put((event.time, *found))
 
-    def close(self, most_seconds: float) -> None:
+    def close(self, timeout: float) -> None:
         self._entries.put(None)
-        self._thread.join(most_seconds)
+        self._thread.join(timeout)
 
     def _run(self) -> None:
         try:

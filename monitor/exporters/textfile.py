@@ -9,29 +9,29 @@ from pathlib import Path
 
 from evenkeel.monitor.common.storage import write_text_atomically
 from evenkeel.monitor.exporters.metric_families import LAST_SUCCESS
-from evenkeel.monitor.exporters.prometheus import Exporter, as_text
+from evenkeel.monitor.exporters.prometheus import Exporter, render_text
 
 TEXTFILE_FORMAT = 1
 
 
 def textfile_name(run: str, labels: dict[str, str]) -> str:
-    """One file for each set of series: node_exporter rejects the same series from two files."""
+    """Name the file after its series, since node_exporter rejects the same series from two files."""
     digest = hashlib.sha256(json.dumps([run, labels], sort_keys=True).encode()).hexdigest()[:8]
     return f"evenkeel-{re.sub(r'[^A-Za-z0-9_-]', '_', run)[:64]}-{digest}.prom"
 
 
 def write_textfile(path: Path, exporter: Exporter) -> None:
-    families = exporter.families()
-    if families.state.succeeded_at is None:
-        # Tonight's run replaces last night's file, but not the time of its success.
-        state = families.state.model_copy(update={"succeeded_at": _last_success(path)})
-        families = replace(families, state=state)
+    collector = exporter.snapshot()
+    if collector.state.succeeded_at is None:
+        # A run replaces the file of an earlier run of its name, but keeps that run's time of success.
+        state = collector.state.model_copy(update={"succeeded_at": _read_last_success(path)})
+        collector = replace(collector, state=state)
     write_text_atomically(
-        path, f"# evenkeel format {TEXTFILE_FORMAT}\n{as_text(families.collect()).decode()}"
+        path, f"# evenkeel format {TEXTFILE_FORMAT}\n{render_text(collector.collect()).decode()}"
     )
 
 
-def _last_success(path: Path) -> float | None:
+def _read_last_success(path: Path) -> float | None:
     with suppress(OSError, ValueError), path.open(encoding="utf-8", newline="\n") as earlier:
         for line in earlier:
             if line.startswith(LAST_SUCCESS):

@@ -14,11 +14,11 @@ class _QuietHandler(WSGIRequestHandler):
     timeout = 30
 
     def log_message(self, format: str, *args: Any) -> None:
-        """A page or a scraper asks every second or so, which nobody wants to read."""
+        """Log nothing, since a page or a scraper sends a request about every second."""
 
 
 class QuietServer(ThreadingMixIn, WSGIServer):
-    """Listens from the moment it is made."""
+    """A threaded WSGI server that logs no requests. The constructor binds the port."""
 
     daemon_threads = True
     request_queue_size = 64

@@ -99,7 +99,7 @@ def test_a_surge_on_two_ranks_goes_through_the_rule_to_a_receiver_and_resolves(s
     with Inbox() as webhook:
         job = small_job(tmp_path, name="surge", alerts={"webhook": f"{webhook.url}/s3cret"}, **ENDLESS)
         with started("run", job, "-n", 2, "--run-dir", folder, "--inject", "lr-surge@220") as launcher:
-            [fired, *_] = eventually(lambda: notified(stack.inbox, "firing", **ticket), patience=120)
+            [fired, *_] = eventually(lambda: notified(stack.inbox, "firing", **ticket), timeout=120)
             assert fired["receiver"] == "tickets"
             eventually(lambda: len(query(stack.prometheus, 'evenkeel_rank_loss{run="surge"}')) == 2)
             eventually(lambda: any(body["status"] == "resolved" for body in webhook.bodies))
@@ -132,7 +132,7 @@ def test_under_a_plain_mpirun_rank_zero_serves_every_ranks_metrics(tmp_path):
 
     with subprocess.Popen(command) as mpirun:
         try:
-            samples = eventually(after_the_fault, patience=120)
+            samples = eventually(after_the_fault, timeout=120)
         finally:
             mpirun.terminate()
     assert samples.values("nonfinite_total") == [0, 1]

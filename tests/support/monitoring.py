@@ -32,11 +32,11 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 AWKWARD_NAME = 'a/b "c" \\n <!channel> & é\n{x}+'
 
 
-def eventually(find: Callable[[], T], patience: float = 60) -> T:
-    """The first true result. The limit only keeps a failing test from hanging."""
-    deadline = time.monotonic() + patience
+def eventually(find: Callable[[], T], timeout: float = 60) -> T:
+    """Poll `find` and return its first true result. The timeout only keeps a failing test from hanging."""
+    deadline = time.monotonic() + timeout
     while not (found := find()):
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.monotonic() < deadline, "the condition was not met in time"
         time.sleep(0.02)
     return found
 
@@ -44,7 +44,7 @@ def eventually(find: Callable[[], T], patience: float = 60) -> T:
 def window(first: int, last: int, ranks: int = 2, **fields: Any) -> events.Steps:
     """Rank r has the loss 0.5 + r. A step takes 0.1 s: 0.01 for data, 0.06 to compute, 0.03 waiting."""
     steps, losses = last - first + 1, [0.5 + rank for rank in range(ranks)]
-    usual = {
+    defaults = {
         "seconds": 0.1 * steps,
         "examples": 100 * steps,
         "learning_rate": 0.002,
@@ -56,12 +56,12 @@ def window(first: int, last: int, ranks: int = 2, **fields: Any) -> events.Steps
         "memory_bytes": [2**30] * ranks,
         "thresholds": {"loss_spike": 4.0, "gradient_spike": 300.0},
     }
-    return events.Steps(first=first, last=last, **usual | fields)
+    return events.Steps(first=first, last=last, **defaults | fields)
 
 
 def rollback(step: int, restored_step: int, **fields: Any) -> events.Incident:
-    usual = {"cause": "divergence", "action": "rollback", "tensor": "loss", "message": "The loss jumped."}
-    return events.Incident(step=step, restored_step=restored_step, **usual | fields)
+    defaults = {"cause": "divergence", "action": "rollback", "tensor": "loss", "message": "The loss jumped."}
+    return events.Incident(step=step, restored_step=restored_step, **defaults | fields)
 
 
 def ended(state: Any = "finished", **fields: Any) -> events.Ended:
@@ -88,8 +88,8 @@ class Run:
     journal: Journal
     url: str | None
 
-    def publish(self, *some: events.Event) -> None:
-        for event in some:
+    def publish(self, *new_events: events.Event) -> None:
+        for event in new_events:
             self.journal.publish(event)
 
     def scrape(self) -> Samples:
@@ -162,7 +162,7 @@ class _InboxHandler(BaseHTTPRequestHandler):
 
 
 def program(name: str) -> str:
-    """Debian puts `prometheus-` before the names of some."""
+    """Debian puts `prometheus-` before the names of new_events."""
     return shutil.which(name) or shutil.which(f"prometheus-{name}") or pytest.skip(f"{name} is not installed")
 
 

@@ -1,4 +1,4 @@
-"""Alerts that the run sends itself, from the journal to a receiver's door."""
+"""Alerts that the run sends itself, from the journal to a receiver."""
 
 import json
 import logging
@@ -28,11 +28,11 @@ def inbox():
         yield server
 
 
-def story(inbox):
+def list_alerts(inbox):
     return [(body["alert"], body["status"]) for body in inbox.bodies]
 
 
-def test_the_webhook_gets_the_diagnosis_and_then_word_that_the_run_is_past_it(tmp_path, inbox):
+def test_the_webhook_gets_the_diagnosis_and_then_the_resolution(tmp_path, inbox):
     row = events.Row(file="clicks.csv", line=18233, column="price")
     fault = rollback(21, 10, number=1, rank=1, cause="data", tensor="predictions", rows=[row])
     with running(tmp_path, alerts={"webhook": inbox.url}, metrics={"labels": {"team": "ads"}}) as run:
@@ -67,11 +67,11 @@ def test_a_healthy_run_sends_nothing(tmp_path, inbox, state):
 def test_giving_up_pages_once_and_a_healthy_resume_resolves_what_was_left_firing(tmp_path, inbox):
     with running(tmp_path, alerts={"webhook": inbox.url}) as run:
         run.publish(rollback(21, 10), rollback(21, None, action="stop"), ended("diverged"))
-    assert story(inbox) == [("EvenkeelDiverged", "firing"), ("EvenkeelGaveUp", "firing")]
+    assert list_alerts(inbox) == [("EvenkeelDiverged", "firing"), ("EvenkeelGaveUp", "firing")]
     assert inbox.bodies[1]["severity"] == "page"
     with running(tmp_path, step=10, alerts={"webhook": inbox.url}) as run:
         run.publish(window(11, 20), window(21, 30), ended("failed", message="Rank 1 kept crashing."))
-    assert story(inbox)[2:] == [
+    assert list_alerts(inbox)[2:] == [
         ("EvenkeelGaveUp", "resolved"),
         ("EvenkeelDiverged", "resolved"),
         ("EvenkeelGaveUp", "firing"),
@@ -79,11 +79,11 @@ def test_giving_up_pages_once_and_a_healthy_resume_resolves_what_was_left_firing
     assert inbox.bodies[-1]["message"] == "Rank 1 kept crashing."
 
 
-def test_a_full_disk_is_said_once_and_resolves_with_the_next_save(tmp_path, inbox):
+def test_a_full_disk_is_reported_once_and_resolves_with_the_next_save(tmp_path, inbox):
     with running(tmp_path, alerts={"webhook": inbox.url}) as run:
         run.publish(*(events.Checkpoint(step=step, status="failed", message="No space") for step in (10, 20)))
         run.publish(events.Checkpoint(step=30, status="saved"))
-    assert story(inbox) == [
+    assert list_alerts(inbox) == [
         ("EvenkeelCheckpointFailing", "firing"),
         ("EvenkeelCheckpointFailing", "resolved"),
     ]
@@ -100,7 +100,7 @@ def test_a_storm_is_grouped_and_no_incident_goes_uncounted(tmp_path, inbox):
 
 
 @pytest.mark.parametrize(("statuses", "attempts"), [((503, 429), 3), ((404,), 1), ((302,), 1)])
-def test_only_a_passing_refusal_is_tried_again_and_no_redirect_is_followed(
+def test_only_a_temporary_refusal_is_tried_again_and_no_redirect_is_followed(
     tmp_path, caplog, statuses, attempts
 ):
     with (
@@ -160,7 +160,7 @@ def active(url):
     return json.loads(get(f"{url}/api/v2/alerts"))
 
 
-def test_alertmanager_is_told_again_so_that_one_alert_lasts_until_the_run_is_healthy(tmp_path, inbox):
+def test_alertmanager_gets_resends_so_that_one_alert_lasts_until_the_run_is_healthy(tmp_path, inbox):
     with alertmanager(tmp_path, inbox) as url:
         alerts = {"alertmanager": url, "resend_seconds": 0.05, "hold_seconds": 0}
         with running(tmp_path / "run", AWKWARD_NAME, alerts=alerts) as run:
@@ -168,15 +168,15 @@ def test_alertmanager_is_told_again_so_that_one_alert_lasts_until_the_run_is_hea
             eventually(lambda: [alert["annotations"]["step"] for alert in active(url)] == ["25"])
             [first] = active(url)
             eventually(lambda: active(url)[0]["endsAt"] > first["endsAt"])
-            [told] = eventually(lambda: notified(inbox, "firing", run=AWKWARD_NAME))
-            assert told["receiver"] == "tickets"
-            assert told["annotations"]["description"] == "The loss jumped."
+            [notification] = eventually(lambda: notified(inbox, "firing", run=AWKWARD_NAME))
+            assert notification["receiver"] == "tickets"
+            assert notification["annotations"]["description"] == "The loss jumped."
             run.publish(window(11, 30))
             eventually(lambda: notified(inbox, "resolved", alertname="EvenkeelDiverged"))
             assert active(url) == []
 
 
-def test_alertmanager_passes_on_a_fault_that_healed_within_its_group_wait(tmp_path, inbox):
+def test_alertmanager_passes_on_a_fault_that_resolved_within_its_group_wait(tmp_path, inbox):
     with alertmanager(tmp_path, inbox) as url:
         with running(tmp_path / "run", alerts={"alertmanager": f"{url}/api/v2/alerts"}) as run:
             run.publish(rollback(21, 10), window(11, 30), ended())

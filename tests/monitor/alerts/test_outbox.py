@@ -21,9 +21,9 @@ def ticket(cause="data"):
 
 def drain(outbox, now):
     sent = []
-    while alert := outbox.next(now):
+    while alert := outbox.peek(now):
         sent.append(alert)
-        outbox.done(now)
+        outbox.mark_done(now)
     return sent
 
 
@@ -31,14 +31,14 @@ def test_the_back_off_doubles_up_to_a_minute_and_heeds_retry_after():
     outbox, times = Outbox(30, None, []), [0.0]
     outbox.put(ticket(), 0)
     for asked in [0, 0, 10, 0, 0, 0, 0, 0, 9999]:
-        assert outbox.next(times[-1])
-        outbox.failed(times[-1], asked)
+        assert outbox.peek(times[-1])
+        outbox.mark_failed(times[-1], asked)
         times.append(outbox.due_at())
-        assert outbox.next(times[-1] - 0.01) is None
+        assert outbox.peek(times[-1] - 0.01) is None
     assert [later - earlier for earlier, later in pairwise(times)] == [0.5, 1, 10, 4, 8, 16, 32, 60, 60]
 
 
-def test_a_storm_gets_one_message_an_interval_and_calm_restores_the_burst():
+def test_a_storm_gets_one_message_an_interval_and_a_quiet_period_restores_the_burst():
     outbox, sent = Outbox(30, None, []), []
     for now in [*range(70), *range(1000, 1000 + BURST)]:
         outbox.put(ticket(), now)
@@ -74,21 +74,21 @@ def test_what_fires_is_sent_again_until_it_resolves():
         max_size=120,
     )
 )
-def test_whatever_the_outages_every_incident_is_counted_and_the_last_word_is_right(script):
+def test_whatever_the_outages_every_incident_is_counted_and_the_final_status_is_right(script):
     outbox, now, sent = Outbox(30, None, []), 0.0, []
     incidents, is_firing = Counter(), {}
-    for cause, heals, pause, luck in script:
+    for cause, resolves, pause, chance in script:
         now += pause
-        is_resolution = heals and is_firing.get(cause)
+        is_resolution = resolves and is_firing.get(cause)
         outbox.put(replace(ticket(cause), resolved_at=now if is_resolution else None), now)
         incidents[cause] += not is_resolution
         is_firing[cause] = not is_resolution
-        if luck == 9:
+        if chance == 9:
             sent += drain(outbox, now)
-        elif outbox.next(now):
-            outbox.failed(now)
+        elif outbox.peek(now):
+            outbox.mark_failed(now)
         assert len(outbox) <= 2 * BURST + 3 * len(CAUSES)
-    outbox.hurry()
+    outbox.flush()
     sent += drain(outbox, now)
     counted = Counter(one.event.cause for one in sent if one.resolved_at is None for _ in range(one.count))
     assert counted == incidents

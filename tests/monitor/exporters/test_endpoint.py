@@ -11,7 +11,7 @@ from urllib.request import urlopen
 import psutil
 import pytest
 
-from evenkeel.monitor.exporters.scrapes import Scrapes
+from evenkeel.monitor.exporters.scrapes import ScrapeTracker
 from support.monitoring import Samples, ended, eventually, get, running, window
 
 AS_PROMETHEUS = {"X-Prometheus-Scrape-Timeout-Seconds": "10"}
@@ -19,14 +19,14 @@ AS_PROMETHEUS = {"X-Prometheus-Scrape-Timeout-Seconds": "10"}
 FOR_EVER = {"last_scrape_seconds": 1e6}
 
 
-def target(path):
+def read_target(path):
     [group] = json.loads(path.read_text())
     return group
 
 
 def test_one_loopback_port_serves_the_metrics_and_the_page(tmp_path):
     with running(tmp_path) as run:
-        [address] = target(tmp_path / "targets.json")["targets"]
+        [address] = read_target(tmp_path / "targets.json")["targets"]
         assert Samples(get(f"http://{address}/metrics")).values("step", run="clicks") == [0]
         assert "<html" in get(f"{run.url}/")
         port = int(address.rpartition(":")[2])
@@ -36,7 +36,7 @@ def test_one_loopback_port_serves_the_metrics_and_the_page(tmp_path):
             urlopen(f"{run.url}/metrics", b"")
     with pytest.raises(OSError, match="refused"):
         run.scrape()
-    assert target(tmp_path / "targets.json")["labels"]["__meta_evenkeel_endpoint"] == "closed"
+    assert read_target(tmp_path / "targets.json")["labels"]["__meta_evenkeel_endpoint"] == "closed"
     assert run.journal.listeners == []
 
 
@@ -49,11 +49,11 @@ def test_a_scrape_shows_the_latest_event_and_ages_go_on_between_events(tmp_path)
         eventually(lambda: run.scrape().values("rank_heartbeat_age_seconds") > first)
 
 
-def test_a_taken_port_gives_way_to_another(tmp_path, caplog):
+def test_a_taken_port_falls_back_to_a_free_one(tmp_path, caplog):
     with socket.create_server(("127.0.0.1", 0)) as holder:
         taken = holder.getsockname()[1]
         with running(tmp_path, metrics={"port": taken}) as run:
-            [address] = target(tmp_path / "targets.json")["targets"]
+            [address] = read_target(tmp_path / "targets.json")["targets"]
             assert run.url == f"http://{address}" != f"http://127.0.0.1:{taken}"
             assert run.scrape().values("step") == [0]
     assert f"Port {taken}: Address already in use" in caplog.text
@@ -69,7 +69,7 @@ def test_a_host_that_cannot_be_served_costs_only_the_endpoint(tmp_path, caplog):
     assert Samples((tmp_path / "metrics.prom").read_text()).values("step") == [10]
 
 
-def test_clients_that_say_nothing_or_nonsense_hold_up_nobody(tmp_path, capfd):
+def test_idle_and_malformed_clients_do_not_block_a_scrape(tmp_path, capfd):
     with running(tmp_path) as run:
         address = ("127.0.0.1", int(run.url.rpartition(":")[2]))
         silent = socket.create_connection(address)
@@ -93,7 +93,7 @@ def test_runs_list_themselves_in_a_shared_folder_while_they_last(tmp_path):
     assert [*(tmp_path / ".targets").iterdir(), *(tmp_path / "found").iterdir()] == []
 
 
-def test_an_ended_run_stays_for_the_scrape_that_prometheus_is_owed(tmp_path):
+def test_an_ended_run_waits_for_the_final_scrape_of_prometheus(tmp_path):
     scraped = threading.Event()
     runs = []
 
@@ -126,7 +126,9 @@ def test_the_wait_is_bounded_and_only_for_a_scraper(
     tmp_path, monkeypatch, is_scraped, interruption, expected
 ):
     waits = []
-    monkeypatch.setattr(Scrapes, "wait_for_last", lambda self, most: waits.append(min(most, self.patience())))
+    monkeypatch.setattr(
+        ScrapeTracker, "wait_for_last", lambda self, most: waits.append(min(most, self.next_scrape_timeout()))
+    )
     try:
         with running(tmp_path, metrics={"last_scrape_seconds": 0.25}) as run:
             if is_scraped:
@@ -150,13 +152,13 @@ def test_the_wait_is_bounded_and_only_for_a_scraper(
         ([10, 20, 30], True, 0),
     ],
 )
-def test_patience_follows_the_scrapers_rhythm(scrapes, is_prometheus, expected):
+def test_the_timeout_follows_the_scrape_interval(scrapes, is_prometheus, expected):
     now = [0]
-    tracker = Scrapes(lambda: now[0])
+    tracker = ScrapeTracker(lambda: now[0])
     for now[0] in scrapes:
-        tracker.note(is_prometheus=is_prometheus)
+        tracker.record(is_prometheus=is_prometheus)
     now[0] = 100
-    assert tracker.patience() == expected
+    assert tracker.next_scrape_timeout() == expected
 
 
 def test_observing_a_run_never_loads_tensorflow(tmp_path):

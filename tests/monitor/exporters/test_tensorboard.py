@@ -20,7 +20,7 @@ def reader_without_tensorflow(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard.compat.notf", ModuleType("notf"))
 
 
-def curves(run_folder):
+def read_curves(run_folder):
     reader = EventAccumulator(str(run_folder / "tensorboard"), tensor_size_guidance={"scalars": 0}).Reload()
     return {
         tag: [(point.step, make_ndarray(point.tensor_proto).item()) for point in reader.Tensors(tag)]
@@ -28,7 +28,7 @@ def curves(run_folder):
     }
 
 
-def losing(first, loss):
+def window_with_loss(first, loss):
     return window(first, first + 9, loss_mean=[loss, loss + 1])
 
 
@@ -38,12 +38,18 @@ def evaluated(step, auc):
 
 def test_steps_that_a_rollback_or_a_resume_discarded_are_gone(tmp_path):
     with running(tmp_path, metrics=ON) as run:
-        run.publish(losing(1, 4), evaluated(10, 0.75), losing(11, 50), losing(21, 60), evaluated(30, 0.5))
-        run.publish(rollback(31, 10), losing(11, 3), losing(21, 70), ended("failed"))
-    assert curves(tmp_path)["loss_by_rank/0"] == [(10, 4), (20, 3), (30, 70)]
+        run.publish(
+            window_with_loss(1, 4),
+            evaluated(10, 0.75),
+            window_with_loss(11, 50),
+            window_with_loss(21, 60),
+            evaluated(30, 0.5),
+        )
+        run.publish(rollback(31, 10), window_with_loss(11, 3), window_with_loss(21, 70), ended("failed"))
+    assert read_curves(tmp_path)["loss_by_rank/0"] == [(10, 4), (20, 3), (30, 70)]
     with running(tmp_path, step=20, metrics=ON) as run:
-        run.publish(losing(21, 2), ended())
-    found = curves(tmp_path)
+        run.publish(window_with_loss(21, 2), ended())
+    found = read_curves(tmp_path)
     assert found["train/loss"] == [(10, 4.5), (20, 3.5), (30, 2.5)]
     assert found["validation/auc"] == [(10, 0.75)]
 
@@ -51,7 +57,7 @@ def test_steps_that_a_rollback_or_a_resume_discarded_are_gone(tmp_path):
 def test_scalars_can_be_read_while_the_run_goes_on_and_are_finite(tmp_path):
     with running(tmp_path, metrics=ON) as run:
         run.publish(evaluated(0, math.nan), window(1, 10, loss_mean=[None, 2.0]))
-        found = eventually(lambda: (tmp_path / "tensorboard").exists() and curves(tmp_path))
+        found = eventually(lambda: (tmp_path / "tensorboard").exists() and read_curves(tmp_path))
     assert found["train/loss"] == found["loss_by_rank/1"] == [(10, 2)]
     assert not {"validation/auc", "loss_by_rank/0"} & found.keys()
 
@@ -59,7 +65,7 @@ def test_scalars_can_be_read_while_the_run_goes_on_and_are_finite(tmp_path):
 def test_a_large_run_gets_no_chart_for_each_rank(tmp_path):
     with running(tmp_path, metrics=ON) as run:
         run.publish(window(1, 10, ranks=64))
-    assert {tag.partition("/")[0] for tag in curves(tmp_path)} == {"train"}
+    assert {tag.partition("/")[0] for tag in read_curves(tmp_path)} == {"train"}
 
 
 def test_a_folder_that_cannot_be_written_costs_only_the_scalars(tmp_path, caplog):

@@ -50,8 +50,8 @@ def test_a_missing_folder_is_reported_once(tmp_path, caplog):
     with running(tmp_path, metrics={"textfile_directory": str(tmp_path / "no"), "push_seconds": 0.01}) as run:
         eventually(lambda: caplog.records)
         run.publish(window(1, 10), ended())
-    [complaint] = caplog.messages
-    assert complaint.startswith("Could not write to metrics.textfile_directory")
+    [warning] = caplog.messages
+    assert warning.startswith("Could not write to metrics.textfile_directory")
 
 
 def test_a_real_pushgateway_holds_the_current_series_and_the_last_success(tmp_path, caplog):
