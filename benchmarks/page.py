@@ -59,12 +59,12 @@ def _run_with_spikes(ranks: int, steps: int, window_steps: int) -> SimulatedRun:
 
 def _measure_the_writer(run: SimulatedRun, path: Path) -> RunFolder:
     """This process stands in for the launcher, with a reader who looks after each hundredth of the run."""
-    megabytes, looks, happenings = [], 0, run.events()
+    megabytes, looks, run_events = [], 0, run.events()
     with journal_at(path) as journal:
-        journal.publish(next(happenings))
+        journal.publish(next(run_events))
         with closing(LivePage(journal)) as page:
             journal.listeners.append(page.listen)
-            for event in happenings:
+            for event in run_events:
                 journal.publish(event)
                 if 100 * journal.state.step // run.steps > looks:
                     looks += 1
@@ -100,10 +100,12 @@ def _measure_opening(label: str, url: str, run: SimulatedRun) -> None:
         started_at = time.perf_counter()
         browser.open(url)
         seconds = time.perf_counter() - started_at
-        seen = sum(browser.ink("loss", spike.step, 0.97 * spike.loss) is not None for spike in run.spikes)
+        seen = sum(
+            browser.color_at("loss", spike.step, 0.97 * spike.loss) is not None for spike in run.spikes
+        )
         print(
             f"{label}: opens in {seconds:.2f} s; {seen} of {len(run.spikes)} one-step spikes on the canvas; "
-            f"{len(browser.complaints())} console errors"
+            f"{len(browser.console_messages())} console errors"
         )
 
 

@@ -20,11 +20,11 @@ def watch(
 ) -> None:
     """Serve the page of a run, live or ended, until Ctrl-C."""
     from evenkeel.monitor.exporters.page_server import PageServer
-    from evenkeel.monitor.page.document import live_document
+    from evenkeel.monitor.page.document import render_live_page
 
     folder = RunFolder.existing(run)
     # Made now, so that a broken installation is reported here and not in the browser.
-    live_document()
+    render_live_page()
     with PageServer(folder, host, port) as server, suppress(KeyboardInterrupt):
         print(f"Watching {run} at {server.url} (Ctrl-C ends this, not the run)", flush=True)
         server.serve_forever()
@@ -40,7 +40,7 @@ def report(
     ] = None,
 ) -> None:
     """Write the page of a run as one HTML file that needs no server and no network."""
-    from evenkeel.monitor.page.document import report_document
+    from evenkeel.monitor.page.document import render_report
 
     folder = RunFolder.existing(run)
     output = output or Path(f"{run.resolve().name}-report.html")
@@ -49,7 +49,7 @@ def report(
     if output.resolve() in (path.resolve() for path in vars(folder).values()):
         raise InputError(f"{output} is one of the run's own files. Give -o another name.")
     try:
-        document = report_document(folder)
+        document = render_report(folder)
     except OSError as error:
         raise InputError(f"{error.filename or run} cannot be read: {error.strerror}.") from None
     try:

@@ -7,7 +7,7 @@ from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.exporters.wsgi_server import QuietServer
 from evenkeel.monitor.page.app import PageApp
-from evenkeel.monitor.page.journal_follower import Follower
+from evenkeel.monitor.page.journal_follower import JournalFollower
 
 
 class PageServer(QuietServer):
@@ -21,7 +21,7 @@ class PageServer(QuietServer):
             raise InputError(
                 f"Cannot listen on {host!r}, port {port}: {reason}. Pass another --host or --port."
             ) from None
-        self.set_app(PageApp(Follower(folder)))
+        self.set_app(PageApp(JournalFollower(folder)))
 
     @property
     def url(self) -> str:

@@ -8,9 +8,9 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.page import document
-from evenkeel.monitor.page.charts import Json, chart_data
-from evenkeel.monitor.page.journal_follower import Follower
-from evenkeel.monitor.page.view import as_seen, view_of
+from evenkeel.monitor.page.charts import Json, build_chart_data
+from evenkeel.monitor.page.journal_follower import JournalFollower
+from evenkeel.monitor.page.view import build_view, mark_if_abandoned
 
 # A long journal with no stored history is read in slices, and the curves fill in as it goes.
 _READING_SECONDS = 0.5
@@ -19,30 +19,30 @@ _TEXT = "text/plain; charset=utf-8"
 
 
 class PageApp:
-    """Serves the document at `/`, and the run at `/view.json`.
+    """The app serves the document at `/`, and the run at `/view.json`.
 
     The journal's writer passes `own_state`, which is right even when the disk is too full for the journal.
     """
 
-    def __init__(self, follower: Follower, own_state: Callable[[], RunState] | None = None) -> None:
+    def __init__(self, follower: JournalFollower, own_state: Callable[[], RunState] | None = None) -> None:
         self._follower = follower
         self._own_state = own_state
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         method = environ["REQUEST_METHOD"]
         try:
-            status, kind, body = self._answer(method, environ)
+            status, kind, body = self._respond(method, environ)
         except InputError as error:
             status, kind, body = "500 Internal Server Error", _TEXT, f"{error}\n".encode()
         start_response(status, [*_HEADERS, ("Content-Type", kind), ("Content-Length", str(len(body)))])
         return [] if method == "HEAD" else [body]
 
-    def _answer(self, method: str, environ: WSGIEnvironment) -> tuple[str, str, bytes]:
+    def _respond(self, method: str, environ: WSGIEnvironment) -> tuple[str, str, bytes]:
         path = environ.get("PATH_INFO", "").removeprefix("/")
         if method not in ("GET", "HEAD"):
             return "405 Method Not Allowed", _TEXT, b"This page is read-only.\n"
         if not path:
-            return "200 OK", "text/html; charset=utf-8", document.live_document().encode()
+            return "200 OK", "text/html; charset=utf-8", document.render_live_page().encode()
         if path == "view.json":
             query = parse_qs(environ.get("QUERY_STRING", ""))
             ranks = [int(rank) for rank in query.get("rank", []) if rank.isdecimal() and len(rank) < 10]
@@ -60,17 +60,17 @@ class PageApp:
 
     def _view(self, known_version: str, ranks: list[int]) -> Json:
         follower = self._follower
-        # Both are asked before the journal is read, so that the last events are never missed.
+        # Both are read before the journal is read, so that the last events are never missed.
         own_state = self._own_state() if self._own_state else None
         has_writer = own_state is not None or follower.folder.has_writer()
         with follower.lock:
             share_read = follower.catch_up(_READING_SECONDS)
             if share_read < 1:
                 history = follower.history
-                return {"share_read": share_read, "charts": chart_data(history, history.state, ranks)}
-            state = own_state or as_seen(follower.history.state, has_writer)
+                return {"share_read": share_read, "charts": build_chart_data(history, history.state, ranks)}
+            state = own_state or mark_if_abandoned(follower.history.state, has_writer)
             version = f"{follower.version}-{state.state}-{state.step}-{len(state.incidents)}"
             if version == known_version:
                 return {"version": version}
             is_last = own_state is not None and state.state != "running"
-            return {"version": version, "is_last": is_last, **view_of(follower.history, state, ranks)}
+            return {"version": version, "is_last": is_last, **build_view(follower.history, state, ranks)}

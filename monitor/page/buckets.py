@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Annotated
+from typing import Annotated, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ LOW, MEAN, HIGH, WEIGHT = range(4)
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def _decoded(values: object) -> Values:
+def _decode_values(values: object) -> Values:
     if isinstance(values, np.ndarray):
         return values
     if not isinstance(values, str) or not values:
@@ -26,7 +26,7 @@ def _decoded(values: object) -> Values:
     return np.frombuffer(base64.b64decode(values), "<f4").reshape(4, -1)
 
 
-def _encoded(values: Values) -> str:
+def _encode_values(values: Values) -> str:
     return base64.b64encode(values.astype("<f4").tobytes()).decode()
 
 
@@ -38,25 +38,25 @@ class Bucket(Record):
 
     first: int
     last: int
-    values: Annotated[Values, PlainValidator(_decoded), PlainSerializer(_encoded)]
+    values: Annotated[Values, PlainValidator(_decode_values), PlainSerializer(_encode_values)]
 
     @classmethod
-    def of(cls, first: int, last: int, low: Numbers, mean: Numbers, high: Numbers, weight: float) -> "Bucket":
+    def create(cls, first: int, last: int, low: Numbers, mean: Numbers, high: Numbers, weight: float) -> Self:
         values = np.full((4, max(len(low), len(mean), len(high), 1)), np.nan)
         for row, numbers in ((LOW, low), (MEAN, mean), (HIGH, high)):
             values[row, : len(numbers)] = np.array(numbers, np.float64)
         values[WEIGHT] = np.where(np.isnan(values[MEAN]), np.nan, weight)
         return cls(first=first, last=last, values=values.clip(-_LARGEST, _LARGEST).astype(np.float32))
 
-    def part(self, first: int, last: int) -> "Bucket":
-        """Which step held an extreme is not known any more, so each part keeps it."""
+    def slice_steps(self, first: int, last: int) -> "Bucket":
+        """Return a part of the range. It keeps the extremes, since their steps are no longer known."""
         values = self.values.copy()
         values[WEIGHT] *= (last - first + 1) / (self.last - self.first + 1)
         return Bucket(first=first, last=last, values=values)
 
 
-def stacked(buckets: Sequence[Bucket], columns: int = 1) -> Values:
-    """Shaped [bucket, row, column]. A run may resume on more ranks or fewer, so columns are padded."""
+def stack_buckets(buckets: Sequence[Bucket], columns: int = 1) -> Values:
+    """Return an array of [bucket, row, column]. Columns are padded, since the rank count may change."""
     columns = max([columns, *(bucket.values.shape[1] for bucket in buckets)])
     stack = np.full((len(buckets), 4, columns), np.nan, np.float32)
     for layer, bucket in zip(stack, buckets, strict=True):
@@ -64,20 +64,19 @@ def stacked(buckets: Sequence[Bucket], columns: int = 1) -> Values:
     return stack
 
 
-def pooled(buckets: Sequence[Bucket]) -> Bucket:
+def pool_buckets(buckets: Sequence[Bucket]) -> Bucket:
     if len(buckets) == 1:
         return buckets[0]
-    stack = stacked(buckets).astype(np.float64)
+    stack = stack_buckets(buckets).astype(np.float64)
     weight = np.nansum(stack[:, WEIGHT], axis=0)
     weight[weight == 0] = np.nan
     mean = np.nansum(stack[:, MEAN] * stack[:, WEIGHT], axis=0) / weight
-    values = np.array(
-        [np.fmin.reduce(stack[:, LOW]), mean, np.fmax.reduce(stack[:, HIGH]), weight], np.float32
-    )
+    low, high = np.fmin.reduce(stack[:, LOW]), np.fmax.reduce(stack[:, HIGH])
+    values = np.array([low, mean, high, weight], np.float32)
     return Bucket(first=buckets[0].first, last=max(bucket.last for bucket in buckets), values=values)
 
 
-def coarsened(buckets: Sequence[Bucket], at_least_steps: int) -> list[Bucket]:
+def downsample(buckets: Sequence[Bucket], min_steps: int) -> list[Bucket]:
     """Pool on a grid. Its width is a power of two, so that each later grid only joins whole cells."""
-    shift = max(at_least_steps - 1, 0).bit_length()
-    return [pooled(list(cell)) for _, cell in groupby(buckets, lambda bucket: bucket.first >> shift)]
+    shift = max(min_steps - 1, 0).bit_length()
+    return [pool_buckets(list(cell)) for _, cell in groupby(buckets, lambda bucket: bucket.first >> shift)]

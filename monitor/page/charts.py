@@ -1,4 +1,4 @@
-"""The numbers behind each chart, as JSON. Their size follows neither the steps nor the ranks of a run."""
+"""The numbers behind each chart, as JSON. Their size does not grow with the steps or the ranks."""
 
 import math
 import warnings
@@ -8,37 +8,37 @@ from typing import Any
 import numpy as np
 
 from evenkeel.monitor.journal.run_state import RunState
-from evenkeel.monitor.page.buckets import HIGH, LOW, MEAN, Bucket, Values, stacked
+from evenkeel.monitor.page.buckets import HIGH, LOW, MEAN, Bucket, Values, stack_buckets
 from evenkeel.monitor.page.formatting import title
 from evenkeel.monitor.page.history import History
 from evenkeel.monitor.page.series import Series
 
 Json = dict[str, Any]
 
-MOST_RANK_CURVES = 16
-MOST_INCIDENTS = 200
-_OUTLIERS = 4
-_MOST_ASKED = 8
-# How far above the median rank a rank must peak to be drawn unasked, and to count as a spike.
+MAX_RANK_CURVES = 16
+MAX_INCIDENTS = 200
+_MAX_OUTLIERS = 4
+_MAX_REQUESTED = 8
+# How far above the median rank a rank must peak to be drawn as an outlier.
 _OUTLIER_RATIO = {"loss": 1.5, "gradient_norm": 3.0}
 
 
-def chart_data(history: History, state: RunState, asked_ranks: Sequence[int] = ()) -> Json:
-    """Each curve has a `kept` line, and one `discarded` line for each stretch that the run went back on."""
+def build_chart_data(history: History, state: RunState, requested_ranks: Sequence[int] = ()) -> Json:
+    """Each curve has a `kept` line, and one `discarded` line for each segment that a rollback discarded."""
     ranks = max([state.ranks, *(bucket.values.shape[1] for bucket in _all_buckets(history.loss))])
     auc = [("training rows", history.training_auc), *history.auc_by_set.items()]
     with warnings.catch_warnings():
-        # A window in which no rank had rows has no median, which is no news.
+        # A window in which no rank had rows has no median, which is expected.
         warnings.simplefilter("ignore", RuntimeWarning)
-        by_rank = _rank_charts(history, ranks, asked_ranks)
+        by_rank = _rank_charts(history, ranks, requested_ranks)
     return {
         "ranks": ranks,
-        "is_crowd": ranks > MOST_RANK_CURVES,
+        "is_aggregate": ranks > MAX_RANK_CURVES,
         "step": state.step,
-        "score_title": title(history.score_name),
+        "metric_title": title(history.score_name),
         "curves": {
             **by_rank,
-            "auc": [_curve(name, trail) for name, trail in auc],
+            "auc": [_curve(name, series) for name, series in auc],
             "learning_rate": [_curve("learning rate", history.learning_rate)],
             "throughput": [_curve("examples a second", history.throughput)],
         },
@@ -46,45 +46,49 @@ def chart_data(history: History, state: RunState, asked_ranks: Sequence[int] = (
         "checkpoints": [{"step": mark.step, "status": mark.status} for mark in history.checkpoints],
         "incidents": [
             incident.model_dump(include={"number", "step", "cause", "action"})
-            for incident in state.incidents[-MOST_INCIDENTS:]
+            for incident in state.incidents[-MAX_INCIDENTS:]
         ],
         "roc": [
-            {"name": name, "x": _listed(curve.false_positive_rate), "y": _listed(curve.true_positive_rate)}
+            {
+                "name": name,
+                "x": _rounded(curve.false_positive_rate),
+                "y": _rounded(curve.true_positive_rate),
+            }
             for name, curve in (state.evaluation.curves if state.evaluation else {}).items()
         ],
     }
 
 
-def _rank_charts(history: History, ranks: int, asked: Sequence[int]) -> Json:
-    trails = {"loss": history.loss, "gradient_norm": history.gradient_norm}
-    if ranks <= MOST_RANK_CURVES:
+def _rank_charts(history: History, ranks: int, requested: Sequence[int]) -> Json:
+    all_series = {"loss": history.loss, "gradient_norm": history.gradient_norm}
+    if ranks <= MAX_RANK_CURVES:
         return {
-            chart: [_curve(f"rank {rank}", trail, rank) | {"rank": rank} for rank in range(ranks)]
-            for chart, trail in trails.items()
+            chart: [_curve(f"rank {rank}", series, rank) for rank in range(ranks)]
+            for chart, series in all_series.items()
         }
-    excess = np.fmax.reduce(
-        [_excess(trail, ranks) / _OUTLIER_RATIO[chart] for chart, trail in trails.items()]
+    peak_ratio = np.fmax.reduce(
+        [_peak_ratio(series, ranks) / _OUTLIER_RATIO[chart] for chart, series in all_series.items()]
     )
-    outliers = [rank for rank in np.argsort(-excess)[:_OUTLIERS].tolist() if excess[rank] > 1]
-    others = [rank for rank in dict.fromkeys(asked) if 0 <= rank < ranks and rank not in outliers]
-    drawn = sorted(outliers) + others[-_MOST_ASKED:]
+    outliers = [rank for rank in np.argsort(-peak_ratio)[:_MAX_OUTLIERS].tolist() if peak_ratio[rank] > 1]
+    others = [rank for rank in dict.fromkeys(requested) if 0 <= rank < ranks and rank not in outliers]
+    drawn = sorted(outliers) + others[-_MAX_REQUESTED:]
     return {
         chart: [
-            _crowd_curve(trail, ranks),
-            *(_curve(f"rank {rank}", trail, rank) | {"rank": rank} for rank in drawn),
+            _aggregate_curve(series, ranks),
+            *(_curve(f"rank {rank}", series, rank) for rank in drawn),
         ]
-        for chart, trail in trails.items()
+        for chart, series in all_series.items()
     }
 
 
-def _excess(trail: Series, ranks: int) -> Values:
-    """For each rank, the most by which its peak ever was a multiple of the median rank's."""
-    highs = stacked(_all_buckets(trail), ranks)[:, HIGH, :ranks]
+def _peak_ratio(series: Series, ranks: int) -> Values:
+    """Return, for each rank, the highest ratio of its peak to the median rank's peak in any bucket."""
+    highs = stack_buckets(_all_buckets(series), ranks)[:, HIGH, :ranks]
     ratios = highs / np.abs(np.nanmedian(highs, axis=1, keepdims=True))
     return np.asarray(np.fmax.reduce(ratios, axis=0, initial=0))
 
 
-def _curve(name: str, trail: Series, column: int = 0) -> Json:
+def _curve(name: str, series: Series, column: int = 0) -> Json:
     def line(buckets: list[Bucket]) -> Json:
         values = np.full((len(buckets), 4), np.nan)
         for row, bucket in zip(values, buckets, strict=True):
@@ -92,37 +96,36 @@ def _curve(name: str, trail: Series, column: int = 0) -> Json:
                 row[:] = bucket.values[:, column]
         return _line(buckets, values[:, LOW], values[:, MEAN], values[:, HIGH])
 
-    return {"name": name, "kept": line(trail.kept), "discarded": [line(each) for each in trail.discarded]}
+    return {"name": name, "kept": line(series.kept), "discarded": [line(each) for each in series.discarded]}
 
 
-def _crowd_curve(trail: Series, ranks: int) -> Json:
-    """The median rank, between the extremes of all ranks."""
+def _aggregate_curve(series: Series, ranks: int) -> Json:
+    """Return the curve of the median rank, with a band between the extremes of all ranks."""
 
     def line(buckets: list[Bucket]) -> Json:
-        stack = stacked(buckets)
+        stack = stack_buckets(buckets)
         low, high = np.fmin.reduce(stack[:, LOW], axis=1), np.fmax.reduce(stack[:, HIGH], axis=1)
         highest_rank = np.nan_to_num(stack[:, HIGH], nan=-np.inf).argmax(axis=1).tolist()
-        return _line(buckets, low, np.nanmedian(stack[:, MEAN], axis=1), high) | {
-            "highest_rank": highest_rank
-        }
+        median = np.nanmedian(stack[:, MEAN], axis=1)
+        return _line(buckets, low, median, high) | {"highest_rank": highest_rank}
 
-    lines = {"kept": line(trail.kept), "discarded": [line(each) for each in trail.discarded]}
-    return {"name": f"all {ranks:,} ranks", "is_crowd": True, **lines}
+    lines = {"kept": line(series.kept), "discarded": [line(each) for each in series.discarded]}
+    return {"name": f"all {ranks:,} ranks", "is_aggregate": True, **lines}
 
 
 def _line(buckets: list[Bucket], low: Any, mean: Any, high: Any) -> Json:
     return {
         "first": [bucket.first for bucket in buckets],
         "last": [bucket.last for bucket in buckets],
-        "low": _listed(low.tolist()),
-        "mean": _listed(mean.tolist()),
-        "high": _listed(high.tolist()),
+        "low": _rounded(low.tolist()),
+        "mean": _rounded(mean.tolist()),
+        "high": _rounded(high.tolist()),
     }
 
 
-def _listed(numbers: Sequence[float]) -> list[float | None]:
+def _rounded(numbers: Sequence[float]) -> list[float | None]:
     return [float(f"{number:.5g}") if math.isfinite(number) else None for number in numbers]
 
 
-def _all_buckets(trail: Series) -> list[Bucket]:
-    return [bucket for stretch in (trail.kept, *trail.discarded) for bucket in stretch]
+def _all_buckets(series: Series) -> list[Bucket]:
+    return [bucket for segment in (series.kept, *series.discarded) for bucket in segment]

@@ -3,42 +3,40 @@
 import base64
 import hashlib
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
+from importlib.metadata import PackageNotFoundError, distribution
 
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.page.charts import Json
-from evenkeel.monitor.page.journal_follower import Follower
-from evenkeel.monitor.page.view import ASSETS, as_seen, templates, view_of
+from evenkeel.monitor.page.journal_follower import JournalFollower
+from evenkeel.monitor.page.view import ASSETS, build_view, mark_if_abandoned, templates
 
-_OWN_SCRIPTS = ("scales.js", "paint.js", "overlays.js", "plot.js", "charts.js", "page.js")
+_OWN_SCRIPTS = ("scales.js", "shapes.js", "overlays.js", "plot.js", "charts.js", "page.js")
 
 
-def uplot_file(name: str) -> str:
-    """The youplot wheel carries uPlot's release files. None of its Python is imported."""
-    spec = find_spec("youplot")
-    path = Path(spec.origin).with_name("vendor") / name if spec and spec.origin else None
-    if path is None or not path.is_file():
-        raise InputError("The page draws with uPlot, which is missing: pip install youplot==1.0.0")
-    return path.read_text(encoding="utf-8")
+def _read_bokehjs(name: str) -> str:
+    """Read a BokehJS bundle from the bokeh wheel, without importing any of its Python."""
+    try:
+        return distribution("bokeh").locate_file(f"bokeh/server/static/js/{name}").read_text(encoding="utf-8")
+    except (PackageNotFoundError, FileNotFoundError):
+        raise InputError("The page draws with BokehJS, which is missing. Install Evenkeel again.") from None
 
 
 @cache
-def live_document() -> str:
-    return _document(None)
+def render_live_page() -> str:
+    return _render_page(None)
 
 
-def report_document(folder: RunFolder) -> str:
+def render_report(folder: RunFolder) -> str:
     has_writer = folder.has_writer()
-    follower = Follower(folder)
+    follower = JournalFollower(folder)
     follower.catch_up()
-    return _document(view_of(follower.history, as_seen(follower.history.state, has_writer)))
+    return _render_page(build_view(follower.history, mark_if_abandoned(follower.history.state, has_writer)))
 
 
-def _document(view: Json | None) -> str:
+def _render_page(view: Json | None) -> str:
     own_script = "\n".join((ASSETS / name).read_text(encoding="utf-8") for name in _OWN_SCRIPTS)
-    scripts = [uplot_file("uplot.iife.min.js"), own_script]
+    scripts = [_read_bokehjs("bokeh.min.js"), _read_bokehjs("bokeh-api.min.js"), own_script]
     # The browser may run these scripts and no others, and reach nothing but the page's own server.
     digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
     policy = {
@@ -49,4 +47,4 @@ def _document(view: Json | None) -> str:
         "connect-src": "'none'" if view else "'self'",
     }
     page = templates().get_template("page.html")
-    return page.render(view=view, scripts=scripts, uplot_style=uplot_file("uplot.min.css"), policy=policy)
+    return page.render(view=view, scripts=scripts, policy=policy)

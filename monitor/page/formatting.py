@@ -1,4 +1,4 @@
-"""Numbers, durations and times as the page spells them. An undefined value is a dash."""
+"""Numbers, durations and times as the page formats them. An undefined value is a dash."""
 
 import math
 from datetime import UTC, datetime
@@ -31,21 +31,17 @@ def size(count: int | None) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
 
-def score(value: float | None) -> str:
+def metric_value(value: float | None) -> str:
     return UNDEFINED if value is None else f"{value:.4f}"
 
 
-def title(score_name: str) -> str:
-    words = display_name(score_name)
+def title(metric_name: str) -> str:
+    words = display_name(metric_name)
     return words[:1].upper() + words[1:]
 
 
 def share(part: float, whole: float) -> str:
     return f"{part / whole:.1%}" if whole else UNDEFINED
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def duration(seconds: float) -> str:
@@ -62,5 +58,5 @@ def duration(seconds: float) -> str:
     return f"{hours} h {minutes} min" if hours < 48 else f"{hours // 24} d {hours % 24} h"
 
 
-def moment(timestamp: float) -> str:
+def utc_time(timestamp: float) -> str:
     return datetime.fromtimestamp(timestamp, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")

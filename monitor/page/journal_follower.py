@@ -1,4 +1,4 @@
-"""Keeps a history level with `events.jsonl`, starting from the stored one if that fits the journal."""
+"""Keeps a history up to date with `events.jsonl`, starting from the stored one if that matches the journal."""
 
 import math
 import threading
@@ -17,11 +17,11 @@ from evenkeel.monitor.page.history import History
 HISTORY_FORMAT = 1
 
 _FINGERPRINT_BYTES = 1024
-_LEAST_BYTES_BETWEEN_SAVES = 1 << 20
+_MIN_BYTES_BETWEEN_SAVES = 1 << 20
 
 
 class StoredHistory(Record):
-    """The history of the journal's first `offset` bytes. Only a short cut: it can always be rebuilt."""
+    """The history of the journal's first `offset` bytes. It is a cache, and can always be rebuilt."""
 
     format: int = HISTORY_FORMAT
     offset: int = 0
@@ -29,7 +29,7 @@ class StoredHistory(Record):
     history: History = Field(default_factory=History)
 
 
-class Follower:
+class JournalFollower:
     """Only `save` writes. Hold `lock` around every use when there is more than one thread."""
 
     def __init__(self, folder: RunFolder) -> None:
@@ -46,11 +46,11 @@ class Follower:
 
     @property
     def version(self) -> str:
-        """Changes whenever the history does."""
+        """The version changes whenever the history does."""
         return f"{self._current.offset}-{self._current.fingerprint}"
 
     def catch_up(self, seconds: float = math.inf) -> float:
-        """Read new events for about that long at most. Gives the share of the journal read so far."""
+        """Read new events for at most about `seconds`, and return the share of the journal read so far."""
         if not self._is_loaded:
             self._load()
         if self._current.fingerprint != self._fingerprint():
@@ -67,15 +67,15 @@ class Follower:
             self._current.fingerprint = self._fingerprint()
         return 1.0
 
-    def is_worth_saving(self) -> bool:
+    def should_save(self) -> bool:
         """A save waits until the journal has grown by its size, so it at most doubles what is written."""
         unsaved = self._current.offset - self._saved_offset
-        return unsaved > max(self._saved_bytes, _LEAST_BYTES_BETWEEN_SAVES)
+        return unsaved > max(self._saved_bytes, _MIN_BYTES_BETWEEN_SAVES)
 
     def save(self) -> None:
         if self._current.offset != self._saved_offset:
             text = self._current.model_dump_json()
-            # Noted first, so that a full disk is not tried again at once.
+            # This is recorded first, so that a full disk is not tried again at once.
             self._saved_offset, self._saved_bytes = self._current.offset, len(text)
             write_text_atomically(self.folder.history, text)
 
@@ -88,7 +88,7 @@ class Follower:
                 self._current, self._saved_offset, self._saved_bytes = stored, stored.offset, len(text)
 
     def _fingerprint(self) -> int:
-        """Of both ends of what has been read. The journal's first line holds the time of the launch."""
+        """Hash both ends of what has been read. The journal's first line holds the time of the launch."""
         length = min(self._current.offset, _FINGERPRINT_BYTES)
         with self.folder.events.open("rb") as journal:
             head = journal.read(length)

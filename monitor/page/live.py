@@ -13,37 +13,41 @@ from evenkeel.monitor.journal.events import Event
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.journal.writer import Journal
 from evenkeel.monitor.page.app import PageApp
-from evenkeel.monitor.page.journal_follower import Follower
+from evenkeel.monitor.page.journal_follower import JournalFollower
 
-# The thread may share an interpreter with training, so it works in short turns.
-_TURN_SECONDS = 0.05
-_REST_SECONDS = 0.2
-_LAST_TURN_SECONDS = 2.0
+# The thread may share an interpreter with training, so it works in short slices.
+_WORK_SECONDS = 0.05
+_PAUSE_SECONDS = 0.2
+_FINAL_WORK_SECONDS = 2.0
 # An open page asks once a second.
 _VIEWER_SECONDS = 2.5
 _log = logging.getLogger("evenkeel")
 
 
 class LivePage:
-    """Serves the run through `app`, and keeps `history.json` fresh so that others open it quickly.
+    """The page serves the run through `app`, and keeps `history.json` fresh so that others open it quickly.
 
     Events are read back from the journal's file, so nothing queues up when the page falls behind.
     """
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._follower = Follower(journal.folder)
+        self._follower = JournalFollower(journal.folder)
         self._page = PageApp(self._follower, self._state)
-        self._news, self._closing, self._ending_seen = threading.Event(), threading.Event(), threading.Event()
+        self._has_new_events, self._closing, self._ending_seen = (
+            threading.Event(),
+            threading.Event(),
+            threading.Event(),
+        )
         self._viewed_at = -math.inf
-        self._has_complained = False
-        self._news.set()
-        self._thread = threading.Thread(target=self._keep_up, name="evenkeel-page", daemon=True)
+        self._has_warned = False
+        self._has_new_events.set()
+        self._thread = threading.Thread(target=self._run, name="evenkeel-page", daemon=True)
         self._thread.start()
 
     def listen(self, event: Event) -> None:
         if not isinstance(event, events.Heartbeat):
-            self._news.set()
+            self._has_new_events.set()
 
     def app(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         is_viewer = environ.get("PATH_INFO") == "/view.json"
@@ -57,8 +61,8 @@ class LivePage:
     def close(self) -> None:
         """Store the history. Call it while `app` is served: an open page gets a moment to see the end."""
         self._closing.set()
-        self._news.set()
-        self._thread.join(2 * _LAST_TURN_SECONDS)
+        self._has_new_events.set()
+        self._thread.join(2 * _FINAL_WORK_SECONDS)
         if self._journal.state.state != "running":
             self._ending_seen.wait(max(self._viewed_at + _VIEWER_SECONDS - time.monotonic(), 0))
 
@@ -66,23 +70,23 @@ class LivePage:
         with self._journal.lock:
             return self._journal.state.detached()
 
-    def _keep_up(self) -> None:
-        while self._news.wait() and not self._closing.wait(_REST_SECONDS):
-            self._news.clear()
-            if not self._take_turn(_TURN_SECONDS) or self._closing.is_set():
-                self._news.set()
-        self._take_turn(_LAST_TURN_SECONDS, is_last=True)
+    def _run(self) -> None:
+        while self._has_new_events.wait() and not self._closing.wait(_PAUSE_SECONDS):
+            self._has_new_events.clear()
+            if not self._update_history(_WORK_SECONDS) or self._closing.is_set():
+                self._has_new_events.set()
+        self._update_history(_FINAL_WORK_SECONDS, is_last=True)
 
-    def _take_turn(self, seconds: float, *, is_last: bool = False) -> bool:
-        """False if events are left to read."""
+    def _update_history(self, seconds: float, *, is_last: bool = False) -> bool:
+        """Read new events for up to `seconds`, and return False if some are left."""
         try:
             with self._follower.lock:
-                is_level = self._follower.catch_up(seconds) == 1
-                if is_last or self._follower.is_worth_saving():
+                is_caught_up = self._follower.catch_up(seconds) == 1
+                if is_last or self._follower.should_save():
                     self._follower.save()
-                return is_level
+                return is_caught_up
         except (OSError, InputError) as error:
-            if not self._has_complained:
-                self._has_complained = True
-                _log.warning("Could not keep the page's history: %s. Training goes on.", error)
+            if not self._has_warned:
+                self._has_warned = True
+                _log.warning("Could not save the page's history: %s. Training goes on.", error)
             return True

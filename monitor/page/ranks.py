@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from evenkeel.monitor.journal.run_state import RunState
-from evenkeel.monitor.page.charts import MOST_RANK_CURVES
+from evenkeel.monitor.page.charts import MAX_RANK_CURVES
 
 _SLOWEST = 8
 
@@ -20,8 +20,8 @@ class RankRow:
     split: tuple[float, float, float]
 
 
-def rank_rows(state: RunState) -> list[RankRow]:
-    """Every rank, or of a crowd those that the others wait for."""
+def build_rank_rows(state: RunState) -> list[RankRow]:
+    """Return a row for every rank, or for the slowest ones if there are many."""
     window = state.window
     if window is None:
         return []
@@ -37,6 +37,6 @@ def rank_rows(state: RunState) -> list[RankRow]:
     for rank, (host, loss, norm, memory, seconds) in enumerate(columns):
         data, compute, wait = (part / steps for part in seconds or (0, 0, 0))
         rows.append(RankRow(rank, host or "", loss, norm, memory, (data, compute, wait)))
-    if len(rows) <= MOST_RANK_CURVES:
+    if len(rows) <= MAX_RANK_CURVES:
         return rows
     return sorted(rows, key=lambda row: -sum(row.split[:2]))[:_SLOWEST]

@@ -1,4 +1,4 @@
-"""One look at a run: its text as HTML panels, escaped by Jinja2, and its charts as numbers."""
+"""A snapshot of a run for the page: its text as HTML panels, escaped by Jinja2, and its charts as numbers."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -6,26 +6,27 @@ from pathlib import Path
 
 import jinja2
 
+from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.common.metric_names import display_name
 from evenkeel.monitor.journal.events import Confusion, Evaluated
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.page import formatting
 from evenkeel.monitor.page.buckets import MEAN
-from evenkeel.monitor.page.charts import MOST_INCIDENTS, Json, chart_data
+from evenkeel.monitor.page.charts import MAX_INCIDENTS, Json, build_chart_data
 from evenkeel.monitor.page.history import History
-from evenkeel.monitor.page.ranks import rank_rows
+from evenkeel.monitor.page.ranks import build_rank_rows
 
 ASSETS = Path(__file__).with_name("assets")
 
 _PANELS = ("heading", "tiles", "incidents", "evaluation", "ranks", "checkpoints")
-_MOST_CLASSES_SHOWN = 12
+_MAX_CLASSES = 12
 _FILTERS = (
     formatting.compact,
-    formatting.counted,
+    counted,
     formatting.duration,
-    formatting.moment,
+    formatting.utc_time,
     formatting.number,
-    formatting.score,
+    formatting.metric_value,
     formatting.share,
     formatting.size,
     display_name,
@@ -42,19 +43,19 @@ def templates() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters.update({spell.__name__: spell for spell in _FILTERS})
+    environment.filters.update({formatter.__name__: formatter for formatter in _FILTERS})
     return environment
 
 
-def as_seen(state: RunState, has_writer: bool) -> RunState:
-    """A run that nobody writes any more is not running."""
+def mark_if_abandoned(state: RunState, has_writer: bool) -> RunState:
+    """Return the state as failed if it says "running" but no process writes the journal any more."""
     is_abandoned = state.state == "running" and not has_writer
     return state.model_copy(update={"state": "failed"}) if is_abandoned else state
 
 
-def _confusions(evaluation: Evaluated) -> dict[str, Confusion]:
-    """A script's evaluation has only a curve. That of a ranking model cuts at no probability."""
-    of_curves = {
+def _confusion_matrices(evaluation: Evaluated) -> dict[str, Confusion]:
+    """Return each set's confusion matrix. A script's comes from its curve, and a ranking model has none."""
+    from_curves = {
         name: Confusion(
             classes=["0", "1"],
             weights=[[c.true_negatives, c.false_positives], [c.false_negatives, c.true_positives]],
@@ -62,28 +63,28 @@ def _confusions(evaluation: Evaluated) -> dict[str, Confusion]:
         for name, c in evaluation.curves.items()
         if "ranked_rows" not in evaluation.metrics.get(name, ())
     }
-    found = of_curves | evaluation.confusions
-    return {name: own for name, own in found.items() if len(own.classes) <= _MOST_CLASSES_SHOWN}
+    found = from_curves | evaluation.confusions
+    return {name: own for name, own in found.items() if len(own.classes) <= _MAX_CLASSES}
 
 
-def view_of(history: History, state: RunState, asked_ranks: Sequence[int] = ()) -> Json:
+def build_view(history: History, state: RunState, requested_ranks: Sequence[int] = ()) -> Json:
     losses = [loss for loss in state.window.loss_mean if loss is not None] if state.window else []
     aucs = history.training_auc.kept
     context = {
         "state": state,
         "history": history,
         "losses": losses,
-        # The state's own may be from a step that was discarded since.
+        # The state's own AUC may be from a step that was discarded since.
         "training_auc": float(aucs[-1].values[MEAN, 0]) if aucs else None,
-        "rank_rows": rank_rows(state),
-        "score_title": formatting.title(history.score_name),
-        "confusions": _confusions(state.evaluation) if state.evaluation else {},
-        "most_incidents": MOST_INCIDENTS,
+        "rank_rows": build_rank_rows(state),
+        "metric_title": formatting.title(history.score_name),
+        "confusions": _confusion_matrices(state.evaluation) if state.evaluation else {},
+        "max_incidents": MAX_INCIDENTS,
     }
     return {
         "title": f"{state.name or 'Run'} \N{MIDDLE DOT} {state.state}",
         "state": state.state,
         "last_event_at": history.last_event_at,
         "panels": {name: templates().get_template(f"{name}.html").render(context) for name in _PANELS},
-        "charts": chart_data(history, state, asked_ranks),
+        "charts": build_chart_data(history, state, requested_ranks),
     }

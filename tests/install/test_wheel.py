@@ -1,4 +1,4 @@
-"""The wheel in a new environment, as a stranger meets it. pip needs its index for this.
+"""The wheel in a new environment, as a new user installs it. pip needs its index for this.
 
 Nothing is activated, the paths have spaces, the user is not root and cannot write to the environment, and the
 working directory has its own `jobs` and `monitor`. INSTALL_PYTHON names another interpreter to try.
@@ -30,8 +30,8 @@ NOT_ROOT = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if os.geteuid()
 def pip(*arguments):
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     with running([sys.executable, "-m", "pip", *arguments], env=variables) as process:
-        said = process.communicate(timeout=1200)[0]
-    assert process.returncode == 0, said
+        output = process.communicate(timeout=1200)[0]
+    assert process.returncode == 0, output
 
 
 def tracked(*paths):
@@ -71,7 +71,7 @@ def wheel(place):
 
 @pytest.fixture(scope="module")
 def start(place, wheel):
-    """Starts the installed command as the stranger."""
+    """Return a function that starts the installed command as that user."""
     environment, home = place / "the environment", place / "my work"
     subprocess.run([interpreter(), "-m", "venv", "--without-pip", environment], check=True)
     pip("--python", environment / "bin/python", "install", "--constraint", ROOT / "constraints.txt", wheel)
@@ -85,7 +85,7 @@ def start(place, wheel):
     return lambda *arguments: running([environment / "bin/evenkeel", *arguments], **options)
 
 
-def said_by(command):
+def output_of(command):
     with command as process:
         return finish(process)
 
@@ -98,17 +98,17 @@ def test_the_wheel_holds_every_file(wheel):
 def test_the_demo_rolls_back_and_has_a_live_page(start, place):
     with start("demo") as demo:
         url = next(filter(None, (re.search(r"Live page: (\S+)", line) for line in demo.stdout)))[1]
-        assert "uPlot" in get(url)
+        assert "Bokeh Contributors" in get(url)
         assert "evenkeel_step" in get(f"{url}metrics")
         assert "charts" in json.loads(get(f"{url}view.json"))
-        said = finish(demo)
-    assert "Rolled back to checkpoint 100" in said
+        output = finish(demo)
+    assert "Rolled back to checkpoint 100" in output
     assert summary_of(place / "my work/runs/demo")["metrics"]["validation"]["auc"] > 0.75
     assert list((place / "my work/.cache/numba").rglob("*.nbi")), "the next run would compile again"
 
 
 def test_an_example_is_copied_out_and_runs(start, place):
-    said_by(start("examples", "my examples"))
-    said = said_by(start("run", "my examples/jobs/examples/naive_cosine.yaml", "--run-dir", "my run"))
-    assert "naive_cosine.csv, line" in said
+    output_of(start("examples", "my examples"))
+    output = output_of(start("run", "my examples/jobs/examples/naive_cosine.yaml", "--run-dir", "my run"))
+    assert "naive_cosine.csv, line" in output
     assert (place / "my work/my examples/deploy/prometheus/rules.yml").is_file()

@@ -19,11 +19,14 @@ from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Event
 from evenkeel.monitor.journal.writer import Journal
 
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _PIXELS_AROUND = """
-const { plot, scene } = chartsById[arguments[0]];
-const [x, y] = [plot.valToPos(arguments[1], "x", true), plot.valToPos(scene.scaled(arguments[2]), "y", true)];
-return Array.from(plot.ctx.getImageData(x - 4, y - 3, 9, 7).data);
+const [chart, step, value, done] = arguments;
+chartsById[chart].shown.then(async (view) => {
+  await view.ready;
+  const [x, y] = [view.frame.x_scale.compute(step), view.frame.y_scale.compute(value)];
+  done(Array.from(view.canvas_view.primary.ctx.getImageData(x - 4, y - 3, 9, 7).data));
+});
 """
 
 
@@ -62,7 +65,7 @@ class Browser:
     def leave(self) -> None:
         """Close the page, and forget what it logged and requested."""
         self.driver.get("about:blank")
-        self.complaints()
+        self.console_messages()
         self.requests()
 
     def open(self, url: str) -> None:
@@ -74,9 +77,7 @@ class Browser:
         return self.driver.execute_script(f"return {expression}")
 
     def wait_for(self, expression: str) -> None:
-        WebDriverWait(self.driver, _PATIENCE_SECONDS, 0.05).until(
-            lambda _: self.value(expression), expression
-        )
+        WebDriverWait(self.driver, _TIMEOUT_SECONDS, 0.05).until(lambda _: self.value(expression), expression)
 
     def text(self, selector: str) -> str:
         return self.driver.find_element("css selector", selector).text
@@ -85,21 +86,21 @@ class Browser:
         self.driver.find_element("css selector", selector).click()
 
     def lines(self, chart: str) -> dict[str, list[float]]:
-        """The values of each line that uPlot draws, by its name."""
-        plot = f"chartsById.{chart}.plot"
-        lines = self.value(f"{plot}.series.map((each, at) => [each.label, {plot}.data[at]]).slice(1)")
+        """Return the values of each curve that Bokeh is given, by its name."""
+        data = f"chartsById.{chart}.sources.lines.data"
+        lines = self.value(f"{data}.name.flatMap((name, row) => name ? [[name, [...{data}.ys[row]]]] : [])")
         return {name: [value for value in values if value is not None] for name, values in lines}
 
-    def ink(self, chart: str, step: float, value: float) -> tuple[int, int, int] | None:
+    def color_at(self, chart: str, step: float, value: float) -> tuple[int, int, int] | None:
         """The colour of the strongest pixel about that point, if it is more than a grid line or a tint."""
-        pixels = self.driver.execute_script(_PIXELS_AROUND, chart, step, value)
+        pixels = self.driver.execute_async_script(_PIXELS_AROUND, chart, step, value)
         colored = [pixels[at : at + 4] for at in range(0, len(pixels), 4)]
         colored = [pixel for pixel in colored if pixel[3] > 60 and max(pixel[:3]) - min(pixel[:3]) > 40]
         red, green, blue, alpha = max(colored, key=lambda pixel: pixel[3], default=(0, 0, 0, 0))
         return (red, green, blue) if alpha else None
 
-    def complaints(self) -> list[str]:
-        """Everything on the console since the last call, but for Chromium's advice on `ink`."""
+    def console_messages(self) -> list[str]:
+        """Everything on the console since the last call, but for Chromium's advice on `color_at`."""
         messages = [entry["message"] for entry in self.driver.get_log("browser")]
         return [message for message in messages if "willReadFrequently" not in message]
 
@@ -141,14 +142,14 @@ def journal_at(path: Path) -> Iterator[Journal]:
             journal.close()
 
 
-def written(path: Path, happenings: Iterable[Event]) -> RunFolder:
+def write_journal(path: Path, run_events: Iterable[Event]) -> RunFolder:
     with journal_at(path) as journal:
-        for event in happenings:
+        for event in run_events:
             journal.publish(event)
     return journal.folder
 
 
-def ask(app: WSGIApplication, target: str, method: str = "GET") -> tuple[str, bytes]:
+def request(app: WSGIApplication, target: str, method: str = "GET") -> tuple[str, bytes]:
     """The status and body of one request, without a socket."""
     path, _, query = target.partition("?")
     environ = {"REQUEST_METHOD": method, "PATH_INFO": path, "QUERY_STRING": query}
@@ -159,7 +160,7 @@ def ask(app: WSGIApplication, target: str, method: str = "GET") -> tuple[str, by
 
 
 def view_from(app: WSGIApplication, query: str = "") -> dict[str, Any]:
-    while "share_read" in (view := json.loads(ask(app, f"/view.json?{query}")[1])):
+    while "share_read" in (view := json.loads(request(app, f"/view.json?{query}")[1])):
         pass
     return view
 

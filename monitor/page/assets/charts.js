@@ -1,85 +1,94 @@
-// Makes a scene for each chart from a view, and from what the reader chose: steps, scales, hidden curves.
+// Builds each chart's spec from the run's data and the user's choices: zoom, scales and hidden curves.
 "use strict";
 
 const STEP_CHARTS = ["loss", "auc", "gradient_norm", "learning_rate", "throughput"];
 const STARTING_AT_ZERO = ["learning_rate", "throughput"];
 
-const chosen = { steps: null, isLog: {}, hidden: new Set() };
-const chartsById = Object.fromEntries(
-  [...STEP_CHARTS, "roc"].map((id) => [id, new Chart(byId(id), { hasMarkers: id === "loss", onZoom: zoomTo })]),
-);
+Bokeh.logger.set_level("warn");
+
+const choices = { steps: null, isLog: {}, hidden: new Set() };
+const chartsById = Object.fromEntries([...STEP_CHARTS, "roc"].map((id) => [
+  id, new Chart(byId(id), { isRoc: id === "roc", hasMarkers: id === "loss", onZoom: zoomTo, onHover: showHover }),
+]));
 let drawnCharts = null;
 
 function readTheme() {
   const style = getComputedStyle(document.body);
   const read = (name) => style.getPropertyValue(`--${name}`).trim();
   return {
-    ...Object.fromEntries(["grid", "muted", "faint", "warn", "bad"].map((name) => [name, read(name)])),
+    ...Object.fromEntries(["grid", "muted", "faint", "accent", "warn", "bad"].map((name) => [name, read(name)])),
     curves: read("curves").split(/\s+/),
     font: style.fontFamily,
   };
 }
 
-const colorAt = (theme, at) => theme.curves[at % theme.curves.length];
+const colorAt = (theme, index) => theme.curves[index % theme.curves.length];
 
-// Draws the legend, and gives the curves that are switched on; or null if the chart has none at all.
-function shownOf(id, curves) {
+// Draws the legend, and returns the curves that are switched on, or null if the chart has none at all.
+function selectVisibleCurves(id, curves) {
   byId(`${id}-card`).classList.toggle("empty", !curves.length);
-  drawLegend(byId(`${id}-legend`), curves, chosen.hidden, () => drawCharts());
-  return curves.length ? curves.filter(({ name }) => !chosen.hidden.has(name)) : null;
+  drawLegend(byId(`${id}-legend`), curves, choices.hidden, () => drawCharts());
+  return curves.length ? curves.filter(({ name }) => !choices.hidden.has(name)) : null;
 }
 
 function drawStepChart(id, charts, theme) {
-  const all = charts.curves[id].map((curve, at) => ({
-    ...curve, color: colorAt(theme, at), x: middles(curve.kept), y: curve.kept.mean,
-  }));
-  const curves = shownOf(id, all.filter((curve) => curve.x.length || curve.discarded.length));
+  const all = charts.curves[id].map((curve, index) => ({ ...curve, color: colorAt(theme, index) }));
+  const curves = selectVisibleCurves(id, all.filter((curve) => curve.kept.mean.length || curve.discarded.length));
   if (!curves) return;
-  const xRange = chosen.steps ?? allSteps(charts);
+  const xRange = choices.steps ?? fullStepRange(charts);
   const values = valuesInView(curves, xRange);
   const scaleButton = document.querySelector(`[data-scale="${id}"]`);
-  const isLog = Boolean(scaleButton) && (chosen.isLog[id] ?? needsLogScale(values));
+  const isLog = Boolean(scaleButton) && (choices.isLog[id] ?? needsLogScale(values));
   scaleButton?.setAttribute("aria-pressed", isLog);
   const yRange = valueRange(values, isLog, STARTING_AT_ZERO.includes(id));
-  chartsById[id].show({ charts, theme, curves, xRange, yRange, isLog, scaled: isLog ? logarithm : (value) => value });
+  return chartsById[id].draw({ charts, theme, curves, xRange, yRange, isLog });
 }
 
 function drawRoc(charts, theme) {
   const sets = charts.curves.auc.map(({ name }) => name);
-  const all = charts.roc.map(({ name, x, y }) => ({
-    name,
-    color: colorAt(theme, Math.max(sets.lastIndexOf(name), 0)),
-    // uPlot takes one value for each x, and the curve may rise straight up.
-    x: x.map((rate, at) => rate + at * 1e-9),
-    y,
-  }));
-  const curves = shownOf("roc", all);
+  const all = charts.roc.map((curve) => ({ ...curve, color: colorAt(theme, Math.max(sets.lastIndexOf(curve.name), 0)) }));
+  const curves = selectVisibleCurves("roc", all);
   const range = [-0.005, 1.005];
-  if (curves) chartsById.roc.show({ theme, curves, xRange: range, yRange: range, isRoc: true, scaled: (rate) => rate });
+  if (curves) return chartsById.roc.draw({ theme, curves, xRange: range, yRange: range });
+}
+
+// Shows the tooltip, and the cursor on every chart that shares the x axis. An event of null hides them.
+function showHover(chart, event) {
+  const { left, width } = chart.frame.getBoundingClientRect();
+  const share = (event?.clientX - left) / width;
+  const isInside = share >= 0 && share <= 1;
+  for (const { cursor, isRoc } of Object.values(chartsById)) {
+    Object.assign(cursor, { hidden: !isInside || isRoc !== chart.isRoc, style: `left: ${100 * share}%` });
+  }
+  if (!isInside) return hideTooltip();
+  const [from, to] = chart.spec.xRange;
+  const describe = chart.isRoc ? describeRoc : describeSteps;
+  showTooltip(describe(chart.spec, from + share * (to - from), (5 * (to - from)) / width), event);
 }
 
 function zoomTo(steps) {
-  chosen.steps = steps;
+  choices.steps = steps;
   byId("zoom-out").hidden = !steps;
   byId("zoom-hint").hidden = Boolean(steps);
   drawCharts();
 }
 
-function drawCharts(charts = drawnCharts) {
+// The promise resolves once every chart is on the screen.
+async function drawCharts(charts = drawnCharts) {
   if (!charts) return;
   drawnCharts = charts;
   const theme = readTheme();
-  byId("auc-card").querySelector("h2").textContent = charts.score_title;
-  byId("auc").ariaLabel = `${charts.score_title}: over the rows of all ranks`;
-  for (const id of STEP_CHARTS) drawStepChart(id, charts, theme);
-  drawRoc(charts, theme);
+  byId("auc-card").querySelector("h2").textContent = charts.metric_title;
+  byId("auc").ariaLabel = `${charts.metric_title}: over the rows of all ranks`;
+  await Promise.all([...STEP_CHARTS.map((id) => drawStepChart(id, charts, theme)), drawRoc(charts, theme)]);
 }
 
 byId("zoom-out").onclick = () => zoomTo(null);
 for (const button of document.querySelectorAll("[data-scale]")) {
   button.onclick = () => {
-    chosen.isLog[button.dataset.scale] = button.ariaPressed !== "true";
+    choices.isLog[button.dataset.scale] = button.ariaPressed !== "true";
     drawCharts();
   };
 }
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => drawCharts());
+addEventListener("resize", () => drawCharts());

@@ -1,18 +1,18 @@
-// The parts of a chart that are elements: legend, markers, tooltip. Names go in as text, never as markup.
+// The parts of a chart that are HTML elements: legend, markers, tooltip. Names go in as text, never as markup.
 "use strict";
 
-const MOST_TOOLTIP_ROWS = 10;
+const MAX_TOOLTIP_ROWS = 10;
 const CHECKPOINT_STATUS = { saved: "on probation", retired: "discarded", failed: "not written" };
 
 const byId = (id) => document.getElementById(id);
 
-function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+function createElement(tag, properties = {}, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
 }
 
-const swatch = (color) => element("i", { className: "swatch", style: `background: ${color}` });
+const createSwatch = (color) => createElement("i", { className: "swatch", style: `background: ${color}` });
 
 function drawLegend(legend, curves, hidden, onChange) {
   const entries = curves.map(({ name, color }) => [name, color, !hidden.has(name)]);
@@ -24,83 +24,85 @@ function drawLegend(legend, curves, hidden, onChange) {
       hidden[isShown ? "add" : "delete"](name);
       onChange();
     };
-    return element("button", { ariaPressed: isShown, onclick }, swatch(color), name);
+    return createElement("button", { ariaPressed: isShown, onclick }, createSwatch(color), name);
   });
   legend.replaceChildren(...buttons);
 }
 
 function showIncident(number) {
-  document.querySelector(".incident.chosen")?.classList.remove("chosen");
-  byId(`incident-${number}`)?.classList.add("chosen");
+  document.querySelector(".incident.selected")?.classList.remove("selected");
+  byId(`incident-${number}`)?.classList.add("selected");
   byId(`incident-${number}`)?.scrollIntoView({ block: "nearest" });
 }
 
 function drawMarkers(layer, width, { charts, xRange: [from, to] }) {
-  const inView = (things) => things.filter(({ step }) => step >= from && step <= to);
+  const inView = (items) => items.filter(({ step }) => step >= from && step <= to);
   const place = (step) => `left: ${(100 * (step - from)) / (to - from)}%`;
   const checkpoints = inView(charts.checkpoints).map(({ step, status }) => {
     const title = `checkpoint ${WHOLE.format(step)}: ${CHECKPOINT_STATUS[status] ?? status}`;
-    return element("i", { className: `mark ${status}`, style: place(step), title });
+    return createElement("i", { className: `mark ${status}`, style: place(step), title });
   });
   const incidents = inView(charts.incidents).map(({ number, step, cause, action }) => {
     const title = `step ${WHOLE.format(step)}: ${cause}, ${action}`;
     const onclick = () => showIncident(number);
-    return element("button", { className: `number ${action}`, style: place(step), title, onclick }, number);
+    return createElement("button", { className: `number ${action}`, style: place(step), title, onclick }, number);
   });
   layer.classList.toggle("crowded", checkpoints.length * 14 > width);
   layer.replaceChildren(...checkpoints, ...incidents);
 }
 
-function nearest(positions, wanted) {
-  const distance = (at) => Math.abs(positions[at] - wanted);
-  return positions.reduce((best, _, at) => (distance(at) < distance(best) ? at : best), 0);
+function nearestIndex(positions, target) {
+  const distance = (index) => Math.abs(positions[index] - target);
+  return positions.reduce((best, _, index) => (distance(index) < distance(best) ? index : best), 0);
 }
 
-// The highest value within reach of the pointer wins, since a spike is too thin to be hit exactly.
-function pointUnder(line, step, reach) {
-  const steps = middles(line);
-  const under = nearest(steps, step);
-  const towering = (at) => Math.abs(steps[at] - step) <= reach && line.high[at] > 1.5 * Math.abs(line.high[under]);
-  return [...steps.keys()].filter(towering).sort((one, other) => line.high[other] - line.high[one])[0] ?? under;
+// The highest value within `radius` of the pointer wins, since a spike is too thin to be hit exactly.
+function indexUnderPointer(line, step, radius) {
+  const steps = midpoints(line);
+  const closest = nearestIndex(steps, step);
+  const isSpike = (index) => Math.abs(steps[index] - step) <= radius && line.high[index] > 1.5 * Math.abs(line.high[closest]);
+  return [...steps.keys()].filter(isSpike).sort((one, other) => line.high[other] - line.high[one])[0] ?? closest;
 }
 
-function describeSteps({ curves, theme }, step, reach) {
+function describeSteps({ curves, theme }, step, radius) {
   const groups = new Map();
   for (const curve of curves) {
-    const passing = curve.discarded.filter((line) => line.first[0] - reach <= step && step <= line.last.at(-1) + reach);
-    for (const line of [curve.kept, ...passing.slice(-2)].filter((line) => line.mean.length)) {
-      const at = pointUnder(line, step, reach);
-      const [first, last] = [line.first[at], line.last[at]].map(WHOLE.format);
+    const overlapping = curve.discarded.filter((line) => line.first[0] - radius <= step && step <= line.last.at(-1) + radius);
+    for (const line of [curve.kept, ...overlapping.slice(-2)].filter((line) => line.mean.length)) {
+      const index = indexUnderPointer(line, step, radius);
+      const [first, last] = [line.first[index], line.last[index]].map(WHOLE.format);
       const isKept = line === curve.kept;
       const heading = `${first === last ? `step ${last}` : `steps ${first} to ${last}`}${isKept ? "" : ", discarded"}`;
-      const where = line.highest_rank ? ` on rank ${line.highest_rank[at]}` : "";
-      const spread = line.low[at] === line.high[at] ? "" : `${spell(line.low[at])} to ${spell(line.high[at])}${where}`;
-      const row = { color: isKept ? curve.color : theme.bad, name: curve.name, value: spell(line.mean[at]), spread };
-      groups.set(heading, [...(groups.get(heading) ?? []), { ...row, high: line.high[at] }]);
+      const where = line.highest_rank ? ` on rank ${line.highest_rank[index]}` : "";
+      const spread = line.low[index] === line.high[index] ? "" : `${formatNumber(line.low[index])} to ${formatNumber(line.high[index])}${where}`;
+      const row = { color: isKept ? curve.color : theme.bad, name: curve.name, value: formatNumber(line.mean[index]), spread };
+      groups.set(heading, [...(groups.get(heading) ?? []), { ...row, high: line.high[index] }]);
     }
   }
-  const most = Math.max(2, Math.floor(MOST_TOOLTIP_ROWS / groups.size));
-  const highest = (rows) => rows.sort((one, other) => other.high - one.high).slice(0, most);
-  return [...groups].map(([heading, rows]) => [heading, rows.length > most ? highest(rows) : rows]);
+  const maxRows = Math.max(2, Math.floor(MAX_TOOLTIP_ROWS / groups.size));
+  const highest = (rows) => rows.sort((one, other) => other.high - one.high).slice(0, maxRows);
+  return [...groups].map(([heading, rows]) => [heading, rows.length > maxRows ? highest(rows) : rows]);
 }
 
 function describeRoc({ curves }, rate) {
   const percent = (share) => `${(100 * share).toFixed(1)}%`;
   const rows = curves.map(({ name, color, x, y }) => {
-    const at = nearest(x, rate);
-    return { name, color, value: percent(y[at]), spread: `at ${percent(x[at])} false` };
+    const index = nearestIndex(x, rate);
+    return { name, color, value: percent(y[index]), spread: `at ${percent(x[index])} false` };
   });
   return [["true positive rate", rows]];
 }
 
+const hideTooltip = () => (byId("tooltip").hidden = true);
+
 function showTooltip(groups, { clientX, clientY }) {
   const tooltip = byId("tooltip");
   const cells = ({ color, name, value, spread }) => [
-    element("span", {}, swatch(color), name),
-    element("b", {}, value),
-    element("small", {}, spread),
+    createElement("span", {}, createSwatch(color), name),
+    createElement("b", {}, value),
+    createElement("small", {}, spread),
   ];
-  tooltip.replaceChildren(...groups.flatMap(([heading, rows]) => [element("p", {}, heading), ...rows.flatMap(cells)]));
+  tooltip.replaceChildren(...groups.flatMap(([heading, rows]) => [createElement("p", {}, heading), ...rows.flatMap(cells)]));
   tooltip.hidden = !groups.length;
   const fitsRight = clientX + 16 + tooltip.offsetWidth < document.documentElement.clientWidth;
   const left = Math.max(0, fitsRight ? clientX + 16 : clientX - 16 - tooltip.offsetWidth);

@@ -5,7 +5,7 @@ const POLL_MILLISECONDS = 1000;
 const QUIET_SECONDS = 10;
 
 const shownPanels = {};
-const askedRanks = new Set();
+const requestedRanks = new Set();
 let shown = null;
 let isDragging = false;
 
@@ -23,9 +23,9 @@ function showPanels(panels) {
 
 // A report is read on any later day, so it always has the date.
 function localTime(seconds) {
-  const moment = new Date(seconds * 1000);
-  const isToday = document.body.matches(".live") && moment.toDateString() === new Date().toDateString();
-  return moment.toLocaleString(undefined, { dateStyle: isToday ? undefined : "medium", timeStyle: "medium" });
+  const date = new Date(seconds * 1000);
+  const isToday = document.body.matches(".live") && date.toDateString() === new Date().toDateString();
+  return date.toLocaleString(undefined, { dateStyle: isToday ? undefined : "medium", timeStyle: "medium" });
 }
 
 function showFreshness() {
@@ -42,20 +42,19 @@ function showView(view) {
   showPanels(view.panels);
   for (const time of document.querySelectorAll("time[data-at]")) time.textContent = localTime(time.dataset.at);
   byId("evaluation").hidden = !document.querySelector('[data-panel="evaluation"] *');
-  byId("add-rank").hidden = !view.charts.is_crowd || !view.version || view.is_last;
+  byId("add-rank").hidden = !view.charts.is_aggregate || !view.version || view.is_last;
   byId("add-rank").elements[0].max = view.charts.ranks - 1;
-  drawCharts(view.charts);
+  drawCharts(view.charts).then(() => document.body.classList.add("drawn"));
   showFreshness();
-  document.body.classList.add("drawn");
 }
 
-function say(message) {
+function showStatus(message) {
   byId("connection").hidden = !message;
   byId("connection").textContent = message;
 }
 
-async function fetchView(known) {
-  const query = new URLSearchParams([["after", known], ...[...askedRanks].map((rank) => ["rank", rank])]);
+async function fetchView(knownVersion) {
+  const query = new URLSearchParams([["after", knownVersion], ...[...requestedRanks].map((rank) => ["rank", rank])]);
   try {
     return await (await fetch(`view.json?${query}`)).json();
   } catch {
@@ -64,22 +63,22 @@ async function fetchView(known) {
 }
 
 // Resolves to the pause before the next request.
-async function refresh(known) {
-  const view = await fetchView(known);
+async function refresh(knownVersion) {
+  const view = await fetchView(knownVersion);
   if (view.share_read !== undefined) {
-    say(`Reading the journal: ${Math.floor(100 * view.share_read)}%`);
+    showStatus(`Reading the journal: ${Math.floor(100 * view.share_read)}%`);
     document.body.classList.add("reading");
     drawCharts(view.charts);
     return 0;
   }
-  say(view.problem ?? "");
+  showStatus(view.problem ?? "");
   if (view.charts && !isDragging) showView(view);
   showFreshness();
   return view.problem ? 3 * POLL_MILLISECONDS : POLL_MILLISECONDS;
 }
 
-async function follow() {
-  // The run's own server goes away with the run, so its last view ends the asking.
+async function poll() {
+  // The run's own server exits with the run, so polling stops at its last view.
   while (!shown?.is_last) {
     const pause = await refresh(shown?.version ?? "");
     await new Promise((resolve) => setTimeout(resolve, pause));
@@ -95,12 +94,12 @@ for (const end of ["pointerup", "pointercancel", "contextmenu", "blur"]) {
 byId("add-rank").onsubmit = (event) => {
   event.preventDefault();
   const rank = event.target.elements[0].valueAsNumber;
-  askedRanks.delete(rank);
-  askedRanks.add(rank);
-  chosen.hidden.delete(`rank ${rank}`);
+  requestedRanks.delete(rank);
+  requestedRanks.add(rank);
+  choices.hidden.delete(`rank ${rank}`);
   event.target.reset();
   refresh("");
 };
 
 if (byId("view")) showView(JSON.parse(byId("view").textContent));
-else follow();
+else poll();

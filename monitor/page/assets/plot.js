@@ -1,124 +1,112 @@
-// One uPlot instance that shows a scene: curves with `x`, `y` and a colour, two ranges, and a theme.
+// One BokehJS plot. It draws a spec: curves, two ranges and a theme. Bokeh is never given a user's text to render.
 "use strict";
 
-const FEW_POINTS = 12;
+// For each glyph: its Bokeh model, the column behind each of its properties, and its constant properties.
+const GLYPHS = {
+  areas: [
+    Bokeh.Patches,
+    { xs: "xs", ys: "ys", fill_color: "color", line_color: "color", fill_alpha: "fill", line_alpha: "outline" },
+    { line_width: 0.8, line_join: "round" },
+  ],
+  lines: [
+    Bokeh.MultiLine,
+    { xs: "xs", ys: "ys", line_color: "color", line_width: "width", line_alpha: "alpha", line_dash: "dash" },
+    { line_join: "round" },
+  ],
+  points: [Bokeh.Scatter, { x: "x", y: "y", fill_color: "color" }, { size: 5, line_color: null }],
+};
+
+const mapValues = (object, change) => Object.fromEntries(Object.entries(object).map(([key, value]) => [key, change(value, key)]));
+
+function makeAxis(axis_label) {
+  const hidden = { axis_line_color: null, major_tick_line_color: null, minor_tick_line_color: null, major_tick_out: 0 };
+  const text = { major_label_text_font_size: "11px", axis_label_text_font_size: "11px", axis_label_text_font_style: "normal" };
+  return new Bokeh.LinearAxis({ ...hidden, ...text, axis_label, formatter: new CompactTickFormatter() });
+}
 
 class Chart {
-  constructor(holder, { hasMarkers, onZoom }) {
-    Object.assign(this, { holder, hasMarkers, onZoom });
-    new ResizeObserver(() => holder.clientWidth && this.plot?.setSize(this.size())).observe(holder);
+  constructor(container, { isRoc, hasMarkers, onZoom, onHover }) {
+    Object.assign(this, { container, isRoc, hasMarkers, onZoom });
+    this.cursor = createElement("i", { className: "cursor", hidden: true });
+    this.markers = createElement("div", { className: "markers" });
+    this.frame = createElement("div", { className: "frame" }, this.cursor, this.markers);
+    container.append(this.frame);
+    container.onmousemove = (event) => onHover(this, event);
+    container.onmouseleave = () => onHover(this, null);
+    container.ondblclick = () => onZoom(null);
   }
 
-  size() {
-    return { width: this.holder.clientWidth, height: this.holder.clientHeight };
-  }
-
-  show(scene) {
-    this.scene = scene;
-    const tables = scene.curves.map(({ x, y }) => [x, y.map(scene.scaled)]);
-    // The ends of the range come first, so that uPlot has an axis even when every curve is hidden.
-    const [x, , ...columns] = uPlot.join([[scene.xRange, [null, null]], ...tables]);
-    const look = JSON.stringify([scene.theme, this.series()]);
-    if (look === this.look) {
-      this.plot.setData([x, ...columns]);
-    } else {
-      this.look = look;
-      this.plot?.destroy();
-      this.plot = new uPlot(this.options(), [x, ...columns], this.holder);
-      this.listen();
+  // The promise resolves once the plot is on the screen.
+  draw(spec) {
+    this.spec = spec;
+    this.plot ??= this.createPlot();
+    const shapes = this.isRoc ? makeRocShapes(spec) : makeStepShapes(spec);
+    for (const [name, source] of Object.entries(this.sources)) {
+      const columns = ["name", ...Object.values(GLYPHS[name][1])];
+      source.data = Object.fromEntries(columns.map((column) => [column, shapes[name].map((row) => row[column])]));
     }
-    if (this.markers) drawMarkers(this.markers, this.plot.width, scene);
+    this.updateAxes(spec);
+    this.placeOverlays();
+    return (this.shown ??= Bokeh.Plotting.show(this.plot, this.container));
   }
 
-  series() {
-    const { curves, isRoc } = this.scene;
-    const hasCrowd = curves.some((curve) => curve.is_crowd);
-    return curves.map(({ name, color, x, is_crowd }) => ({
-      label: name,
-      stroke: color,
-      width: is_crowd || isRoc ? 2 : hasCrowd || curves.length > 4 ? 1 : 1.6,
-      // The crowd's median must show through the single ranks that are drawn over it.
-      alpha: hasCrowd && !is_crowd ? 0.6 : 1,
-      fill: isRoc ? translucent(color, 0.08) : undefined,
-      points: { show: x.length <= FEW_POINTS, size: 5, fill: color },
-      pxAlign: 0,
-    }));
-  }
-
-  options() {
-    const { isRoc } = this.scene;
-    return {
-      ...this.size(),
-      padding: [this.hasMarkers ? 20 : 10, 17, 0, 0],
-      legend: { show: false },
-      scales: { x: { time: false, range: () => [...this.scene.xRange] }, y: { range: () => [...this.scene.yRange] } },
-      series: [{}, ...this.series()],
-      axes: isRoc
-        ? [this.rateAxis("false positive rate", 22), this.rateAxis("true positive rate", 32)]
-        : [this.stepAxis(), this.valueAxis()],
-      cursor: {
-        y: false,
-        points: { show: false },
-        drag: { x: !isRoc, setScale: false, dist: 5 },
-        sync: isRoc ? {} : { key: "steps", filters: { pub: (type) => type === "mousemove" } },
-      },
-      hooks: {
-        drawAxes: [(plot) => new Painter(plot, this.scene).paint()],
-        setSelect: [(plot) => this.zoomToSelection(plot)],
-      },
-    };
-  }
-
-  axis(particulars) {
-    const { muted, grid, font: family } = this.scene.theme;
-    const font = `11px ${family}`;
-    const lines = { ticks: { show: false }, grid: { stroke: grid, width: 1 } };
-    return { stroke: muted, font, labelFont: font, ...lines, ...particulars };
-  }
-
-  rateAxis(label, size) {
-    const values = (_, ticks) => ticks.map((tick) => spell(tick));
-    return this.axis({ label, size, labelSize: 16, splits: () => linearTicks([0, 1], 5), values });
-  }
-
-  stepAxis() {
-    const gap = this.hasMarkers ? 18 : 5;
-    const formatFor = ([from, to]) => (to - from > Math.max(2e4, to / 20) ? COMPACT : WHOLE);
-    return this.axis({
-      gap,
-      size: gap + 17,
-      grid: { show: false },
-      splits: (plot) => linearTicks(this.scene.xRange, Math.max(5, plot.width / 85), 1),
-      values: (_, ticks) => ticks.map((tick) => spell(tick, formatFor(this.scene.xRange))),
+  createPlot() {
+    this.sources = mapValues(GLYPHS, () => new Bokeh.ColumnDataSource());
+    this.axes = (this.isRoc ? ["false positive rate", "true positive rate"] : [null, null]).map(makeAxis);
+    this.axes[0].major_label_standoff = this.hasMarkers ? 18 : 6;
+    this.grids = (this.isRoc ? [1, 0] : [1]).map((dimension) => new Bokeh.Grid({ dimension, axis: this.axes[dimension] }));
+    this.linearTicker = new Bokeh.BasicTicker({ num_minor_ticks: 0 });
+    const plot = new Bokeh.Plot({
+      sizing_mode: "stretch_both",
+      x_range: new Bokeh.Range1d(),
+      y_range: new Bokeh.Range1d(),
+      below: [this.axes[0]],
+      left: [this.axes[1]],
+      center: this.grids,
+      min_border_top: this.hasMarkers ? 20 : 10,
+      min_border_right: 17,
+      min_border_left: 32,
+      ...{ title: null, toolbar_location: null, context_menu: null, lod_threshold: null },
+      ...{ background_fill_color: null, border_fill_color: null, outline_line_color: null },
     });
+    for (const [name, [Glyph, fields, constants]] of Object.entries(GLYPHS)) {
+      plot.add_glyph(new Glyph({ ...mapValues(fields, (field) => ({ field })), ...constants }), this.sources[name]);
+    }
+    // On a touch screen, a drag must scroll the page.
+    if (!this.isRoc && matchMedia("(pointer: fine)").matches) {
+      this.zoomTool = new Bokeh.BoxZoomTool({ dimensions: "width" });
+      plot.add_tools(this.zoomTool);
+      plot.on_event("rangesupdate", ({ x0, x1 }) => this.onZoom([x0, Math.max(x1, x0 + 2)]));
+    }
+    plot.on_change([plot.properties.inner_width, plot.properties.inner_height], () => this.placeOverlays());
+    return plot;
   }
 
-  valueAxis() {
-    return this.axis({
-      size: (_, labels) => 12 + 6.5 * Math.max(3, ...(labels ?? []).map((label) => label.length)),
-      splits: (plot) => (this.scene.isLog ? logTicks : linearTicks)(this.scene.yRange, plot.height / 32),
-      values: (_, ticks) => ticks.map((tick) => spell(this.scene.isLog ? 10 ** tick : tick, COMPACT)),
-    });
+  updateAxes({ theme, xRange, yRange, isLog }) {
+    const { plot, container, axes: [xAxis, yAxis] } = this;
+    plot.x_range.setv({ start: xRange[0], end: xRange[1] });
+    plot.y_range.setv({ start: yRange[0], end: yRange[1] });
+    const Scale = isLog ? Bokeh.LogScale : Bokeh.LinearScale;
+    if (!(plot.y_scale instanceof Scale)) plot.y_scale = new Scale();
+    const maxTicks = container.clientHeight / 32;
+    xAxis.ticker.setv({ desired_num_ticks: Math.max(4, container.clientWidth >> 7), min_interval: this.isRoc ? 0 : 1 });
+    this.linearTicker.desired_num_ticks = Math.max(3, Math.floor(0.7 * maxTicks));
+    const spansDecade = isLog && yRange[1] > 6 * yRange[0];
+    yAxis.ticker = spansDecade ? new Bokeh.FixedTicker({ ticks: logTicks(yRange, maxTicks) }) : this.linearTicker;
+    for (const axis of this.axes) {
+      axis.setv({ major_label_text_color: theme.muted, major_label_text_font: theme.font });
+      axis.setv({ axis_label_text_color: theme.muted, axis_label_text_font: theme.font });
+    }
+    for (const grid of this.grids) grid.grid_line_color = theme.grid;
+    this.zoomTool?.overlay.setv({ fill_color: theme.accent, fill_alpha: 0.14, line_color: null });
   }
 
-  zoomToSelection(plot) {
-    const { left, width } = plot.select;
-    const [from, to] = [left, left + width].map((position) => plot.posToVal(position, "x"));
-    plot.setSelect({ width: 0, height: 0 }, false);
-    if (width > 0) this.onZoom([from, Math.max(to, from + 2)]);
-  }
-
-  listen() {
-    const { plot } = this;
-    plot.over.onmousemove = (event) => {
-      const at = (offset) => plot.posToVal(event.clientX - plot.over.getBoundingClientRect().left + offset, "x");
-      const describe = this.scene.isRoc ? describeRoc : describeSteps;
-      showTooltip(describe(this.scene, at(0), at(5) - at(0)), event);
-    };
-    plot.over.onmouseleave = () => (byId("tooltip").hidden = true);
-    plot.over.ondblclick = () => this.onZoom(null);
-    if (!this.hasMarkers) return;
-    this.markers = element("div", { className: "markers" });
-    plot.over.append(this.markers);
+  // Lays the cursor and the markers over the area inside the axes. Bokeh knows its size after the first layout.
+  placeOverlays() {
+    const { inner_width, inner_height } = this.plot.properties;
+    if (inner_width.is_unset || inner_height.is_unset) return;
+    const { min_border_top: top, min_border_right: right, inner_width: width, inner_height: height } = this.plot;
+    Object.assign(this.frame.style, mapValues({ top, right, width, height }, (pixels) => `${pixels}px`));
+    if (this.hasMarkers) drawMarkers(this.markers, width, this.spec);
   }
 }

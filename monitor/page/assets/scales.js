@@ -1,32 +1,42 @@
-// The ranges and ticks of axes. On a log scale uPlot is given logarithms, so that no value is too large for it.
+// Number formats, and the ranges and ticks of axes.
 "use strict";
 
 const FOUR_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 4 });
 const COMPACT = new Intl.NumberFormat("en", { maximumSignificantDigits: 4, notation: "compact" });
 const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 
-function spell(value, format = FOUR_DIGITS) {
+function formatNumber(value, format = FOUR_DIGITS) {
   if (value === null) return "none";
   const size = Math.abs(value);
   if (size && (size < 1e-4 || size >= 1e12)) return Number(value.toPrecision(3)).toExponential().replace("+", "");
   return format.format(value).replace("K", "k");
 }
 
-const middles = (line) => line.first.map((first, at) => (first + line.last[at]) / 2);
-const logarithm = (value) => (value > 0 ? Math.log10(value) : null);
+// Bokeh's own CustomJSTickFormatter needs eval, which the content security policy forbids.
+class CompactTickFormatter extends Bokeh.BasicTickFormatter {
+  doFormat(ticks) {
+    const compact = ticks.map((tick) => formatNumber(tick || 0, COMPACT));
+    // Zoomed in on late steps, four digits no longer tell the ticks apart.
+    const isExact = ticks.every((tick) => !Number.isInteger(tick) || tick === Number(tick.toPrecision(4)));
+    return isExact || ticks[0] >= 1e12 ? compact : ticks.map(WHOLE.format);
+  }
+}
 
-function allSteps(charts) {
+const midpoints = (line) => line.first.map((first, index) => (first + line.last[index]) / 2);
+
+function fullStepRange(charts) {
   const ends = [...charts.discarded_spans.map(([, to]) => to), ...charts.incidents.map(({ step }) => step)];
   const last = Math.max(charts.step, ...ends, 5);
   return [-0.01 * last, 1.01 * last];
 }
 
-// What lies between two steps, sorted, with the neighbour on either side, since lines run on to those.
+// Returns the sorted values between two steps. It includes the neighbour on each side, since lines run on to those.
 function valuesInView(curves, [from, to]) {
   const values = [];
   for (const line of curves.flatMap((curve) => [curve.kept, ...curve.discarded])) {
-    middles(line).forEach((step, at, steps) => {
-      if ((steps[at + 1] ?? step) >= from && (steps[at - 1] ?? step) <= to) values.push(line.low[at], line.high[at]);
+    midpoints(line).forEach((step, index, steps) => {
+      const isInView = (steps[index + 1] ?? step) >= from && (steps[index - 1] ?? step) <= to;
+      if (isInView) values.push(line.low[index], line.high[index]);
     });
   }
   return Float64Array.from(values.filter((value) => value !== null)).sort();
@@ -37,24 +47,16 @@ const needsLogScale = (sorted) => sorted[0] >= 0 && sorted.at(-1) > 12 * sorted[
 
 function valueRange(sorted, isLog, startsAtZero) {
   const values = isLog ? sorted.filter((value) => value > 0).map(Math.log10) : sorted;
-  if (!values.length) return [0, 1];
+  if (!values.length) return isLog ? [1, 10] : [0, 1];
   const [low, high] = [startsAtZero && !isLog ? Math.min(0, values[0]) : values[0], values.at(-1)];
   const margin = 0.06 * (high - low) || (isLog ? 0.5 : 0.1 * Math.abs(high) || 1);
-  return [low === 0 && !isLog ? 0 : low - margin, high + margin];
+  return isLog ? [10 ** (low - margin), 10 ** (high + margin)] : [low === 0 ? 0 : low - margin, high + margin];
 }
 
-function linearTicks([low, high], most, finest = 0) {
-  const decade = 10 ** Math.floor(Math.log10((high - low) / most));
-  const gap = Math.max(finest, [1, 2, 5, 10].map((times) => times * decade).find((gap) => gap * most >= high - low));
-  const first = Math.ceil(low / gap);
-  return Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, at) => (first + at) * gap + 0);
-}
-
-function logTicks([low, high], most) {
-  if (high - low < 0.8) return linearTicks([10 ** low, 10 ** high], most).map(Math.log10);
-  const digits = [[1, 2, 5], [1, 3]].find((digits) => digits.length * (high - low) <= most);
-  if (!digits) return linearTicks([low, high], most, 1);
-  const decades = linearTicks([Math.floor(low), high], 2 * most, 1).filter(Number.isInteger);
-  const ticks = decades.flatMap((decade) => digits.map((digit) => decade + Math.log10(digit)));
-  return ticks.filter((tick) => tick >= low && tick <= high);
+// Bokeh's LogTicker spaces ticks linearly over less than two decades, which leaves the lower half without labels.
+function logTicks([low, high], maxTicks) {
+  const [first, decades] = [Math.floor(Math.log10(low)), Math.log10(high / low)];
+  const digits = [[1, 2, 5], [1, 3]].find((digits) => digits.length * decades <= maxTicks) ?? [1];
+  const exponents = Bokeh.LinAlg.range(first, Math.ceil(first + decades) + 1, Math.ceil(decades / maxTicks));
+  return exponents.flatMap((exponent) => digits.map((digit) => Number(`${digit}e${exponent}`)));
 }

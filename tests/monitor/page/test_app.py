@@ -8,14 +8,14 @@ import pytest
 
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.page.app import PageApp
-from evenkeel.monitor.page.journal_follower import Follower
+from evenkeel.monitor.page.journal_follower import JournalFollower
 from evenkeel.monitor.page.live import LivePage
-from support.page import ask, journal_at, rollback, start, view_from, window, written
+from support.page import journal_at, request, rollback, start, view_from, window, write_journal
 
 
 @pytest.fixture
 def journal(tmp_path):
-    written(tmp_path, [*start(), window(1, 10, [0.7, 0.6])])
+    write_journal(tmp_path, [*start(), window(1, 10, [0.7, 0.6])])
     with journal_at(tmp_path) as journal:
         journal.publish(start()[0])
         yield journal
@@ -35,7 +35,7 @@ def test_the_live_page_joins_earlier_launches_to_this_one(journal, page):
     assert view_from(page.app)["charts"]["curves"]["loss"][1]["kept"]["mean"] == [0.6, 0.4]
 
 
-def test_a_view_is_sent_again_only_after_news(journal, page):
+def test_a_view_is_sent_again_only_after_a_new_event(journal, page):
     known = f"after={view_from(page.app)['version']}"
     journal.publish(events.Heartbeat(rank=0, step=10, phase="step", collectives=1))
     assert "charts" not in view_from(page.app, known)
@@ -60,7 +60,7 @@ def test_closing_stores_the_whole_history(journal, page):
 def test_a_history_that_cannot_be_stored_costs_a_warning(journal, page, caplog):
     journal.folder.history.mkdir()
     page.close()
-    assert "Could not keep the page's history" in caplog.text
+    assert "Could not save the page's history" in caplog.text
     assert view_from(page.app)["state"] == "running"
 
 
@@ -76,21 +76,21 @@ def test_an_incident_shows_even_if_the_journal_cannot_be_written(journal, page):
     [("POST", "/", "405"), ("GET", "/events.jsonl", "404"), ("GET", "/view.json?rank=x&rank=%C2%B2", "200")],
 )
 def test_only_the_page_is_served(page, method, target, status):
-    assert ask(page.app, target, method)[0].startswith(status)
+    assert request(page.app, target, method)[0].startswith(status)
 
 
 def test_a_run_whose_writer_died_is_shown_as_failed(tmp_path):
     with journal_at(tmp_path) as journal:
         journal.publish(start()[0])
-        app = PageApp(Follower(journal.folder))
+        app = PageApp(JournalFollower(journal.folder))
         alive = view_from(app)
     dead = view_from(app, f"after={alive['version']}")
     assert (alive["state"], dead["state"]) == ("running", "failed")
 
 
 def test_a_journal_that_is_gone_or_too_new_is_explained(tmp_path):
-    folder = written(tmp_path, [events.Launched(name="clicks", ranks=1, engine="mpi", format=99)])
-    app = PageApp(Follower(folder))
+    folder = write_journal(tmp_path, [events.Launched(name="clicks", ranks=1, engine="mpi", format=99)])
+    app = PageApp(JournalFollower(folder))
     assert "Upgrade Evenkeel" in view_from(app)["problem"]
     folder.events.unlink()
     assert "cannot be read" in view_from(app)["problem"]

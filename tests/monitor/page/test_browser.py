@@ -8,7 +8,7 @@ from evenkeel.launcher.commands.page import report
 from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.exporters.observers import observed
 from evenkeel.monitor.journal import events
-from support.page import journal_at, rollback, served, start, window, written
+from support.page import journal_at, rollback, served, start, window, write_journal
 
 MARKUP = "</script><script>window.ran=1</script><img src=x onerror='window.ran=1'>"
 
@@ -25,11 +25,15 @@ def open_report(browser, folder):
     return output.as_uri()
 
 
+def visible_steps(browser, chart):
+    return browser.value(f"['start', 'end'].map(end => chartsById.{chart}.plot.x_range[end])")
+
+
 def point_at(browser, chart, step):
     """Actions that start with the mouse over that step."""
-    plot = f"chartsById.{chart}.plot"
-    offset = browser.value(f"{plot}.valToPos({step}, 'x') - {plot}.over.clientWidth / 2")
-    area = browser.driver.find_element("css selector", f"#{chart} .u-over")
+    first, last = visible_steps(browser, chart)
+    area = browser.driver.find_element("css selector", f"#{chart} .frame")
+    offset = ((step - first) / (last - first) - 0.5) * area.size["width"]
     return ActionChains(browser.driver, duration=0).move_to_element_with_offset(area, round(offset), 0)
 
 
@@ -47,17 +51,17 @@ def test_the_endpoint_follows_a_run_through_a_rollback_to_its_end(browser, tmp_p
                 journal.publish(event)
             browser.wait_for("shown.charts.step === 20")
             assert browser.lines("loss") == {"rank 0": [0.7, 2], "rank 1": [0.6, 2.5], "rank 2": [0.5, 3]}
-            assert len({browser.ink("loss", 15.5, loss) for loss in (2, 2.5, 3)} - {None}) == 3
+            assert len({browser.color_at("loss", 15.5, loss) for loss in (2, 2.5, 3)} - {None}) == 3
 
             journal.publish(rollback(21, 10))
             journal.publish(window(11, 30, [0.4, 0.3, 0.2]))
             journal.publish(events.Ended(state="finished", exit_status=0))
         browser.wait_for("shown.state === 'finished'")
     assert browser.lines("loss") == {"rank 0": [0.7, 0.4], "rank 1": [0.6, 0.3], "rank 2": [0.5, 0.2]}
-    assert is_red(browser.ink("loss", 15.5, 2.5))
+    assert is_red(browser.color_at("loss", 15.5, 2.5))
     assert browser.text("#incident-1 pre") == "step 21: the loss exploded.\nBack to step 10."
     assert "10 steps discarded" in browser.text(".tiles")
-    assert browser.complaints() == []
+    assert browser.console_messages() == []
     requests = browser.requests()
     assert len(requests) > 2
     assert all(request.startswith(f"{url}/") for request in requests)
@@ -67,7 +71,7 @@ def test_the_endpoint_follows_a_run_through_a_rollback_to_its_end(browser, tmp_p
 def test_markup_in_any_name_stays_text(browser, tmp_path, form):
     curve = next(event for event in SimulatedRun().events() if event.type == "evaluated").curves["validation"]
     row = events.Row(file=MARKUP, line=2, column=MARKUP)
-    folder = written(
+    folder = write_journal(
         tmp_path / "<script>",
         [
             events.Launched(name=MARKUP, ranks=1, engine=MARKUP),
@@ -90,7 +94,7 @@ def test_markup_in_any_name_stays_text(browser, tmp_path, form):
         point_at(browser, "auc", 10).perform()
         assert MARKUP in browser.text("#tooltip")
         assert browser.value("[window.ran, document.querySelector('img, main script')]") == [None, None]
-        assert browser.complaints() == []
+        assert browser.console_messages() == []
 
 
 def test_a_report_is_one_file_with_the_roc_curve_and_the_confusion_matrix(browser, tmp_path):
@@ -103,12 +107,14 @@ def test_a_report_is_one_file_with_the_roc_curve_and_the_confusion_matrix(browse
         true_negatives=48,
     )
     evaluated = events.Evaluated(step=9, metrics={"holdout": {"auc": 0.85}}, curves={"holdout": curve})
-    address = open_report(browser, written(tmp_path / "run", [*start(), window(1, 9, [1, 1]), evaluated]))
+    address = open_report(
+        browser, write_journal(tmp_path / "run", [*start(), window(1, 9, [1, 1]), evaluated])
+    )
     assert browser.lines("roc") == {"holdout": [0, 0.6, 0.9, 1]}
-    assert browser.ink("roc", 0.25, 0.75)
+    assert browser.color_at("roc", 0.25, 0.75)
     matrix = " ".join(browser.text(".confusion tbody").split())
     assert matrix == "predicted 1 predicted 0 label 1 30 75.0% 10 25.0% label 0 12 20.0% 48 80.0%"
-    assert (browser.requests(), browser.complaints()) == ([address], [])
+    assert (browser.requests(), browser.console_messages()) == ([address], [])
 
 
 def test_one_step_of_one_rank_in_512_shows_and_any_rank_can_be_drawn(browser, tmp_path):
@@ -117,36 +123,51 @@ def test_one_step_of_one_rank_in_512_shows_and_any_rank_can_be_drawn(browser, tm
     with served(SimulatedRun(ranks=512, steps=10**6, spikes=(spike,), **intervals).write(tmp_path)) as url:
         browser.open(url)
         assert list(browser.lines("loss")) == ["all 512 ranks", "rank 317"]
-        assert browser.ink("loss", spike.step, 2.9)
-        assert not browser.ink("loss", 2 * spike.step, 2.9)
+        assert browser.color_at("loss", spike.step, 2.9)
+        assert not browser.color_at("loss", 2 * spike.step, 2.9)
         point_at(browser, "loss", spike.step).perform()
         assert "to 3 on rank 317" in browser.text("#tooltip")
         browser.driver.find_element("css selector", "#add-rank input").send_keys("500\n")
         browser.wait_for("byId('loss-legend').textContent.includes('rank 500')")
-        assert browser.complaints() == []
+        assert browser.console_messages() == []
 
 
 def test_a_reader_can_zoom_hide_a_curve_and_change_the_scale(browser, tmp_path):
     open_report(browser, SimulatedRun(divergences=(450,)).write(tmp_path / "run"))
     point_at(browser, "loss", 300).click_and_hold().perform()
     point_at(browser, "loss", 500).release().perform()
-    shown_steps = "['min', 'max'].map(end => chartsById.throughput.plot.scales.x[end])"
-    assert browser.value(shown_steps) == pytest.approx([300, 500], abs=5)
+    assert visible_steps(browser, "throughput") == pytest.approx([300, 500], abs=5)
     browser.click("#zoom-out")
-    assert browser.value(shown_steps) == pytest.approx([0, 1000], abs=15)
+    assert visible_steps(browser, "throughput") == pytest.approx([0, 1000], abs=15)
 
     browser.click("#loss-legend button")
     assert list(browser.lines("loss")) == list(browser.lines("gradient_norm")) == ["rank 1"]
     browser.click("[data-scale=learning_rate]")
-    assert browser.lines("learning_rate")["learning rate"][-1] == pytest.approx(-3)
+    assert browser.value("chartsById.learning_rate.plot.y_scale instanceof Bokeh.LogScale")
+    assert browser.color_at("learning_rate", 900, 0.001)
     browser.click(".markers button")
-    assert "rollback" in browser.text(".incident.chosen")
+    assert "rollback" in browser.text(".incident.selected")
     browser.click("#loss-legend button:last-child")
-    assert (browser.lines("loss"), browser.complaints()) == ({}, [])
+    assert (browser.lines("loss"), browser.console_messages()) == ({}, [])
+
+
+def test_the_cursor_is_shared_and_a_double_click_undoes_every_zoom(browser, tmp_path):
+    open_report(browser, SimulatedRun().write(tmp_path / "run"))
+    for first, last in ((200, 800), (300, 500)):
+        point_at(browser, "loss", first).click_and_hold().perform()
+        point_at(browser, "loss", last).release().perform()
+    point_at(browser, "loss", 350).perform()
+    cursor = "chartsById.throughput.cursor"
+    assert browser.value(f"{cursor}.offsetLeft / {cursor}.parentNode.clientWidth") == pytest.approx(
+        0.25, abs=0.02
+    )
+    point_at(browser, "loss", 350).double_click().perform()
+    assert visible_steps(browser, "loss") == pytest.approx([0, 1000], abs=15)
+    assert browser.console_messages() == []
 
 
 @pytest.mark.parametrize(
-    "happenings",
+    "run_events",
     [
         [],
         [*start(1), window(1, 1, [0.0], learning_rate=0.0)],
@@ -155,11 +176,11 @@ def test_a_reader_can_zoom_hide_a_curve_and_change_the_scale(browser, tmp_path):
     ],
     ids=["no events", "all zero", "all discarded", "exploded"],
 )
-def test_odd_runs_fit_a_phone_without_errors(browser, tmp_path, happenings):
+def test_odd_runs_fit_a_phone_without_errors(browser, tmp_path, run_events):
     browser.resize(360, 800)
-    open_report(browser, written(tmp_path / "run", happenings))
+    open_report(browser, write_journal(tmp_path / "run", run_events))
     assert browser.value("document.documentElement.scrollWidth") == 360
-    assert browser.complaints() == []
+    assert browser.console_messages() == []
 
 
 def test_curves_fill_in_while_a_long_journal_is_read(browser, tmp_path, monkeypatch):
@@ -167,12 +188,12 @@ def test_curves_fill_in_while_a_long_journal_is_read(browser, tmp_path, monkeypa
     monkeypatch.setattr("evenkeel.monitor.page.app._READING_SECONDS", -1)
     with served(folder) as url:
         browser.driver.get(url)
-        browser.wait_for("chartsById.loss.plot?.width > 0")
+        browser.wait_for("chartsById.loss.frame.clientWidth > 0")
         assert browser.text("#connection").startswith("Reading the journal")
         monkeypatch.undo()
         browser.wait_for("shown?.state === 'finished'")
         assert len(browser.lines("loss")["rank 1"]) == 300
-        assert (browser.text("#connection"), browser.complaints()) == ("", [])
+        assert (browser.text("#connection"), browser.console_messages()) == ("", [])
 
 
 def test_a_page_whose_server_is_gone_says_so_and_keeps_its_curves(browser, tmp_path):

@@ -1,6 +1,5 @@
-"""`evenkeel watch` and `evenkeel report`, short of a browser."""
+"""`evenkeel watch` and `evenkeel report`, without a browser."""
 
-import hashlib
 import json
 import re
 import signal
@@ -15,7 +14,6 @@ import pytest
 from benchmarks.simulated_journal import SimulatedRun
 from evenkeel.launcher.commands.page import report, watch
 from evenkeel.monitor.common.errors import InputError
-from evenkeel.monitor.page.document import uplot_file
 
 
 @pytest.fixture
@@ -67,14 +65,20 @@ def test_report_lands_in_the_working_directory_and_leaves_the_run_alone(run, tmp
 
 
 @pytest.mark.parametrize(
-    ("output", "complaint"),
+    ("output", "message"),
     [("logs", "is a folder"), ("events.jsonl", "run's own files"), ("no/such.html", "cannot be written")],
 )
-def test_report_refuses_a_bad_output(run, output, complaint):
-    with pytest.raises(InputError, match=complaint):
+def test_report_refuses_a_bad_output(run, output, message):
+    with pytest.raises(InputError, match=message):
         report(run, run / output)
 
 
-def test_the_installed_chart_library_is_the_release_file_of_uplot_1_6_31():
-    digest = hashlib.sha256(uplot_file("uplot.iife.min.js").encode()).hexdigest()
-    assert digest == "2d27e8ad3d228164525ce213f9dc716f39b4e3aee0cc773fb3491c96cf4921a2"
+def test_a_report_holds_bokehjs_and_imports_none_of_its_python(run, tmp_path):
+    output = tmp_path / "report.html"
+    program = (
+        "import sys, pathlib; from evenkeel.launcher.commands.page import report;"
+        "report(*map(pathlib.Path, sys.argv[1:])); sys.exit('bokeh' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program, run, output], check=True)
+    assert "Bokeh Contributors" in output.read_text()
+    assert "unsafe-eval" not in re.search(r'Content-Security-Policy" content="([^"]+)', output.read_text())[1]

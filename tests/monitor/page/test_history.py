@@ -6,22 +6,22 @@ import pytest
 
 from benchmarks.simulated_journal import SimulatedRun, Spike
 from evenkeel.monitor.journal import events
-from evenkeel.monitor.page.charts import chart_data
-from evenkeel.monitor.page.history import MOST_CHECKPOINTS, History
-from evenkeel.monitor.page.view import view_of
+from evenkeel.monitor.page.charts import build_chart_data
+from evenkeel.monitor.page.history import MAX_CHECKPOINTS, History
+from evenkeel.monitor.page.view import build_view
 from support.page import rollback, start, window
 
 
-def history_of(happenings):
+def build_history(run_events):
     history = History()
-    for event in happenings:
+    for event in run_events:
         history.apply(event)
     return history
 
 
-def charts_of(happenings, asked_ranks=()):
-    history = history_of(happenings)
-    return chart_data(history, history.state, asked_ranks)
+def build_charts(run_events, requested_ranks=()):
+    history = build_history(run_events)
+    return build_chart_data(history, history.state, requested_ranks)
 
 
 def evaluated(step, auc):
@@ -29,7 +29,7 @@ def evaluated(step, auc):
 
 
 def test_a_rollback_moves_steps_evaluations_and_checkpoints_to_the_discarded():
-    charts = charts_of(
+    charts = build_charts(
         [
             *start(),
             window(1, 10, [0.7, 0.6]),
@@ -52,35 +52,35 @@ def test_a_rollback_moves_steps_evaluations_and_checkpoints_to_the_discarded():
 
 @pytest.mark.parametrize(("resumed_at", "spans", "steps"), [(10, [(10, 20)], 10), (20, [], 0)])
 def test_a_resume_discards_only_what_its_checkpoint_lacks(resumed_at, spans, steps):
-    history = history_of([*start(), window(1, 20, [0.7, 0.6]), *start(step=resumed_at)])
+    history = build_history([*start(), window(1, 20, [0.7, 0.6]), *start(step=resumed_at)])
     assert (history.discarded_spans, history.discarded_steps) == (spans, steps)
     assert len(history.loss.discarded) == len(spans)
 
 
 def test_a_resume_on_fewer_ranks_keeps_the_curves_of_those_that_left():
-    charts = charts_of([*start(), window(1, 5, [0.7, 0.6]), *start(1, step=5), window(6, 9, [0.5])])
+    charts = build_charts([*start(), window(1, 5, [0.7, 0.6]), *start(1, step=5), window(6, 9, [0.5])])
     assert [curve["kept"]["mean"] for curve in charts["curves"]["loss"]] == [[0.7, 0.5], [0.6, None]]
 
 
 def test_pooled_throughput_is_examples_over_seconds():
     windows = [window(step, step, [1.0], seconds=1.0 if step % 2 else 3.0) for step in range(1, 700)]
-    line = charts_of([*start(1), *windows])["curves"]["throughput"][0]["kept"]
+    line = build_charts([*start(1), *windows])["curves"]["throughput"][0]["kept"]
     assert (line["low"][5], line["mean"][5], line["high"][5]) == (33.333, 50, 100)
 
 
 def test_checkpoints_thin_out_but_the_failed_and_the_newest_stay():
     statuses = {step: "failed" if step == 7 else "saved" for step in range(500)}
-    history = history_of(events.Checkpoint(step=step, status=status) for step, status in statuses.items())
+    history = build_history(events.Checkpoint(step=step, status=status) for step, status in statuses.items())
     steps = [mark.step for mark in history.checkpoints]
-    assert len(steps) == MOST_CHECKPOINTS
+    assert len(steps) == MAX_CHECKPOINTS
     assert {0, 7, *range(490, 500)} <= set(steps)
 
 
-def test_a_crowd_is_a_band_with_its_outliers_and_the_ranks_asked_for():
+def test_many_ranks_are_a_band_with_the_outliers_and_the_requested_ranks():
     run = SimulatedRun(ranks=40, steps=8000, spikes=(Spike(step=777, rank=33, loss=9.0),))
-    crowd, *singles = charts_of(run.events(), asked_ranks=[2, 33, 40])["curves"]["loss"]
+    aggregate, *singles = build_charts(run.events(), requested_ranks=[2, 33, 40])["curves"]["loss"]
     assert [curve["name"] for curve in singles] == ["rank 33", "rank 2"]
-    line = crowd["kept"]
+    line = aggregate["kept"]
     at = line["high"].index(9.0)
     assert line["first"][at] <= 777 <= line["last"][at]
     assert line["last"][at] - line["first"][at] > run.window_steps
@@ -92,8 +92,8 @@ def test_a_crowd_is_a_band_with_its_outliers_and_the_ranks_asked_for():
 @pytest.mark.parametrize("ranks", [1, 20])
 def test_undefined_numbers_give_strict_json(ranks):
     empty = window(1, 1, [None] * ranks, learning_rate=None, seconds=0.0)
-    history = history_of([*start(ranks), empty, window(2, 2, [0.0] * ranks), evaluated(2, None)])
-    view = view_of(history, history.state)
+    history = build_history([*start(ranks), empty, window(2, 2, [0.0] * ranks), evaluated(2, None)])
+    view = build_view(history, history.state)
     assert json.loads(json.dumps(view, allow_nan=False))["charts"]["curves"]["loss"][0]["kept"]["mean"] == [
         None,
         0,

@@ -1,16 +1,16 @@
-"""A trail stays small, and loses no extreme."""
+"""A series stays small, and loses no extreme."""
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evenkeel.monitor.page.buckets import HIGH, LOW, MEAN, WEIGHT, Bucket, pooled
-from evenkeel.monitor.page.series import MOST_DISCARDED, MOST_KEPT, Series
+from evenkeel.monitor.page.buckets import HIGH, LOW, MEAN, WEIGHT, Bucket, pool_buckets
+from evenkeel.monitor.page.series import MAX_DISCARDED, MAX_KEPT, Series
 
 
 def bucket(first, last, *values):
-    return Bucket.of(first, last, values, values, values, last - first + 1)
+    return Bucket.create(first, last, values, values, values, last - first + 1)
 
 
 def ranges(buckets):
@@ -18,34 +18,34 @@ def ranges(buckets):
 
 
 def test_pooling_weighs_means_by_steps_and_passes_over_a_rank_without_rows():
-    both = pooled([bucket(1, 1, 4.0, None), bucket(2, 4, 8.0, 3.0)])
+    both = pool_buckets([bucket(1, 1, 4.0, None), bucket(2, 4, 8.0, 3.0)])
     assert (both.first, both.last) == (1, 4)
     assert both.values.tolist() == [[4, 3], [7, 3], [8, 3], [4, 3]]
 
 
 def test_pooling_spans_a_resume_on_more_ranks():
-    assert pooled([bucket(1, 1, 1.0), bucket(2, 2, 3.0, 5.0)]).values[MEAN].tolist() == [2, 5]
+    assert pool_buckets([bucket(1, 1, 1.0), bucket(2, 2, 3.0, 5.0)]).values[MEAN].tolist() == [2, 5]
 
 
 def test_a_value_beyond_float32_stays_a_finite_spike():
-    assert 1e38 < pooled([bucket(1, 1, 1e300), bucket(2, 2, 1e300)]).values[MEAN, 0] < np.inf
+    assert 1e38 < pool_buckets([bucket(1, 1, 1e300), bucket(2, 2, 1e300)]).values[MEAN, 0] < np.inf
 
 
-def test_going_back_cuts_a_window_at_the_restored_step():
-    trail = Series()
+def test_a_rollback_cuts_a_window_at_the_restored_step():
+    series = Series()
     for first in (1, 11, 21):
-        trail.add(bucket(first, first + 9, 1.0))
-    trail.go_back_to(14)
-    assert ranges(trail.kept) == [(1, 10), (11, 14)]
-    assert [ranges(stretch) for stretch in trail.discarded] == [[(15, 20), (21, 30)]]
+        series.add(bucket(first, first + 9, 1.0))
+    series.roll_back_to(14)
+    assert ranges(series.kept) == [(1, 10), (11, 14)]
+    assert [ranges(segment) for segment in series.discarded] == [[(15, 20), (21, 30)]]
 
 
-def test_a_step_evaluated_twice_is_not_a_discarded_stretch():
-    trail = Series()
-    trail.add(bucket(50, 50, 0.5))
-    trail.add(bucket(50, 50, 0.75))
-    assert [each.values[MEAN, 0] for each in trail.kept] == [0.75]
-    assert trail.discarded == []
+def test_a_step_evaluated_twice_is_not_a_discarded_segment():
+    series = Series()
+    series.add(bucket(50, 50, 0.5))
+    series.add(bucket(50, 50, 0.75))
+    assert [each.values[MEAN, 0] for each in series.kept] == [0.75]
+    assert series.discarded == []
 
 
 @settings(max_examples=12, deadline=None, derandomize=True, database=None)
@@ -58,20 +58,20 @@ def test_a_step_evaluated_twice_is_not_a_discarded_stretch():
 def test_any_run_fits_the_bounds_and_every_window_stays_inside_a_band(
     seed, widest, rollback_chance, furthest_back
 ):
-    random, trail, step, windows = np.random.default_rng(seed), Series(), 0, []
+    random, series, step, windows = np.random.default_rng(seed), Series(), 0, []
     for _ in range(1500):
         first, step = step + 1, step + int(random.integers(2, widest + 1))
         windows.append(bucket(first, step, *random.standard_cauchy(2)))
-        trail.add(windows[-1])
+        series.add(windows[-1])
         if random.random() < rollback_chance:
             step = max(0, step - int(random.integers(1, furthest_back)))
-            trail.go_back_to(step)
-        assert len(trail.kept) <= MOST_KEPT
-        assert sum(map(len, trail.discarded)) <= MOST_DISCARDED
+            series.roll_back_to(step)
+        assert len(series.kept) <= MAX_KEPT
+        assert sum(map(len, series.discarded)) <= MAX_DISCARDED
 
-    assert [each.first for each in trail.kept] == [1, *(each.last + 1 for each in trail.kept)][:-1]
-    assert (trail.kept[-1].last if trail.kept else 0) == step
-    drawn = [each for stretch in (trail.kept, *trail.discarded) for each in stretch]
+    assert [each.first for each in series.kept] == [1, *(each.last + 1 for each in series.kept)][:-1]
+    assert (series.kept[-1].last if series.kept else 0) == step
+    drawn = [each for segment in (series.kept, *series.discarded) for each in segment]
     firsts, lasts = np.array(ranges(drawn)).T
     values = np.stack([each.values for each in drawn])
     for window in windows:
