@@ -22,6 +22,8 @@ from tests.support.page import Browser, has_chromium, journal_at, served, view_f
 
 _WATCH = "import typer; from evenkeel.launcher.commands.page import watch; typer.run(watch)"
 _REPORT = "import typer; from evenkeel.launcher.commands.page import report; typer.run(report)"
+_REDRAWS = 10
+_REDRAW = "shown.charts.step += 1; showView(shown); setTimeout(() => requestAnimationFrame(arguments[0]), 60)"
 
 
 def main() -> None:
@@ -58,16 +60,16 @@ def _run_with_spikes(ranks: int, steps: int, window_steps: int) -> SimulatedRun:
 
 
 def _measure_the_writer(run: SimulatedRun, path: Path) -> RunFolder:
-    """This process stands in for the launcher, with a reader who looks after each hundredth of the run."""
-    megabytes, looks, run_events = [], 0, run.events()
+    """This process stands in for the launcher, with a user who asks for a view after each 1% of the run."""
+    megabytes, views, run_events = [], 0, run.events()
     with journal_at(path) as journal:
         journal.publish(next(run_events))
         with closing(LivePage(journal)) as page:
             journal.listeners.append(page.listen)
             for event in run_events:
                 journal.publish(event)
-                if 100 * journal.state.step // run.steps > looks:
-                    looks += 1
+                if 100 * journal.state.step // run.steps > views:
+                    views += 1
                     view_from(page.app)
                     megabytes.append(psutil.Process().memory_info().rss / 1e6)
             fifth = -(-len(megabytes) // 5)
@@ -94,19 +96,32 @@ def _measure_the_report(folder: RunFolder, output: Path, run: SimulatedRun) -> N
 
 
 def _measure_opening(label: str, url: str, run: SimulatedRun) -> None:
-    """From the first request to drawn charts, in a browser that has cached nothing."""
+    """Time the page from the first request to drawn charts, in a browser that has cached nothing."""
     with closing(Browser()) as browser:
         browser.leave()
+        browser.driver.execute_cdp_cmd("Performance.enable", {})
         started_at = time.perf_counter()
         browser.open(url)
         seconds = time.perf_counter() - started_at
+        opening_cpu = _read_cpu_seconds(browser)
+        for _ in range(_REDRAWS):
+            browser.driver.execute_async_script(_REDRAW)
+        redraw_cpu = (_read_cpu_seconds(browser) - opening_cpu) / _REDRAWS
         seen = sum(
             browser.color_at("loss", spike.step, 0.97 * spike.loss) is not None for spike in run.spikes
         )
         print(
-            f"{label}: opens in {seconds:.2f} s; {seen} of {len(run.spikes)} one-step spikes on the canvas; "
+            f"{label}: opens in {seconds:.2f} s ({opening_cpu:.2f} s of CPU); "
+            f"a redraw takes {redraw_cpu:.3f} s of CPU; "
+            f"{seen} of {len(run.spikes)} one-step spikes on the canvas; "
             f"{len(browser.console_messages())} console errors"
         )
+
+
+def _read_cpu_seconds(browser: Browser) -> float:
+    """Return the CPU time of the page's main thread, which a busy machine distorts less than wall time."""
+    metrics = browser.driver.execute_cdp_cmd("Performance.getMetrics", {})["metrics"]
+    return next(metric["value"] for metric in metrics if metric["name"] == "ThreadTime")
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import base64
 import hashlib
 from functools import cache
 from importlib.metadata import PackageNotFoundError, distribution
+from pathlib import Path
 
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
@@ -17,7 +18,8 @@ _OWN_SCRIPTS = ("scales.js", "shapes.js", "overlays.js", "plot.js", "charts.js",
 def _read_bokehjs(name: str) -> str:
     """Read a BokehJS bundle from the bokeh wheel, without importing any of its Python."""
     try:
-        return distribution("bokeh").locate_file(f"bokeh/server/static/js/{name}").read_text(encoding="utf-8")
+        path = distribution("bokeh").locate_file(f"bokeh/server/static/js/{name}")
+        return Path(str(path)).read_text(encoding="utf-8")
     except (PackageNotFoundError, FileNotFoundError):
         raise InputError("The page draws with BokehJS, which is missing. Install Evenkeel again.") from None
 

@@ -92,7 +92,7 @@ class Browser:
         return {name: [value for value in values if value is not None] for name, values in lines}
 
     def color_at(self, chart: str, step: float, value: float) -> tuple[int, int, int] | None:
-        """The colour of the strongest pixel about that point, if it is more than a grid line or a tint."""
+        """Return the colour of the strongest pixel near that point, if it is more than a grid line or a tint."""
         pixels = self.driver.execute_async_script(_PIXELS_AROUND, chart, step, value)
         colored = [pixels[at : at + 4] for at in range(0, len(pixels), 4)]
         colored = [pixel for pixel in colored if pixel[3] > 60 and max(pixel[:3]) - min(pixel[:3]) > 40]
@@ -100,12 +100,12 @@ class Browser:
         return (red, green, blue) if alpha else None
 
     def console_messages(self) -> list[str]:
-        """Everything on the console since the last call, but for Chromium's advice on `color_at`."""
+        """Return the console's messages since the last call, except Chromium's advice on `color_at`."""
         messages = [entry["message"] for entry in self.driver.get_log("browser")]
         return [message for message in messages if "willReadFrequently" not in message]
 
     def requests(self) -> list[str]:
-        """Every URL that was asked for since the last call, even if the request failed."""
+        """Return every URL that was requested since the last call, even if the request failed."""
         messages = (json.loads(entry["message"])["message"] for entry in self.driver.get_log("performance"))
         sent = (message for message in messages if message["method"] == "Network.requestWillBeSent")
         return [
@@ -118,7 +118,7 @@ class Browser:
 
 @contextmanager
 def served(folder: RunFolder, app: WSGIApplication | None = None) -> Iterator[str]:
-    """The URL of `app`, or of what `evenkeel watch` serves."""
+    """Yield the URL of `app`, or of what `evenkeel watch` serves."""
     with PageServer(folder, "127.0.0.1", 0) as server:
         if app:
             server.set_app(app)
@@ -150,7 +150,7 @@ def write_journal(path: Path, run_events: Iterable[Event]) -> RunFolder:
 
 
 def request(app: WSGIApplication, target: str, method: str = "GET") -> tuple[str, bytes]:
-    """The status and body of one request, without a socket."""
+    """Return the status and body of one request, without a socket."""
     path, _, query = target.partition("?")
     environ = {"REQUEST_METHOD": method, "PATH_INFO": path, "QUERY_STRING": query}
     setup_testing_defaults(environ)

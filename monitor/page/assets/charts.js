@@ -8,7 +8,7 @@ Bokeh.logger.set_level("warn");
 
 const choices = { steps: null, isLog: {}, hidden: new Set() };
 const chartsById = Object.fromEntries([...STEP_CHARTS, "roc"].map((id) => [
-  id, new Chart(byId(id), { isRoc: id === "roc", hasMarkers: id === "loss", onZoom: zoomTo, onHover: showHover }),
+  id, new Chart(byId(id), { isRoc: id === "roc", isMain: id === "loss", onZoom: zoomTo, onHover: showHover }),
 ]));
 let drawnCharts = null;
 
@@ -91,4 +91,3 @@ for (const button of document.querySelectorAll("[data-scale]")) {
   };
 }
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => drawCharts());
-addEventListener("resize", () => drawCharts());

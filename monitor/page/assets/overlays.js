@@ -60,22 +60,24 @@ function nearestIndex(positions, target) {
 function indexUnderPointer(line, step, radius) {
   const steps = midpoints(line);
   const closest = nearestIndex(steps, step);
-  const isSpike = (index) => Math.abs(steps[index] - step) <= radius && line.high[index] > 1.5 * Math.abs(line.high[closest]);
+  const threshold = 1.5 * Math.abs(line.high[closest]);
+  const isSpike = (index) => Math.abs(steps[index] - step) <= radius && line.high[index] > threshold;
   return [...steps.keys()].filter(isSpike).sort((one, other) => line.high[other] - line.high[one])[0] ?? closest;
 }
 
 function describeSteps({ curves, theme }, step, radius) {
   const groups = new Map();
+  const isNear = (line) => line.first[0] - radius <= step && step <= line.last.at(-1) + radius;
   for (const curve of curves) {
-    const overlapping = curve.discarded.filter((line) => line.first[0] - radius <= step && step <= line.last.at(-1) + radius);
-    for (const line of [curve.kept, ...overlapping.slice(-2)].filter((line) => line.mean.length)) {
+    for (const line of [curve.kept, ...curve.discarded.filter(isNear).slice(-2)].filter((line) => line.mean.length)) {
       const index = indexUnderPointer(line, step, radius);
       const [first, last] = [line.first[index], line.last[index]].map(WHOLE.format);
       const isKept = line === curve.kept;
       const heading = `${first === last ? `step ${last}` : `steps ${first} to ${last}`}${isKept ? "" : ", discarded"}`;
       const where = line.highest_rank ? ` on rank ${line.highest_rank[index]}` : "";
-      const spread = line.low[index] === line.high[index] ? "" : `${formatNumber(line.low[index])} to ${formatNumber(line.high[index])}${where}`;
-      const row = { color: isKept ? curve.color : theme.bad, name: curve.name, value: formatNumber(line.mean[index]), spread };
+      const [low, value, high] = [line.low, line.mean, line.high].map((values) => formatNumber(values[index]));
+      const spread = low === high ? "" : `${low} to ${high}${where}`;
+      const row = { color: isKept ? curve.color : theme.bad, name: curve.name, value, spread };
       groups.set(heading, [...(groups.get(heading) ?? []), { ...row, high: line.high[index] }]);
     }
   }
@@ -102,7 +104,8 @@ function showTooltip(groups, { clientX, clientY }) {
     createElement("b", {}, value),
     createElement("small", {}, spread),
   ];
-  tooltip.replaceChildren(...groups.flatMap(([heading, rows]) => [createElement("p", {}, heading), ...rows.flatMap(cells)]));
+  const section = ([heading, rows]) => [createElement("p", {}, heading), ...rows.flatMap(cells)];
+  tooltip.replaceChildren(...groups.flatMap(section));
   tooltip.hidden = !groups.length;
   const fitsRight = clientX + 16 + tooltip.offsetWidth < document.documentElement.clientWidth;
   const left = Math.max(0, fitsRight ? clientX + 16 : clientX - 16 - tooltip.offsetWidth);

@@ -16,17 +16,18 @@ const GLYPHS = {
   points: [Bokeh.Scatter, { x: "x", y: "y", fill_color: "color" }, { size: 5, line_color: null }],
 };
 
-const mapValues = (object, change) => Object.fromEntries(Object.entries(object).map(([key, value]) => [key, change(value, key)]));
+const mapValues = (object, map) => Object.fromEntries(Object.entries(object).map(([key, value]) => [key, map(value)]));
 
 function makeAxis(axis_label) {
   const hidden = { axis_line_color: null, major_tick_line_color: null, minor_tick_line_color: null, major_tick_out: 0 };
-  const text = { major_label_text_font_size: "11px", axis_label_text_font_size: "11px", axis_label_text_font_style: "normal" };
-  return new Bokeh.LinearAxis({ ...hidden, ...text, axis_label, formatter: new CompactTickFormatter() });
+  const title = { axis_label, axis_label_text_font_size: "11px", axis_label_text_font_style: "normal" };
+  return new Bokeh.LinearAxis({ ...hidden, ...title, formatter: new CompactTickFormatter() });
 }
 
+// The main chart is the large one, which also has the markers of incidents and checkpoints.
 class Chart {
-  constructor(container, { isRoc, hasMarkers, onZoom, onHover }) {
-    Object.assign(this, { container, isRoc, hasMarkers, onZoom });
+  constructor(container, { isRoc, isMain, onZoom, onHover }) {
+    Object.assign(this, { container, isRoc, isMain, onZoom });
     this.cursor = createElement("i", { className: "cursor", hidden: true });
     this.markers = createElement("div", { className: "markers" });
     this.frame = createElement("div", { className: "frame" }, this.cursor, this.markers);
@@ -53,17 +54,19 @@ class Chart {
   createPlot() {
     this.sources = mapValues(GLYPHS, () => new Bokeh.ColumnDataSource());
     this.axes = (this.isRoc ? ["false positive rate", "true positive rate"] : [null, null]).map(makeAxis);
-    this.axes[0].major_label_standoff = this.hasMarkers ? 18 : 6;
-    this.grids = (this.isRoc ? [1, 0] : [1]).map((dimension) => new Bokeh.Grid({ dimension, axis: this.axes[dimension] }));
-    this.linearTicker = new Bokeh.BasicTicker({ num_minor_ticks: 0 });
+    const desired_num_ticks = this.isMain ? 7 : 4;
+    this.linearTicker = new Bokeh.BasicTicker({ desired_num_ticks });
+    this.axes[0].ticker.setv({ desired_num_ticks, min_interval: this.isRoc ? 0 : 1 });
+    this.axes[0].major_label_standoff = this.isMain ? 15 : 3;
+    const grids = (this.isRoc ? [1, 0] : [1]).map((dimension) => new Bokeh.Grid({ dimension, axis: this.axes[dimension] }));
     const plot = new Bokeh.Plot({
       sizing_mode: "stretch_both",
       x_range: new Bokeh.Range1d(),
       y_range: new Bokeh.Range1d(),
       below: [this.axes[0]],
       left: [this.axes[1]],
-      center: this.grids,
-      min_border_top: this.hasMarkers ? 20 : 10,
+      center: grids,
+      min_border_top: this.isMain ? 20 : 10,
       min_border_right: 17,
       min_border_left: 32,
       ...{ title: null, toolbar_location: null, context_menu: null, lod_threshold: null },
@@ -83,21 +86,18 @@ class Chart {
   }
 
   updateAxes({ theme, xRange, yRange, isLog }) {
-    const { plot, container, axes: [xAxis, yAxis] } = this;
+    const { plot } = this;
     plot.x_range.setv({ start: xRange[0], end: xRange[1] });
     plot.y_range.setv({ start: yRange[0], end: yRange[1] });
     const Scale = isLog ? Bokeh.LogScale : Bokeh.LinearScale;
     if (!(plot.y_scale instanceof Scale)) plot.y_scale = new Scale();
-    const maxTicks = container.clientHeight / 32;
-    xAxis.ticker.setv({ desired_num_ticks: Math.max(4, container.clientWidth >> 7), min_interval: this.isRoc ? 0 : 1 });
-    this.linearTicker.desired_num_ticks = Math.max(3, Math.floor(0.7 * maxTicks));
-    const spansDecade = isLog && yRange[1] > 6 * yRange[0];
-    yAxis.ticker = spansDecade ? new Bokeh.FixedTicker({ ticks: logTicks(yRange, maxTicks) }) : this.linearTicker;
+    const ticks = isLog && yRange[1] > 6 * yRange[0] && logTicks(yRange, this.isMain ? 11 : 6);
+    this.axes[1].ticker = ticks ? new Bokeh.FixedTicker({ ticks }) : this.linearTicker;
     for (const axis of this.axes) {
       axis.setv({ major_label_text_color: theme.muted, major_label_text_font: theme.font });
       axis.setv({ axis_label_text_color: theme.muted, axis_label_text_font: theme.font });
     }
-    for (const grid of this.grids) grid.grid_line_color = theme.grid;
+    for (const grid of plot.center) grid.grid_line_color = theme.grid;
     this.zoomTool?.overlay.setv({ fill_color: theme.accent, fill_alpha: 0.14, line_color: null });
   }
 
@@ -107,6 +107,6 @@ class Chart {
     if (inner_width.is_unset || inner_height.is_unset) return;
     const { min_border_top: top, min_border_right: right, inner_width: width, inner_height: height } = this.plot;
     Object.assign(this.frame.style, mapValues({ top, right, width, height }, (pixels) => `${pixels}px`));
-    if (this.hasMarkers) drawMarkers(this.markers, width, this.spec);
+    if (this.isMain) drawMarkers(this.markers, width, this.spec);
   }
 }

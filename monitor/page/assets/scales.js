@@ -15,10 +15,9 @@ function formatNumber(value, format = FOUR_DIGITS) {
 // Bokeh's own CustomJSTickFormatter needs eval, which the content security policy forbids.
 class CompactTickFormatter extends Bokeh.BasicTickFormatter {
   doFormat(ticks) {
-    const compact = ticks.map((tick) => formatNumber(tick || 0, COMPACT));
     // Zoomed in on late steps, four digits no longer tell the ticks apart.
     const isExact = ticks.every((tick) => !Number.isInteger(tick) || tick === Number(tick.toPrecision(4)));
-    return isExact || ticks[0] >= 1e12 ? compact : ticks.map(WHOLE.format);
+    return ticks.map((tick) => formatNumber(tick || 0, isExact ? COMPACT : WHOLE));
   }
 }
 
