@@ -1,4 +1,4 @@
-"""A rank's place on its host: its cores, its threads, its GPU, and its end when its parent dies."""
+"""Sets up a rank's process: its CPU affinity, its threads, its GPU, and its end when its parent dies."""
 
 import ctypes
 import gc
@@ -19,21 +19,21 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 def end_with_parent(how: signal.Signals = signal.SIGKILL) -> None:
-    """Ranks outlive a killed mpirun otherwise."""
+    """Have the kernel signal this process when its parent dies. Otherwise ranks outlive a killed mpirun."""
     _prctl(_PR_SET_PDEATHSIG, int(how), 0, 0, 0)
 
 
 def claim_cores(comm: Communicator) -> list[int]:
     """Collective, before TensorFlow is imported. Ranks that may run on the same cores split them evenly."""
-    allowed = sorted(os.sched_getaffinity(0), key=_place_in_machine)
+    allowed = sorted(os.sched_getaffinity(0), key=_topology_key)
     places = comm.all_gather_object((socket.gethostname(), allowed))
     sharing = [rank for rank, place in enumerate(places) if place == places[comm.rank]]
-    mine = share_of_cores(allowed, sharing.index(comm.rank), len(sharing))
+    assigned = share_of_cores(allowed, sharing.index(comm.rank), len(sharing))
     # With more ranks than cores, pinning would make the ranks that share a core everyone's stragglers.
     if len(sharing) <= len(allowed):
-        os.sched_setaffinity(0, mine)
-    use_threads(max(1, min(len(mine), _core_quota() // len(sharing))))
-    return mine
+        os.sched_setaffinity(0, assigned)
+    use_threads(max(1, min(len(assigned), _core_quota() // len(sharing))))
+    return assigned
 
 
 def claim_gpu(comm: Communicator) -> str | None:
@@ -43,11 +43,11 @@ def claim_gpu(comm: Communicator) -> str | None:
     if not visible:
         return None
     sharing = [rank for rank, place in enumerate(places) if place == places[comm.rank]]
-    mine = os.environ["CUDA_VISIBLE_DEVICES"] = visible[sharing.index(comm.rank) % len(visible)]
+    assigned = os.environ["CUDA_VISIBLE_DEVICES"] = visible[sharing.index(comm.rank) % len(visible)]
     if len(sharing) > len(visible):
         # TensorFlow would otherwise give all of a GPU's memory to the first rank.
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    return mine
+    return assigned
 
 
 def share_of_cores(cores: list[int], index: int, ranks: int) -> list[int]:
@@ -57,7 +57,7 @@ def share_of_cores(cores: list[int], index: int, ranks: int) -> list[int]:
 
 
 def use_threads(threads: int) -> None:
-    """Settings that the user has made stand."""
+    """Size the thread pools of TensorFlow, OpenMP and BLAS, except where the user has set a variable."""
     for name in ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(name, str(threads))
     os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
@@ -68,7 +68,7 @@ def use_threads(threads: int) -> None:
 
 @contextmanager
 def gc_paused_for_imports() -> Iterator[None]:
-    """The garbage collector would spend a second of TensorFlow's import on objects that all stay."""
+    """Pause the garbage collector, which would spend a second of TensorFlow's import on objects that all stay."""
     gc.disable()
     try:
         yield
@@ -83,8 +83,8 @@ def _visible_gpus() -> list[str]:
     return [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
 
 
-def _place_in_machine(core: int) -> tuple[int, ...]:
-    """Sorts the threads of a core, and the cores of a socket, next to each other."""
+def _topology_key(core: int) -> tuple[int, ...]:
+    """Return a key that sorts the threads of a core, and the cores of a socket, next to each other."""
     topology = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
     with suppress(OSError, ValueError):
         return *(int((topology / name).read_text()) for name in ("physical_package_id", "core_id")), core

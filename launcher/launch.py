@@ -1,4 +1,4 @@
-"""From a valid job to an exit status."""
+"""Runs a job file: prepares its data, opens its run and supervises its ranks."""
 
 import sys
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from evenkeel.launcher.console.progress import Terminal
 from evenkeel.launcher.runs.open import JobRunOpener
 from evenkeel.launcher.runs.plan import Plan, RewindOptions, plan_run
 from evenkeel.launcher.supervision.supervisor import Supervisor
-from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, InputError
+from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.distributed.engines import check_engine
 from evenkeel.monitor.open_run import read_exit_status
@@ -23,7 +23,7 @@ from evenkeel.monitor.open_run import read_exit_status
 def prepare(
     job: Job, injections: Sequence[Injection], terminal: Terminal, plan: Plan | None = None
 ) -> Dataset:
-    """Everything that can be checked before a rank starts or the run folder is touched."""
+    """Prepare the data, and check all that can be checked before a rank starts or the run folder is touched."""
     check_engine(job.engine)
     if isinstance(job.model, CustomSpec):
         _check_syntax(Path(job.model.file))
@@ -52,12 +52,8 @@ def launch(
     data = prepare(job, injections, terminal, plan)
     check_tables_fit(data.layout, job.train.optimizer.kind, cluster.placement.local_ranks)
     with JobRunOpener(job, data, folder, terminal, plan).open() as journal:
-        if journal is None:
-            return read_exit_status(folder, journal)
-        program = rank_program(job, cluster, folder, injections)
-        ending = Supervisor(journal, cluster, program, job.recovery).run()
-    if ending.exit_status == EXIT_BAD_INPUT:
-        raise InputError(ending.message)
+        if journal:
+            Supervisor(journal, cluster, rank_program(job, cluster, folder, injections), job.recovery).run()
     return read_exit_status(folder, journal)
 
 

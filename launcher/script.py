@@ -12,10 +12,10 @@ from pydantic import Field
 
 from evenkeel.jobs.spec.cluster import ClusterSpec
 from evenkeel.launcher.cluster.cluster import Cluster
-from evenkeel.launcher.cluster.processes import run_briefly
+from evenkeel.launcher.cluster.processes import run_with_timeout
 from evenkeel.launcher.console.progress import Terminal
 from evenkeel.launcher.supervision.supervisor import Supervisor
-from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, InputError, RunEnded
+from evenkeel.monitor.common.errors import InputError, RunEnded
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import MonitorSettings, RecoverySettings
 from evenkeel.monitor.integrations.event_sink import LAUNCH_VARIABLE, STEPS_MARK, default_run_dir
@@ -64,15 +64,11 @@ class Script:
                 if journal is None:
                     return read_exit_status(folder)
                 terminal.say(f"What the script prints is in {folder.logs}.")
-                recovery = self._recovery_settings()
-                ending = Supervisor(
-                    journal, self.cluster, self.rank_program(), recovery, is_script=True
-                ).run()
+                program, recovery = self.rank_program(), self._recovery_settings()
+                ending = Supervisor(journal, self.cluster, program, recovery, is_script=True).run()
         except RunEnded as error:
             terminal.say(str(error), "red")
             return error.exit_status
-        if ending.exit_status == EXIT_BAD_INPUT:
-            raise InputError(ending.message)
         if ending.state == "failed" and not journal.state.hosts:
             terminal.say("The script never entered a ModelGuard.")
             with suppress(OSError):
@@ -84,7 +80,7 @@ class Script:
     def _query_steps(self) -> int:
         """Run the script as far as its guard, which alone knows `steps`. The run folder is not touched."""
         command = self.cluster.command(self.rank_program(report_steps=True))
-        _, output = run_briefly(command, self._recovery_settings().phase_seconds.connecting)
+        _, output = run_with_timeout(command, self._recovery_settings().phase_seconds.connecting)
         if found := re.search(rf"{STEPS_MARK}(\d+)", output):
             return int(found[1])
         heading = (

@@ -1,1 +1,1 @@
-"""What a host has to offer a rank: its software, its data and its memory."""
+"""Checks of a host's software, data and memory."""

@@ -1,4 +1,4 @@
-"""Ranks with other software, settings or data would train on, and be wrong without a sign."""
+"""Checks that all ranks have the same software, settings and data. A mismatch would train on silently."""
 
 import socket
 from pathlib import Path
@@ -15,15 +15,15 @@ from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import list_rows
 from evenkeel.monitor.distributed.communicator import Communicator
 
-Facts = dict[str, str]
+Fingerprint = dict[str, str]
 
 SAME_SOFTWARE = "Install the same versions on every host, at the same path."
 SAME_FILES = "Every host needs the same job and the same files, at the same paths."
-_DIGEST_LETTERS = 12
+_DIGEST_LENGTH = 12
 
 
-def fingerprint_job(job: Job, data: Dataset) -> Facts:
-    """Files are known by their place in the job and their content: a host may keep them elsewhere."""
+def fingerprint_job(job: Job, data: Dataset) -> Fingerprint:
+    """Hash the job and its data. A file counts by its position and content, since a host may keep it elsewhere."""
     settings = job.model_dump(
         mode="json", include={"seed", "engine", "model", "train", "checkpoint", "recovery"}
     )
@@ -35,16 +35,18 @@ def fingerprint_job(job: Job, data: Dataset) -> Facts:
     paths: dict[str, Any] = {"train": True, "join": True, "validation": {"sets"}}
     paths |= dict.fromkeys(CACHE_KEYS, True)
     settings["data"] = job.data.model_dump(mode="json", exclude=paths)
-    facts = {f"the job's {name}": digest(value)[:_DIGEST_LETTERS] for name, value in settings.items()}
+    fingerprint = {f"the job's {name}": digest(value)[:_DIGEST_LENGTH] for name, value in settings.items()}
     for table in data.tables.all:
         for number, file in enumerate(table.files, 1):
-            facts[f"file {number} of {table.name} ({file.path.name})"] = file.fingerprint[:_DIGEST_LETTERS]
+            fingerprint[f"file {number} of {table.name} ({file.path.name})"] = file.fingerprint[
+                :_DIGEST_LENGTH
+            ]
     if isinstance(job.model, CustomSpec):
-        facts["model.file"] = _fingerprint(Path(job.model.file))
-    return facts
+        fingerprint["model.file"] = _hash_file(Path(job.model.file))
+    return fingerprint
 
 
-def differences(first: Facts, other: Facts) -> list[str]:
+def diff_fingerprints(first: Fingerprint, other: Fingerprint) -> list[str]:
     return [
         f"{name}: {other.get(name, 'absent')}, not {first.get(name, 'absent')}"
         for name in first | other
@@ -52,26 +54,28 @@ def differences(first: Facts, other: Facts) -> list[str]:
     ]
 
 
-def require_identical(comm: Communicator, facts: Facts, cure: str) -> None:
-    """Collective. Raises the same `InputError` on all ranks."""
-    if found := disagreement(comm, facts):
-        raise InputError(f"{found}\n{cure}")
+def require_identical(comm: Communicator, fingerprint: Fingerprint, fix: str) -> None:
+    """Collective. If the fingerprints differ, all ranks raise the same `InputError`."""
+    if found := find_mismatch(comm, fingerprint):
+        raise InputError(f"{found}\n{fix}")
 
 
-def disagreement(comm: Communicator, facts: Facts) -> str | None:
-    """Collective. The facts travel only if their digests differ."""
-    digests = comm.all_gather_object(digest(facts))
-    odd = next((rank for rank, found in enumerate(digests) if found != digests[0]), None)
-    if odd is None:
+def find_mismatch(comm: Communicator, fingerprint: Fingerprint) -> str | None:
+    """Collective. Describe the first mismatch, if any. The fingerprints travel only if their digests differ."""
+    digests = comm.all_gather_object(digest(fingerprint))
+    mismatched = next((rank for rank, found in enumerate(digests) if found != digests[0]), None)
+    if mismatched is None:
         return None
-    told = comm.all_gather_object((socket.gethostname(), facts if comm.rank in (0, odd) else {}))
-    (first_host, first), (host, other) = told[0], told[odd]
-    heading = f"rank {odd} ({host}) differs from rank 0 ({first_host}):"
-    return "\n".join([heading, *list_rows(differences(first, other))])
+    gathered = comm.all_gather_object(
+        (socket.gethostname(), fingerprint if comm.rank in (0, mismatched) else {})
+    )
+    (first_host, first), (host, other) = gathered[0], gathered[mismatched]
+    heading = f"rank {mismatched} ({host}) differs from rank 0 ({first_host}):"
+    return "\n".join([heading, *list_rows(diff_fingerprints(first, other))])
 
 
-def _fingerprint(path: Path) -> str:
+def _hash_file(path: Path) -> str:
     try:
-        return xxhash.xxh3_128_hexdigest(path.read_bytes())[:_DIGEST_LETTERS]
+        return xxhash.xxh3_128_hexdigest(path.read_bytes())[:_DIGEST_LENGTH]
     except OSError:
         return "absent"

@@ -10,10 +10,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from typing import NoReturn
 
 import numpy as np
 
-from evenkeel.jobs.host.findings import Finding
+from evenkeel.jobs.host.findings import LIBRARY_FIX, Finding
 from evenkeel.jobs.process import end_with_parent
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.common.errors import InputError
@@ -24,29 +25,25 @@ from evenkeel.monitor.distributed.engines import start_engine
 _VALUES, _ROUNDS = 1 << 18, 5
 
 
-def _allreduce(comm: Communicator) -> Finding:
+def _check_all_reduce(comm: Communicator) -> Finding:
     pattern, seconds, is_right = np.arange(_VALUES, dtype=np.float32) % 7, [], True
+    expected = pattern * comm.world_size + sum(rank % 100 for rank in range(comm.world_size))
     for _ in range(_ROUNDS):
         values = pattern + comm.rank % 100
         started = time.perf_counter()
         comm.all_reduce(values)
         seconds.append(time.perf_counter() - started)
-        is_right &= np.array_equal(
-            values, pattern * comm.world_size + sum(rank % 100 for rank in range(comm.world_size))
-        )
+        is_right &= np.array_equal(values, expected)
     if not all(comm.all_gather_object(is_right)):
-        return Finding(
-            "allreduce", "the sums are wrong", "Test the hosts' memory and network, or try another MPI."
-        )
-    return Finding(
-        "allreduce", f"1 MiB over {counted(comm.world_size, 'rank')} in {1000 * min(seconds):.1f} ms"
-    )
+        return Finding("allreduce", "the sums are wrong", "Test the memory and the network, or another MPI.")
+    ranks = counted(comm.world_size, "rank")
+    return Finding("allreduce", f"1 MiB over {ranks} in {1000 * min(seconds):.1f} ms")
 
 
-def _tensorflow(comm: Communicator) -> Finding:
+def _check_tensorflow(comm: Communicator) -> Finding:
     hosts, problem = comm.all_gather_object(socket.gethostname()), None
     if hosts.index(hosts[comm.rank]) == comm.rank:
-        # In a process of its own: on a processor that is too old, the import kills.
+        # The import runs in a subprocess, since it crashes on a processor that is too old.
         done = subprocess.run(
             [sys.executable, "-P", "-c", "import tensorflow"], capture_output=True, text=True
         )
@@ -58,22 +55,22 @@ def _tensorflow(comm: Communicator) -> Finding:
     return Finding("TensorFlow", f"loads on {counted(len(set(hosts)), 'host')}")
 
 
-def _data(comm: Communicator, job: Job) -> Iterator[Finding]:
+def _check_data(comm: Communicator, job: Job) -> Iterator[Finding]:
     from evenkeel.jobs.data.dataset import Dataset
     from evenkeel.jobs.host import consistency, memory
 
-    host, problem, facts, shortage = socket.gethostname(), None, {}, None
+    host, problem, fingerprint, shortage = socket.gethostname(), None, {}, None
     ranks_here = comm.all_gather_object(host).count(host)
     try:
         data = Dataset(job)
-        facts = consistency.fingerprint_job(job, data)
-        shortage = memory.shortage(data.layout, job.train.optimizer.kind, ranks_here)
+        fingerprint = consistency.fingerprint_job(job, data)
+        shortage = memory.find_shortage(data.layout, job.train.optimizer.kind, ranks_here)
     except InputError as error:
         problem = f"on {host}: {error}"
     if problem := next(filter(None, comm.all_gather_object(problem)), None):
         yield Finding("data", problem, consistency.SAME_FILES)
         return
-    if problem := consistency.disagreement(comm, facts):
+    if problem := consistency.find_mismatch(comm, fingerprint):
         yield Finding("data", problem, consistency.SAME_FILES)
     else:
         yield Finding("data", "prepared, and the same on every host")
@@ -83,17 +80,27 @@ def _data(comm: Communicator, job: Job) -> Iterator[Finding]:
         yield Finding("memory", "the embedding tables fit on every host")
 
 
+def _fail_to_start(finding: Finding) -> NoReturn:
+    finding.send()
+    # On any other status, mpirun could end the other ranks before one has reported.
+    os._exit(0)
+
+
 def main() -> None:
     end_with_parent()
     job = Job.model_validate(json.loads(sys.argv[1])) if sys.argv[1:] else None
     try:
         comm = start_engine(job.engine if job else "mpi")
     except InputError as error:
-        problem, _, cure = str(error).partition("\n")
-        Finding("mpi4py", problem, cure or "Mend that, and try again.").send()
-        # A clean exit, lest mpirun end the others before any has spoken.
-        os._exit(0)
-    for finding in _data(comm, job) if job else (check(comm) for check in (_allreduce, _tensorflow)):
+        _fail_to_start(Finding("mpi4py", str(error), "Fix that, and try again."))
+    except (ImportError, RuntimeError) as error:
+        # mpi4py raises these if it cannot load the MPI library.
+        _fail_to_start(Finding("mpi4py", str(error), LIBRARY_FIX))
+    if job is None and comm.rank == 0:
+        Finding("mpi4py", "matches this mpirun").send()
+    for finding in (
+        _check_data(comm, job) if job else (check(comm) for check in (_check_all_reduce, _check_tensorflow))
+    ):
         if comm.rank == 0:
             finding.send()
     comm.close()

@@ -17,7 +17,7 @@ _FLOAT_BYTES = 4
 
 
 def table_bytes(layout: Layout, optimizer: str) -> dict[str, int]:
-    """What each table takes in one rank."""
+    """Return the memory that each embedding table takes in one rank."""
     each = _FLOAT_BYTES * _COPIES * (1 + _OPTIMIZER_SLOTS.get(optimizer, 0))
     return {
         feature.table: (feature.vocabulary_size or 0) * feature.dim * each
@@ -27,12 +27,12 @@ def table_bytes(layout: Layout, optimizer: str) -> dict[str, int]:
 
 
 def check_tables_fit(layout: Layout, optimizer: str, ranks_here: int) -> None:
-    if found := shortage(layout, optimizer, ranks_here):
+    if found := find_shortage(layout, optimizer, ranks_here):
         raise InputError("\n".join(found))
 
 
-def shortage(layout: Layout, optimizer: str, ranks_here: int) -> tuple[str, str] | None:
-    """What is lacking on this host, and the cure."""
+def find_shortage(layout: Layout, optimizer: str, ranks_here: int) -> tuple[str, str] | None:
+    """If the tables do not fit on this host, return the problem and its fix."""
     tables, limit = table_bytes(layout, optimizer), memory_limit()
     needed = ranks_here * sum(tables.values())
     if needed <= limit:
@@ -48,7 +48,7 @@ def shortage(layout: Layout, optimizer: str, ranks_here: int) -> tuple[str, str]
 
 
 def memory_limit(groups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """The host's memory, or less where a container or Slurm has set a limit."""
+    """Return the host's memory, or less where a container or Slurm has set a limit."""
     limits = [psutil.virtual_memory().total]
     with suppress(OSError):
         for line in membership.read_text().splitlines():

@@ -14,13 +14,13 @@ from evenkeel.monitor.distributed.communicator import Communicator, from_rank_ze
 
 
 def share_parent_features(comm: Communicator, folder: RunFolder, cache: Cache) -> Path:
-    """Collective. A folder on this host that holds the parent's `features`."""
+    """Collective. Return a folder on this host that holds the parent's `features`."""
     inheritance = Inheritance(folder)
-    wanted = from_rank_zero(comm, lambda: _contents(inheritance.features))
+    wanted = from_rank_zero(comm, lambda: _describe_files(inheritance.features))
     if not wanted:
         raise InputError(f"{inheritance.features} is gone. Start a new run with another --run-dir.")
-    sees_it = comm.rank == 0 or _contents(inheritance.features) == wanted
-    if all(comm.all_gather_object(sees_it)):
+    is_visible = comm.rank == 0 or _describe_files(inheritance.features) == wanted
+    if all(comm.all_gather_object(is_visible)):
         return inheritance.path.absolute()
 
     received = {}
@@ -38,10 +38,10 @@ def share_parent_features(comm: Communicator, folder: RunFolder, cache: Cache) -
             content.tofile(RunFolder(entry).features / name)
         return {}
 
-    return inheritance.path.absolute() if sees_it else cache.entry("inherited", wanted, store)[0]
+    return inheritance.path.absolute() if is_visible else cache.entry("inherited", wanted, store)[0]
 
 
-def _contents(features: Path) -> dict[str, tuple[int, str]]:
+def _describe_files(features: Path) -> dict[str, tuple[int, str]]:
     try:
         return {path.name: (path.stat().st_size, hash_file(path)) for path in sorted(features.iterdir())}
     except OSError:

@@ -8,7 +8,7 @@ MISSING = "not installed"
 
 
 def versions() -> dict[str, str]:
-    """Without importing any of them."""
+    """Return the installed versions, without importing any of the packages."""
     return {"Python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
 
 

@@ -26,21 +26,23 @@ class Host:
 
     @property
     def is_local(self) -> bool:
-        """Judged without the DNS, which may be slow or down."""
+        """Return whether this names the local host. It does not ask the DNS, which may be slow or down."""
         own, name = socket.gethostname().lower(), self.name.rpartition("@")[2].lower()
         if name in ("localhost", own):
             return True
         if re.fullmatch(r"[\d.]+", name):
-            return any(name == found.address for card in psutil.net_if_addrs().values() for found in card)
+            return any(
+                name == found.address for addresses in psutil.net_if_addrs().values() for found in addresses
+            )
         return name.partition(".")[0] == own or name == own.partition(".")[0]
 
 
 def parse_hosts(entries: Iterable[str]) -> list[Host]:
-    return _merged([_parse_entry(entry, "The hosts") for entry in entries])
+    return _merge_duplicates([_parse_entry(entry, "The hosts") for entry in entries])
 
 
 def read_hostfile(path: Path) -> list[Host]:
-    """`NAME slots=4` as Open MPI has it, `NAME:4` as MPICH has it, or a name once for each slot."""
+    """Read lines of `NAME slots=4` (Open MPI) or `NAME:4` (MPICH), or a name repeated for each slot."""
     try:
         with path.open("rb") as file:
             raw = file.read(_LARGEST_HOSTFILE_BYTES + 1)
@@ -56,11 +58,11 @@ def read_hostfile(path: Path) -> list[Host]:
     ]
     if not hosts:
         raise InputError(f"The hostfile {path} names no host.")
-    return _merged(hosts)
+    return _merge_duplicates(hosts)
 
 
 def allocated_hosts() -> list[Host]:
-    """Those of the Slurm job that this process is part of, if any."""
+    """Return the hosts of the Slurm job that this process is part of, if any."""
     nodes, tasks = os.environ.get("SLURM_JOB_NODELIST"), os.environ.get("SLURM_TASKS_PER_NODE")
     if not nodes or not tasks:
         return []
@@ -98,7 +100,7 @@ def _parse_line(words: list[str], where: str) -> Host:
     return _parse_entry(entry if slots is None else f"{entry}:{slots}", where)
 
 
-def _merged(hosts: list[Host]) -> list[Host]:
+def _merge_duplicates(hosts: list[Host]) -> list[Host]:
     """A host that is named again gets more slots."""
     merged: dict[str, Host] = {}
     for host in hosts:

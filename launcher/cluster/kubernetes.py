@@ -8,7 +8,7 @@ import yaml
 
 from evenkeel.jobs.spec import yaml_parser
 from evenkeel.jobs.spec.cluster import KubernetesSpec
-from evenkeel.launcher.cluster.scheduler import Submission, ask, ever_more_rarely, hand_in
+from evenkeel.launcher.cluster.scheduler import Submission, poll_with_backoff, run_client, submit_text
 from evenkeel.launcher.console.progress import Terminal
 from evenkeel.monitor.common.errors import EXIT_STATUS, InputError
 
@@ -18,7 +18,7 @@ _JOB_ANNOTATION = "evenkeel/job"
 _METRICS_PORT = 9464
 _SAVE_SECONDS = 120
 # A worker's host name is the job's with `-worker-N`, in at most 63 letters.
-_LONGEST_NAME = 48
+_MAX_NAME_LENGTH = 48
 
 
 class _Dumper(yaml.SafeDumper):
@@ -57,12 +57,12 @@ def render(submission: Submission) -> str:
                 "Launcher": {
                     "replicas": 1,
                     "restartPolicy": "OnFailure",
-                    "template": _launcher(submission, ranks),
+                    "template": _launcher_pod(submission, ranks),
                 },
                 "Worker": {
                     "replicas": -(-ranks // spec.ranks_per_pod),
                     "restartPolicy": "OnFailure",
-                    "template": _worker(spec),
+                    "template": _worker_pod(spec),
                 },
             },
         },
@@ -73,15 +73,15 @@ def render(submission: Submission) -> str:
 def submit(submission: Submission, terminal: Terminal, *, wait: bool) -> int:
     spec, name = submission.job.cluster.kubernetes, object_name(submission.job.name)
     where = ["--namespace", spec.namespace] if spec.namespace else []
-    hand_in(["kubectl", "create", "--filename", "-"], render(submission))
+    submit_text(["kubectl", "create", "--filename", "-"], render(submission))
     logs = " ".join(["kubectl", *where, "logs", "--follow", f"job/{name}-launcher"])
     print(name, flush=True)
     terminal.say(f"Submitted as MPIJob {name}. To follow it: {logs}")
     if not wait:
         return 0
     true_conditions = 'jsonpath={.status.conditions[?(@.status=="True")].type}'
-    for _ in ever_more_rarely():
-        done = ask(["kubectl", *where, "get", "mpijob", name, "--output", true_conditions])
+    for _ in poll_with_backoff():
+        done = run_client(["kubectl", *where, "get", "mpijob", name, "--output", true_conditions])
         if "Succeeded" in done.stdout.split():
             return 0
         if "Failed" in done.stdout.split() or "NotFound" in done.stderr:
@@ -92,10 +92,10 @@ def submit(submission: Submission, terminal: Terminal, *, wait: bool) -> int:
 
 def object_name(job_name: str) -> str:
     name = re.sub(r"[^a-z0-9]+", "-", job_name.lower()).strip("-")
-    return (name if name[:1].isalpha() else f"job-{name}")[:_LONGEST_NAME].rstrip("-")
+    return (name if name[:1].isalpha() else f"job-{name}")[:_MAX_NAME_LENGTH].rstrip("-")
 
 
-def _launcher(submission: Submission, ranks: int) -> dict[str, Any]:
+def _launcher_pod(submission: Submission, ranks: int) -> dict[str, Any]:
     job, spec = submission.job, submission.job.cluster.kubernetes
     port = job.metrics.port or _METRICS_PORT
     # At the top of the volume, so that the job's relative paths lead into it.
@@ -125,7 +125,7 @@ def _launcher(submission: Submission, ranks: int) -> dict[str, Any]:
     return pod
 
 
-def _worker(spec: KubernetesSpec) -> dict[str, Any]:
+def _worker_pod(spec: KubernetesSpec) -> dict[str, Any]:
     limits = {"cpu": spec.cpu, "memory": spec.memory, "nvidia.com/gpu": spec.gpus_per_pod}
     container = {
         "args": ["/usr/sbin/sshd", "-De"],
@@ -140,13 +140,13 @@ def _worker(spec: KubernetesSpec) -> dict[str, Any]:
 
 
 def _pod(spec: KubernetesSpec, role: str, container: dict[str, Any]) -> dict[str, Any]:
-    own = {"name": role, "image": spec.image, "workingDir": spec.mount_path}
+    common = {"name": role, "image": spec.image, "workingDir": spec.mount_path}
     return {
         "metadata": {"labels": {"app.kubernetes.io/name": "evenkeel", "app.kubernetes.io/component": role}},
         "spec": {
             "terminationGracePeriodSeconds": _SAVE_SECONDS,
             "containers": [
-                own | container | {"volumeMounts": [{"name": "data", "mountPath": spec.mount_path}]}
+                common | container | {"volumeMounts": [{"name": "data", "mountPath": spec.mount_path}]}
             ],
             "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": spec.volume_claim}}],
         },
@@ -154,7 +154,7 @@ def _pod(spec: KubernetesSpec, role: str, container: dict[str, Any]) -> dict[str
 
 
 def _job_text(submission: Submission) -> str:
-    """As JSON, which every YAML reader takes alike. Variables stand as they are, so no secret gets out."""
+    """Return the job as JSON, which every YAML reader takes alike. Variables stay unexpanded, to keep secrets out."""
     content = {"name": submission.job_file.stem} | yaml_parser.read(submission.job_file).value
     text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
     if (variable := re.search(r"\$\{(\w+)\}", text)) and not submission.job.cluster.kubernetes.secret:

@@ -1,4 +1,4 @@
-"""The command that starts a program's ranks, in the words of each MPI."""
+"""Builds the `mpirun` command line for Open MPI and for MPICH."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from evenkeel.jobs.host import mpich_link
 from evenkeel.jobs.spec.cluster import ClusterSpec
-from evenkeel.launcher.cluster.flavours import Mpi
+from evenkeel.launcher.cluster.mpi_discovery import Mpi
 from evenkeel.launcher.cluster.placement import Placement
 from evenkeel.monitor.common.errors import InputError
 
@@ -15,41 +15,32 @@ from evenkeel.monitor.common.errors import InputError
 RANK_TAG = re.compile(rb"\[[^\],]*,(\d+)\]<std(?:out|err)>: ?")
 
 _FORWARDED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "XDG_CACHE_HOME", "XLA_FLAGS")
-_FORWARDED_PREFIXES: tuple[str, ...] = (
-    "EVENKEEL_",
-    "MPI4PY_",
-    "TF_",
-    "KERAS_",
-    "NUMBA_",
-    "OMP_",
-    "OPENBLAS_",
-)
-_FORWARDED_PREFIXES += ("HOROVOD_", "NCCL_", "UCX_", "FI_")
+_FORWARDED_PREFIXES = re.compile(r"(EVENKEEL|MPI4PY|TF|KERAS|NUMBA|OMP|OPENBLAS|HOROVOD|NCCL|UCX|FI)_")
 
 
 def mpirun_command(mpi: Mpi, spec: ClusterSpec, placement: Placement, program: Sequence[str]) -> list[str]:
-    flags = (_mpich_flags if mpi.flavour == "MPICH" else _open_mpi_flags)(mpi, spec, placement)
+    flags = (_mpich_flags if mpi.implementation == "MPICH" else _open_mpi_flags)(mpi, spec, placement)
     if (mpi.library or os.environ.get("MPI4PY_LIBMPI", "")).endswith(f"/{mpich_link.DEBIAN_NAME}"):
         program = [sys.executable, "-P", "-m", mpich_link.__name__, *program]
     return [mpi.mpirun, "-n", str(placement.ranks), *flags, *spec.mpirun_args, *program]
 
 
-def forwarded(spec: ClusterSpec, environment: Mapping[str, str]) -> list[str]:
+def _forwarded_variables(spec: ClusterSpec, environment: Mapping[str, str]) -> list[str]:
     if unset := [name for name in spec.forward if name not in environment]:
         raise InputError(f"cluster.forward: the variable {unset[0]} is not set.")
-    usual = (name for name in environment if name in _FORWARDED or name.startswith(_FORWARDED_PREFIXES))
-    return sorted({*usual, *spec.forward})
+    defaults = (name for name in environment if name in _FORWARDED or _FORWARDED_PREFIXES.match(name))
+    return sorted({*defaults, *spec.forward})
 
 
 def _open_mpi_flags(mpi: Mpi, spec: ClusterSpec, placement: Placement) -> list[str]:
-    flags = ["--allow-run-as-root"] * (os.geteuid() == 0) + ["--tag-output"]
+    flags = ["--allow-run-as-root", "--tag-output"] if os.geteuid() == 0 else ["--tag-output"]
     if placement.hosts:
         flags += ["-H", _host_list(placement)]
     # Open MPI refuses an option that comes twice, so ours give way to the user's.
-    theirs = {word.lstrip("-").partition("=")[0] for word in spec.mpirun_args}
-    if "map-by" not in theirs:
+    user_options = {word.lstrip("-").partition("=")[0] for word in spec.mpirun_args}
+    if "map-by" not in user_options:
         flags += ["--map-by", "slot" if placement.hosts else "slot:OVERSUBSCRIBE"]
-    if "bind-to" not in theirs:
+    if "bind-to" not in user_options:
         # Each rank takes its own share of the cores. Open MPI would give it one, however many there are.
         flags += ["--bind-to", "none"]
     # From version 5 on the daemons are a project of their own, with parameters of their own.
@@ -57,22 +48,26 @@ def _open_mpi_flags(mpi: Mpi, spec: ClusterSpec, placement: Placement) -> list[s
     parameters = [
         # A waiting rank lets the threads that read data and write checkpoints have its core.
         ("--mca", "mpi_yield_when_idle", "1"),
-        # A rank that loses its peer aborts, and mpirun would blame it if it were quicker than the news.
+        # A rank that loses its peer aborts, and mpirun would blame it if that came before word of the peer's death.
         ("--mca", "opal_abort_delay", "2" if placement.remote_hosts else None),
         ("--mca", "btl_tcp_if_include", spec.interface),
         (daemons, "prte_if_include" if mpi.major >= 5 else "oob_tcp_if_include", spec.interface),
         (daemons, agent, spec.ssh),
     ]
-    is_chosen = any(name in theirs or f"OMPI_MCA_{name}" in os.environ for name in ("pml", "btl", "mtl"))
+    is_chosen = any(
+        name in user_options or f"OMPI_MCA_{name}" in os.environ for name in ("pml", "btl", "mtl")
+    )
     if mpi.major >= 5 and not (placement.remote_hosts or spec.interface or is_chosen):
         # Ranks of one host talk through memory. Probing for fabrics would hold each start up by a second.
         parameters += [("--mca", "pml", "ob1"), ("--mca", "btl", "self,sm")]
     for option, name, value in parameters:
-        if value and name not in theirs:
+        if value and name not in user_options:
             flags += [option, name, value]
-    # By name only, so that no value shows in a list of processes.
-    variables = forwarded(spec, os.environ) if placement.remote_hosts else []
-    for variable in [*variables, *[f"MPI4PY_LIBMPI={mpi.library}"] * bool(mpi.library)]:
+    # Variables go by name only, so that no value shows in a list of processes.
+    variables = _forwarded_variables(spec, os.environ) if placement.remote_hosts else []
+    if mpi.library:
+        variables.append(f"MPI4PY_LIBMPI={mpi.library}")
+    for variable in variables:
         flags += ["-x", variable]
     return flags
 

@@ -21,14 +21,16 @@ class Placement:
             return cls((), ranks or 1)
         # Rank 0 needs the run folder, which the launcher's own host is sure to see.
         hosts = sorted(hosts, key=lambda host: not host.is_local)
-        open_ended = [host for host in hosts if host.slots is None]
+        without_slots = [host for host in hosts if host.slots is None]
         left = (ranks or 0) - sum(host.slots or 0 for host in hosts)
-        if left > 0 and not open_ended:
+        if left > 0 and not without_slots:
             raise InputError(
                 f"The hosts have {counted((ranks or 0) - left, 'slot')}, and the job has {ranks} ranks. "
                 "Pass a smaller -n, or more slots, as in -H node1:4,node2:4."
             )
-        shares = {host: max(1, len(range(i, left, len(open_ended)))) for i, host in enumerate(open_ended)}
+        shares = {
+            host: max(1, len(range(i, left, len(without_slots)))) for i, host in enumerate(without_slots)
+        }
         sized = tuple(Host(host.name, host.slots or shares[host]) for host in hosts)
         return cls(sized, ranks or sum(host.slots or 0 for host in sized))
 

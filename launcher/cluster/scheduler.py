@@ -1,4 +1,4 @@
-"""What submitting to any scheduler needs."""
+"""Helpers that the Slurm and Kubernetes back ends share."""
 
 import shutil
 import subprocess
@@ -11,8 +11,8 @@ from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 
-_ANSWER_SECONDS = 120
-_LONGEST_PAUSE_SECONDS = 30.0
+_TIMEOUT_SECONDS = 120
+_MAX_POLL_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -21,36 +21,36 @@ class Submission:
     job_file: Path
     folder: RunFolder
     ranks: int | None
-    """If the user has said how many."""
+    """It is None unless the user has set it."""
     flags: list[str]
-    """For `evenkeel run`, as the user gave them."""
+    """The flags for `evenkeel run`, as the user gave them."""
 
 
-def ask(command: list[str], text: str | None = None) -> subprocess.CompletedProcess[str]:
-    """A client that does not answer counts as one that failed."""
+def run_client(command: list[str], text: str | None = None) -> subprocess.CompletedProcess[str]:
+    """Run a scheduler's client, with `text` as its input. A timeout counts as a failure."""
     if shutil.which(command[0]) is None:
         raise InputError(
             f"There is no {command[0]} on this host. With --dry-run, what it would get is printed."
         )
     try:
         return subprocess.run(
-            command, input=text or "", capture_output=True, text=True, timeout=_ANSWER_SECONDS
+            command, input=text or "", capture_output=True, text=True, timeout=_TIMEOUT_SECONDS
         )
     except subprocess.TimeoutExpired:
-        return subprocess.CompletedProcess(command, 1, "", f"no answer in {_ANSWER_SECONDS} s")
+        return subprocess.CompletedProcess(command, 1, "", f"no answer in {_TIMEOUT_SECONDS} s")
 
 
-def hand_in(command: list[str], text: str) -> str:
-    done = ask(command, text)
+def submit_text(command: list[str], text: str) -> str:
+    done = run_client(command, text)
     if done.returncode:
         raise InputError(f"{command[0]} refused the job: {done.stderr.strip()}")
     return done.stdout.strip()
 
 
-def ever_more_rarely() -> Iterator[None]:
-    """Paces questions to a scheduler, which a whole site shares."""
+def poll_with_backoff() -> Iterator[None]:
+    """Yield after ever longer pauses, since a whole site shares the scheduler."""
     pause = 1.0
     while True:
         yield
         time.sleep(pause)
-        pause = min(1.1 * pause, _LONGEST_PAUSE_SECONDS)
+        pause = min(1.1 * pause, _MAX_POLL_SECONDS)

@@ -5,16 +5,16 @@ import shlex
 import sys
 from pathlib import Path
 
-from evenkeel.launcher.cluster.scheduler import Submission, ask, ever_more_rarely, hand_in
+from evenkeel.launcher.cluster.scheduler import Submission, poll_with_backoff, run_client, submit_text
 from evenkeel.launcher.console.progress import Terminal
-from evenkeel.launcher.console.status_text import outcome
+from evenkeel.launcher.console.status_text import format_summary
 from evenkeel.monitor.common.errors import EXIT_STATUS, InputError
 from evenkeel.monitor.journal.reader import read_state
 from evenkeel.monitor.open_run import is_complete
 
 # Slurm may send its warning this much early.
 _EARLY_SECONDS = 60
-_OWN_OPTIONS = ("signal", "requeue", "no-requeue", "ntasks", "wait", "wrap", "array")
+_RESERVED_OPTIONS = ("signal", "requeue", "no-requeue", "ntasks", "wait", "wrap", "array")
 
 _BODY = """\
 newest_checkpoint() {{ ls {checkpoints} 2>/dev/null | tail -n 1; }}
@@ -35,7 +35,7 @@ if [ -n "$warned" ] && [ $status -eq {stopped} ]; then
     if [ "$(newest_checkpoint)" != "$before" ]; then
         scontrol requeue "$SLURM_JOB_ID"
     else
-        echo "This turn made no checkpoint, so the job does not queue again. Raise cluster.slurm.time."
+        echo "This allocation made no checkpoint, so the job does not queue again. Raise cluster.slurm.time."
     fi
 fi
 exit $status
@@ -45,7 +45,7 @@ exit $status
 def render(submission: Submission) -> str:
     job, folder, spec = submission.job, submission.folder, submission.job.cluster.slurm
     ranks = submission.ranks or (spec.nodes or 1) * (spec.gpus_per_node or 1)
-    _check(submission, ranks)
+    _check_settings(submission, ranks)
     directives: dict[str, object] = {
         "job-name": re.sub(r"[^\w.-]", "_", job.name),
         "partition": spec.partition,
@@ -73,8 +73,10 @@ def render(submission: Submission) -> str:
         checkpoints=shlex.quote(str(folder.checkpoints.absolute())),
         stopped=EXIT_STATUS["stopped"],
     )
-    header = [_directive(name, value) for name, value in directives.items() if value not in (None, False)]
-    return "\n".join(["#!/bin/bash", *header, "", *spec.setup, *[""] * bool(spec.setup), body])
+    header = [
+        _format_directive(name, value) for name, value in directives.items() if value not in (None, False)
+    ]
+    return "\n\n".join("\n".join(lines) for lines in (["#!/bin/bash", *header], spec.setup, [body]) if lines)
 
 
 def submit(submission: Submission, terminal: Terminal, *, wait: bool) -> int:
@@ -87,20 +89,20 @@ def submit(submission: Submission, terminal: Terminal, *, wait: bool) -> int:
     except OSError as error:
         raise InputError(f"The run folder {folder.path} cannot be written: {error.strerror}.") from None
     before = read_state(folder).ending
-    number = hand_in(["sbatch", "--parsable"], script).partition(";")[0]
+    number = submit_text(["sbatch", "--parsable"], script).partition(";")[0]
     log = submission.job.cluster.slurm.options.get("output") or folder.logs / f"slurm-{number}.log"
     print(number, flush=True)
     terminal.say(f"Submitted as Slurm job {number}. Its log is {log}.")
     if not wait:
         return 0
-    for _ in ever_more_rarely():
+    for _ in poll_with_backoff():
         if _has_left_the_queue(number):
             break
     state = read_state(folder)
     if state.ending is None or (state.ending == before and not is_complete(state)):
         terminal.say(f"Job {number} has ended, and the run has not. See {log}.")
         return EXIT_STATUS["failed"]
-    terminal.say("\n".join(outcome(state)))
+    terminal.say("\n".join(format_summary(state)))
     return state.ending.exit_status
 
 
@@ -112,10 +114,12 @@ def limit_seconds(time: str) -> int:
     return 86400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
-def _check(submission: Submission, ranks: int) -> None:
+def _check_settings(submission: Submission, ranks: int) -> None:
     spec = submission.job.cluster.slurm
-    if own := [name for name in spec.options if name in _OWN_OPTIONS]:
-        raise InputError(f"cluster.slurm.options: {own[0]} cannot be set, since the script depends on it.")
+    if reserved := [name for name in spec.options if name in _RESERVED_OPTIONS]:
+        raise InputError(
+            f"cluster.slurm.options: {reserved[0]} cannot be set, since the script depends on it."
+        )
     if spec.nodes and spec.nodes > ranks:
         raise InputError(f"cluster.slurm.nodes is {spec.nodes}, which is more than the {ranks} ranks.")
     if spec.time and 0 < limit_seconds(spec.time) <= spec.save_seconds + _EARLY_SECONDS:
@@ -125,7 +129,7 @@ def _check(submission: Submission, ranks: int) -> None:
         )
 
 
-def _directive(name: str, value: object) -> str:
+def _format_directive(name: str, value: object) -> str:
     if value is True:
         return f"#SBATCH --{name}"
     text = str(value)
@@ -138,5 +142,5 @@ def _directive(name: str, value: object) -> str:
 
 def _has_left_the_queue(number: str) -> bool:
     """A controller that is down for a while says nothing about the job."""
-    done = ask(["squeue", "--noheader", "--jobs", number, "--format", "%T"])
+    done = run_client(["squeue", "--noheader", "--jobs", number, "--format", "%T"])
     return "Invalid job id" in done.stderr or (done.returncode == 0 and not done.stdout.strip())

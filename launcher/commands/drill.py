@@ -18,7 +18,7 @@ def drill(
         int, typer.Option(min=0, max=2**32 - 1, help="Draws the data, and each fault's step and rank.")
     ] = 0,
     rounds: Annotated[
-        int, typer.Option(min=1, help="How often each kind strikes, at another step and rank.")
+        int, typer.Option(min=1, help="How often each kind is injected, at another step and rank.")
     ] = 1,
     only: Annotated[
         list[str] | None, typer.Option(metavar="KIND", help="Just this kind. May repeat.")
@@ -29,7 +29,7 @@ def drill(
     as_json: Annotated[bool, typer.Option("--json", help="Print the score card as JSON.")] = False,
 ) -> None:
     """Run a matrix of faults as real jobs, and print the score card. Exits 1 if a verdict is wrong."""
-    from evenkeel.launcher.drill import score
+    from evenkeel.launcher.drill import scorecard
     from evenkeel.launcher.drill.cases import KINDS, draw_cases
     from evenkeel.launcher.drill.runner import Runner
 
@@ -42,23 +42,24 @@ def drill(
     with ExitStack() as stack:
         folder = _new_folder(keep) if keep else Path(stack.enter_context(tempfile.TemporaryDirectory()))
         runner = Runner(folder, seed=seed, ranks=ranks)
-        clean_auc = score.auc_of(runner.clean)
+        clean_auc = scorecard.final_auc(runner.clean)
         if clean_auc is None or runner.clean.incidents:
             typer.echo(
-                "The run without a fault did not go well. To see why: evenkeel drill --keep DIR", err=True
+                "The run without a fault failed or had an incident. To see why: evenkeel drill --keep DIR",
+                err=True,
             )
             raise typer.Exit(EXIT_STATUS["failed"])
         say(
             f"Without a fault: AUC {clean_auc:.4f} after {runner.clean.step} steps, on a generated click log.\n"
         )
-        say(score.line(score.COLUMNS))
+        say(scorecard.format_row(scorecard.COLUMNS))
         cases = draw_cases(
             only or KINDS, seed=seed, rounds=rounds, ranks=ranks, steps_per_epoch=runner.steps_per_epoch
         )
         scores = []
         for number, case in enumerate(cases, 1):
             scores.append(runner.run(number, case))
-            say(score.line(scores[-1].cells()))
+            say(scorecard.format_row(scores[-1].cells()))
     right = sum(found.right for found in scores)
     say(f"\n{right} of {len(scores)} verdicts are right.")
     if as_json:

@@ -36,7 +36,7 @@ def examples(
 
 
 def _copy(source: Path, target: Path) -> None:
-    """Without the permissions: a shared installation is read-only, and the copy is there to be edited."""
+    """Copy a tree without its permissions: a shared installation is read-only, and the copy is to be edited."""
     target.mkdir(parents=True, exist_ok=True)
     for path in source.iterdir():
         if path.name not in _LEFT_OUT:

@@ -38,22 +38,22 @@ def install_horovod(
 
 @contextmanager
 def _progress() -> Iterator[Callable[[str, int | None], None]]:
-    """A bar on a terminal. Elsewhere a line for each stage, and for each tenth of the compiling."""
+    """Yield a reporter that draws a bar on a terminal, and elsewhere prints each stage and each tenth of it."""
     from rich import progress
 
     columns = progress.TextColumn("{task.description}"), progress.BarColumn(), progress.TaskProgressColumn()
     bar = progress.Progress(*columns, progress.TimeElapsedColumn(), transient=True)
-    said: set[str] = set()
+    seen: set[str] = set()
 
-    def say(stage: str, percent: int | None) -> None:
+    def print_line(stage: str, percent: int | None) -> None:
         line = f"{stage}: {percent // 10 * 10}%" if percent and percent >= 10 else stage
-        if line not in said:
-            said.add(line)
+        if line not in seen:
+            seen.add(line)
             print(line, flush=True)
 
-    def show(stage: str, percent: int | None) -> None:
-        if stage not in said:
-            said.add(stage)
+    def update_bar(stage: str, percent: int | None) -> None:
+        if stage not in seen:
+            seen.add(stage)
             for ended in bar.task_ids:
                 bar.update(ended, total=100, completed=100)
             bar.add_task(stage, total=None)
@@ -62,6 +62,6 @@ def _progress() -> Iterator[Callable[[str, int | None], None]]:
 
     if bar.console.is_terminal:
         with bar:
-            yield show
+            yield update_bar
     else:
-        yield say
+        yield print_line

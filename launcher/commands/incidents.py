@@ -40,7 +40,7 @@ def replay(
         raise InputError(f"{run} has no incident {number}. To list them: evenkeel incidents {run}")
     record = read_incident(folder.incident(number))
     incident = record.incident
-    print(printable(incident.message.partition("\nTo reproduce:")[0]), end="\n\n", flush=True)
+    print(printable(incident.message), end="\n\n", flush=True)
     if "batch" not in record.tensors:
         print("This incident was not found in a training step, so it has no batch to replay.")
         return
@@ -66,13 +66,11 @@ def replay(
     weight = health.weight or 1
     print(f"loss {health.loss / weight:.4g}, gradient norm {health.gradient_norm / weight:.4g}")
     if found.fault:
-        print(f"Reproduced: {'it ' * (found.fault.kind != 'spike')}{found.fault.what}.")
+        print(f"Reproduced: {'' if found.fault.kind == 'spike' else 'it '}{found.fault.what}.")
     elif incident.cause == "transient":
         print("The step is healthy, as it was when run again in training: the fault was transient.")
     elif incident.detector:
-        print(
-            f"These rows are finite. The {incident.detector} detector judged all ranks or many steps: see health.csv."
-        )
+        print(f"These rows are finite. The {incident.detector} detector saw other rows too: see health.csv.")
     else:
         print("The step is healthy here, with the model's file as it is now.")
     if found.origin:

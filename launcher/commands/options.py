@@ -20,7 +20,7 @@ Overrides = Annotated[
 Ranks = Annotated[
     int | None, typer.Option("-n", "--ranks", min=1, metavar="RANKS", help="How many processes train.")
 ]
-Engine = Annotated[str | None, typer.Option("--engine", metavar="NAME", help="What carries the collectives.")]
+Engine = Annotated[str | None, typer.Option("--engine", metavar="NAME", help="mpi or horovod.")]
 Hosts = Annotated[
     list[str] | None,
     typer.Option("-H", "--hosts", metavar="HOST[:SLOTS],...", help="The hosts that the ranks run on."),
@@ -30,7 +30,7 @@ Hostfile = Annotated[
 ]
 Injections = Annotated[
     list[str] | None,
-    typer.Option("--inject", metavar="KIND@STEP[:RANK]", help="Rehearse a fault. May repeat."),
+    typer.Option("--inject", metavar="KIND@STEP[:RANK]", help="Inject a fault. May repeat."),
 ]
 FromStep = Annotated[
     int | None,
@@ -48,7 +48,7 @@ Exclude = Annotated[
 
 
 def with_flags(overrides: list[str] | None, **flags: object) -> list[str]:
-    """A flag such as -n is the last word on the key that it stands for."""
+    """Add flags such as -n to the overrides, last, so that they take precedence over `--set`."""
     return [*(overrides or ()), *(f"{key}={value}" for key, value in flags.items() if value is not None)]
 
 

@@ -6,15 +6,14 @@ from typing import Annotated
 
 import typer
 
+from evenkeel.launcher.commands import options
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.storage import write_text_atomically
 
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="The run folder.", show_default=False)]
-
 
 def watch(
-    run: Run,
+    run: options.Run,
     host: Annotated[str, typer.Option(help="The address to listen on. The page has no login.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port. 0 takes a free one.")] = 0,
 ) -> None:
@@ -23,7 +22,7 @@ def watch(
     from evenkeel.monitor.page.document import render_live_page
 
     folder = RunFolder.existing(run)
-    # Made now, so that a broken installation is reported here and not in the browser.
+    # It is built now, so that a broken installation is reported here and not in the browser.
     render_live_page()
     with PageServer(folder, host, port) as server, suppress(KeyboardInterrupt):
         print(f"Watching {run} at {server.url} (Ctrl-C ends this, not the run)", flush=True)
@@ -31,12 +30,10 @@ def watch(
 
 
 def report(
-    run: Run,
+    run: options.Run,
     output: Annotated[
         Path | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="Where to write.", show_default="RUN-report.html"
-        ),
+        typer.Option("--output", "-o", metavar="FILE", help="The file.", show_default="RUN-report.html"),
     ] = None,
 ) -> None:
     """Write the page of a run as one HTML file that needs no server and no network."""

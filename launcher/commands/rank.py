@@ -5,16 +5,12 @@ import sys
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from evenkeel.launcher.commands import options
 from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError
 
-if TYPE_CHECKING:
-    from evenkeel.monitor.journal.writer import Journal
-
 # If rank 0 has the same error, its exit ends the others before they repeat it.
-_DEFERENCE_SECONDS = 3.0
+_WAIT_FOR_RANK_ZERO_SECONDS = 3.0
 
 
 def rank(
@@ -34,11 +30,12 @@ def rank(
     from evenkeel.launcher.launch import prepare
     from evenkeel.launcher.runs.open import JobRunOpener, choose_run_folder
     from evenkeel.launcher.runs.plan import RewindOptions, plan_run
-    from evenkeel.launcher.supervision.postmortem import ending_after
+    from evenkeel.launcher.supervision.postmortem import ending_for_crash
     from evenkeel.monitor.common.stop_requests import watch_stop_file
     from evenkeel.monitor.distributed.communicator import from_rank_zero
     from evenkeel.monitor.journal.crashes import report_crash
     from evenkeel.monitor.journal.heartbeats import launched_rank
+    from evenkeel.monitor.journal.writer import Journal
     from evenkeel.monitor.open_run import read_exit_status
 
     terminal, errors = (Terminal(os.fdopen(os.dup(stream), "w", errors="replace")) for stream in (1, 2))
@@ -48,9 +45,9 @@ def rank(
         try:
             injections = [Injection.parse(text) for text in inject or ()]
             job = load_job(job_file, options.with_flags(overrides, engine=engine))
-            me = Rank()
-            me.join(job.engine)
-            number, job = me.engine.rank, job.model_copy(update={"ranks": me.engine.world_size})
+            process = Rank()
+            process.join(job.engine)
+            number, job = process.engine.rank, job.model_copy(update={"ranks": process.engine.world_size})
             folder = choose_run_folder(job, run_dir)
 
             def open_run() -> bool:
@@ -58,32 +55,32 @@ def rank(
                 plan = plan_run(job, folder, RewindOptions(from_step, exclude or ()))
                 data = prepare(job, injections, terminal, plan)
                 journal = stack.enter_context(JobRunOpener(job, data, folder, terminal, plan).open())
-                watch_stop_file(folder, me.request_stop)
+                watch_stop_file(folder, process.request_stop)
                 return journal is not None
 
-            if from_rank_zero(me.engine, open_run):
-                _send_chatter_to(folder.rank_log(number))
-                me.train(job, folder, journal.publish if journal else lambda event: None, injections)
-            status = from_rank_zero(me.engine, lambda: read_exit_status(folder, journal))
+            if from_rank_zero(process.engine, open_run):
+                _redirect_output(folder.rank_log(number))
+                process.train(job, folder, journal.publish if journal else lambda event: None, injections)
+            status = from_rank_zero(process.engine, lambda: read_exit_status(folder, journal))
             # The outcome is on disk and on the screen before any rank exits, which may kill the rest.
             stack.close()
-            me.engine.close()
+            process.engine.close()
         except BaseException as error:
             report = report_crash(number, error)
             status = EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_STATUS["failed"]
             if journal:
                 journal.publish(report)
-                journal.publish(ending_after(report, journal.folder))
-            time.sleep(_DEFERENCE_SECONDS * bool(number))
+                journal.publish(ending_for_crash(report, journal.folder))
+            if number != 0:
+                time.sleep(_WAIT_FOR_RANK_ZERO_SECONDS)
             if report.is_input_error or not journal:
-                errors.say(
-                    f"{'Error:' if report.is_input_error else f'rank {number} failed:'} {report.message}"
-                )
+                prefix = "Error:" if report.is_input_error else f"rank {number} failed:"
+                errors.say(f"{prefix} {report.message}")
     leave(status)
 
 
-def _send_chatter_to(log: Path) -> None:
-    """A rank that cannot see the run folder keeps its standard streams."""
+def _redirect_output(log: Path) -> None:
+    """Send standard output and error to the rank's log. A rank that cannot see the run folder keeps them."""
     sys.stdout.flush()
     with suppress(OSError), log.open("ab") as file:
         for stream in (1, 2):

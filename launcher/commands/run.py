@@ -13,7 +13,7 @@ _USES = {"language_model": "generate {} --prompt TEXT", "seq2seq": "generate {} 
 
 
 def run(
-    what: Annotated[
+    target: Annotated[
         list[str], typer.Argument(metavar="JOB.yaml | -- COMMAND...", help="A job file, or a guarded script.")
     ],
     ranks: options.Ranks = None,
@@ -42,20 +42,20 @@ def run(
 
     injections = [Injection.parse(text) for text in inject or ()]
     overrides = options.with_hosts(options.with_flags(overrides, ranks=ranks, engine=engine), hosts, hostfile)
-    if len(what) > 1 and not what[0].endswith((".yaml", ".yml")):
+    if len(target) > 1 and not target[0].endswith((".yaml", ".yml")):
         if injections:
             raise InputError("--inject is for job files: a script runs its own steps.")
         if exclude or from_step is not None:
             raise InputError("--from-step and --exclude are for job files: a script reads its own data.")
-        raise typer.Exit(_run_script(what, overrides, run_dir, dry_run))
-    if len(what) > 1:
+        raise typer.Exit(_run_script(target, overrides, run_dir, dry_run))
+    if len(target) > 1:
         hint = "Put the glob of --exclude in quotes." if exclude else "To set a key: --set KEY=VALUE"
-        raise InputError(f"There is more after the job file: {shlex.join(what[1:])}. {hint}")
-    if what[0].endswith(".py"):
+        raise InputError(f"There is more after the job file: {shlex.join(target[1:])}. {hint}")
+    if target[0].endswith(".py"):
         raise InputError(
-            f"{what[0]} is no job file. To launch a script: evenkeel run -n 2 -- python {what[0]}"
+            f"{target[0]} is not a job file. To launch a script: evenkeel run -n 2 -- python {target[0]}"
         )
-    job = load_job(Path(what[0]), overrides)
+    job = load_job(Path(target[0]), overrides)
     folder = choose_run_folder(job, run_dir)
     if dry_run:
         cluster = find_cluster(job)

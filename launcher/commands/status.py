@@ -22,6 +22,6 @@ def status(
     if as_json:
         print(json.dumps(state.summary(), indent=1))
         return
-    first, *rest = status_text.outcome(state)
-    pace = "  ".join(status_text.pace(state))
-    print(printable("\n".join([first, *[f"  {pace}"] * bool(pace), *rest])))
+    first, *rest = status_text.format_summary(state)
+    pace = "  ".join(status_text.format_progress(state))
+    print(printable("\n".join([first, f"  {pace}", *rest] if pace else [first, *rest])))

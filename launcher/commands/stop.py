@@ -29,7 +29,7 @@ def stop(
         print(printable(f"{run} is not running."))
     while read_state(folder).state == "running":
         try:
-            # Again and again, since a launcher that is just starting clears old requests away.
+            # The request is repeated, since a launcher that is just starting clears old requests away.
             request.touch()
         except OSError as error:
             raise InputError(f"{request} cannot be written: {error.strerror}.") from None
@@ -39,4 +39,4 @@ def stop(
         time.sleep(_POLL_SECONDS)
     with suppress(OSError):
         request.unlink()
-    print(printable("\n".join(status_text.outcome(read_state(folder)))))
+    print(printable("\n".join(status_text.format_summary(read_state(folder)))))

@@ -32,7 +32,7 @@ def submit(
         bool, typer.Option("--dry-run", help="Print the script or the manifest, and submit nothing.")
     ] = False,
 ) -> None:
-    """Hand a job to Slurm or Kubernetes, and print its id."""
+    """Submit a job to Slurm or Kubernetes, and print its id."""
     from evenkeel.jobs.debug.injections import Injection
     from evenkeel.jobs.job_file import load_job
     from evenkeel.launcher.cluster.scheduler import Submission
@@ -44,7 +44,8 @@ def submit(
     flags = [word for override in overrides for word in ("--set", override)]
     flags += [word for text in inject or () for word in ("--inject", str(Injection.parse(text)))]
     flags += [f"--exclude={pattern}" for pattern in exclude or ()]
-    flags += [f"--from-step={from_step}"] * (from_step is not None)
+    if from_step is not None:
+        flags.append(f"--from-step={from_step}")
     ranks = job.ranks if "ranks" in job.model_fields_set else None
     submission = Submission(job, job_file, choose_run_folder(job, run_dir), ranks, flags)
     scheduler = import_module(f"evenkeel.launcher.cluster.{to}")

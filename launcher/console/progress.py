@@ -14,14 +14,15 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from evenkeel.launcher.console import status_text
+from evenkeel.launcher.console.status_text import format_metrics, format_progress, format_step, format_summary
 from evenkeel.monitor.common.errors import EXIT_BAD_INPUT
 from evenkeel.monitor.common.formatting import counted, printable
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Event
 from evenkeel.monitor.journal.writer import Journal
 
-_FIRST_PLAIN_GAP_SECONDS, _LONGEST_PLAIN_GAP_SECONDS = 1.0, 30.0
+# Off a terminal, progress lines come at intervals that double.
+_FIRST_INTERVAL_SECONDS, _MAX_INTERVAL_SECONDS = 1.0, 30.0
 
 
 class Terminal:
@@ -31,11 +32,11 @@ class Terminal:
 
     @staticmethod
     def plain(text: str, style: str = "") -> Text:
-        """Never read as markup."""
+        """Wrap text so that it is never read as markup."""
         return Text(printable(text), style)
 
     def say(self, text: str, style: str = "") -> None:
-        """A reader that has gone away stops nothing."""
+        """Print a line. A closed pipe is ignored, so that it does not stop training."""
         with suppress(OSError):
             if self.console.is_terminal:
                 self.console.print(self.plain(text, style))
@@ -63,42 +64,33 @@ class _ProgressPrinter:
         self._lines: queue.SimpleQueue[tuple[str, str] | None] = queue.SimpleQueue()
         self._printer = threading.Thread(target=self._print, name="evenkeel-terminal", daemon=True)
         self._printer.start()
-        self._gap, self._next_plain_at = _FIRST_PLAIN_GAP_SECONDS, 0.0
+        self._interval, self._due_at = _FIRST_INTERVAL_SECONDS, 0.0
 
     def listen(self, event: Event) -> None:
         state = self._journal.state
         match event:
             case events.Launched():
                 ranks = counted(event.ranks, "rank")
-                self._lines.put((f"{event.name}: starting {ranks} in {self._journal.folder.path}", "bold"))
-            case events.Steps() if (
-                not self._terminal.console.is_terminal and time.monotonic() > self._next_plain_at
-            ):
-                self._next_plain_at = time.monotonic() + self._gap
-                self._gap = min(2 * self._gap, _LONGEST_PLAIN_GAP_SECONDS)
-                self._lines.put(("  ".join([status_text.position(state), *status_text.pace(state)]), ""))
+                self._enqueue(f"{event.name}: starting {ranks} in {self._journal.folder.path}", "bold")
+            case events.Steps() if not self._terminal.console.is_terminal and time.monotonic() > self._due_at:
+                self._due_at = time.monotonic() + self._interval
+                self._interval = min(2 * self._interval, _MAX_INTERVAL_SECONDS)
+                self._enqueue("  ".join([format_step(state), *format_progress(state)]))
             case events.Evaluated():
-                self._lines.put(
-                    (
-                        f"step {event.step}: {status_text.scores(event.metrics, event.chosen_by)}"
-                        + (" (best)" if event.best else ""),
-                        "",
-                    )
-                )
+                best = " (best)" if event.best else ""
+                self._enqueue(f"step {event.step}: {format_metrics(event.metrics, event.chosen_by)}{best}")
             case events.Incident():
-                self._lines.put((f"\n{event.message}\n", "red" if event.action == "stop" else "yellow"))
+                self._enqueue(f"\n{event.message}\n", "red" if event.action == "stop" else "yellow")
             case events.Inherited():
-                self._lines.put((f"starting from {event.checkpoint} of {event.run}", ""))
+                self._enqueue(f"starting from {event.checkpoint} of {event.run}")
             case events.ParentScored():
-                self._lines.put((f"the parent: {status_text.scores(event.metrics)}", ""))
+                self._enqueue(f"the parent: {format_metrics(event.metrics)}")
             case events.Notice() | events.Rewound() | events.Checkpoint(status="failed" | "damaged"):
-                self._lines.put((event.message, "yellow"))
+                self._enqueue(event.message, "yellow")
             case events.Crashed(is_input_error=False):
-                self._lines.put((f"\nrank {event.rank} failed:\n{event.message}\n", "red"))
+                self._enqueue(f"\nrank {event.rank} failed:\n{event.message}\n", "red")
             case events.Ended() if event.exit_status != EXIT_BAD_INPUT:
-                self._lines.put(
-                    ("\n".join(status_text.outcome(state)), "green" if event.exit_status == 0 else "red")
-                )
+                self._enqueue("\n".join(format_summary(state)), "green" if event.exit_status == 0 else "red")
 
     def render_progress(self) -> RenderableType:
         with self._journal.lock:
@@ -106,12 +98,15 @@ class _ProgressPrinter:
             if state.window is None:
                 return Text("starting the ranks...", "dim")
             line = Table.grid(padding=(0, 1))
-            line.add_row(status_text.position(state), ProgressBar(state.last_step, state.step, width=30))
-            return Group(line, Text("  ".join(status_text.pace(state)), no_wrap=False, overflow="fold"))
+            line.add_row(format_step(state), ProgressBar(state.last_step, state.step, width=30))
+            return Group(line, Text("  ".join(format_progress(state)), no_wrap=False, overflow="fold"))
 
     def close(self) -> None:
         self._lines.put(None)
         self._printer.join()
+
+    def _enqueue(self, text: str, style: str = "") -> None:
+        self._lines.put((text, style))
 
     def _print(self) -> None:
         for text, style in iter(self._lines.get, None):

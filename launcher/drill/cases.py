@@ -7,7 +7,7 @@ from typing import Literal
 
 from evenkeel.monitor.journal.events import Cause
 
-# A straggler is named in a notice, and is no incident.
+# A straggler is named in a notice, which is not an incident.
 Verdict = Cause | Literal["straggler"]
 
 # The cause that each injected kind should be given, and whether one rank is to blame.
@@ -23,7 +23,7 @@ _INJECTED: dict[str, tuple[Verdict, bool]] = {
     "slow": ("straggler", True),
 }
 # Cells written into one row of the log.
-_PLANTED: dict[str, dict[str, object]] = {
+_BAD_CELLS: dict[str, dict[str, object]] = {
     "empty-history": {"history": ""},
     "zero-price": {"price": 0.0},
     "huge-price": {"price": 1e14, "clicked": 1},
@@ -34,7 +34,7 @@ _MISCONFIGURED: dict[str, tuple[Cause, str]] = {
     "always-nan": ("model", "model.features.history.column=blank"),
     "not-a-probability": ("model", "model.output=probability"),
 }
-KINDS = [*_INJECTED, *_PLANTED, *_MISCONFIGURED]
+KINDS = [*_INJECTED, *_BAD_CELLS, *_MISCONFIGURED]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ class Case:
 def draw_cases(
     kinds: Collection[str], *, seed: int, rounds: int, ranks: int, steps_per_epoch: int
 ) -> list[Case]:
-    """A case does not depend on which others are drawn."""
+    """Draw the step and rank of each case. A case does not depend on which others are drawn."""
     cases = []
     # A lone rank has no others to lag behind.
     for kind in (kind for kind in KINDS if kind in kinds and (ranks > 1 or kind != "slow")):
@@ -62,20 +62,12 @@ def draw_cases(
         draw = random.Random(f"{seed} {kind}")
         first_rank = draw.randrange(ranks)
         for number in range(rounds):
-            # Within the first epoch, where a planted row is met for the first time.
+            # Within the first epoch, where a bad row is met for the first time.
             step, rank = draw.randrange(2, steps_per_epoch), (first_rank + number) % ranks
-            if kind in _PLANTED:
-                cases.append(Case(kind=kind, step=step, rank=rank, cause="data", cells=_PLANTED[kind]))
+            if kind in _BAD_CELLS:
+                cases.append(Case(kind=kind, step=step, rank=rank, cause="data", cells=_BAD_CELLS[kind]))
             else:
                 verdict, has_rank = _INJECTED[kind]
-                injection = f"{kind}@{step}:{rank}"
-                cases.append(
-                    Case(
-                        kind=kind,
-                        step=step,
-                        rank=rank if has_rank else None,
-                        cause=verdict,
-                        injection=injection,
-                    )
-                )
+                blamed, injection = rank if has_rank else None, f"{kind}@{step}:{rank}"
+                cases.append(Case(kind=kind, step=step, rank=blamed, cause=verdict, injection=injection))
     return cases

@@ -14,11 +14,10 @@ from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.spec.job import Job
 from evenkeel.launcher.console.progress import Terminal
 from evenkeel.launcher.drill.cases import Case
-from evenkeel.launcher.drill.score import Score, score, with_straggler
+from evenkeel.launcher.drill.scorecard import CaseResult, score_case
 from evenkeel.launcher.launch import launch
 from evenkeel.monitor.common.errors import EXIT_STATUS
 from evenkeel.monitor.common.run_folder import RunFolder
-from evenkeel.monitor.journal.events import Notice
 from evenkeel.monitor.journal.reader import read_events, read_state
 from evenkeel.monitor.journal.run_state import RunState
 
@@ -27,7 +26,7 @@ _LINE_OF_ROW_ZERO = 2
 
 
 class Runner:
-    """Making one runs the job once without a fault."""
+    """Runs cases against a baseline. The constructor runs that baseline: the job without a fault."""
 
     def __init__(self, folder: Path, *, seed: int, ranks: int) -> None:
         self._folder = folder.absolute()
@@ -40,22 +39,17 @@ class Runner:
         self.steps_per_epoch = self._order.steps_per_epoch
         self.clean = self._launch("clean", job, [])
 
-    def run(self, number: int, case: Case) -> Score:
+    def run(self, number: int, case: Case) -> CaseResult:
         name, cells, line = f"{number:02d}-{case.kind}", {}, None
         if case.cells:
             keys = self._order.shares(range(case.step, case.step + 1), case.rank or 0, self._ranks)[0]
             row = int(keys[case.step % len(keys)])
-            cells, line = (
-                {(column, row): value for column, value in case.cells.items()},
-                row + _LINE_OF_ROW_ZERO,
-            )
+            cells = {(column, row): value for column, value in case.cells.items()}
+            line = row + _LINE_OF_ROW_ZERO
         injections = [Injection.parse(case.injection)] if case.injection else []
         run = self._launch(name, self._job(name, cells, case.override), injections)
         journal = [event for event, _ in read_events(RunFolder(self._folder / name).events)]
-        found = score(case, line, run, self.clean, journal)
-        if case.cause != "straggler":
-            return found
-        return with_straggler(found, [event for event in journal if isinstance(event, Notice)], run)
+        return score_case(case, line, run, self.clean, journal)
 
     def _job(self, name: str, cells: dict[tuple[str, int], object], override: str | None) -> Job:
         inputs = self._folder / name / "generated"

@@ -1,4 +1,4 @@
-"""What makes a run this run: the settings and files that a resume must not change."""
+"""A run's fingerprint, stored as `identity.json`: the settings and files that a resume must not change."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -23,45 +23,41 @@ def compute_fingerprint(job: Job, data: Dataset) -> dict[str, Any]:
     tables |= {f"validation.sets.{name}": [table] for name, table in data.tables.sets.items()}
     counts = {
         name: list(Counter(id(file.options) for table in tables[name] for file in table.files).values())
-        for name, own in _sources(job).items()
-        if len(own) > 1
+        for name, part in _sources(job).items()
+        if len(part) > 1
     }
     found = {
         "the order of the features": list(data.layout.features),
         "the number of files of each source": counts,
     }
-    settings = _settings(job) | _flattened(found)
-    return {
-        "settings": settings,
-        "files": file_record(data.tables),
-        "learning_rate": job.train.optimizer.base_learning_rate,
-    }
+    settings = _fixed_settings(job) | _flatten(found)
+    learning_rate = job.train.optimizer.base_learning_rate
+    return {"settings": settings, "files": file_record(data.tables), "learning_rate": learning_rate}
 
 
 def read_fingerprint(folder: RunFolder) -> dict[str, Any]:
-    """A setting that came with a later release than the run's has its default, as in the run's stored job."""
-    identity = read_record(folder.identity, IDENTITY_FORMAT)
+    """Read the stored fingerprint. A setting that is newer than the run gets its default, as in the stored job."""
+    fingerprint = read_record(folder.identity, IDENTITY_FORMAT)
     with suppress(InputError):
-        later = _settings(load_stored_job(folder.job))
+        with_defaults = _fixed_settings(load_stored_job(folder.job))
         # A source that was excluded whole shifts the numbers of the others, so those are left alone.
         sources = tuple(f"data.{name}." for name in ("train", "join", "validation.sets"))
-        identity["settings"] = {k: v for k, v in later.items() if not k.startswith(sources)} | identity[
-            "settings"
-        ]
-    return identity
+        defaults = {key: value for key, value in with_defaults.items() if not key.startswith(sources)}
+        fingerprint["settings"] = defaults | fingerprint["settings"]
+    return fingerprint
 
 
 def model_settings(job: Job) -> Settings:
-    """What gives the weights and the slots their meaning."""
+    """Return the settings that give the weights and the optimizer slots their meaning."""
     settings = {
         "train.optimizer.kind": job.train.optimizer.kind,
         "model": job.model.model_dump(exclude={"file"}),
         "the features of each part of the model": [
-            list(own) for own in job.model.feature_sections().values()
+            list(part) for part in job.model.feature_sections().values()
         ],
     }
-    # Like any file, one of vectors may move.
-    return {k: v and "a file" if k.endswith(".pretrained") else v for k, v in _flattened(settings).items()}
+    # A file of pretrained vectors may move, like any other.
+    return {k: v and "a file" if k.endswith(".pretrained") else v for k, v in _flatten(settings).items()}
 
 
 def diff_fingerprints(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -71,8 +67,8 @@ def diff_fingerprints(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 def changed_settings(before: Settings, now: Settings) -> list[tuple[str, Any, Any]]:
-    """Settings that only one side has are passed over, unless the other has no such section at all."""
-    sections = [{key.rpartition(".")[0] for key in own} for own in (before, now)]
+    """Return (key, before, now) for each change. A key that one side lacks counts only if its section is unset."""
+    sections = [{key.rpartition(".")[0] for key in part} for part in (before, now)]
     found = [(key, value, now[key]) for key, value in before.items() if now.get(key, value) != value]
     found += [(key, None, "set") for key in before if before[key] is None and key in sections[1]]
     return found + [(key, "set", None) for key in now if now[key] is None and key in sections[0]]
@@ -85,11 +81,11 @@ def refuse_changes(folder: RunFolder, changes: list[str]) -> None:
 
 
 def _sources(job: Job) -> dict[str, Sequence[Files]]:
-    sets = {f"validation.sets.{name}": own for name, own in job.data.validation.sets.items()}
+    sets = {f"validation.sets.{name}": part for name, part in job.data.validation.sets.items()}
     return {"train": job.data.train, "join": job.data.join, **sets}
 
 
-def _settings(job: Job) -> Settings:
+def _fixed_settings(job: Job) -> Settings:
     validation = job.data.validation
     data = {
         **job.data.model_dump(exclude={"train", "join", "validation", *CACHE_KEYS}),
@@ -100,17 +96,17 @@ def _settings(job: Job) -> Settings:
             "sets": list(validation.sets),
         },
         **{
-            name: {str(n): source.model_dump(exclude=LISTING_KEYS) for n, source in enumerate(own)}
-            for name, own in _sources(job).items()
+            name: {str(n): source.model_dump(exclude=LISTING_KEYS) for n, source in enumerate(part)}
+            for name, part in _sources(job).items()
         },
     }
-    return _flattened(
+    return _flatten(
         {"seed": job.seed, "train.batch_size": job.train.batch_size, "data": data}
     ) | model_settings(job)
 
 
-def _flattened(value: Any, prefix: str = "") -> Settings:
+def _flatten(value: Any, prefix: str = "") -> Settings:
     if not isinstance(value, dict):
         return {prefix: value}
-    nested = (_flattened(item, f"{prefix}.{key}" if prefix else key) for key, item in value.items())
+    nested = (_flatten(item, f"{prefix}.{key}" if prefix else key) for key, item in value.items())
     return {key: item for flat in nested for key, item in flat.items()}

@@ -1,7 +1,8 @@
-"""Holds a finished run against the gates of its job. Pure: it needs the journal's state, and no ranks."""
+"""Checks a finished run against its acceptance gates. It is pure, and needs only the journal's state."""
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 
 from evenkeel.jobs.spec.accept import AcceptSpec, split_metric_name
 from evenkeel.jobs.spec.validation_errors import closest_match
@@ -12,87 +13,87 @@ from evenkeel.monitor.journal.run_state import RunState
 
 
 def check_gates(ending: Ended, state: RunState, accept: AcceptSpec, rows: int) -> Ended:
-    """The ending as `finished` or `rejected`, with its gates. `rows` are those of the training files."""
+    """Return the ending as `finished` or `rejected`, with its gates. `rows` counts the training files' rows."""
     if ending.state not in ("finished", "rejected"):
         return ending
-    # The model that is check_gates is the one that `choose_checkpoint` hands out.
+    # The gates apply to the model that `choose_checkpoint` returns.
     evaluation = state.bests[-1] if ending.stopped_early and state.bests else state.evaluation
-    gates = [
-        *_check_metric_gates(accept, evaluation.metrics if evaluation else {}, state.parent_metrics or {})
-    ]
+    metrics = evaluation.metrics if evaluation else {}
+    gates = list(_check_metric_gates(accept, metrics, state.parent_metrics or {}))
     if accept.max_auc_dip is not None:
-        gates.append(_dip_gate(state, accept.max_auc_dip))
-    if (most := accept.max_lost_share) is not None:
+        gates.append(_check_auc_dip(state, accept.max_auc_dip))
+    if (limit := accept.max_lost_share) is not None:
         lost = state.quarantined_rows + state.skipped_rows
-        told = f"{lost:,} of {rows:,} rows are quarantined or skipped, a share of {lost / rows:.4g}"
-        gates.append(_gate("max_lost_share", lost / rows, most, told))
+        message = f"{lost:,} of {rows:,} rows are quarantined or skipped, a share of {lost / rows:.4g}"
+        gates.append(_check_limit("max_lost_share", lost / rows, limit, message))
     failures = [f"{gate.name}: {gate.message}" for gate in gates if not gate.passed]
-    verdict: Ending = "rejected" if failures else "finished"
-    message = "; ".join(failures) or STOPPED_EARLY * ending.stopped_early
+    result: Ending = "rejected" if failures else "finished"
+    message = "; ".join(failures) or (STOPPED_EARLY if ending.stopped_early else "")
     return ending.model_copy(
-        update={"state": verdict, "exit_status": EXIT_STATUS[verdict], "message": message, "gates": gates}
+        update={"state": result, "exit_status": EXIT_STATUS[result], "message": message, "gates": gates}
     )
 
 
 def _check_metric_gates(
-    accept: AcceptSpec, own: dict[str, Scores], parents: dict[str, Scores]
+    accept: AcceptSpec, current: dict[str, Scores], parents: dict[str, Scores]
 ) -> Iterator[Gate]:
     for kind in ("at_least", "at_most", "max_drop"):
         for name, limit in getattr(accept, kind).items():
-            stored = _as_stored(name, own)
-            value, told = _look_up(stored, own)
+            stored = _stored_name(name, current)
+            value, message = _look_up_metric(stored, current)
             if kind == "max_drop" and value is not None:
-                before, of_parent = _look_up(stored, parents)
+                before, parent_message = _look_up_metric(stored, parents)
                 if before is None:
-                    value, told = None, f"for the parent, {of_parent}"
+                    value, message = None, f"for the parent, {parent_message}"
                 else:
                     value = _merit(stored, before) - _merit(stored, value)
                     change = f"{abs(value):.4f} {'worse' if value > 0 else 'better'}"
-                    told += f", {change} than the parent's {before:.4f}"
-            yield _gate(f"{kind}.{name}", value, limit, told)
+                    message += f", {change} than the parent's {before:.4f}"
+            yield _check_limit(f"{kind}.{name}", value, limit, message)
 
 
-def _dip_gate(state: RunState, most: float) -> Gate:
+def _check_auc_dip(state: RunState, limit: float) -> Gate:
     """The parent's AUC stands for the time before the first step, so that a bad first hour shows too."""
-    dip = state.training_aucs.deepest_dip(_look_up("auc", state.parent_metrics or {})[0] or 0.0)
+    dip = state.training_aucs.deepest_dip(_look_up_metric("auc", state.parent_metrics or {})[0] or 0.0)
     if dip is None:
-        return _gate("max_auc_dip", None, most, "the dip is undefined, since no stretch of steps has an AUC")
+        return _check_limit("max_auc_dip", None, limit, "it is undefined, since no steps have an AUC")
     step, peak, auc = dip
-    told = (
+    message = (
         f"the training AUC fell by {peak - auc:.4f}, from {peak:.4f} to {auc:.4f}, in the steps up to {step}"
     )
-    return _gate("max_auc_dip", peak - auc, most, told)
+    return _check_limit("max_auc_dip", peak - auc, limit, message)
 
 
-def _gate(name: str, value: float | None, limit: float, told: str) -> Gate:
+def _check_limit(name: str, value: float | None, limit: float, message: str) -> Gate:
     is_floor = name.startswith("at_least")
     if value is None:
-        return Gate(name=f"accept.{name}", passed=False, value=None, limit=limit, message=told)
+        return Gate(name=f"accept.{name}", passed=False, value=None, limit=limit, message=message)
     passed = value >= limit if is_floor else value <= limit
-    told += f", and the {'least' if is_floor else 'most'} allowed is {limit:g}"
-    return Gate(name=f"accept.{name}", passed=passed, value=value, limit=limit, message=told)
+    message += f", and the {'least' if is_floor else 'most'} allowed is {limit:g}"
+    return Gate(name=f"accept.{name}", passed=passed, value=value, limit=limit, message=message)
 
 
-def _as_stored(name: str, metrics: dict[str, Scores]) -> str:
-    score = split_metric_name(name)[1]
-    return name.removesuffix(score) + as_stored(score, (own for scores in metrics.values() for own in scores))
+def _stored_name(name: str, metrics: dict[str, Scores]) -> str:
+    metric = split_metric_name(name)[1]
+    return name.removesuffix(metric) + as_stored(metric, chain(*metrics.values()))
 
 
-def _look_up(name: str, metrics: dict[str, Scores]) -> tuple[float | None, str]:
-    of_set, score = split_metric_name(name)
-    of_set = of_set or next(iter(metrics), "validation")
-    scores = metrics.get(of_set)
-    if scores is None:
-        return None, f"{score} is undefined, since no rows of {of_set} were scored"
-    if score not in scores:
-        meant = closest_match(score, scores)
-        hint = f"did you mean {meant}?" if meant else f"it has {', '.join(scores)}"
-        return None, f"{score} is undefined, since {of_set} has no such score ({hint})"
-    value = scores[score]
+def _look_up_metric(name: str, metrics: dict[str, Scores]) -> tuple[float | None, str]:
+    set_name, metric = split_metric_name(name)
+    set_name = set_name or next(iter(metrics), "validation")
+    values = metrics.get(set_name)
+    if values is None:
+        return None, f"{metric} is undefined, since no rows of {set_name} were evaluated"
+    if metric not in values:
+        suggestion = closest_match(metric, values)
+        hint = f"did you mean {suggestion}?" if suggestion else f"it has {', '.join(values)}"
+        return None, f"{metric} is undefined, since {set_name} has no such metric ({hint})"
+    value = values[metric]
     if value is None or not math.isfinite(value):
-        counts = [f"{scores[side]:,.0f} {side}" for side in ("positives", "negatives") if side in scores]
-        return None, f"{score} is undefined on {of_set}" + f" ({' and '.join(counts)})" * bool(counts)
-    return value, f"{score} is {value:.4f} on {of_set}"
+        counts = [f"{values[side]:,.0f} {side}" for side in ("positives", "negatives") if side in values]
+        detail = f" ({' and '.join(counts)})" if counts else ""
+        return None, f"{metric} is undefined on {set_name}{detail}"
+    return value, f"{metric} is {value:.4f} on {set_name}"
 
 
 def _merit(name: str, value: float) -> float:

@@ -1,4 +1,4 @@
-"""What a launch will read, settled before any data is prepared: its files, and its parent."""
+"""Plans a launch before any data is prepared: which files it reads, and which parent it starts from."""
 
 import os
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from evenkeel.jobs.data.sources.listing import Listing, listing_of, paths_in, un
 from evenkeel.jobs.spec.data import expand_home
 from evenkeel.jobs.spec.job import Job
 from evenkeel.launcher.runs.fingerprint import refuse_changes
-from evenkeel.launcher.runs.warm_start import changed_parent, vetted_parent
+from evenkeel.launcher.runs.warm_start import diff_parent, resolve_parent
 from evenkeel.monitor.checkpoints.parent import Parent
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
@@ -23,7 +23,7 @@ from evenkeel.monitor.open_run import has_trained
 
 @dataclass(frozen=True)
 class RewindOptions:
-    """`--from-step` and `--exclude`."""
+    """The values of `--from-step` and `--exclude`."""
 
     from_step: int | None = None
     exclude: Sequence[str] = ()
@@ -32,27 +32,27 @@ class RewindOptions:
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     job: Job
-    """With each file named."""
+    """The job, with its globs replaced by lists of files."""
     inherits_from: Path | None = None
     """The folder whose `features` the data is fitted on top of."""
     parent: tuple[Parent, Path] | None = None
-    """For a new run: its parent, and the checkpoint to take."""
+    """The parent of a new run, and the checkpoint to start from."""
     from_step: int | None = None
     unread: list[str] = field(default_factory=list)
-    """Excluded before the run began."""
+    """The files that were excluded before the run began, and are never read."""
     to_mask: set[Path] = field(default_factory=set)
-    """What `--exclude` matches among the files of a run that has begun."""
+    """The files that `--exclude` matches in a run that has begun. They are read, and their rows are masked."""
     new_files: list[Path] = field(default_factory=list)
-    """Since the run began."""
+    """The files that have appeared since the run began."""
 
 
 def plan_run(job: Job, folder: RunFolder | None, rewind: RewindOptions | None = None) -> Plan:
-    """Without a folder, as for a new run. Writes nothing."""
+    """Plan a new run or a resume, and write nothing. Without a folder, the plan is for a new run."""
     rewind, listing = rewind or RewindOptions(), listing_of(job)
-    matched = {path for pattern in rewind.exclude for path in _matched_by(pattern, listing)}
+    matched = {path for pattern in rewind.exclude for path in _match_pattern(pattern, listing)}
     unread = Exclusions.load(folder).unread if folder and folder.identity.exists() else []
     if folder and folder.identity.exists() and has_trained(folder):
-        return _resume(job, folder, listing, rewind.from_step, matched, unread)
+        return _plan_resume(job, folder, listing, rewind.from_step, matched, unread)
     if rewind.from_step:
         raise InputError(
             f"--from-step {rewind.from_step}: {folder and folder.path} holds no run that has taken a step. "
@@ -63,7 +63,7 @@ def plan_run(job: Job, folder: RunFolder | None, rewind: RewindOptions | None = 
             refuse_incomplete(source, paths)
     left_out = matched | set(map(Path, unread))
     refuse_empty_tables({table: paths_in(listing, table) for table in listing}, left_out)
-    parent = vetted_parent(job) if job.train.init_from else None
+    parent = resolve_parent(job) if job.train.init_from else None
     return Plan(
         job=with_listed_files(job, listing, lambda table, path: path in left_out),
         inherits_from=Path(parent[0].run) if parent else None,
@@ -79,7 +79,7 @@ def refuse_empty_tables(files: dict[str, list[Path]], left_out: set[Path]) -> No
             raise InputError(f"--exclude leaves no file {what}.")
 
 
-def _resume(
+def _plan_resume(
     job: Job,
     folder: RunFolder,
     listing: Listing,
@@ -87,13 +87,13 @@ def _resume(
     matched: set[Path],
     unread: list[str],
 ) -> Plan:
-    refuse_changes(folder, changed_parent(job, folder))
+    refuse_changes(folder, diff_parent(job, folder))
     others = unrecorded(listing, recorded_files(folder))
-    ruled_out, new_files = matched | set(map(Path, unread)), []
+    excluded, new_files = matched | set(map(Path, unread)), []
     for table, sources in listing.items():
         for source, paths in sources:
-            new = [path for path in paths if path in others[table] and path not in ruled_out]
-            # What the job names outright has not merely new_files: it stays in, and the resume is refused.
+            new = [path for path in paths if path in others[table] and path not in excluded]
+            # A file that the job names explicitly stays in, so that the resume is refused.
             named = set(paths if len(new) == len(paths) else map(Path, source.files))
             others[table] -= named.intersection(new)
             new_files += [path for path in new if path not in named]
@@ -107,8 +107,8 @@ def _resume(
     )
 
 
-def _matched_by(pattern: str, listing: Listing) -> list[Path]:
-    """A path, a folder or a glob from the working directory. Without a slash, also a file's name anywhere."""
+def _match_pattern(pattern: str, listing: Listing) -> list[Path]:
+    """Match a path, folder or glob from the working directory. Without a slash, it also matches a file's name."""
     paths = [path for table in listing if not table.startswith("join") for path in paths_in(listing, table)]
     named = {found.resolve() for found in expand_glob(expand_home(pattern).absolute())} if pattern else set()
 

@@ -1,4 +1,4 @@
-"""Recovery by hand: takes a run back to a kept checkpoint, and leaves files out from there on."""
+"""Manual recovery: rewinds a run to a kept checkpoint, and excludes files from there on."""
 
 from dataclasses import dataclass, replace
 
@@ -19,7 +19,7 @@ from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.open_run import is_complete
 from evenkeel.monitor.recovery.state import RecoveryState
 
-_SEARCHED_ROWS_AT_ONCE = 1 << 20
+_SEARCH_CHUNK_ROWS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -31,17 +31,17 @@ class Rewind:
     """The files that were not excluded before."""
 
     def apply(self, publish: Publish) -> None:
-        """The event comes last: if this is cut short, the same command does it all again."""
+        """Rewind the run folder. The event comes last, so that after an interruption the same command redoes it."""
         folder, tables = self.folder, self.data.tables
         checkpoints, bests = CheckpointDirectory(folder.checkpoints), CheckpointDirectory(folder.best)
-        scored = {tables.sets.get(name, tables.train).name for name in self.data.validation}
-        voids_scores = bool(scored & self.added.masked.keys())
-        for shelf, last_kept in ((checkpoints, self.step), (bests, -1 if voids_scores else self.step)):
-            shelf.remove_after(last_kept)
+        evaluated = {tables.sets.get(name, tables.train).name for name in self.data.validation}
+        voids_scores = bool(evaluated & self.added.masked.keys())
+        for directory, last_kept in ((checkpoints, self.step), (bests, -1 if voids_scores else self.step)):
+            directory.remove_after(last_kept)
         for step in checkpoints.steps() if voids_scores else ():
-            _forget_scores(checkpoints, step)
+            _reset_best_metrics(checkpoints, step)
         rows = self.added.rows_of(tables.train)
-        quarantined, skipped = self._amend_ledger(rows)
+        quarantined, skipped = self._rewind_recovery_state(rows)
         paths = [str(t.files[n].path) for t in tables.labelled for n in self.added.masked.get(t.name, ())]
         before = Exclusions.load(folder)
         masked = {
@@ -49,36 +49,29 @@ class Rewind:
             for table in before.masked | self.added.masked
         }
         replace(before, masked=masked).save(folder)
-        told = f"Going back to step {self.step} by hand" + f", without {counted(len(paths), 'file')}:" * bool(
-            paths
-        )
+        without = f", without {counted(len(paths), 'file')}:" if paths else "."
         publish(
             Rewound(
                 step=self.step,
                 excluded=paths,
                 voids_scores=voids_scores,
-                quarantined_rows=quarantined + self._set_aside_rows(),
+                quarantined_rows=quarantined + self._count_invalid_rows(),
                 skipped_rows=skipped,
-                message="\n".join([told, *list_rows(paths)]) if paths else f"{told}.",
+                message="\n".join([f"Rewinding to step {self.step}{without}", *list_rows(paths)]),
             )
         )
         if first := self._first_step_with(rows):
             earlier = max([0, *(step for step in checkpoints.steps() if step < first)])
-            publish(
-                Notice(
-                    message=f"Checkpoint {self.step} has trained on the excluded rows, from step {first} on. "
-                    f"To be rid of them, pass --from-step {earlier}."
-                )
-            )
+            problem = f"Checkpoint {self.step} has trained on the excluded rows, from step {first} on."
+            publish(Notice(message=f"{problem} To be rid of them, pass --from-step {earlier}."))
 
-    def _amend_ledger(self, excluded_rows: Array) -> tuple[int, int]:
-        """Forget what recovery learned after the step. Returns how many rows leave quarantine, and skipping."""
+    def _rewind_recovery_state(self, excluded_rows: Array) -> tuple[int, int]:
+        """Drop what recovery did after the step. Return the numbers of rows no longer quarantined and skipped."""
         before, step = RecoveryState.load(self.folder.ledger), self.step
         keys = np.array([key for key, since in before.quarantined.items() if since <= step], np.int64)
+        kept = keys[~np.isin(keys, excluded_rows)].tolist()
         after = RecoveryState(
-            quarantined={
-                key: before.quarantined[key] for key in keys[~np.isin(keys, excluded_rows)].tolist()
-            },
+            quarantined={key: before.quarantined[key] for key in kept},
             cuts=[cut for cut in before.cuts if cut.from_step <= step],
             skipped=[
                 s.model_copy(update={"last": min(s.last, step)}) for s in before.skipped if s.first <= step
@@ -88,11 +81,11 @@ class Rewind:
             transients_by_host=before.transients_by_host,
         )
         after.save(self.folder.ledger)
-        steps = [skipped for stretch in before.skipped for skipped in stretch.steps if skipped > step]
+        steps = [skipped for step_range in before.skipped for skipped in step_range.steps if skipped > step]
         return len(before.quarantined) - len(after.quarantined), sum(map(self.data.order.rows_in, steps))
 
-    def _set_aside_rows(self) -> int:
-        """Of the newly excluded files, as found while they were read."""
+    def _count_invalid_rows(self) -> int:
+        """Count the rows of the newly excluded files that were found invalid when they were read."""
         data, count = self.data, 0
         users = [data.train, *(data.validation[name].rows for name in data.tables.sets)]
         for table, rows in zip(data.tables.labelled, users, strict=True):
@@ -101,10 +94,10 @@ class Rewind:
         return count
 
     def _first_step_with(self, rows: Array) -> int | None:
-        """Among the steps that stay."""
+        """Return the first of the kept steps that trained on any of these rows."""
         order = self.data.order
         steps = range(1, min(self.step, order.steps_per_epoch) + 1) if len(rows) else range(0)
-        at_once = max(1, _SEARCHED_ROWS_AT_ONCE // order.batch_size)
+        at_once = max(1, _SEARCH_CHUNK_ROWS // order.batch_size)
         for start in range(0, len(steps), at_once):
             keys, sizes = order.shares(steps[start : start + at_once], 0, 1)
             hits = np.flatnonzero(rows[np.searchsorted(rows, keys) % len(rows)] == keys)
@@ -114,19 +107,13 @@ class Rewind:
 
 
 def plan_rewind(plan: Plan, data: Dataset, folder: RunFolder, state: RunState) -> Rewind | None:
-    """None if the flags ask for nothing that has not been done. Changes nothing."""
+    """Return the rewind that the flags ask for, or None if it has been done already. It changes nothing."""
     masked, tables = Exclusions.load(folder).masked, data.tables.labelled
-    added = {
-        table.name: numbers
-        for table in tables
-        if (
-            numbers := [
-                number
-                for number, file in enumerate(table.files)
-                if file.path in plan.to_mask and number not in masked.get(table.name, ())
-            ]
-        )
-    }
+    added: dict[str, list[int]] = {}
+    for table in tables:
+        for number, file in enumerate(table.files):
+            if file.path in plan.to_mask and number not in masked.get(table.name, ()):
+                added.setdefault(table.name, []).append(number)
     if not added and (plan.from_step is None or _is_repeated(plan, folder, state)):
         return None
     left = {
@@ -139,9 +126,8 @@ def plan_rewind(plan: Plan, data: Dataset, folder: RunFolder, state: RunState) -
         raise InputError(f"--exclude needs --from-step here, since training is over. {choices}")
     if plan.from_step is not None and plan.from_step not in kept:
         raise InputError(f"--from-step {plan.from_step}: there is no such checkpoint. {choices}")
-    return Rewind(
-        folder, data, kept[-1] if plan.from_step is None else plan.from_step, Exclusions(masked=added)
-    )
+    step = kept[-1] if plan.from_step is None else plan.from_step
+    return Rewind(folder, data, step, Exclusions(masked=added))
 
 
 def _is_repeated(plan: Plan, folder: RunFolder, state: RunState) -> bool:
@@ -152,8 +138,8 @@ def _is_repeated(plan: Plan, folder: RunFolder, state: RunState) -> bool:
     return (stored.train, stored.recovery) == (now.train, now.recovery)
 
 
-def _forget_scores(checkpoints: CheckpointDirectory, step: int) -> None:
-    """Scores of other validation rows must not pick the best model, nor stop the run early."""
+def _reset_best_metrics(checkpoints: CheckpointDirectory, step: int) -> None:
+    """Metrics of other validation rows must not pick the best model, nor stop the run early."""
     try:
         notes = checkpoint_format.read_manifest(checkpoints.path(step))["notes"]
     except checkpoint_format.DamagedCheckpoint:

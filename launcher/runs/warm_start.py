@@ -1,4 +1,4 @@
-"""Whether the run that `train.init_from` names may be started from, and which of its checkpoints is taken."""
+"""Warm starts: checks the parent run that `train.init_from` names, and picks its checkpoint."""
 
 import re
 from pathlib import Path
@@ -15,41 +15,41 @@ from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.reader import read_state
 
 # These say how a model is trained, or how its input is read, and leave the meaning of its weights alone.
-_FREE_SETTING = re.compile(
+_CHANGEABLE_SETTING = re.compile(
     r"model\.(dropout|loss|negatives.*|temperature|log_q|top_k|user_id|item_id|window|vocabulary_size)"
     r"|model\.adversary\.(strength|schedule|ramp_steps)"
     r"|model\..+\.(columns?|separator|missing|min_count|vocabulary_size|max_length|pretrained)"
 )
 
 
-def vetted_parent(job: Job) -> tuple[Parent, Path]:
-    """The parent of a new run, and the checkpoint to take."""
+def resolve_parent(job: Job) -> tuple[Parent, Path]:
+    """Return the parent of a new run and the checkpoint to start from, or raise `InputError`."""
     assert job.train.init_from
     try:
         folder = RunFolder.existing(Path(job.train.init_from).resolve())
-        _refuse_unfit_run(folder)
-        _refuse_other_model(folder, job)
-        return _parent_in(folder, job.train.init_from)
+        _require_finished_run(folder)
+        _require_compatible_model(folder, job)
+        return _describe_parent(folder, job.train.init_from)
     except InputError as error:
         raise InputError(f"train.init_from: {error}") from None
 
 
-def changed_parent(job: Job, folder: RunFolder) -> list[str]:
-    """For a resume. The parent may have moved or gone, and a link such as `latest` may lead elsewhere by now."""
+def diff_parent(job: Job, folder: RunFolder) -> list[str]:
+    """Say if a resume names another parent. The old one may have moved or gone, and a link may lead elsewhere."""
     stored, named = Inheritance(folder).parent(), job.train.init_from
     before = stored and stored.named_as
     if before == named:
         return []
     if stored and named:
         try:
-            if _parent_in(RunFolder.existing(Path(named)), named)[0].digest == stored.digest:
+            if _describe_parent(RunFolder.existing(Path(named)), named)[0].digest == stored.digest:
                 return []
         except InputError:
             return []
     return [f"train.init_from was {before}, and is now {named}"]
 
 
-def _parent_in(folder: RunFolder, named_as: str) -> tuple[Parent, Path]:
+def _describe_parent(folder: RunFolder, named_as: str) -> tuple[Parent, Path]:
     choice, grandparent = choose_checkpoint(folder), Inheritance(folder).parent()
     try:
         checksums = checkpoint_format.read_manifest(choice.path)["checksums"]
@@ -66,7 +66,7 @@ def _parent_in(folder: RunFolder, named_as: str) -> tuple[Parent, Path]:
     return parent, choice.path
 
 
-def _refuse_unfit_run(folder: RunFolder) -> None:
+def _require_finished_run(folder: RunFolder) -> None:
     if not folder.identity.exists():
         raise InputError(f"{folder.path} is the run of a script, and not of a job file.")
     state = read_state(folder)
@@ -81,12 +81,12 @@ def _refuse_unfit_run(folder: RunFolder) -> None:
     raise InputError(f"{folder.path} {problem}.")
 
 
-def _refuse_other_model(folder: RunFolder, job: Job) -> None:
-    """What only the built model shows, as of a custom one, is left to the ranks."""
+def _require_compatible_model(folder: RunFolder, job: Job) -> None:
+    """Compare the model settings. What only the built model shows, as for a custom one, the ranks check."""
     found = [
         f"{key} is {there} there and {here} here"
         for key, there, here in changed_settings(read_fingerprint(folder)["settings"], model_settings(job))
-        if not _FREE_SETTING.fullmatch(key)
+        if not _CHANGEABLE_SETTING.fullmatch(key)
     ]
     if found:
         heading = f"the model of {folder.path} does not fit this one:"

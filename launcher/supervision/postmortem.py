@@ -1,13 +1,14 @@
-"""From the evidence of a shift that broke off to who failed, how, and what may help."""
+"""Works out from a failed attempt which rank failed, how, and what may help."""
 
 import os
 import re
 import signal
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
-from evenkeel.launcher.cluster.processes import gist
-from evenkeel.launcher.supervision.attempt import Outcome
+from evenkeel.launcher.cluster.processes import first_lines
+from evenkeel.launcher.supervision.attempt import AttemptResult
 from evenkeel.launcher.supervision.watchdog import Hang
 from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS
 from evenkeel.monitor.common.run_folder import RunFolder
@@ -17,24 +18,24 @@ INTERFACE_HINT = (
     "If the hosts have several networks (docker0, veth, a VPN), name the one that joins them: "
     "--set cluster.interface=eth0. `evenkeel doctor` tests each host."
 )
-_MEMORY_ADVICE = (
+_OOM_HINT = (
     "Lower train.batch_size (in a new run) or spread it over more hosts, run fewer ranks a host, "
     "or ask for more memory."
 )
 _OPEN_MPI_SIGNAL = re.compile(r"process rank (\d+) with PID \d+ on node \S+ exited on signal (\d+)")
 _OPEN_MPI_EXIT = re.compile(r"Process name: \[\S+,(\d+)\] Exit code: (\d+)")
-_OPEN_MPI_DESERTER = re.compile(r"due to process rank (\d+) with PID \d+ on node \S+ exiting")
+_OPEN_MPI_NO_FINALIZE = re.compile(r"due to process rank (\d+) with PID \d+ on node \S+ exiting")
 _MPICH_END = re.compile(r"PID \d+ RUNNING AT (\S+) = EXIT CODE: (\d+)")
 _MPICH_STATUSES = re.compile(r"Exit codes:((?: \[\S+\] \d[\d,]*)+)")
-_NAMED_RANKS = 4
+_LISTED_RANKS = 4
 
 
 @dataclass
 class Failure:
     cause: Literal["crash", "hang"]
     ranks: list[int]
-    """Those to blame. Empty if that is not known."""
-    what: str
+    """The ranks that failed first. The list is empty if that is not known."""
+    summary: str
     details: list[str] = field(default_factory=list)
     raised: Crashed | None = None
     signal: int | None = None
@@ -42,107 +43,116 @@ class Failure:
     """The ranks never got as far as talking to each other."""
 
 
-def examine(outcome: Outcome, ranks: int) -> Failure:
-    if outcome.hang:
-        return _hung(outcome.hang, outcome.beats, ranks)
-    own = [crash for crash in outcome.crashes if not crash.is_lost_peer]
+def diagnose_failure(result: AttemptResult, ranks: int) -> Failure:
+    if result.hang:
+        return _from_hang(result.hang, result.heartbeats, ranks)
+    own = [crash for crash in result.crashes if not crash.is_lost_peer]
     if own:
-        return _raised(own[0], outcome.beats)
-    if death := _death(" ".join(" ".join(outcome.complaints).split()), outcome.beats):
+        return _from_exception(own[0], result.heartbeats)
+    if death := _from_mpirun_output(" ".join(" ".join(result.mpirun_messages).split()), result.heartbeats):
         return death
-    if outcome.crashes:
-        lost = _raised(outcome.crashes[0], outcome.beats)
-        return Failure("crash", [], f"a rank was lost: {lost.what}")
-    status = outcome.status or 0
+    if result.crashes:
+        lost = _from_exception(result.crashes[0], result.heartbeats)
+        return Failure("crash", [], f"a rank was lost: {lost.summary}")
+    status = result.status or 0
     if status < 0:
         return Failure("crash", [], f"mpirun was killed by {_signal_name(-status)}")
-    # Of a job's only rank, Open MPI gives the status and says nothing.
-    if ranks == 1 and outcome.beats and not outcome.complaints:
-        return _exited(0, status, outcome.beats)
-    what = f"mpirun exited with status {status} before the run had ended"
-    return Failure("crash", [], what, gist(outcome.complaints), is_at_launch=not outcome.beats)
+    # If a job has one rank, Open MPI exits with its status and prints nothing.
+    if ranks == 1 and result.heartbeats and not result.mpirun_messages:
+        return _from_exit(0, status, result.heartbeats)
+    summary = f"mpirun exited with status {status} before the run had ended"
+    return Failure(
+        "crash", [], summary, first_lines(result.mpirun_messages), is_at_launch=not result.heartbeats
+    )
 
 
-def note_oom_kill(failure: Failure, beat: Heartbeat, oom_kills: int | None) -> None:
-    """A SIGKILL came from the kernel if the host's count has risen since the rank's last beat."""
-    if failure.signal != signal.SIGKILL or oom_kills is None or beat.oom_kills is None:
+def check_oom_kill(failure: Failure, heartbeat: Heartbeat, oom_kills: int | None) -> None:
+    """Blame a SIGKILL on the kernel if the host's count of OOM kills has risen since the rank's last heartbeat."""
+    if failure.signal != signal.SIGKILL or oom_kills is None or heartbeat.oom_kills is None:
         return
-    if oom_kills > beat.oom_kills:
-        failure.what = (
-            f"{_named(failure.ranks, {beat.rank: beat})} ran out of memory, and the kernel killed it"
-        )
-        failure.details = [f"It held {beat.memory_bytes / 1e9:,.1f} GB shortly before. {_MEMORY_ADVICE}"]
+    if oom_kills > heartbeat.oom_kills:
+        who = _format_ranks(failure.ranks, {heartbeat.rank: heartbeat})
+        failure.summary = f"{who} ran out of memory, and the kernel killed it"
+        failure.details = [f"It held {heartbeat.memory_bytes / 1e9:,.1f} GB shortly before. {_OOM_HINT}"]
 
 
-def ending_after(crash: Crashed, folder: RunFolder) -> Ended:
+def ending_for_crash(crash: Crashed, folder: RunFolder) -> Ended:
     if crash.is_input_error:
         return Ended(state="failed", exit_status=EXIT_BAD_INPUT, message=crash.message)
-    message = f"{_raised(crash, {}).what}; see {folder.rank_log(crash.rank)}"
-    return Ended(state="failed", exit_status=EXIT_STATUS["failed"], message=message)
+    return failed_ending(_from_exception(crash, {}).summary, folder.rank_log(crash.rank))
 
 
-def _raised(crash: Crashed, beats: dict[int, Heartbeat]) -> Failure:
-    who = _named([crash.rank], beats)
+def failed_ending(summary: str, log: Path) -> Ended:
+    return Ended(state="failed", exit_status=EXIT_STATUS["failed"], message=f"{summary}; see {log}")
+
+
+def format_stacks(heartbeats: dict[int, Heartbeat]) -> str:
+    return "\n".join(
+        f"rank {rank} ({last.host}), step {last.step}, {last.phase}, {last.collectives} collectives:\n"
+        f"{last.stack or '  no stack; its log may have one'}\n"
+        for rank, last in sorted(heartbeats.items())
+    )
+
+
+def _from_exception(crash: Crashed, heartbeats: dict[int, Heartbeat]) -> Failure:
+    who = _format_ranks([crash.rank], heartbeats)
     if crash.is_out_of_memory:
-        return Failure(
-            "crash", [crash.rank], f"{who} ran out of memory: {crash.summary}", [_MEMORY_ADVICE], crash
-        )
+        return Failure("crash", [crash.rank], f"{who} ran out of memory: {crash.summary}", [_OOM_HINT], crash)
     return Failure("crash", [crash.rank], f"{who} raised {crash.summary}", raised=crash)
 
 
-def _death(said: str, beats: dict[int, Heartbeat]) -> Failure | None:
-    """Which rank went first, by what mpirun said."""
-    if found := _OPEN_MPI_SIGNAL.search(said):
-        return _killed([int(found[1])], int(found[2]), beats)
-    if found := _OPEN_MPI_EXIT.search(said):
-        return _exited(int(found[1]), int(found[2]), beats)
-    if found := _OPEN_MPI_DESERTER.search(said):
-        return _exited(int(found[1]), 0, beats)
-    listed = _MPICH_STATUSES.search(said)
+def _from_mpirun_output(output: str, heartbeats: dict[int, Heartbeat]) -> Failure | None:
+    """Find the rank that died first. mpirun reports that only in its text."""
+    if found := _OPEN_MPI_SIGNAL.search(output):
+        return _from_signal([int(found[1])], int(found[2]), heartbeats)
+    if found := _OPEN_MPI_EXIT.search(output):
+        return _from_exit(int(found[1]), int(found[2]), heartbeats)
+    if found := _OPEN_MPI_NO_FINALIZE.search(output):
+        return _from_exit(int(found[1]), 0, heartbeats)
+    listed = _MPICH_STATUSES.search(output)
     statuses = [int(word) for word in re.findall(r"\d+", re.sub(r"\[\S+\]", "", listed[1]))] if listed else []
     if killed := [rank for rank, status in enumerate(statuses) if os.WIFSIGNALED(status)]:
-        return _killed(killed, os.WTERMSIG(statuses[killed[0]]), beats)
+        return _from_signal(killed, os.WTERMSIG(statuses[killed[0]]), heartbeats)
     # The process that this names is the first of its host, which may be one that MPICH has ended itself.
-    if (found := _MPICH_END.search(said)) and int(found[2]) < signal.NSIG:
-        there = sorted(rank for rank, beat in beats.items() if beat.host == found[1])
-        return _killed(there, int(found[2]), beats) if there else None
+    if (found := _MPICH_END.search(output)) and int(found[2]) < signal.NSIG:
+        there = sorted(rank for rank, heartbeat in heartbeats.items() if heartbeat.host == found[1])
+        return _from_signal(there, int(found[2]), heartbeats) if there else None
     rank = next((rank for rank, status in enumerate(statuses) if status), None)
-    return None if rank is None else _exited(rank, os.WEXITSTATUS(statuses[rank]), beats)
+    return None if rank is None else _from_exit(rank, os.WEXITSTATUS(statuses[rank]), heartbeats)
 
 
-def _killed(suspects: list[int], number: int, beats: dict[int, Heartbeat]) -> Failure:
-    who = "one of " * (len(suspects) > 1) + _named(suspects, beats)
+def _from_signal(suspects: list[int], number: int, heartbeats: dict[int, Heartbeat]) -> Failure:
+    who = ("one of " if len(suspects) > 1 else "") + _format_ranks(suspects, heartbeats)
     return Failure("crash", suspects, f"{who} was killed by {_signal_name(number)}", signal=number)
 
 
-def _exited(rank: int, status: int, beats: dict[int, Heartbeat]) -> Failure:
-    what = f"{_named([rank], beats)} exited with status {status} before the run had ended"
-    return Failure("crash", [rank], what, is_at_launch=rank not in beats)
+def _from_exit(rank: int, status: int, heartbeats: dict[int, Heartbeat]) -> Failure:
+    summary = f"{_format_ranks([rank], heartbeats)} exited with status {status} before the run had ended"
+    return Failure("crash", [rank], summary, is_at_launch=rank not in heartbeats)
 
 
-def _hung(hang: Hang, beats: dict[int, Heartbeat], ranks: int) -> Failure:
+def _from_hang(hang: Hang, heartbeats: dict[int, Heartbeat], ranks: int) -> Failure:
     blamed = hang.ranks if len(hang.ranks) < ranks or ranks == 1 else []
-    who = _named(blamed, beats) if blamed else "all ranks"
+    who = _format_ranks(blamed, heartbeats) if blamed else "all ranks"
     seconds = f"{hang.seconds:.0f} s"
     if hang.is_silent:
-        what = f"{who} gave no sign of life for {seconds}: frozen, stuck in C code, or cut off"
-        return Failure("hang", blamed, what)
+        summary = f"{who} sent no heartbeat for {seconds}: frozen, stuck in C code, or cut off"
+        return Failure("hang", blamed, summary)
     if hang.phase == "connecting":
         who = who if blamed else "the ranks"
-        what = f"{who} did not connect in {seconds} (recovery.phase_seconds.connecting)"
-        return Failure("hang", blamed, what, [INTERFACE_HINT], is_at_launch=True)
+        summary = f"{who} did not connect in {seconds} (recovery.phase_seconds.connecting)"
+        return Failure("hang", blamed, summary, [INTERFACE_HINT], is_at_launch=True)
     limit = "hang_seconds" if hang.phase == "training" else f"phase_seconds.{hang.phase}"
-    what = f"{who} made no progress for {seconds} while {hang.phase} (recovery.{limit})"
-    stack = beats[hang.ranks[0]].stack.splitlines()[-6:]
-    return Failure("hang", blamed, what, [f"rank {hang.ranks[0]} was at:", *stack] if stack else [])
+    summary = f"{who} made no progress for {seconds} while {hang.phase} (recovery.{limit})"
+    stack = heartbeats[hang.ranks[0]].stack.splitlines()[-6:]
+    return Failure("hang", blamed, summary, [f"rank {hang.ranks[0]} was at:", *stack] if stack else [])
 
 
-def _named(ranks: list[int], beats: dict[int, Heartbeat]) -> str:
-    names = [
-        f"{rank} ({beats[rank].host})" if rank in beats and beats[rank].host else str(rank) for rank in ranks
-    ]
-    more = f" and {len(ranks) - _NAMED_RANKS} more" * (len(ranks) > _NAMED_RANKS)
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(names[:_NAMED_RANKS])}{more}"
+def _format_ranks(ranks: list[int], heartbeats: dict[int, Heartbeat]) -> str:
+    hosts = {rank: f" ({heartbeat.host})" for rank, heartbeat in heartbeats.items() if heartbeat.host}
+    names = [f"{rank}{hosts.get(rank, '')}" for rank in ranks]
+    more = f" and {len(ranks) - _LISTED_RANKS} more" if len(ranks) > _LISTED_RANKS else ""
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(names[:_LISTED_RANKS])}{more}"
 
 
 def _signal_name(number: int) -> str:

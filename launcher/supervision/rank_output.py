@@ -11,8 +11,8 @@ from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.events import Event
 from evenkeel.monitor.journal.pipe import EventReceiver
 
-_LONGEST_LINE_BYTES = 1 << 16
-_KEPT_COMPLAINTS = 100
+_MAX_LINE_BYTES = 1 << 16
+_KEPT_MESSAGES = 100
 
 
 class RankOutput:
@@ -22,19 +22,19 @@ class RankOutput:
         self._selector = selectors.DefaultSelector()
         for pipe in pipes:
             self._selector.register(pipe, selectors.EVENT_READ, bytearray())
-        self.complaints: list[str] = []
-        """What mpirun itself said last."""
+        self.mpirun_messages: list[str] = []
+        """The last lines that mpirun itself printed."""
 
     @property
     def is_open(self) -> bool:
         return bool(self._selector.get_map())
 
     def events(self, timeout: float) -> Iterator[Event]:
-        """Those that have arrived, after waiting at most `timeout` seconds for any output."""
+        """Yield the events that have arrived, after waiting at most `timeout` seconds for any output."""
         for key, _ in self._selector.select(timeout):
             read = os.read(key.fd, 1 << 16)
             *lines, rest = bytes(key.data + read).split(b"\n")
-            if rest and (not read or len(rest) > _LONGEST_LINE_BYTES):
+            if rest and (not read or len(rest) > _MAX_LINE_BYTES):
                 lines, rest = [*lines, rest], b""
             key.data[:] = rest
             if not read:
@@ -43,7 +43,7 @@ class RankOutput:
                 if not self._receiver.is_frame(line):
                     self._log(line)
                 # mpirun tags each piece that it reads, so a frame that it read in two has a tag inside.
-                elif event := self._receiver.take(_with_one_tag(line)):
+                elif event := self._receiver.receive(_with_one_tag(line)):
                     yield event
 
     def close(self) -> None:
@@ -57,7 +57,10 @@ class RankOutput:
             for rank, text in zip(tagged[::2], tagged[1::2], strict=True)
         ]
         if own.strip():
-            self.complaints = [*self.complaints[-_KEPT_COMPLAINTS:], own.decode(errors="replace").rstrip()]
+            self.mpirun_messages = [
+                *self.mpirun_messages[-_KEPT_MESSAGES:],
+                own.decode(errors="replace").rstrip(),
+            ]
             pieces.append((self._folder.launch_log, own))
         for path, text in pieces:
             with suppress(OSError), path.open("ab") as log:

@@ -1,41 +1,41 @@
-"""Whether another start is worth trying, and after what pause."""
+"""Decides whether to restart the ranks, and after what backoff."""
 
 from evenkeel.launcher.supervision.postmortem import Failure
 from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.common.settings import RecoverySettings
 
-_LONGEST_PAUSE_SECONDS = 60.0
+_MAX_BACKOFF_SECONDS = 60.0
 
 
 class RestartPolicy:
-    """The budget is the launcher's own, so a stop and a resume never spend it."""
+    """Counts restarts since the last new checkpoint. The count is in memory, so a resume starts it from 0."""
 
     def __init__(self, settings: RecoverySettings, checkpoint: int) -> None:
         self._settings = settings
         self._checkpoint = checkpoint
-        self._spent = 0
-        self._last_raised: str | None = None
+        self._restarts = 0
+        self._last_traceback: str | None = None
 
-    def refusal(self, failure: Failure, checkpoint: int, *, has_trained: bool) -> str | None:
-        """Why there is no restart, or None, which spends one. `has_trained` is about the whole launch."""
+    def request_restart(self, failure: Failure, checkpoint: int, *, has_trained: bool) -> str | None:
+        """Count a restart and return None, or return why there is none. `has_trained` covers the whole launch."""
         if checkpoint > self._checkpoint:
-            self._checkpoint, self._spent, self._last_raised = checkpoint, 0, None
+            self._checkpoint, self._restarts, self._last_traceback = checkpoint, 0, None
         raised = failure.raised.message if failure.raised else None
         if self._settings.mode == "stop":
             return "recovery.mode is stop"
         if not has_trained and (raised or failure.is_at_launch):
-            return "training never began, so another start would fail alike"
-        if raised and raised == self._last_raised:
+            return "training never began, so another start would fail the same way"
+        if raised and raised == self._last_traceback:
             return "a restart met the same error"
-        if self._spent >= self._settings.max_restarts:
-            if not self._spent:
+        if self._restarts >= self._settings.max_restarts:
+            if not self._restarts:
                 return "recovery.max_restarts is 0"
-            return f"{counted(self._spent, 'restart')} led to no newer checkpoint (recovery.max_restarts)"
-        self._spent += 1
-        self._last_raised = raised
+            return f"{counted(self._restarts, 'restart')} led to no newer checkpoint (recovery.max_restarts)"
+        self._restarts += 1
+        self._last_traceback = raised
         return None
 
     @property
-    def pause_seconds(self) -> float:
-        """None before the first restart, then 1, 2, 4 and so on."""
-        return min(2.0 ** min(self._spent - 2, 10), _LONGEST_PAUSE_SECONDS) if self._spent > 1 else 0.0
+    def backoff_seconds(self) -> float:
+        """The first restart is at once, and later ones wait 1, 2, 4 seconds and so on."""
+        return min(2.0 ** min(self._restarts - 2, 10), _MAX_BACKOFF_SECONDS) if self._restarts > 1 else 0.0

@@ -27,12 +27,8 @@ class EventSender:
         with self._lock:
             for start in range(0, len(text), _PIECE_BYTES):
                 end = start + _PIECE_BYTES
-                line = b"%s%d %s%s\n" % (
-                    _MARK,
-                    os.getpid(),
-                    text[start:end],
-                    _LAST if end >= len(text) else _MORE,
-                )
+                suffix = _LAST if end >= len(text) else _MORE
+                line = b"%s%d %s%s\n" % (_MARK, os.getpid(), text[start:end], suffix)
                 while line:
                     line = line[os.write(self._descriptor, line) :]
 
@@ -45,8 +41,8 @@ class EventReceiver:
     def is_frame(line: bytes) -> bool:
         return _MARK in line
 
-    def take(self, line: bytes) -> Event | None:
-        """The event that this frame completes, if any. What precedes the mark must tell hosts apart."""
+    def receive(self, line: bytes) -> Event | None:
+        """Return the event that this frame completes, if any. What precedes the mark must tell hosts apart."""
         origin, _, rest = line.rstrip(b"\r\n").partition(_MARK)
         process, _, piece = rest.partition(b" ")
         self._pieces[origin + process] += piece[:-1]

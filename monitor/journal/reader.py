@@ -14,7 +14,7 @@ SNAPSHOT_FORMAT = 1
 
 
 class Snapshot(Record):
-    """The state after the journal's first `offset` bytes. Only a short cut: it can always be rebuilt."""
+    """The state after the journal's first `offset` bytes. It is a cache, and can always be rebuilt."""
 
     format: int = SNAPSHOT_FORMAT
     offset: int = 0
@@ -22,7 +22,7 @@ class Snapshot(Record):
 
 
 def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
-    """Each whole event from `offset` on, with the offset of the next. Torn lines are passed over."""
+    """Yield each whole event from `offset` on, with the offset of the next. Torn lines are skipped."""
     if not path.exists():
         return
     with path.open("rb") as journal:
@@ -42,7 +42,7 @@ def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
 
 
 def read_snapshot(folder: RunFolder) -> Snapshot:
-    """The run as of the journal's last whole line."""
+    """Return the run's state as of the journal's last whole line."""
     snapshot = Snapshot(state=RunState())
     with suppress(OSError, ValueError):
         stored = Snapshot.model_validate_json(folder.snapshot.read_bytes())
@@ -55,7 +55,7 @@ def read_snapshot(folder: RunFolder) -> Snapshot:
 
 
 def read_state(folder: RunFolder) -> RunState:
-    """The run as an onlooker sees it: one that nobody writes any more is not running."""
+    """Return the run's state for a reader. A run whose writer has died without an ending is `failed`."""
     alive = folder.has_writer()
     state = read_snapshot(folder).state
     if state.state == "running" and not alive:

@@ -1,4 +1,4 @@
-"""What the events of a run add up to. The summary, the progress display and /metrics all read it."""
+"""The state of a run, folded from its events. The summary, the progress display and /metrics all read it."""
 
 from itertools import accumulate
 from typing import Any, Literal
@@ -12,12 +12,12 @@ from evenkeel.monitor.journal.stragglers import SlowRank, update_slow_ranks
 
 SUMMARY_FORMAT = 1
 
-# How quickly the current pace forgets older windows.
-_PACE_MEMORY = 0.8
+# The decay of the moving average of the step time.
+_STEP_TIME_DECAY = 0.8
 _INCIDENT_SUMMARY = {"number", "step", "rank", "host", "tensor", "cause", "action", "restored_step"}
 _INCIDENT_SUMMARY |= {"rows", "seconds", "detector", "learning_rate", "message"}
-_MOST_MARKS = 128
-_LEAST_ROWS_OF_AN_AUC = 100
+_MAX_MARKS = 128
+_MIN_AUC_ROWS = 100
 
 
 class Goodput(Record):
@@ -28,7 +28,7 @@ class Goodput(Record):
     # (step, seconds of training that led to it). Older marks thin out, since rollbacks are mostly short.
     marks: list[tuple[int, float]] = [(0, 0.0)]
 
-    def note_time(self, time: float, *, is_launch: bool) -> None:
+    def record_time(self, time: float, *, is_launch: bool) -> None:
         if is_launch or self.up_until is None:
             self.up_until = time
         elif time > self.up_until:
@@ -36,12 +36,12 @@ class Goodput(Record):
             self.up_until = time
 
     def advance(self, step: int, seconds: float) -> None:
-        marks, older = self.marks, _MOST_MARKS // 2
-        if len(marks) >= _MOST_MARKS:
+        marks, older = self.marks, _MAX_MARKS // 2
+        if len(marks) >= _MAX_MARKS:
             marks = marks[:older:2] + marks[older:]
         self.marks = [*marks, (step, marks[-1][1] + seconds)]
 
-    def go_back_to(self, step: int) -> None:
+    def roll_back_to(self, step: int) -> None:
         kept = [mark for mark in self.marks if mark[0] <= step]
         if len(kept) < len(self.marks) and kept[-1][0] < step:
             (before, spent), (after, spent_after) = kept[-1], self.marks[len(kept)]
@@ -56,19 +56,19 @@ class Goodput(Record):
 
 
 class TrainingAucs(Record):
-    """The stretches of steps that set a record: the highest AUC so far, the lowest, or the deepest dip."""
+    """Keeps the windows of steps that set a record: the highest AUC so far, the lowest, or the deepest dip."""
 
-    # (last step of the stretch, its AUC)
+    # (last step of the window, its AUC)
     records: list[tuple[int, float]] = []
     rows: int = 0
     most_rows: int = 0
 
-    def note(self, step: int, auc: float | None) -> None:
+    def record(self, step: int, auc: float | None) -> None:
         rows, self.rows, self.most_rows = self.rows, 0, max(self.most_rows, self.rows)
-        # A stretch that a resume or an excluded file has cut short is mostly noise.
-        if auc is None or rows < max(_LEAST_ROWS_OF_AN_AUC, self.most_rows / 2):
+        # A window that a resume or an excluded file has cut short is mostly noise.
+        if auc is None or rows < max(_MIN_AUC_ROWS, self.most_rows / 2):
             return
-        known, deepest = [own for _, own in self.records], self.deepest_dip()
+        known, deepest = [value for _, value in self.records], self.deepest_dip()
         if (
             deepest is None
             or not min(known) <= auc <= max(known)
@@ -76,11 +76,11 @@ class TrainingAucs(Record):
         ):
             self.records = [*self.records, (step, auc)]
 
-    def go_back_to(self, step: int) -> None:
+    def roll_back_to(self, step: int) -> None:
         self.records, self.rows = [record for record in self.records if record[0] <= step], 0
 
     def deepest_dip(self, start: float = 0.0) -> tuple[int, float, float] | None:
-        """Its step, the best AUC until then, and its own. `start` counts as an AUC before the first step."""
+        """Return the dip's step, the best AUC until then, and its AUC. `start` is the AUC before the first step."""
         peaks = list(accumulate((auc for _, auc in self.records), max, initial=start))[1:]
         dips = [(step, peak, auc) for (step, auc), peak in zip(self.records, peaks, strict=True)]
         return max(dips, key=lambda dip: dip[1] - dip[2], default=None)
@@ -124,8 +124,8 @@ class RunState(Record):
     rejection: events.Ended | None = None
 
     def apply(self, event: Event) -> None:
-        self.goodput.note_time(event.time, is_launch=isinstance(event, events.Launched))
-        self._note_trouble(event)
+        self.goodput.record_time(event.time, is_launch=isinstance(event, events.Launched))
+        self._track_open_problems(event)
         match event:
             case events.Launched():
                 self.name, self.ranks, self.engine = event.name, event.ranks, event.engine
@@ -134,12 +134,12 @@ class RunState(Record):
             case events.Training():
                 self.last_step, self.hosts, self.ranks = event.last_step, event.hosts, len(event.hosts)
                 self.learning_rate, self.slow_ranks = event.learning_rate, {}
-                self._go_back_to(event.step)
+                self._roll_back_to(event.step)
             case events.Steps():
                 self._advance(event)
             case events.TrainingAuc():
                 self.training_auc = event.auc
-                self.training_aucs.note(event.step, event.auc)
+                self.training_aucs.record(event.step, event.auc)
             case events.Evaluated():
                 self.evaluation = event
                 if event.best:
@@ -154,7 +154,7 @@ class RunState(Record):
                 self.incidents.append(event)
                 self.learning_rate = event.learning_rate or self.learning_rate
                 if event.restored_step is not None:
-                    self._go_back_to(event.restored_step)
+                    self._roll_back_to(event.restored_step)
             case events.Inherited():
                 self.parent = event
             case events.ParentScored():
@@ -169,7 +169,7 @@ class RunState(Record):
                 self.step = self.step if event.step is None else event.step
                 self.succeeded_at = event.time if event.state == "finished" else self.succeeded_at
 
-    def _note_trouble(self, event: Event) -> None:
+    def _track_open_problems(self, event: Event) -> None:
         match event:
             case events.Launched():
                 self.gave_up, self.gave_up_before_launch = None, self.gave_up or self.gave_up_before_launch
@@ -189,7 +189,7 @@ class RunState(Record):
                 self.gave_up = self.gave_up or event
 
     def detached(self) -> "RunState":
-        """A cheap copy that later events leave alone, for work outside the journal's lock."""
+        """Return a cheap copy that later events leave alone, for work outside the journal's lock."""
         growing = {name: list(getattr(self, name)) for name in ("incidents", "open_incidents", "bests")}
         return self.model_copy(update={**growing, "goodput": self.goodput.model_copy()})
 
@@ -201,16 +201,17 @@ class RunState(Record):
         self.training_aucs.rows += window.examples
         self.training_seconds += window.seconds
         self.goodput.advance(window.last, window.seconds)
-        pace = window.seconds / (window.last - window.first + 1)
-        if self.seconds_per_step and self.seconds_per_step > 10 * pace:
+        step_seconds = window.seconds / (window.last - window.first + 1)
+        if self.seconds_per_step and self.seconds_per_step > 10 * step_seconds:
             # The slow windows held a start-up or a recovery, and say nothing of the time left.
             self.seconds_per_step = None
-        self.seconds_per_step = _PACE_MEMORY * (self.seconds_per_step or pace) + (1 - _PACE_MEMORY) * pace
+        average = self.seconds_per_step or step_seconds
+        self.seconds_per_step = _STEP_TIME_DECAY * average + (1 - _STEP_TIME_DECAY) * step_seconds
 
-    def _go_back_to(self, step: int) -> None:
+    def _roll_back_to(self, step: int) -> None:
         self.step, self.training_auc = step, None
-        self.goodput.go_back_to(step)
-        self.training_aucs.go_back_to(step)
+        self.goodput.roll_back_to(step)
+        self.training_aucs.roll_back_to(step)
         self.bests = [best for best in self.bests if best.step <= step]
         if self.evaluation and self.evaluation.step > step:
             self.evaluation = None

@@ -42,7 +42,7 @@ class Journal:
         self._finalize_ending = finalize_ending
         self._straggler_reported_at: dict[int, float] = {}
         self._file = folder.events.open("ab", buffering=0)
-        self._mid_line = self._file.tell() > snapshot.offset
+        self._has_torn_line = self._file.tell() > snapshot.offset
         self._snapshot_at = 0.0
         self._logged_failures: set[str] = set()
 
@@ -80,9 +80,9 @@ class Journal:
             self.publish(max(new, key=lambda slow: slow.slowdown).to_notice(window.last, self.state.hosts))
 
     def _store(self, event: Event) -> None:
-        line = (b"\n" if self._mid_line else b"") + event.model_dump_json().encode() + b"\n"
-        self._mid_line = True
-        self._mid_line = self._file.write(line) < len(line)
+        line = (b"\n" if self._has_torn_line else b"") + event.model_dump_json().encode() + b"\n"
+        self._has_torn_line = True
+        self._has_torn_line = self._file.write(line) < len(line)
         is_milestone = isinstance(event, events.Launched | events.Training | events.Rewound | events.Ended)
         if is_milestone or time.monotonic() - self._snapshot_at > _SNAPSHOT_SECONDS:
             self._snapshot_at = time.monotonic()

@@ -29,23 +29,23 @@ def test_without_horovod_its_engine_says_what_to_run(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("built_for", "complaint"),
+    ("built_for", "message"),
     [
         ({"tensorflow": "2.9.0"}, f"for TensorFlow 2.9.0, and this is {metadata.version('tensorflow')}"),
         ({"pytorch": "2.0.0"}, "built without TensorFlow"),
     ],
 )
-def test_a_build_for_something_else_is_refused(monkeypatch, tmp_path, built_for, complaint):
+def test_a_build_for_something_else_is_refused(monkeypatch, tmp_path, built_for, message):
     install_a_record(tmp_path, built_for)
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(InputError, match=complaint):
+    with pytest.raises(InputError, match=message):
         check_engine("horovod")
 
 
 def test_all_missing_programs_are_named_before_any_download(tmp_path):
     bare = os.environ | {"PATH": str(tmp_path), "MPICXX": "no-such-mpicxx", "TMPDIR": str(tmp_path)}
-    said = evenkeel("install-horovod", "--force", status=2, env=bare).stderr
-    assert all(advice in said for advice in ("apt install g++", "apt install make", "set MPICXX"))
+    output = evenkeel("install-horovod", "--force", status=2, env=bare).stderr
+    assert all(advice in output for advice in ("apt install g++", "apt install make", "set MPICXX"))
     assert not list(tmp_path.iterdir())
 
 

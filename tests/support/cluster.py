@@ -42,9 +42,9 @@ def running(command, **options):
 
 
 def finish(process, status=0):
-    said = process.communicate(timeout=300)[0]
-    assert process.returncode == status, f"exit {process.returncode}\n{said}"
-    return said
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == status, f"exit {process.returncode}\n{output}"
+    return output
 
 
 def stand_ins(run, *faults, under=(), env=None, **settings):
@@ -54,10 +54,10 @@ def stand_ins(run, *faults, under=(), env=None, **settings):
 
 def supervised(run, *faults, status=0, **settings):
     with stand_ins(run, *faults, **settings) as launcher:
-        said = finish(launcher, status)
+        output = finish(launcher, status)
     for fault in faults:
-        assert (run / f"fired-{fault}").exists(), f"{fault} never fired\n{said}"
-    return said
+        assert (run / f"fired-{fault}").exists(), f"{fault} never fired\n{output}"
+    return output
 
 
 def rank_process(run, rank):
@@ -79,7 +79,7 @@ class Hosts:
     """Each has its own name, network and mounts. The only network is a bridge on the first, so nothing leaves."""
 
     def __init__(self, folder, names, stack):
-        self.folder, self.names, self._stack, self._keepers = folder, names, stack, {}
+        self.folder, self.names, self._stack, self._init_processes = folder, names, stack, {}
         addresses = {name: f"10.77.0.{number}" for number, name in enumerate(names, 1)}
         lines = ["127.0.0.1 localhost", *(f"{ip} {name}.pods.test {name}" for name, ip in addresses.items())]
         (folder / "hosts").write_text("\n".join(lines) + "\n")
@@ -88,7 +88,7 @@ class Hosts:
             if name == names[0]:
                 self.run(name, f"ip link add {INTERFACE} address 02:00:00:00:00:01 type bridge")
             else:
-                peer = f"peer name {INTERFACE} netns {self._keepers[name].pid}"
+                peer = f"peer name {INTERFACE} netns {self._init_processes[name].pid}"
                 self.run(names[0], f"ip link add to-{name} type veth {peer}")
                 self.run(names[0], f"ip link set to-{name} master {INTERFACE} up")
             self.run(name, f"ip addr add {addresses[name]}/24 dev {INTERFACE}; ip link set {INTERFACE} up")
@@ -99,7 +99,7 @@ class Hosts:
         return [
             program("nsenter"),
             "-t",
-            str(self._keepers[name].pid),
+            str(self._init_processes[name].pid),
             "-n",
             "-u",
             "-m",
@@ -146,14 +146,14 @@ class Hosts:
             f"hostname {name}; {program('ip')} link set lo up; mount --bind {self.folder}/hosts /etc/hosts; "
             "mount -t tmpfs none /dev/shm; echo up; exec sleep 3600"
         )
-        keeper = self._stack.enter_context(
+        init_process = self._stack.enter_context(
             running([program("unshare"), "-n", "-u", "-m", "sh", "-ec", script])
         )
-        if (said := keeper.stdout.readline()) != "up\n":
-            pytest.skip(f"no namespaces here: {said}")
-        self._keepers[name] = keeper
-        self._stack.callback(_power_off, keeper)
-        (self.folder / f"{name}.pid").write_text(str(keeper.pid))
+        if (output := init_process.stdout.readline()) != "up\n":
+            pytest.skip(f"no namespaces here: {output}")
+        self._init_processes[name] = init_process
+        self._stack.callback(_power_off, init_process)
+        (self.folder / f"{name}.pid").write_text(str(init_process.pid))
 
     def _write_agent(self):
         """Like ssh, it passes on no variable, and fails if the host is cut off."""
@@ -167,9 +167,9 @@ class Hosts:
         return str(agent)
 
 
-def _power_off(keeper):
+def _power_off(init_process):
     """Ends what was started on that host, such as the ranks that were cut off there."""
-    network = Path(f"/proc/{keeper.pid}/ns/net").readlink()
+    network = Path(f"/proc/{init_process.pid}/ns/net").readlink()
     assert network != Path("/proc/self/ns/net").readlink()
     for process in psutil.process_iter():
         with suppress(OSError, psutil.Error):

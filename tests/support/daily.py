@@ -61,13 +61,11 @@ def refusal(*arguments, **options):
     return str(caught.value)
 
 
-def launch_without_ranks(job_file, run_dir, *overrides, **numpy_pass):
+def launch_without_ranks(job_file, run_dir, *overrides, **rewind):
     """The exit status and the output of `evenkeel run`, for a run that has nothing left to train."""
     output = io.StringIO()
     job = load_job(job_file, ["metrics.tensorboard=false", *overrides])
-    return launch(
-        job, RunFolder(run_dir), (), Terminal(output), RewindOptions(**numpy_pass)
-    ), output.getvalue()
+    return launch(job, RunFolder(run_dir), (), Terminal(output), RewindOptions(**rewind)), output.getvalue()
 
 
 def state_at(run_dir, step):

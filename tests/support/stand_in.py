@@ -57,16 +57,16 @@ class StandIn:
         end_with_parent()
         signal.signal(signal.SIGUSR1, lambda *_: setattr(self, "wants_stop", True))
 
-    def live(self):
+    def run(self):
         from evenkeel.monitor.distributed.mpi import MpiEngine
         from evenkeel.monitor.journal.heartbeats import HeartbeatSender, Position, launched_rank
 
         try:
-            heart = HeartbeatSender(
+            heartbeats = HeartbeatSender(
                 lambda: Position(self.step, self.phase, self.comm.calls if self.comm else 0), self.publish
             )
             if any("spin" in fault for fault in self.faults):
-                heart.dump_stacks_after(0.1)
+                heartbeats.dump_stacks_after(0.1)
             self.comm = MpiEngine()
             self.train()
             self.comm.close()
@@ -84,22 +84,26 @@ class StandIn:
             comm, lambda: [int(p.name[5:]) for p in self.folder.checkpoints.glob("step-*")]
         )
         done, self.phase = max(saved, default=0), "training"
-        self.tell(events.Training(step=done, last_step=LAST_STEP, hosts=hosts))
+        self.publish_on_rank_zero(events.Training(step=done, last_step=LAST_STEP, hosts=hosts))
         for self.step in range(done + 1, LAST_STEP + 1):
             for kind, rank in from_rank_zero(comm, self.take_due):
                 if kind == "transient":
                     incident = {"rank": rank, "host": hosts[rank], "cause": kind, "action": "retry"}
-                    self.tell(events.Incident(step=self.step, message="a flipped bit", **incident))
+                    self.publish_on_rank_zero(
+                        events.Incident(step=self.step, message="a flipped bit", **incident)
+                    )
                 elif rank == comm.rank:
-                    self.strike(kind)
+                    self.inject(kind)
             while not (stops := any(comm.all_gather_object(self.wants_stop))) and self.keeps_waiting():
                 time.sleep(0.05)
-            self.tell(window(self.step, comm.world_size))
+            self.publish_on_rank_zero(window(self.step, comm.world_size))
             if comm.rank == 0 and (stops or self.step % SAVE_EVERY == 0):
                 (self.folder.checkpoints / f"step-{self.step:08d}").mkdir(parents=True)
             if stops:
-                return self.tell(events.Ended(state="stopped", exit_status=75, step=self.step))
-        return self.tell(events.Ended(state="finished", exit_status=0, step=self.step))
+                return self.publish_on_rank_zero(
+                    events.Ended(state="stopped", exit_status=75, step=self.step)
+                )
+        return self.publish_on_rank_zero(events.Ended(state="finished", exit_status=0, step=self.step))
 
     def keeps_waiting(self):
         return from_rank_zero(self.comm, lambda: self.is_waiting and not (self.folder.path / "go").exists())
@@ -118,7 +122,7 @@ class StandIn:
                 due.append((kind.rstrip("!"), int(rank)))
         return due
 
-    def strike(self, kind):
+    def inject(self, kind):
         if kind == "raise":
             raise OSError("the disk is on fire")
         if kind == "sys-exit":
@@ -137,7 +141,7 @@ class StandIn:
         else:
             os.kill(os.getpid(), signal.Signals[kind])
 
-    def tell(self, event):
+    def publish_on_rank_zero(self, event):
         if self.comm.rank == 0:
             self.publish(event)
 
@@ -159,5 +163,5 @@ if __name__ == "__main__":
     role, run, settings, *faults = sys.argv[1:]
     if role == "supervise":
         sys.exit(supervise(RunFolder(Path(run)), json.loads(settings), faults))
-    StandIn(RunFolder(Path(run)), faults).live()
+    StandIn(RunFolder(Path(run)), faults).run()
     os._exit(0)

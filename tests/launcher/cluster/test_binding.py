@@ -9,7 +9,7 @@ import pytest
 from evenkeel.jobs.process import share_of_cores
 from evenkeel.jobs.spec.cluster import ClusterSpec
 from evenkeel.launcher.cluster.cluster import Cluster
-from evenkeel.launcher.cluster.processes import run_briefly
+from evenkeel.launcher.cluster.processes import run_with_timeout
 
 CORES = sorted(os.sched_getaffinity(0))
 RANK = """
@@ -26,9 +26,11 @@ comm.close()
 
 
 def launched(ranks):
-    status, said = run_briefly(Cluster.find(ClusterSpec(), ranks).command([sys.executable, "-c", RANK]), 120)
-    assert status == 0, said
-    return zip(*json.loads(said.partition("found ")[2].splitlines()[0]), strict=True)
+    status, output = run_with_timeout(
+        Cluster.find(ClusterSpec(), ranks).command([sys.executable, "-c", RANK]), 120
+    )
+    assert status == 0, output
+    return zip(*json.loads(output.partition("found ")[2].splitlines()[0]), strict=True)
 
 
 @pytest.fixture

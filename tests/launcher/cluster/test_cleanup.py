@@ -18,5 +18,5 @@ def test_mpirun_starts_with_the_process_id_of_one_that_was_killed(monkeypatch):
     command = [*MPIRUN, "-n", "1", "true"]
     assert subprocess.run(command, capture_output=True, preexec_fn=leave_a_killed_mpiruns_folder).returncode
     monkeypatch.setattr(processes, "end_with_parent", leave_a_killed_mpiruns_folder)
-    with processes.started(command) as mpirun:
+    with processes.start_mpirun(command) as mpirun:
         assert mpirun.wait(60) == 0

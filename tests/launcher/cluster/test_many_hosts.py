@@ -48,13 +48,13 @@ def test_a_sites_own_mpi_reaches_other_hosts(hosts, tmp_path, mpirun):
 def test_a_host_that_keeps_giving_faults_makes_way_for_a_spare(hosts, tmp_path):
     run, faults = tmp_path / "run", ["transient@2:1", "transient@3:1", "wait@3:0", "SIGKILL@7:1"]
     with stand_ins(run, *faults, ranks=2, **across(hosts, "alpha,beta,gamma", max_host_faults=2)) as launcher:
-        said = finish(launcher)
-    assert "beta has given 2 transient faults" in said
+        output = finish(launcher)
+    assert "beta has had 2 transient faults" in output
     assert places(run) == [["alpha", "beta"], ["alpha", "gamma"], ["alpha", "gamma"]]
     # It saved first, and that pause is no restart.
     assert [event.step for event in events_of(run, "training")] == [0, 3, 5]
     assert summary_of(run)["restarts"] == 1
-    assert "rank 1 (gamma) was killed by SIGKILL" in said
+    assert "rank 1 (gamma) was killed by SIGKILL" in output
 
 
 def test_no_host_is_dropped_below_the_minimum(hosts, tmp_path):
@@ -62,9 +62,9 @@ def test_no_host_is_dropped_below_the_minimum(hosts, tmp_path):
     with stand_ins(run, "wait@7:0", recovery={"hang_seconds": 3}, **settings) as launcher:
         while_alive(launcher, (run / "fired-wait@7:0").exists)
         hosts.cut_off("beta")
-        said = finish(launcher, 4)
+        output = finish(launcher, 4)
     assert blamed(run) == [("hang", 1, "stop")]
-    assert "No rank can be started on beta" in said and "cluster.min_ranks is 2" in said
+    assert "No rank can be started on beta" in output and "cluster.min_ranks is 2" in output
 
 
 def test_a_network_that_leads_nowhere_ends_in_a_hint(hosts, tmp_path):
@@ -74,8 +74,8 @@ def test_a_network_that_leads_nowhere_ends_in_a_hint(hosts, tmp_path):
         hosts.run(name, "ip link add inner type veth peer name outer; ip link set inner master docker0 up")
         hosts.run(name, "ip link set outer up; ip link set docker0 up")
     settings = across(hosts, "alpha,beta", mpirun_args="--mca btl_tcp_if_include docker0")
-    said = supervised(tmp_path / "run", recovery={"phase_seconds": {"connecting": 6}}, status=4, **settings)
-    assert "cluster.interface=" in said
+    output = supervised(tmp_path / "run", recovery={"phase_seconds": {"connecting": 6}}, status=4, **settings)
+    assert "cluster.interface=" in output
     assert [action for _, _, action in blamed(tmp_path / "run")] == ["stop"]
 
 
@@ -105,15 +105,15 @@ def test_doctor_finds_a_host_that_is_down_and_one_with_other_data(hosts, tmp_pat
     job = small_job(tmp_path / "job")
     options = ["--set", f"cluster.ssh={hosts.agent}", "--set", f"cluster.interface={INTERFACE}"]
     hosts.cut_off("gamma")
-    said = evenkeel("doctor", "-H", "beta,gamma", *options, under=hosts.on("alpha"), status=4).stdout
-    assert "ok    host beta" in said and "FAIL  host gamma" in said and "no route to gamma" in said
+    output = evenkeel("doctor", "-H", "beta,gamma", *options, under=hosts.on("alpha"), status=4).stdout
+    assert "ok    host beta" in output and "FAIL  host gamma" in output and "no route to gamma" in output
 
     stale = tmp_path / "stale.csv"
     stale.write_text("".join((job.parent / "clicks.csv").read_text().splitlines(keepends=True)[:-1]))
     subprocess.run([*hosts.on("beta"), "mount", "--bind", stale, job.parent / "clicks.csv"], check=True)
-    said = evenkeel("doctor", job, "-H", "alpha,beta", *options, under=hosts.on("alpha"), status=4).stdout
-    assert "ok    allreduce: 1 MiB over 2 ranks" in said and "ok    TensorFlow: loads on 2 hosts" in said
-    assert "FAIL  data: rank 1 (beta) differs" in said and "clicks.csv" in said
+    output = evenkeel("doctor", job, "-H", "alpha,beta", *options, under=hosts.on("alpha"), status=4).stdout
+    assert "ok    allreduce: 1 MiB over 2 ranks" in output and "ok    TensorFlow: loads on 2 hosts" in output
+    assert "FAIL  data: rank 1 (beta) differs" in output and "clicks.csv" in output
 
     run = ["run", job, "--run-dir", tmp_path / "run", "-H", "alpha,beta", *options]
     refusal = evenkeel(*run, under=hosts.on("alpha"), status=2).stderr

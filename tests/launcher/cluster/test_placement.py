@@ -13,8 +13,8 @@ from evenkeel.jobs import process
 from evenkeel.jobs.data.features import Feature, Layout
 from evenkeel.jobs.host import consistency, memory
 from evenkeel.jobs.spec.cluster import ClusterSpec
-from evenkeel.launcher.cluster.flavours import Mpi, find_mpi, identify
 from evenkeel.launcher.cluster.hosts import Host, parse_hosts, read_hostfile, tasks_by_node
+from evenkeel.launcher.cluster.mpi_discovery import Mpi, find_mpi, identify_mpi
 from evenkeel.launcher.cluster.mpirun import mpirun_command
 from evenkeel.launcher.cluster.placement import Placement
 from evenkeel.monitor.common.errors import InputError
@@ -83,7 +83,7 @@ def test_slurms_short_hand():
 
 def test_an_unknown_mpirun_is_refused():
     with pytest.raises(InputError, match=r"neither Open MPI's nor MPICH's.*Vendor MPI 9"):
-        identify("/bin/mpirun", "Vendor MPI 9\n")
+        identify_mpi("/bin/mpirun", "Vendor MPI 9\n")
     with pytest.raises(InputError, match="there is no program no-such-mpirun"):
         find_mpi("no-such-mpirun")
 
@@ -114,7 +114,7 @@ def test_a_dry_run_prints_what_a_shell_reads_back(tmp_path):
     assert not run.exists()
 
 
-class Alike:
+class FakeCommunicator:
     """One of several ranks. The others give what `other` makes of its own value."""
 
     def __init__(self, rank, size, other=lambda mine: mine):
@@ -128,7 +128,7 @@ class Alike:
 def test_each_local_rank_takes_a_gpu(monkeypatch, visible, taken, shared):
     for rank, expected in enumerate(taken):
         monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": visible})
-        process.claim_gpu(Alike(rank, 3))
+        process.claim_gpu(FakeCommunicator(rank, 3))
         assert os.environ["CUDA_VISIBLE_DEVICES"] == expected
         assert ("TF_FORCE_GPU_ALLOW_GROWTH" in os.environ) == shared
 
@@ -138,7 +138,7 @@ def test_other_versions_are_named():
         return ("n2", {"Python": "3.12.1"}) if isinstance(mine, tuple) else "another digest"
 
     with pytest.raises(InputError, match=r"rank 1 \(n2\) differs(.|\n)*Python: 3.12.1, not 3.11.7"):
-        consistency.require_identical(Alike(0, 2, other), {"Python": "3.11.7"}, "Mend it.")
+        consistency.require_identical(FakeCommunicator(0, 2, other), {"Python": "3.11.7"}, "Fix it.")
 
 
 def test_tables_that_do_not_fit_are_refused(monkeypatch):

@@ -68,7 +68,7 @@ def test_ranks_under_srun_train_and_heed_evenkeel_stop(cluster, tmp_path):
 
 def test_slurms_refusal_is_passed_on(cluster, tmp_path):
     job = small_job(tmp_path, cluster={"slurm": {"partition": "nowhere"}})
-    said = evenkeel(
+    output = evenkeel(
         "submit", job, "--to", "slurm", "--run-dir", tmp_path / "run", under=cluster, status=2
     ).stderr
-    assert "sbatch refused the job" in said and "nowhere" in said
+    assert "sbatch refused the job" in output and "nowhere" in output

@@ -77,7 +77,7 @@ def test_a_name_stays_text_in_the_script(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "complaint"),
+    ("settings", "message"),
     [
         ({"time": "2:00"}, "leaves no time to train"),
         ({"time": "soon"}, "is not a time"),
@@ -86,8 +86,8 @@ def test_a_name_stays_text_in_the_script(tmp_path):
         ({"nodes": 3}, "more than the 1 ranks"),
     ],
 )
-def test_slurm_settings_that_cannot_work(tmp_path, settings, complaint):
-    with pytest.raises(InputError, match=complaint):
+def test_slurm_settings_that_cannot_work(tmp_path, settings, message):
+    with pytest.raises(InputError, match=message):
         slurm.render(submission(small_job(tmp_path, cluster={"slurm": settings})))
 
 

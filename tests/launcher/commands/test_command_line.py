@@ -17,9 +17,9 @@ from support.common import evenkeel, small_job
 )
 def test_a_mistake_is_exit_2_with_nothing_written(tmp_path, arguments, message):
     small_job(tmp_path)
-    complaint = evenkeel("run", "job.yaml", *arguments, status=2, cwd=tmp_path).stderr
-    assert message in complaint
-    assert "Traceback" not in complaint
+    message = evenkeel("run", "job.yaml", *arguments, status=2, cwd=tmp_path).stderr
+    assert message in message
+    assert "Traceback" not in message
     assert sorted(path.name for path in tmp_path.iterdir()) == ["clicks.csv", "job.yaml"]
 
 

@@ -44,13 +44,13 @@ def test_the_demo_on_a_terminal(tmp_path):
     summary = summary_of(tmp_path / "runs" / "demo")
     assert brief(summary) == [(130, "transient", "rollback")]
     assert summary["metrics"]["validation"]["auc"] > 0.75
-    for told in (
+    for output in (
         "Generated a click log",
         "step 130: rank 1",
         "Rolled back to checkpoint 100",
         "demo: finished",
     ):
-        assert told in shown
+        assert output in shown
     assert re.search(r"loss 0\.\d+ 0\.\d+ .*rate 0\.003 .* left", shown)
     assert "cuda" not in shown.lower()
 

@@ -1,7 +1,7 @@
 import pytest
 
 from evenkeel.launcher.drill.cases import Case
-from evenkeel.launcher.drill.score import score
+from evenkeel.launcher.drill.scorecard import score_case
 from evenkeel.monitor.journal.events import Incident, Training
 from evenkeel.monitor.journal.run_state import RunState
 
@@ -11,7 +11,7 @@ def scored(cause, incident, *journal):
         Case(kind=cause, step=9, rank=1, cause=cause),
         RunState(state="finished", incidents=[incident]),
     )
-    return score(case, None, run, RunState(state="finished", seconds_per_step=0.5), journal)
+    return score_case(case, None, run, RunState(state="finished", seconds_per_step=0.5), journal)
 
 
 @pytest.mark.parametrize(("cause", "delay"), [("crash", 0), ("divergence", -2)])

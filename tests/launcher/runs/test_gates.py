@@ -54,7 +54,7 @@ def test_a_loss_that_fell_is_no_drop():
     ("accept", "why"),
     [
         ({"at_least": {"new/users/auc": 0}}, "undefined on new/users (0 positives and 40 negatives)"),
-        ({"at_most": {"calibraton": 9}}, "no such score (did you mean calibration?)"),
+        ({"at_most": {"calibraton": 9}}, "no such metric (did you mean calibration?)"),
         ({"max_drop": {"user_auc": 1}}, "user_auc is undefined"),
     ],
 )
@@ -92,7 +92,7 @@ def test_a_dip_names_its_step_and_a_stretch_of_few_rows_makes_none():
     assert "undefined" in verdict(accept).message
 
 
-def test_after_early_stopping_the_best_model_is_judged_and_other_endings_are_left_alone():
+def test_after_early_stopping_the_best_model_is_checked_and_other_endings_are_left_alone():
     accept = {"at_least": {"auc": 0.8}}
     best = events.Evaluated(step=10, metrics={"validation": {"auc": 0.9}}, best=True)
     assert verdict(accept, best).state == "rejected"
@@ -101,7 +101,7 @@ def test_after_early_stopping_the_best_model_is_judged_and_other_endings_are_lef
 
 
 @pytest.mark.parametrize(
-    ("overrides", "complaint"),
+    ("overrides", "message"),
     [
         (["accept.at_least.auc=0.7", "data.validation=0"], "needs data.validation"),
         (["accept.at_least.later/auc=0.7"], "names no validation set"),
@@ -109,8 +109,8 @@ def test_after_early_stopping_the_best_model_is_judged_and_other_endings_are_lef
         (["accept.at_least.auc=0.7", "accept.at_most.auc=0.6"], "no auc is at least 0.7 and at most 0.6"),
     ],
 )
-def test_gates_that_cannot_be_met_are_refused_before_training(tmp_path, overrides, complaint):
-    with pytest.raises(InputError, match=complaint):
+def test_gates_that_cannot_be_met_are_refused_before_training(tmp_path, overrides, message):
+    with pytest.raises(InputError, match=message):
         load_job(hourly_job(tmp_path, []), overrides)
 
 
@@ -139,8 +139,8 @@ def test_a_rejected_run_stays_rejected_until_its_gates_change(tmp_path):
     assert "was rejected (accept.at_least.auc" in refusal(job, tmp_path / "child", f"train.init_from={run}")
 
     late = write_hour(tmp_path / "logs", 2)
-    status, said = launch_without_ranks(job, run)
-    assert status == 5 and "was rejected on" in said and "accept.at_least.auc" in said
+    status, output = launch_without_ranks(job, run)
+    assert status == 5 and "was rejected on" in output and "accept.at_least.auc" in output
     assert [ending.state for ending in events_of(run, "ended")] == ["rejected"]
 
     late.unlink()

@@ -35,23 +35,23 @@ def test_an_inverted_hour_is_not_accepted_and_the_run_without_it_is(tmp_path):
     assert train_here(yesterday, tmp_path / "parent")["state"] == "finished"
     job, run = hourly_job(tmp_path, hours, accept=GATES | {"max_drop": {"auc": 0.01}}), tmp_path / "run"
     warm = f"train.init_from={tmp_path / 'parent'}"
-    spoilt = train_here(job, run, warm)
-    assert spoilt["state"] == "rejected" and "accept.max_drop.auc" in spoilt["message"]
+    degraded = train_here(job, run, warm)
+    assert degraded["state"] == "rejected" and "accept.max_drop.auc" in degraded["message"]
 
     shutil.rmtree(tmp_path / "parent")
     command = ["run", job, "-n", 2, "--run-dir", run, "--set", warm]
     assert launch_without_ranks(job, run, warm)[0] == 5
     before = trained_rows(run)
-    said = evenkeel(*command, "--from-step", 40, "--exclude", "logs/*04.csv", cwd=tmp_path).stdout
-    mended = summary_of(run)
-    assert mended["state"] == "finished" and all(gate["passed"] for gate in mended["gates"])
+    output = evenkeel(*command, "--from-step", 40, "--exclude", "logs/*04.csv", cwd=tmp_path).stdout
+    fixed = summary_of(run)
+    assert fixed["state"] == "finished" and all(gate["passed"] for gate in fixed["gates"])
     assert trained_rows(run) - before == ROWS_AN_HOUR
-    (rewind,) = mended["rewinds"]
+    (rewind,) = fixed["rewinds"]
     assert (rewind["step"], rewind["excluded"]) == (40, [str(tmp_path / "logs/hour-04.csv")])
-    assert "by hand: from step 40, without 1 file" in said and "has trained on the excluded" not in said
+    assert "rewound to step 40, without 1 file" in output and "has trained on the excluded" not in output
 
-    status, said = launch_without_ranks(job, run, warm, from_step=40, exclude=["hour-04.csv"])
-    assert status == 0 and "Nothing to do" in said
+    status, output = launch_without_ranks(job, run, warm, from_step=40, exclude=["hour-04.csv"])
+    assert status == 0 and "Nothing to do" in output
 
 
 def test_after_exit_3_the_run_goes_on_without_the_file_and_a_resume_remembers(tmp_path):
@@ -93,8 +93,8 @@ def test_excluded_rows_leave_the_held_out_share_and_what_recovery_learned_later_
     assert RecoveryState.load(run / "recovery.json") == kept
     (rewound,) = events_of(run, "rewound")
     assert (rewound.quarantined_rows, rewound.skipped_rows) == (2, 256)
-    told = "".join(notice.message for notice in events_of(run, "notice"))
-    assert "has trained on the excluded rows, from step 9 on. To be rid of them, pass --from-step 0" in told
+    output = "".join(notice.message for notice in events_of(run, "notice"))
+    assert "has trained on the excluded rows, from step 9 on. To be rid of them, pass --from-step 0" in output
 
 
 def test_rows_that_were_set_aside_in_an_excluded_file_no_longer_count(tmp_path):
@@ -107,7 +107,7 @@ def test_rows_that_were_set_aside_in_an_excluded_file_no_longer_count(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "complaint"),
+    ("flags", "message"),
     [
         ({"from_step": 15}, "can go back to these steps: 0, 10, 20, 24."),
         ({"from_step": 10, "exclude": ["hour-9*"]}, "matches no training or validation file"),
@@ -115,10 +115,10 @@ def test_rows_that_were_set_aside_in_an_excluded_file_no_longer_count(tmp_path):
         ({"exclude": ["hour-01.csv"]}, "needs --from-step"),
     ],
 )
-def test_a_mistaken_command_loses_nothing(copy, flags, complaint):
+def test_a_mistaken_command_loses_nothing(copy, flags, message):
     job, run = copy
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file() and path.name != "lock"}
-    assert complaint in refusal(job, run, **flags)
+    assert message in refusal(job, run, **flags)
     assert before == {path: path.read_bytes() for path in before}
 
 

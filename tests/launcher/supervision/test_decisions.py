@@ -1,4 +1,4 @@
-"""The watchdog, the budget and the post-mortem, with a clock that the test turns."""
+"""The watchdog, the budget and the post-mortem, with a fake clock."""
 
 import os
 from pathlib import Path
@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenkeel.launcher.supervision.attempt import Outcome
-from evenkeel.launcher.supervision.postmortem import Failure, examine, note_oom_kill
+from evenkeel.launcher.supervision.attempt import AttemptResult
+from evenkeel.launcher.supervision.postmortem import Failure, check_oom_kill, diagnose_failure
 from evenkeel.launcher.supervision.rank_output import RankOutput
 from evenkeel.launcher.supervision.restarts import RestartPolicy
 from evenkeel.launcher.supervision.watchdog import Watchdog
@@ -25,29 +25,31 @@ class Watch:
     def __init__(self, ranks, has_stepped=True):
         self.now = 0.0
         settings = RecoverySettings(hang_seconds=10, phase_seconds={"saving": 100, "evaluating": 100})
-        self.dog = Watchdog(ranks, settings, lambda: self.now)
+        self.watchdog = Watchdog(ranks, settings, lambda: self.now)
         if has_stepped:
-            self.dog.note_steps()
+            self.watchdog.record_steps()
 
     def spend(self, seconds, *positions):
-        """Each rank beats from (phase, collectives), or is silent if that is None. Returns the first alarm."""
+        """Each rank sends its (phase, collectives) each second, or nothing if that is None. Return the first hang."""
         for _ in range(seconds):
             self.now += 1
             for rank, position in enumerate(positions):
                 if position:
-                    self.dog.hear(Heartbeat(rank=rank, step=5, phase=position[0], collectives=position[1]))
-            if hang := self.dog.check():
+                    self.watchdog.record_heartbeat(
+                        Heartbeat(rank=rank, step=5, phase=position[0], collectives=position[1])
+                    )
+            if hang := self.watchdog.check():
                 return hang
         return None
 
 
 @given(st.integers(2, 8), st.integers(0, 7), st.sampled_from(["training", "evaluating", "saving"]))
-def test_the_rank_furthest_behind_is_named_wherever_the_others_wait(ranks, guilty, phase):
-    guilty %= ranks
-    positions = [("training", 40) if rank == guilty else (phase, 41) for rank in range(ranks)]
+def test_the_rank_furthest_behind_is_named_wherever_the_others_wait(ranks, culprit, phase):
+    culprit %= ranks
+    positions = [("training", 40) if rank == culprit else (phase, 41) for rank in range(ranks)]
     watch = Watch(ranks)
     assert watch.spend(10, *positions) is None
-    assert watch.spend(2, *positions).ranks == [guilty]
+    assert watch.spend(2, *positions).ranks == [culprit]
 
 
 @pytest.mark.parametrize("phase", ["saving", "evaluating"])
@@ -63,7 +65,7 @@ def test_slow_steps_are_no_hang():
     assert not any(watch.spend(9, ("training", calls), ("training", calls + 1)) for calls in range(20))
 
 
-def test_a_frozen_rank_is_named_even_if_its_last_beat_was_ahead_or_in_a_long_phase():
+def test_a_frozen_rank_is_named_even_if_its_last_heartbeat_was_ahead_or_in_a_long_phase():
     watch = Watch(2)
     watch.spend(1, ("training", 40), ("saving", 41))
     hang = watch.spend(12, ("training", 40), None)
@@ -73,7 +75,7 @@ def test_a_frozen_rank_is_named_even_if_its_last_beat_was_ahead_or_in_a_long_pha
 def test_a_rank_that_falls_silent_right_after_the_start_gets_no_time_to_connect():
     watch = Watch(2, has_stepped=False)
     watch.spend(1, ("connecting", 0), ("connecting", 0))
-    watch.dog.note_steps()
+    watch.watchdog.record_steps()
     assert watch.spend(12, ("training", 40), None).ranks == [1]
 
 
@@ -84,7 +86,7 @@ def test_the_first_step_may_compile_for_long():
 def test_a_rank_that_never_starts_is_named_with_a_hint():
     watch = Watch(2, has_stepped=False)
     hang = watch.spend(125, ("connecting", 0), None)
-    failure = examine(Outcome(hang=hang, beats=watch.dog.beats), 2)
+    failure = diagnose_failure(AttemptResult(hang=hang, heartbeats=watch.watchdog.heartbeats), 2)
     assert failure.ranks == [1] and failure.is_at_launch and "cluster.interface" in failure.details[0]
 
 
@@ -92,35 +94,35 @@ def test_a_launcher_that_was_paused_blames_nobody():
     watch = Watch(2)
     watch.spend(1, ("training", 40), ("training", 40))
     watch.now += 3600
-    assert watch.dog.check() is None
+    assert watch.watchdog.check() is None
 
 
 def test_pauses_double_until_the_budget_is_spent_and_a_checkpoint_refills_it():
     policy, pauses = RestartPolicy(RecoverySettings(max_restarts=9), checkpoint=10), []
-    while not (refusal := policy.refusal(KILLED, 10, has_trained=True)):
-        pauses.append(policy.pause_seconds)
+    while not (refusal := policy.request_restart(KILLED, 10, has_trained=True)):
+        pauses.append(policy.backoff_seconds)
     assert pauses == [0, 1, 2, 4, 8, 16, 32, 60, 60] and "9 restarts" in refusal
-    assert policy.refusal(KILLED, 20, has_trained=True) is None and policy.pause_seconds == 0
+    assert policy.request_restart(KILLED, 20, has_trained=True) is None and policy.backoff_seconds == 0
 
 
 def test_what_is_not_restarted():
     raised = Failure("crash", [0], "raised", raised=Crashed(rank=0, message="ImportError"))
-    assert "never began" in RestartPolicy(RecoverySettings(), 0).refusal(raised, 0, has_trained=False)
-    assert RestartPolicy(RecoverySettings(), 0).refusal(KILLED, 0, has_trained=False) is None
-    assert "mode is stop" in RestartPolicy(RecoverySettings(mode="stop"), 0).refusal(
+    assert "never began" in RestartPolicy(RecoverySettings(), 0).request_restart(raised, 0, has_trained=False)
+    assert RestartPolicy(RecoverySettings(), 0).request_restart(KILLED, 0, has_trained=False) is None
+    assert "mode is stop" in RestartPolicy(RecoverySettings(mode="stop"), 0).request_restart(
         KILLED, 0, has_trained=True
     )
 
 
 def killed_by(number, *crashes):
-    said = [
+    output = [
         "prterun noticed that process rank 1 with PID 7 on node n2 exited on",
         f"signal {number} (Killed).",
     ]
-    return examine(Outcome(status=137, complaints=said, crashes=list(crashes)), 2)
+    return diagnose_failure(AttemptResult(status=137, mpirun_messages=output, crashes=list(crashes)), 2)
 
 
-def test_a_survivors_complaint_does_not_take_the_blame():
+def test_a_survivors_error_does_not_take_the_blame():
     mpi_error = type("Exception", (RuntimeError,), {"__module__": "mpi4py.MPI"})
     wrapped = ValueError("the exchange failed")
     wrapped.__cause__ = mpi_error("Other MPI error")
@@ -130,9 +132,9 @@ def test_a_survivors_complaint_does_not_take_the_blame():
 
 def test_a_crash_is_classified_by_its_type_and_not_by_its_text():
     quoting = ValueError("no column MemoryError\nmpi4py.MPI.Exception: quoted")
-    assert killed_by(9, report_crash(0, quoting)).what == "rank 0 raised ValueError: no column MemoryError"
+    assert killed_by(9, report_crash(0, quoting)).summary == "rank 0 raised ValueError: no column MemoryError"
     too_large = type("TooLarge", (MemoryError,), {})
-    assert "rank 0 ran out of memory" in killed_by(9, report_crash(0, too_large())).what
+    assert "rank 0 ran out of memory" in killed_by(9, report_crash(0, too_large())).summary
 
 
 @pytest.mark.parametrize(
@@ -140,9 +142,11 @@ def test_a_crash_is_classified_by_its_type_and_not_by_its_text():
 )
 def test_a_kill_is_for_memory_if_the_kernel_counted_one(number, count, is_oom):
     failure = killed_by(number)
-    beat = Heartbeat(rank=1, step=5, phase="training", collectives=9, oom_kills=3, memory_bytes=31 * 10**9)
-    note_oom_kill(failure, beat, count)
-    assert ("ran out of memory" in failure.what) == is_oom
+    heartbeat = Heartbeat(
+        rank=1, step=5, phase="training", collectives=9, oom_kills=3, memory_bytes=31 * 10**9
+    )
+    check_oom_kill(failure, heartbeat, count)
+    assert ("ran out of memory" in failure.summary) == is_oom
     assert any("31.0 GB" in line and "train.batch_size" in line for line in failure.details) == is_oom
 
 
@@ -160,4 +164,4 @@ def test_ranks_that_share_a_line_each_get_their_piece(tmp_path):
         output = RankOutput(folder, [pipe])
         assert not list(output.events(1))
     assert [folder.rank_log(rank).read_text() for rank in (0, 1)] == ["zero\n", "one\n"]
-    assert output.complaints == ["mpirun speaks"]
+    assert output.mpirun_messages == ["mpirun speaks"]

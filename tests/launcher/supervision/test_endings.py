@@ -1,4 +1,4 @@
-"""Real ranks that end before their last step: on Ctrl-C, and on a score that no longer improves."""
+"""Real ranks that end before their last step: on Ctrl-C, and on a metric that no longer improves."""
 
 import os
 import signal
@@ -21,8 +21,8 @@ def test_ctrl_c_saves_the_step_and_the_run_resumes_from_it(tmp_path):
     with started("run", job, "-n", 2, "--run-dir", run, *ENDLESS, process_group=0) as launcher:
         while_alive(launcher, lambda: events_of(run, "steps"))
         press_ctrl_c(launcher)
-        said = finish(launcher, 75)
-    assert "Traceback" not in said and not processes_of(run)
+        output = finish(launcher, 75)
+    assert "Traceback" not in output and not processes_of(run)
     step = summary_of(run)["step"]
     assert step > 0 and summary_of(run)["state"] == "stopped"
     assert train_here(job, run, f"train.max_steps={step + 5}")["state"] == "finished"

@@ -1,4 +1,4 @@
-"""Real training through every kind of trouble. A slowed rank holds the run open for each blow."""
+"""Real training through every kind of failure. A slowed rank keeps the run going until each one is caused."""
 
 import os
 import re
@@ -78,7 +78,7 @@ def test_no_kill_or_freeze_changes_the_weights(tmp_path, reference):
         assert is_gone(frozen)
         assert scraped(run, "evenkeel_restarts_total") == [2]
         assert scraped(run, "evenkeel_rank_up") == [1, 1]
-        wait_until(lambda: "SIGKILL" in str(inbox.bodies) and "no sign of life" in str(inbox.bodies))
+        wait_until(lambda: "SIGKILL" in str(inbox.bodies) and "sent no heartbeat" in str(inbox.bodies))
         (mpirun,) = psutil.Process(launcher.pid).children()
         mpirun.kill()
         while_alive(launcher, lambda: has_fired(run, "slow@35:1"))
@@ -86,11 +86,11 @@ def test_no_kill_or_freeze_changes_the_weights(tmp_path, reference):
     wait_until(lambda: not processes_of(run), seconds=20)
     assert blamed(run) == [("crash", 1, "restart"), ("hang", 0, "restart"), ("crash", None, "restart")]
 
-    said = evenkeel(*command).stdout
-    assert "Resuming from checkpoint" in said
+    output = evenkeel(*command).stdout
+    assert "Resuming from checkpoint" in output
     assert summary_of(run)["weights_sha256"] == reference["weights_sha256"]
     assert summary_of(run)["restarts"] == 3
-    assert "rank 1 of 2" in (run / "logs/rank-1.log").read_text() and "rank 1 of 2" not in said
+    assert "rank 1 of 2" in (run / "logs/rank-1.log").read_text() and "rank 1 of 2" not in output
 
 
 def test_ranks_under_a_plain_mpirun_roll_back(tmp_path, reference):
@@ -105,8 +105,8 @@ def test_ranks_under_a_plain_mpirun_roll_back(tmp_path, reference):
 def test_an_mpirun_of_another_mpi_is_refused_before_anything_is_written(tmp_path):
     mpich, run = program("mpirun.mpich"), tmp_path / "run"
     with running([mpich, "-n", 2, EVENKEEL, "rank", small_job(tmp_path), "--run-dir", run]) as mpirun:
-        said = mpirun.communicate(timeout=120)[0]
-    assert mpirun.returncode and "different MPIs" in said
+        output = mpirun.communicate(timeout=120)[0]
+    assert mpirun.returncode and "different MPIs" in output
     assert not run.exists()
 
 
@@ -142,8 +142,8 @@ def test_a_host_that_is_cut_off_is_left_behind(tmp_path, reference):
         with running([*hosts.on("alpha"), *command]) as launcher:
             while_alive(launcher, lambda: has_fired(run, "slow@26:2"))
             hosts.cut_off("beta")
-            said = finish(launcher)
-    assert "rank 2 (gamma) is a straggler" in said
+            output = finish(launcher)
+    assert "rank 2 (gamma) is a straggler" in output
     assert [event.hosts for event in events_of(run, "training")] == [
         ["alpha", "beta", "gamma"],
         ["alpha", "gamma"],

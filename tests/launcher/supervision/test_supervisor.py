@@ -40,40 +40,40 @@ def test_each_mpi_names_a_dead_rank_and_passes_a_stop_on(run, mpirun, sent):
     with stand_ins(run, "SIGKILL@7:1", "wait@8:0", ranks=2, cluster=cluster) as launcher:
         wait_for(launcher, run, "wait@8:0")
         launcher.send_signal(sent)
-        said = finish(launcher, 75)
+        output = finish(launcher, 75)
     assert blamed(run) == [("crash", 1, "restart")]
-    assert "was killed by SIGKILL" in said
+    assert "was killed by SIGKILL" in output
     assert [event.step for event in events_of(run, "training")] == [0, 5]
     assert events_of(run, "incident")[0].restored_step == 5
     assert (run / "checkpoints/step-00000008").exists()
-    assert "chatters" not in said
+    assert "chatters" not in output
     assert all("chatters" in (run / f"logs/rank-{rank}.log").read_text() for rank in (0, 1))
 
 
 def test_an_error_that_comes_back_is_shown_once_and_ends_the_run(run):
-    said = supervised(run, "sys-exit@2:0", "raise!@7:1", ranks=2, status=4)
+    output = supervised(run, "sys-exit@2:0", "raise!@7:1", ranks=2, status=4)
     assert blamed(run) == [("crash", 0, "restart"), ("crash", 1, "restart"), ("crash", 1, "stop")]
-    assert said.count("in strike\n    sys.exit(0)") == 1
-    assert said.count('raise OSError("the disk is on fire")') == 1
-    assert "a restart met the same error" in said
+    assert output.count("in inject\n    sys.exit(0)") == 1
+    assert output.count('raise OSError("the disk is on fire")') == 1
+    assert "a restart met the same error" in output
     assert summary_of(run)["state"] == "failed"
 
 
 def test_the_budget_ends_a_run_that_gets_nowhere(run):
-    said = supervised(run, "allocate@1:0", "exit!@2:0", ranks=1, recovery={"max_restarts": 1}, status=4)
+    output = supervised(run, "allocate@1:0", "exit!@2:0", ranks=1, recovery={"max_restarts": 1}, status=4)
     assert blamed(run) == [("crash", 0, "restart"), ("crash", 0, "stop")]
-    assert "ran out of memory" in said and "train.batch_size" in said
-    assert "exited with status 7" in said and "1 restart led to no newer checkpoint" in said
+    assert "ran out of memory" in output and "train.batch_size" in output
+    assert "exited with status 7" in output and "1 restart led to no newer checkpoint" in output
 
 
 def test_the_rank_that_hangs_is_named_and_not_those_that_wait(run):
-    said = supervised(run, "hang@7:2", "spin@12:1", ranks=3, recovery=QUICK)
+    output = supervised(run, "hang@7:2", "spin@12:1", ranks=3, recovery=QUICK)
     assert blamed(run) == [("hang", 2, "restart"), ("hang", 1, "restart")]
-    assert "time.sleep(600)" in said
+    assert "time.sleep(600)" in output
     stacks = (run / "incidents/0001/stacks.txt").read_text()
-    assert "in all_gather_object" in stacks and "in strike" in stacks
-    # The rank that holds the interpreter cannot speak, so its stack is in its log.
-    assert "in strike" in (run / "logs/rank-1.log").read_text()
+    assert "in all_gather_object" in stacks and "in inject" in stacks
+    # The rank that holds the interpreter cannot send a heartbeat, so its stack is in its log.
+    assert "in inject" in (run / "logs/rank-1.log").read_text()
 
 
 def test_a_second_ctrl_c_does_not_wait_for_a_save(run):
@@ -111,6 +111,6 @@ def test_a_killed_launcher_takes_even_a_frozen_rank_with_it(run):
 
 
 def test_an_mpirun_that_refuses_its_arguments_is_quoted_and_not_tried_again(run):
-    said = supervised(run, ranks=1, cluster={"mpirun_args": "--no-such-flag"}, status=4)
-    assert "no-such-flag" in said
+    output = supervised(run, ranks=1, cluster={"mpirun_args": "--no-such-flag"}, status=4)
+    assert "no-such-flag" in output
     assert blamed(run) == [("crash", None, "stop")]

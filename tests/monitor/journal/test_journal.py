@@ -77,6 +77,6 @@ def test_a_long_event_crosses_standard_output_whatever_else_is_printed():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
     receiver = EventReceiver()
-    *pieces, whole = (receiver.take(b"[1,0]<stdout>: " + line) for line in done.stdout.splitlines())
+    *pieces, whole = (receiver.receive(b"[1,0]<stdout>: " + line) for line in done.stdout.splitlines())
     assert set(pieces) == {None}
     assert (whole.message, done.stderr) == ("é+$ " * 3000, b"stray")

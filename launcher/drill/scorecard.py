@@ -22,14 +22,14 @@ COLUMNS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Score:
+class CaseResult:
     kind: str
     step: int
     rank: int | None
     steps_to_detect: int | None
     cause: str | None
     right: bool
-    """The cause, the rank, the row and the way the run ended."""
+    """Whether the cause, the rank, the row and the run's ending were all as expected."""
     action: str | None
     steps_lost: int
     seconds_lost: float
@@ -52,9 +52,9 @@ class Score:
         ]
 
 
-def score(
-    case: Case, planted_line: int | None, run: RunState, clean: RunState, journal: Sequence[Event] = ()
-) -> Score:
+def score_case(
+    case: Case, bad_line: int | None, run: RunState, clean: RunState, journal: Sequence[Event] = ()
+) -> CaseResult:
     first = run.incidents[0] if run.incidents else None
     named = [row.line for incident in run.incidents for row in incident.rows]
     redone = sum(
@@ -66,8 +66,8 @@ def score(
     if delay and case.cause == "crash":
         # A rank that is killed is placed by its last heartbeat, which may be some steps old.
         delay = max(0, delay)
-    auc, clean_auc = auc_of(run), auc_of(clean)
-    return Score(
+    auc, clean_auc = final_auc(run), final_auc(clean)
+    result = CaseResult(
         kind=case.kind,
         step=case.step,
         rank=case.rank,
@@ -76,21 +76,27 @@ def score(
         right=first is not None
         and {incident.cause for incident in run.incidents} == {case.cause}
         and case.rank in (None, first.rank)
-        and named == ([] if planted_line is None else [planted_line])
+        and named == ([] if bad_line is None else [bad_line])
         and run.state == ("diverged" if case.cause == "model" else "finished"),
         action=first.action if first else None,
         steps_lost=redone,
         seconds_lost=sum(incident.seconds for incident in run.incidents)
-        + _seconds_starting_again(journal)
+        + _restart_seconds(journal)
         + redone * (clean.seconds_per_step or 0),
         auc_difference=None if auc is None or clean_auc is None else auc - clean_auc,
         same_weights=run.state == "finished"
         and run.summary()["weights_sha256"] == clean.summary()["weights_sha256"],
     )
+    notices = [event for event in journal if isinstance(event, Notice) and event.detector == "straggler"]
+    if case.cause != "straggler" or not notices:
+        return result
+    is_right = notices[0].rank == case.rank and not run.incidents and run.state == "finished"
+    delay = (notices[0].step or 0) - case.step
+    return replace(result, steps_to_detect=delay, cause="straggler", action="notice", right=is_right)
 
 
-def _seconds_starting_again(journal: Sequence[Event]) -> float:
-    """From each decision to restart until the new ranks train."""
+def _restart_seconds(journal: Sequence[Event]) -> float:
+    """Sum the time from each decision to restart until the new ranks train."""
     total, since = 0.0, None
     for event in journal:
         if isinstance(event, Incident) and event.action == "restart" and since is None:
@@ -100,19 +106,9 @@ def _seconds_starting_again(journal: Sequence[Event]) -> float:
     return total
 
 
-def with_straggler(found: Score, notices: list[Notice], run: RunState) -> Score:
-    first = next((notice for notice in notices if notice.detector == "straggler"), None)
-    if first is None or first.step is None:
-        return found
-    is_right = first.rank == found.rank and not run.incidents and run.state == "finished"
-    return replace(
-        found, steps_to_detect=first.step - found.step, cause="straggler", action="notice", right=is_right
-    )
-
-
-def auc_of(run: RunState) -> float | None:
+def final_auc(run: RunState) -> float | None:
     return run.evaluation.metrics["validation"]["auc"] if run.state == "finished" and run.evaluation else None
 
 
-def line(cells: list[str] | tuple[str, ...]) -> str:
+def format_row(cells: list[str] | tuple[str, ...]) -> str:
     return "  ".join(cell.ljust(len(column)) for cell, column in zip(cells, COLUMNS, strict=True)).rstrip()
