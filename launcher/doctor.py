@@ -6,7 +6,7 @@ from pathlib import Path
 
 from evenkeel.jobs.data.cache.store import Cache
 from evenkeel.jobs.host.consistency import SAME_SOFTWARE, diff_fingerprints
-from evenkeel.jobs.host.findings import LIBRARY_FIX, Finding, parse_findings
+from evenkeel.jobs.host.doctor import LIBRARY_FIX, Finding
 from evenkeel.jobs.host.memory import gigabytes
 from evenkeel.jobs.host.probe import HostInfo, nearest_existing_folder
 from evenkeel.jobs.host.software import MISSING, versions
@@ -18,6 +18,7 @@ from evenkeel.launcher.supervision.host_pool import MAX_PROBE_SECONDS
 from evenkeel.launcher.supervision.postmortem import INTERFACE_HINT
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.settings import PhaseSeconds, Section
+from evenkeel.monitor.journal.pipe import parse_replies
 
 _MIN_FREE_BYTES = 10**9
 
@@ -110,4 +111,5 @@ def _run_on_ranks(cluster: Cluster, arguments: list[str], seconds: float) -> tup
     how = f"no end in {seconds:g} s" if status is None else f"mpirun exited with status {status}"
     errors = [line for line in output.splitlines() if "Error: " in line]
     failure = "\n".join([how, *first_lines(errors[:1] or output.splitlines())])
-    return parse_findings(output), None if status == 0 else failure
+    findings = dict.fromkeys(Finding(*reply) for reply in parse_replies(output))
+    return list(findings), None if status == 0 else failure

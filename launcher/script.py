@@ -1,7 +1,6 @@
 """Launches and supervises the user's own script, which guards itself with `ModelGuard`."""
 
 import json
-import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -18,8 +17,9 @@ from evenkeel.launcher.supervision.supervisor import Supervisor
 from evenkeel.monitor.common.errors import InputError, RunEnded
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import MonitorSettings, RecoverySettings
-from evenkeel.monitor.integrations.event_sink import LAUNCH_VARIABLE, STEPS_MARK, default_run_dir
-from evenkeel.monitor.open_run import ScriptRunOpener, read_exit_status
+from evenkeel.monitor.integrations.event_sink import LAUNCH_VARIABLE, default_run_dir
+from evenkeel.monitor.journal.pipe import parse_replies
+from evenkeel.monitor.open_run import RunOpener, read_exit_status
 
 _SHOWN_LOG_LINES = 15
 
@@ -60,7 +60,7 @@ class Script:
     def launch(self, terminal: Terminal) -> int:
         folder, ranks = self.folder, self.cluster.placement.ranks
         try:
-            with ScriptRunOpener(folder, self._spec, terminal, ranks, self._query_steps).open() as journal:
+            with RunOpener(folder, self._spec, terminal, ranks, self._query_steps).open() as journal:
                 if journal is None:
                     return read_exit_status(folder)
                 terminal.say(f"What the script prints is in {folder.logs}.")
@@ -72,20 +72,17 @@ class Script:
         if ending.state == "failed" and not journal.state.hosts:
             terminal.say("The script never entered a ModelGuard.")
             with suppress(OSError):
-                terminal.say(
-                    _tail("The last lines of rank 0:", folder.rank_log(0).read_text(errors="replace"))
-                )
+                log = folder.rank_log(0).read_text(errors="replace")
+                terminal.say(_tail("The last lines of rank 0:", log))
         return ending.exit_status
 
     def _query_steps(self) -> int:
         """Run the script as far as its guard, which alone knows `steps`. The run folder is not touched."""
         command = self.cluster.command(self.rank_program(report_steps=True))
         _, output = run_with_timeout(command, self._recovery_settings().phase_seconds.connecting)
-        if found := re.search(rf"{STEPS_MARK}(\d+)", output):
-            return int(found[1])
-        heading = (
-            f"The script never entered a ModelGuard, so {self.folder.path} stays as it was. Its last lines:"
-        )
+        if replies := parse_replies(output):
+            return int(replies[0])
+        heading = f"The script never entered a ModelGuard, so {self.folder.path} is unchanged. It printed:"
         raise RunEnded("failed", _tail(heading, output))
 
     def _recovery_settings(self) -> RecoverySettings:

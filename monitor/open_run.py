@@ -1,15 +1,15 @@
 """Opens a run folder for training. Job files and scripts open it alike, with or without a launcher."""
 
 import shutil
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Protocol
 
 from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
-from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError
+from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError, writing_to
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.exporters.observers import observed
@@ -19,6 +19,8 @@ from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.journal.writer import Journal
 from evenkeel.monitor.recovery.state import RecoveryState
 
+_SCRIPT = "script"
+
 
 class Console(Protocol):
     def say(self, text: str) -> None: ...
@@ -27,21 +29,21 @@ class Console(Protocol):
         """Show the journal's events until the block ends."""
 
 
-class RunOpener(ABC):
-    """The steps that open any run. One process calls `open`: the launcher, or else rank 0."""
+@dataclass
+class RunOpener:
+    """Opens any run. One process calls `open`: the launcher, or else rank 0.
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        settings: MonitorSettings,
-        console: Console,
-        *,
-        name: str,
-        ranks: int,
-        engine: str,
-    ) -> None:
-        self._folder, self._settings, self._console = folder, settings, console
-        self._name, self._ranks, self._engine = name, ranks, engine
+    A script uses it as it is. A subclass in the launcher adds what is particular to job files.
+    """
+
+    folder: RunFolder
+    settings: MonitorSettings
+    console: Console
+    ranks: int
+    get_last_step: Callable[[], int | None]
+    """Returns the length that is asked for now. It is called only if the run has finished before."""
+    name: str | None = None
+    engine: str = _SCRIPT
 
     @contextmanager
     def open(self) -> Iterator[Journal | None]:
@@ -49,110 +51,73 @@ class RunOpener(ABC):
 
         It yields the journal, or None if there is nothing to train. `read_exit_status` then gives the result.
         """
-        folder = self._folder
+        folder = self.folder
         self._refuse_foreign_folder()
         with folder.held(), ExitStack() as stack:
-            with self._writing():
+            with writing_to(folder.path):
                 self._clear_untrained_run()
             previous = read_snapshot(folder).state
             if not self._has_work_left(previous):
-                self._console.say(f"{describe_ending(folder, previous)} Nothing to do.")
+                self.console.say(f"{describe_ending(folder, previous)} Nothing to do.")
                 yield None
                 return
-            with self._writing():
+            with writing_to(folder.path):
                 notices = [*self._before_launch(previous), *_reset_recovery_budgets(folder, previous)]
                 journal = stack.enter_context(closing(Journal(folder, self._finalize_ending)))
-            stack.enter_context(self._console.follow(journal))
-            journal.publish(Launched(name=self._name, ranks=self._ranks, engine=self._engine))
-            if url := stack.enter_context(observed(journal, self._settings)):
-                self._console.say(f"Live page: {url}/   Metrics: {url}/metrics")
+            stack.enter_context(self.console.follow(journal))
+            name = self.name or folder.path.resolve().name
+            journal.publish(Launched(name=name, ranks=self.ranks, engine=self.engine))
+            if url := stack.enter_context(observed(journal, self.settings)):
+                self.console.say(f"Live page: {url}/   Metrics: {url}/metrics")
             for message in notices:
                 journal.publish(Notice(message=message))
-            with self._writing():
+            with writing_to(folder.path):
                 self._after_launch(journal)
             yield None if journal.state.ending else journal
-
-    @abstractmethod
-    def _refuse_foreign_folder(self) -> None:
-        """Raise `InputError` if the folder holds another kind of run, or a user's files."""
-
-    @abstractmethod
-    def _output_paths(self) -> list[Path]:
-        """Return the files and folders that this kind of run overwrites."""
-
-    @abstractmethod
-    def _last_step(self) -> int | None:
-        """Return the length that is asked for now. It is called only if the run has finished before."""
 
     def _must_start_afresh(self) -> bool:
         return False
 
     def _has_work_left(self, previous: RunState) -> bool:
-        return not (is_complete(previous) and is_complete(previous, self._last_step()))
+        return not (is_complete(previous) and is_complete(previous, self.get_last_step()))
 
     def _before_launch(self, previous: RunState) -> list[str]:
         """Write what the ranks need, and return notices for the user."""
         return []
 
-    def _after_launch(self, journal: Journal) -> None:  # noqa: B027
+    def _after_launch(self, journal: Journal) -> None:
         """Publish what precedes training. Publishing an ending means that no ranks start."""
 
     def _finalize_ending(self, ending: Ended, state: RunState) -> Ended:
         return ending
 
-    def _refuse_overwrite(self) -> None:
-        if taken := next((path for path in self._output_paths() if path.exists()), None):
-            raise InputError(
-                f"{self._folder.path} is not a run folder, and a run would overwrite {taken}. Choose another folder."
-            )
+    def _refuse_foreign_folder(self) -> None:
+        """Refuse a folder that holds the other kind of run, or files of the user's that a run would overwrite."""
+        folder, problem = self.folder, None
+        holds_job, is_job = folder.identity.exists(), self.engine != _SCRIPT
+        if holds_job or _has_journal(folder):
+            if holds_job != is_job:
+                problem = f"holds the run of a {'job file' if holds_job else 'script'}"
+        elif taken := next((path for path in self._output_paths() if path.exists()), None):
+            problem = f"is not a run folder, and a run would overwrite {taken}"
+        if problem:
+            raise InputError(f"{folder.path} {problem}. Choose another run folder.")
+
+    def _output_paths(self) -> list[Path]:
+        folder = self.folder
+        of_script = [*folder.results, folder.snapshot, folder.history, folder.ledger, folder.events]
+        return of_script if self.engine == _SCRIPT else folder.own_files
 
     def _clear_untrained_run(self) -> None:
         """A run that failed before its first step starts afresh, so that the user can fix it and run it again."""
-        ending = read_snapshot(self._folder).state.ending
+        ending = read_snapshot(self.folder).state.ending
         was_invalid = ending and (ending.state == "diverged" or ending.exit_status == EXIT_BAD_INPUT)
-        if (self._must_start_afresh() or was_invalid) and not has_trained(self._folder):
-            for path in (*self._output_paths(), self._folder.identity):
+        if (self._must_start_afresh() or was_invalid) and not has_trained(self.folder):
+            for path in (*self._output_paths(), self.folder.identity):
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            reason = error.strerror or error
-            raise InputError(f"The run folder {self._folder.path} cannot be written: {reason}.") from None
 
-
-class ScriptRunOpener(RunOpener):
-    """Opens the run of a user's script. `get_steps` returns the `steps` that the script gives its guard."""
-
-    def __init__(
-        self,
-        folder: RunFolder,
-        settings: MonitorSettings,
-        console: Console,
-        ranks: int,
-        get_steps: Callable[[], int | None],
-    ) -> None:
-        name = folder.path.resolve().name
-        super().__init__(folder, settings, console, name=name, ranks=ranks, engine="script")
-        self._get_steps = get_steps
-
-    def _refuse_foreign_folder(self) -> None:
-        if self._folder.identity.exists():
-            raise InputError(f"{self._folder.path} holds the run of a job file. Choose another folder.")
-        if not has_journal(self._folder):
-            self._refuse_overwrite()
-
-    def _output_paths(self) -> list[Path]:
-        folder = self._folder
-        return [*folder.results, folder.snapshot, folder.history, folder.ledger, folder.events]
-
-    def _last_step(self) -> int | None:
-        return self._get_steps()
-
-
-def has_journal(folder: RunFolder) -> bool:
+def _has_journal(folder: RunFolder) -> bool:
     """Tell a run's journal, which a full disk may have left empty, from a user's file of the same name."""
     return folder.events.is_file() and (not folder.events.stat().st_size or any(read_events(folder.events)))
 

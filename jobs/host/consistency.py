@@ -19,7 +19,7 @@ Fingerprint = dict[str, str]
 
 SAME_SOFTWARE = "Install the same versions on every host, at the same path."
 SAME_FILES = "Every host needs the same job and the same files, at the same paths."
-_DIGEST_LENGTH = 12
+_DIGITS = 12
 
 
 def fingerprint_job(job: Job, data: Dataset) -> Fingerprint:
@@ -35,12 +35,10 @@ def fingerprint_job(job: Job, data: Dataset) -> Fingerprint:
     paths: dict[str, Any] = {"train": True, "join": True, "validation": {"sets"}}
     paths |= dict.fromkeys(CACHE_KEYS, True)
     settings["data"] = job.data.model_dump(mode="json", exclude=paths)
-    fingerprint = {f"the job's {name}": digest(value)[:_DIGEST_LENGTH] for name, value in settings.items()}
+    fingerprint = {f"the job's {name}": digest(value)[:_DIGITS] for name, value in settings.items()}
     for table in data.tables.all:
         for number, file in enumerate(table.files, 1):
-            fingerprint[f"file {number} of {table.name} ({file.path.name})"] = file.fingerprint[
-                :_DIGEST_LENGTH
-            ]
+            fingerprint[f"file {number} of {table.name} ({file.path.name})"] = file.fingerprint[:_DIGITS]
     if isinstance(job.model, CustomSpec):
         fingerprint["model.file"] = _hash_file(Path(job.model.file))
     return fingerprint
@@ -66,9 +64,8 @@ def find_mismatch(comm: Communicator, fingerprint: Fingerprint) -> str | None:
     mismatched = next((rank for rank, found in enumerate(digests) if found != digests[0]), None)
     if mismatched is None:
         return None
-    gathered = comm.all_gather_object(
-        (socket.gethostname(), fingerprint if comm.rank in (0, mismatched) else {})
-    )
+    details = fingerprint if comm.rank in (0, mismatched) else {}
+    gathered = comm.all_gather_object((socket.gethostname(), details))
     (first_host, first), (host, other) = gathered[0], gathered[mismatched]
     heading = f"rank {mismatched} ({host}) differs from rank 0 ({first_host}):"
     return "\n".join([heading, *list_rows(diff_fingerprints(first, other))])
@@ -76,6 +73,6 @@ def find_mismatch(comm: Communicator, fingerprint: Fingerprint) -> str | None:
 
 def _hash_file(path: Path) -> str:
     try:
-        return xxhash.xxh3_128_hexdigest(path.read_bytes())[:_DIGEST_LENGTH]
+        return xxhash.xxh3_128_hexdigest(path.read_bytes())[:_DIGITS]
     except OSError:
         return "absent"

@@ -1,6 +1,6 @@
 """The ranks of `evenkeel doctor`: `python -m evenkeel.jobs.host.doctor [JOB_AS_JSON]`.
 
-With no job they test MPI and TensorFlow, and with one they compare its data. Each finding is one marked line.
+With no job they test MPI and TensorFlow, and with one they compare its data.
 """
 
 import json
@@ -10,19 +10,29 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import NamedTuple
 
 import numpy as np
 
-from evenkeel.jobs.host.findings import LIBRARY_FIX, Finding
 from evenkeel.jobs.process import end_with_parent
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.distributed.engines import start_engine
+from evenkeel.monitor.journal.pipe import send_reply
 
+LIBRARY_FIX = "Point MPI4PY_LIBMPI at the library of this mpirun, or leave cluster.mpirun out."
 _VALUES, _ROUNDS = 1 << 18, 5
+
+
+class Finding(NamedTuple):
+    subject: str
+    text: str
+    fix: str | None = None
+    """What the user should do. It is set exactly if the check failed."""
+    is_blocking: bool = True
+    """Whether a failure would only repeat itself in later checks."""
 
 
 def _check_all_reduce(comm: Communicator) -> Finding:
@@ -80,29 +90,23 @@ def _check_data(comm: Communicator, job: Job) -> Iterator[Finding]:
         yield Finding("memory", "the embedding tables fit on every host")
 
 
-def _fail_to_start(finding: Finding) -> NoReturn:
-    finding.send()
-    # On any other status, mpirun could end the other ranks before one has reported.
-    os._exit(0)
-
-
 def main() -> None:
     end_with_parent()
     job = Job.model_validate(json.loads(sys.argv[1])) if sys.argv[1:] else None
     try:
         comm = start_engine(job.engine if job else "mpi")
-    except InputError as error:
-        _fail_to_start(Finding("mpi4py", str(error), "Fix that, and try again."))
-    except (ImportError, RuntimeError) as error:
-        # mpi4py raises these if it cannot load the MPI library.
-        _fail_to_start(Finding("mpi4py", str(error), LIBRARY_FIX))
+    except (InputError, ImportError, RuntimeError) as error:
+        # mpi4py raises the last two if it cannot load the MPI library.
+        fix = "Fix that, and try again." if isinstance(error, InputError) else LIBRARY_FIX
+        send_reply(Finding("mpi4py", str(error), fix))
+        # On any other status, mpirun could end the other ranks before one has reported.
+        os._exit(0)
     if job is None and comm.rank == 0:
-        Finding("mpi4py", "matches this mpirun").send()
-    for finding in (
-        _check_data(comm, job) if job else (check(comm) for check in (_check_all_reduce, _check_tensorflow))
-    ):
+        send_reply(Finding("mpi4py", "matches this mpirun"))
+    checks = (_check_all_reduce, _check_tensorflow)
+    for finding in _check_data(comm, job) if job else (check(comm) for check in checks):
         if comm.rank == 0:
-            finding.send()
+            send_reply(finding)
     comm.close()
 
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from evenkeel.jobs.host.software import versions
 from evenkeel.monitor.journal.events import Record
 from evenkeel.monitor.journal.heartbeats import oom_kills
-
-MARK = "@host-info "
+from evenkeel.monitor.journal.pipe import send_reply
 
 
 class HostInfo(Record):
@@ -37,4 +36,4 @@ def nearest_existing_folder(path: Path) -> Path:
 
 
 if __name__ == "__main__":
-    print(MARK + probe_host(sys.argv[1:]).model_dump_json(), flush=True)
+    send_reply(probe_host(sys.argv[1:]).model_dump())

@@ -14,6 +14,7 @@ from evenkeel.launcher.cluster.mpi_discovery import Mpi, find_mpi
 from evenkeel.launcher.cluster.mpirun import mpirun_command
 from evenkeel.launcher.cluster.placement import Placement
 from evenkeel.launcher.cluster.processes import first_lines, run_with_timeout
+from evenkeel.monitor.journal.pipe import parse_replies
 
 _PROBES_AT_ONCE = 16
 
@@ -55,10 +56,7 @@ class Cluster:
         program = [sys.executable, "-P", "-m", probe.__name__, *paths]
         alone = replace(self, placement=Placement((Host(host, 1),), 1))
         status, output = run_with_timeout(alone.command(program), seconds)
-        for line in output.splitlines():
-            try:
-                return HostInfo.model_validate_json(line.partition(probe.MARK)[2])
-            except ValueError:
-                continue
+        if replies := parse_replies(output):
+            return HostInfo.model_validate(replies[0])
         timeout = [f"no answer in {seconds:g} s"] if status is None else []
         return Unreachable(first_lines(timeout + output.splitlines()))

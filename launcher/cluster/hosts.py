@@ -31,9 +31,7 @@ class Host:
         if name in ("localhost", own):
             return True
         if re.fullmatch(r"[\d.]+", name):
-            return any(
-                name == found.address for addresses in psutil.net_if_addrs().values() for found in addresses
-            )
+            return any(name == found.address for nic in psutil.net_if_addrs().values() for found in nic)
         return name.partition(".")[0] == own or name == own.partition(".")[0]
 
 

@@ -19,7 +19,7 @@ _FORWARDED_PREFIXES = re.compile(r"(EVENKEEL|MPI4PY|TF|KERAS|NUMBA|OMP|OPENBLAS|
 
 
 def mpirun_command(mpi: Mpi, spec: ClusterSpec, placement: Placement, program: Sequence[str]) -> list[str]:
-    flags = (_mpich_flags if mpi.implementation == "MPICH" else _open_mpi_flags)(mpi, spec, placement)
+    flags = (_mpich_flags if mpi.vendor == "MPICH" else _open_mpi_flags)(mpi, spec, placement)
     if (mpi.library or os.environ.get("MPI4PY_LIBMPI", "")).endswith(f"/{mpich_link.DEBIAN_NAME}"):
         program = [sys.executable, "-P", "-m", mpich_link.__name__, *program]
     return [mpi.mpirun, "-n", str(placement.ranks), *flags, *spec.mpirun_args, *program]
@@ -37,10 +37,10 @@ def _open_mpi_flags(mpi: Mpi, spec: ClusterSpec, placement: Placement) -> list[s
     if placement.hosts:
         flags += ["-H", _host_list(placement)]
     # Open MPI refuses an option that comes twice, so ours give way to the user's.
-    user_options = {word.lstrip("-").partition("=")[0] for word in spec.mpirun_args}
-    if "map-by" not in user_options:
+    given = {word.lstrip("-").partition("=")[0] for word in spec.mpirun_args}
+    if "map-by" not in given:
         flags += ["--map-by", "slot" if placement.hosts else "slot:OVERSUBSCRIBE"]
-    if "bind-to" not in user_options:
+    if "bind-to" not in given:
         # Each rank takes its own share of the cores. Open MPI would give it one, however many there are.
         flags += ["--bind-to", "none"]
     # From version 5 on the daemons are a project of their own, with parameters of their own.
@@ -54,14 +54,12 @@ def _open_mpi_flags(mpi: Mpi, spec: ClusterSpec, placement: Placement) -> list[s
         (daemons, "prte_if_include" if mpi.major >= 5 else "oob_tcp_if_include", spec.interface),
         (daemons, agent, spec.ssh),
     ]
-    is_chosen = any(
-        name in user_options or f"OMPI_MCA_{name}" in os.environ for name in ("pml", "btl", "mtl")
-    )
+    is_chosen = any(name in given or f"OMPI_MCA_{name}" in os.environ for name in ("pml", "btl", "mtl"))
     if mpi.major >= 5 and not (placement.remote_hosts or spec.interface or is_chosen):
         # Ranks of one host talk through memory. Probing for fabrics would hold each start up by a second.
         parameters += [("--mca", "pml", "ob1"), ("--mca", "btl", "self,sm")]
     for option, name, value in parameters:
-        if value and name not in user_options:
+        if value and name not in given:
             flags += [option, name, value]
     # Variables go by name only, so that no value shows in a list of processes.
     variables = _forwarded_variables(spec, os.environ) if placement.remote_hosts else []

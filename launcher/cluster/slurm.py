@@ -8,7 +8,7 @@ from pathlib import Path
 from evenkeel.launcher.cluster.scheduler import Submission, poll_with_backoff, run_client, submit_text
 from evenkeel.launcher.console.progress import Terminal
 from evenkeel.launcher.console.status_text import format_summary
-from evenkeel.monitor.common.errors import EXIT_STATUS, InputError
+from evenkeel.monitor.common.errors import EXIT_STATUS, InputError, writing_to
 from evenkeel.monitor.journal.reader import read_state
 from evenkeel.monitor.open_run import is_complete
 
@@ -73,9 +73,7 @@ def render(submission: Submission) -> str:
         checkpoints=shlex.quote(str(folder.checkpoints.absolute())),
         stopped=EXIT_STATUS["stopped"],
     )
-    header = [
-        _format_directive(name, value) for name, value in directives.items() if value not in (None, False)
-    ]
+    header = [_format_directive(*item) for item in directives.items() if item[1] not in (None, False)]
     return "\n\n".join("\n".join(lines) for lines in (["#!/bin/bash", *header], spec.setup, [body]) if lines)
 
 
@@ -83,11 +81,9 @@ def submit(submission: Submission, terminal: Terminal, *, wait: bool) -> int:
     script, folder = render(submission), submission.folder
     if folder.has_writer():
         raise InputError(f"{folder.path} is in use. Stop that run, or pass another --run-dir.")
-    try:
+    with writing_to(folder.path):
         # Slurm makes no folder for its log, and fails without a word if there is none.
         folder.logs.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"The run folder {folder.path} cannot be written: {error.strerror}.") from None
     before = read_state(folder).ending
     number = submit_text(["sbatch", "--parsable"], script).partition(";")[0]
     log = submission.job.cluster.slurm.options.get("output") or folder.logs / f"slurm-{number}.log"
@@ -117,9 +113,7 @@ def limit_seconds(time: str) -> int:
 def _check_settings(submission: Submission, ranks: int) -> None:
     spec = submission.job.cluster.slurm
     if reserved := [name for name in spec.options if name in _RESERVED_OPTIONS]:
-        raise InputError(
-            f"cluster.slurm.options: {reserved[0]} cannot be set, since the script depends on it."
-        )
+        raise InputError(f"cluster.slurm.options: {reserved[0]} is reserved for the batch script.")
     if spec.nodes and spec.nodes > ranks:
         raise InputError(f"cluster.slurm.nodes is {spec.nodes}, which is more than the {ranks} ranks.")
     if spec.time and 0 < limit_seconds(spec.time) <= spec.save_seconds + _EARLY_SECONDS:

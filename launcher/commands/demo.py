@@ -8,7 +8,7 @@ from pathlib import Path
 import typer
 
 from evenkeel.launcher.commands import options
-from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.errors import writing_to
 
 _FAULT = "nan-prediction@130:1"
 
@@ -25,21 +25,16 @@ def demo(run_dir: options.RunDir = None, overrides: options.Overrides = None) ->
     names = (Path("runs") / ("demo" if n == 1 else f"demo-{n}") for n in count(1))
     folder = RunFolder(run_dir or next(path for path in names if not path.exists()))
     inputs, log = folder.path / "generated", ClickLog()
-    try:
+    with writing_to(inputs):
         inputs.mkdir(parents=True, exist_ok=True)
         write_csv(log.columns(), inputs / "clicks.csv")
         with as_file(files("evenkeel.jobs.examples") / "clicks.yaml") as example:
             shutil.copyfile(example, inputs / "clicks.yaml")
-    except OSError as error:
-        raise InputError(
-            f"The demo cannot write to {inputs}: {error.strerror}. Pass another --run-dir."
-        ) from None
 
     terminal = Terminal()
     terminal.say(f"Generated a click log of {log.rows:,} rows in {inputs}. The demo is:")
     terminal.say(f"  evenkeel run {inputs / 'clicks.yaml'} --inject {_FAULT}\n")
     job = load_job(inputs / "clicks.yaml", overrides or ())
-    job = job.model_copy(
-        update={"data": job.data.model_copy(update={"cache": str((inputs / "cache").absolute())})}
-    )
+    data = job.data.model_copy(update={"cache": str((inputs / "cache").absolute())})
+    job = job.model_copy(update={"data": data})
     raise typer.Exit(launch(job, folder, [Injection.parse(_FAULT)], terminal))

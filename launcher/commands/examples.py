@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.errors import InputError, writing_to
 
 # The installed package has the layout of the repository, so the paths that the manual gives hold in the copy.
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -23,14 +23,12 @@ def examples(
     """Copy out the example jobs and scripts, the deploy/ files and the manual."""
     from evenkeel.jobs.examples.clicks import ClickLog, write_csv
 
-    try:
+    with writing_to(folder):
         if folder.exists() and any(folder.iterdir()):
             raise InputError(f"{folder} is not empty. Name a new folder: evenkeel examples DIR")
         for name in _FOLDERS:
             _copy(_PACKAGE / name, folder / name)
         write_csv(ClickLog().columns(), folder / "jobs/examples/clicks.csv")
-    except OSError as error:
-        raise InputError(f"{error.filename or folder} cannot be written: {error.strerror}.") from None
     print(f"Wrote {', '.join(f'{name}/' for name in _FOLDERS)} in {folder}. To start:")
     print(f"  evenkeel run {shlex.quote(str(folder / 'jobs/examples/clicks.yaml'))}")
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.errors import InputError, writing_to
 
 
 def init(
@@ -31,13 +31,10 @@ def init(
     # A job file's own folder may be a link, and `..` leaves the folder that it points to.
     files = str(file) if file.is_absolute() else os.path.relpath(file, output.parent.resolve())
     name = (found[0].name.lstrip(".").split(".")[0] or "job")[:200]
-    try:
-        with output.open("x", encoding="utf-8") as job_file:
-            job_file.write(render_job(drafted, name, f"./{files}" if files.startswith("~") else files))
-    except FileExistsError:
-        raise InputError(f"{output} exists. Remove it, or name another job file with -o.") from None
-    except OSError as error:
-        raise InputError(f"{output} cannot be written: {error.strerror}.") from None
+    if output.exists():
+        raise InputError(f"{output} exists. Remove it, or name another job file with -o.")
+    with writing_to(output), output.open("x", encoding="utf-8") as job_file:
+        job_file.write(render_job(drafted, name, f"./{files}" if files.startswith("~") else files))
     quoted = shlex.quote(str(output))
     Terminal().say(
         f"Wrote {output}: {describe_draft(drafted)}\n"

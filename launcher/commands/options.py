@@ -20,7 +20,7 @@ Overrides = Annotated[
 Ranks = Annotated[
     int | None, typer.Option("-n", "--ranks", min=1, metavar="RANKS", help="How many processes train.")
 ]
-Engine = Annotated[str | None, typer.Option("--engine", metavar="NAME", help="mpi or horovod.")]
+Engine = Annotated[str | None, typer.Option("--engine", metavar="NAME", help="Either mpi or horovod.")]
 Hosts = Annotated[
     list[str] | None,
     typer.Option("-H", "--hosts", metavar="HOST[:SLOTS],...", help="The hosts that the ranks run on."),
@@ -34,12 +34,7 @@ Injections = Annotated[
 ]
 FromStep = Annotated[
     int | None,
-    typer.Option(
-        "--from-step",
-        min=0,
-        metavar="N",
-        help="Go back to a kept checkpoint, or to 0. Later ones are deleted.",
-    ),
+    typer.Option("--from-step", min=0, metavar="N", help="Rewind to checkpoint N or 0, deleting later ones."),
 ]
 Exclude = Annotated[
     list[str] | None,

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from evenkeel.launcher.commands import options
-from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.errors import InputError, writing_to
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.storage import write_text_atomically
 
@@ -49,10 +49,8 @@ def report(
         document = render_report(folder)
     except OSError as error:
         raise InputError(f"{error.filename or run} cannot be read: {error.strerror}.") from None
-    try:
+    with writing_to(output):
         _write(output, document)
-    except OSError as error:
-        raise InputError(f"{output} cannot be written: {error.strerror}.") from None
     print(f"Wrote {output}")
 
 

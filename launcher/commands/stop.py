@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from evenkeel.launcher.commands import options
-from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.errors import writing_to
 
 _POLL_SECONDS = 0.1
 
@@ -28,11 +28,9 @@ def stop(
     if read_state(folder).state != "running":
         print(printable(f"{run} is not running."))
     while read_state(folder).state == "running":
-        try:
+        with writing_to(request):
             # The request is repeated, since a launcher that is just starting clears old requests away.
             request.touch()
-        except OSError as error:
-            raise InputError(f"{request} cannot be written: {error.strerror}.") from None
         if not wait:
             print(printable(f"Asked {run} to stop."))
             return

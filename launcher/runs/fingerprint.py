@@ -100,9 +100,8 @@ def _fixed_settings(job: Job) -> Settings:
             for name, part in _sources(job).items()
         },
     }
-    return _flatten(
-        {"seed": job.seed, "train.batch_size": job.train.batch_size, "data": data}
-    ) | model_settings(job)
+    settings = {"seed": job.seed, "train.batch_size": job.train.batch_size, "data": data}
+    return _flatten(settings) | model_settings(job)
 
 
 def _flatten(value: Any, prefix: str = "") -> Settings:

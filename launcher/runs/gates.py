@@ -35,12 +35,12 @@ def check_gates(ending: Ended, state: RunState, accept: AcceptSpec, rows: int) -
 
 
 def _check_metric_gates(
-    accept: AcceptSpec, current: dict[str, Scores], parents: dict[str, Scores]
+    accept: AcceptSpec, own: dict[str, Scores], parents: dict[str, Scores]
 ) -> Iterator[Gate]:
     for kind in ("at_least", "at_most", "max_drop"):
         for name, limit in getattr(accept, kind).items():
-            stored = _stored_name(name, current)
-            value, message = _look_up_metric(stored, current)
+            stored = _stored_name(name, own)
+            value, message = _look_up_metric(stored, own)
             if kind == "max_drop" and value is not None:
                 before, parent_message = _look_up_metric(stored, parents)
                 if before is None:

@@ -26,7 +26,7 @@ from evenkeel.monitor.common.storage import write_record, write_text_atomically
 from evenkeel.monitor.journal.events import Ended, Incident, Inherited, Notice, Rewound, Row
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.journal.writer import Journal
-from evenkeel.monitor.open_run import Console, RunOpener, describe_ending, has_journal
+from evenkeel.monitor.open_run import Console, RunOpener, describe_ending
 from evenkeel.monitor.recovery.incident_store import IncidentRecord, report_incident
 from evenkeel.monitor.recovery.state import RecoveryState
 
@@ -41,32 +41,19 @@ class JobRunOpener(RunOpener):
     def __init__(
         self, job: Job, data: Dataset, folder: RunFolder, console: Console, plan: Plan | None = None
     ) -> None:
-        super().__init__(folder, job, console, name=job.name, ranks=job.ranks, engine=job.engine)
+        super().__init__(folder, job, console, job.ranks, lambda: data.last_step, job.name, job.engine)
         self._job, self._data, self._plan = job, data, plan or plan_run(job, folder)
         self._fingerprint = compute_fingerprint(self._plan.job, data)
         self._is_new = True
         self._rewind: Rewind | None = None
         self._ending_to_recheck: Ended | None = None
 
-    def _refuse_foreign_folder(self) -> None:
-        if self._folder.identity.exists():
-            return
-        if has_journal(self._folder):
-            raise InputError(f"{self._folder.path} holds the run of a script. Choose another folder.")
-        self._refuse_overwrite()
-
-    def _output_paths(self) -> list[Path]:
-        return self._folder.own_files
-
-    def _last_step(self) -> int:
-        return self._data.last_step
-
     def _must_start_afresh(self) -> bool:
         plan = self._plan
-        return bool(self._find_changes() or plan.parent or plan.unread or self._folder.inherited.exists())
+        return bool(self._find_changes() or plan.parent or plan.unread or self.folder.inherited.exists())
 
     def _has_work_left(self, previous: RunState) -> bool:
-        folder, plan = self._folder, self._plan
+        folder, plan = self.folder, self._plan
         refuse_changes(folder, self._find_changes())
         self._rewind = plan_rewind(plan, self._data, folder, previous)
         if self._rewind or super()._has_work_left(previous):
@@ -74,16 +61,14 @@ class JobRunOpener(RunOpener):
         # Exit status 0 would tell a scheduler that the model has learned from the new files.
         if plan.new_files and previous.state == "finished":
             files = list_rows([f"{path} is new" for path in plan.new_files])
-            advice = (
-                f"To learn from new files, pass another --run-dir and --set train.init_from={folder.path}"
-            )
+            advice = f"To learn from them, pass another --run-dir and --set train.init_from={folder.path}"
             raise InputError("\n".join([f"{describe_ending(folder, previous)} Since then:", *files, advice]))
         assert previous.ending
         self._ending_to_recheck = previous.ending
         return self._finalize_ending(previous.ending, previous) != previous.ending
 
     def _before_launch(self, previous: RunState) -> list[str]:
-        folder, plan = self._folder, self._plan
+        folder, plan = self.folder, self._plan
         self._is_new = not folder.identity.exists()
         notices = [*self._data.remarks] if self._is_new else self._drop_outdated_learning_rate_cuts()
         write_record(folder.identity, IDENTITY_FORMAT, self._fingerprint)
@@ -94,7 +79,7 @@ class JobRunOpener(RunOpener):
             notices.append(f"The run has gone back to step {plan.from_step} before, so it resumes.")
         if plan.new_files:
             heading = (
-                f"The run goes without {counted(len(plan.new_files), 'file')} that it did not begin with:"
+                f"The run goes without {counted(len(plan.new_files), 'file')} that appeared since it began:"
             )
             notices.append("\n".join([heading, *list_rows(list(map(str, plan.new_files)))]))
         return notices
@@ -106,27 +91,27 @@ class JobRunOpener(RunOpener):
             self._rewind.apply(journal.publish)
         is_reported = any(incident.step == 0 and incident.rows for incident in journal.state.incidents)
         if self._data.set_aside and not is_reported:
-            report_incident(self._folder, journal.publish, IncidentRecord(_invalid_rows_incident(self._data)))
+            report_incident(self.folder, journal.publish, IncidentRecord(_invalid_rows_incident(self._data)))
         if self._ending_to_recheck:
             journal.publish(Notice(message="Training is over. The result is checked against the new gates."))
             journal.publish(self._ending_to_recheck.model_copy(update={"time": time.time()}))
 
     def _finalize_ending(self, ending: Ended, state: RunState) -> Ended:
-        excluded = Exclusions.load(self._folder).rows_of(self._data.tables.train)
+        excluded = Exclusions.load(self.folder).rows_of(self._data.tables.train)
         return check_gates(ending, state, self._job.accept, max(1, self._data.train.size - len(excluded)))
 
     def _find_changes(self) -> list[str]:
-        if not self._folder.identity.exists():
+        if not self.folder.identity.exists():
             return []
-        return diff_fingerprints(read_fingerprint(self._folder), self._fingerprint)
+        return diff_fingerprints(read_fingerprint(self.folder), self._fingerprint)
 
     def _drop_outdated_learning_rate_cuts(self) -> list[str]:
         """A learning rate that the user has changed takes precedence over recovery's cuts of the old one."""
-        recovery, stored = RecoveryState.load(self._folder.ledger), read_fingerprint(self._folder)
+        recovery, stored = RecoveryState.load(self.folder.ledger), read_fingerprint(self.folder)
         if not recovery.cuts or stored["learning_rate"] == self._fingerprint["learning_rate"]:
             return []
         recovery.cuts, recovery.trouble = [], None
-        recovery.save(self._folder.ledger)
+        recovery.save(self.folder.ledger)
         return ["The job sets a new learning rate, so recovery's cuts of the old one no longer apply."]
 
 
@@ -142,15 +127,13 @@ def _record_parent_and_exclusions(plan: Plan, journal: Journal) -> None:
 
 
 def _invalid_rows_incident(data: Dataset) -> Incident:
-    lines = [
-        f"{counted(data.set_aside, 'row')} cannot be used:",
-        *describe_row_errors(data.row_errors, data.set_aside),
-    ]
+    heading = f"{counted(data.set_aside, 'row')} cannot be used:"
+    lines = describe_row_errors(data.row_errors, data.set_aside)
     return Incident(
         step=0,
         cause="data",
         action="quarantine",
         rows=[Row(file=error.file, line=error.line, column=error.column) for error in data.row_errors],
         quarantined_rows=data.set_aside,
-        message="\n".join([*lines, "Such rows are set aside, and count as quarantined."]),
+        message="\n".join([heading, *lines, "Such rows are set aside, and count as quarantined."]),
     )

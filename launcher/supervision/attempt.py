@@ -69,7 +69,7 @@ class Attempt:
                 if wants_pause():
                     self._request_save(mpirun)
                 self._check_for_hang()
-            self._result.status, self._result.mpirun_messages = mpirun.poll(), output.mpirun_messages
+            self._result.status, self._result.mpirun_messages = mpirun.poll(), list(output.mpirun_messages)
             output.close()
         return self._result
 

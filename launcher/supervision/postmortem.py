@@ -61,9 +61,8 @@ def diagnose_failure(result: AttemptResult, ranks: int) -> Failure:
     if ranks == 1 and result.heartbeats and not result.mpirun_messages:
         return _from_exit(0, status, result.heartbeats)
     summary = f"mpirun exited with status {status} before the run had ended"
-    return Failure(
-        "crash", [], summary, first_lines(result.mpirun_messages), is_at_launch=not result.heartbeats
-    )
+    details = first_lines(result.mpirun_messages)
+    return Failure("crash", [], summary, details, is_at_launch=not result.heartbeats)
 
 
 def check_oom_kill(failure: Failure, heartbeat: Heartbeat, oom_kills: int | None) -> None:

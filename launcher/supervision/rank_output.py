@@ -2,6 +2,7 @@
 
 import os
 import selectors
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO
@@ -22,7 +23,7 @@ class RankOutput:
         self._selector = selectors.DefaultSelector()
         for pipe in pipes:
             self._selector.register(pipe, selectors.EVENT_READ, bytearray())
-        self.mpirun_messages: list[str] = []
+        self.mpirun_messages: deque[str] = deque(maxlen=_KEPT_MESSAGES)
         """The last lines that mpirun itself printed."""
 
     @property
@@ -57,10 +58,7 @@ class RankOutput:
             for rank, text in zip(tagged[::2], tagged[1::2], strict=True)
         ]
         if own.strip():
-            self.mpirun_messages = [
-                *self.mpirun_messages[-_KEPT_MESSAGES:],
-                own.decode(errors="replace").rstrip(),
-            ]
+            self.mpirun_messages.append(own.decode(errors="replace").rstrip())
             pieces.append((self._folder.launch_log, own))
         for path, text in pieces:
             with suppress(OSError), path.open("ab") as log:

@@ -78,9 +78,8 @@ class Supervisor:
     def _count_host_fault(self, incident: Incident) -> None:
         cluster = self._hosts.cluster
         host = None if incident.rank is None else cluster.placement.host_of(incident.rank)
-        faults = [i.host for i in self._journal.state.incidents if i.cause == "transient"].count(
-            incident.host
-        )
+        incidents = self._journal.state.incidents
+        faults = sum(i.cause == "transient" and i.host == incident.host for i in incidents)
         if host is None or host in self._hosts_over_fault_limit or faults < cluster.spec.max_host_faults:
             return
         self._hosts_over_fault_limit.add(host)

@@ -1,5 +1,8 @@
 """How a run can end, and the exit status of each ending."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Literal
 
 Ending = Literal["finished", "diverged", "failed", "rejected", "stopped"]
@@ -19,3 +22,12 @@ class RunEnded(Exception):
         super().__init__(message)
         self.state = state
         self.exit_status = EXIT_STATUS[state]
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Turn an `OSError` in the block into an `InputError` that names the path."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror or error}.") from None

@@ -21,7 +21,6 @@ from evenkeel.monitor.journal.writer import Journal
 
 # The launcher passes a script JSON with `run_dir`, the `settings` of its command line, and `report_steps`.
 LAUNCH_VARIABLE = "EVENKEEL_LAUNCH"
-STEPS_MARK = "@evenkeel-steps "
 
 
 def launch_orders() -> dict[str, Any] | None:
@@ -48,11 +47,6 @@ def to_launcher(position: Callable[[], Position]) -> Publish:
     sender = EventSender()
     HeartbeatSender(position, sender.publish)
     return sender.publish
-
-
-def report_steps(steps: int | None) -> None:
-    """Answer a launcher that has started the script only to learn whether a finished run was made longer."""
-    print(f"{STEPS_MARK}{int(steps or 0)}\n", end="", flush=True)
 
 
 def default_run_dir(script: str) -> Path:

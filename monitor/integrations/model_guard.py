@@ -30,7 +30,8 @@ from evenkeel.monitor.integrations.usage_checks import UsageChecks
 from evenkeel.monitor.journal.crashes import report_crash
 from evenkeel.monitor.journal.events import Ended, Notice, Publish, Scores
 from evenkeel.monitor.journal.heartbeats import Position
-from evenkeel.monitor.open_run import ScriptRunOpener
+from evenkeel.monitor.journal.pipe import send_reply
+from evenkeel.monitor.open_run import RunOpener
 from evenkeel.monitor.recovery.policy import RunSize
 
 Section = Mapping[str, Any] | None
@@ -170,7 +171,8 @@ class ModelGuard:
 
     def _start(self) -> None:
         if self._orders and self._orders.get("report_steps"):
-            event_sink.report_steps(self._steps)
+            # The launcher only wants to know whether a finished run was made longer.
+            send_reply(int(self._steps or 0))
             raise SystemExit(0)
         if self._orders:
             self._publish = event_sink.to_launcher(self._position)
@@ -206,7 +208,7 @@ class ModelGuard:
 
     def _open_journal(self) -> bool:
         console, ranks = event_sink.StderrConsole(), self._comm.world_size
-        opener = ScriptRunOpener(self._folder, self._settings, console, ranks, lambda: self._steps)
+        opener = RunOpener(self._folder, self._settings, console, ranks, lambda: self._steps)
         if journal := self._stack.enter_context(opener.open()):
             self._publish, self._stop_file = journal.publish, StopRequests(self._folder)
         return journal is not None

@@ -3,13 +3,17 @@
 Each is cut into short framed lines, written one at a time: mpirun passes those on whole.
 """
 
+import json
 import os
 import threading
 from collections import defaultdict
+from contextlib import suppress
+from typing import Any
 
 from evenkeel.monitor.journal.events import Event, parse_event
 
 _MARK = b"@evenkeel "
+_REPLY_MARK = "@evenkeel-reply "
 _PIECE_BYTES = 900
 _LAST, _MORE = b"$", b"+"
 
@@ -52,3 +56,16 @@ class EventReceiver:
             return parse_event(self._pieces.pop(origin + process))
         except ValueError:
             return None
+
+
+def send_reply(value: object) -> None:
+    """Answer a launcher that ran this process only to ask it something. One write keeps ranks' lines apart."""
+    print(f"{_REPLY_MARK}{json.dumps(value)}\n", end="", flush=True)
+
+
+def parse_replies(output: str) -> list[Any]:
+    replies = []
+    for line in output.splitlines():
+        with suppress(ValueError):
+            replies.append(json.loads(line.partition(_REPLY_MARK)[2]))
+    return replies

@@ -82,7 +82,7 @@ def test_a_name_stays_text_in_the_script(tmp_path):
         ({"time": "2:00"}, "leaves no time to train"),
         ({"time": "soon"}, "is not a time"),
         ({"account": "ads\nwhoami"}, "one line"),
-        ({"options": {"signal": "TERM"}}, "signal cannot be set"),
+        ({"options": {"signal": "TERM"}}, "signal is reserved"),
         ({"nodes": 3}, "more than the 1 ranks"),
     ],
 )

@@ -11,7 +11,7 @@ from evenkeel.monitor.common.errors import EXIT_STATUS, InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.journal.events import Ended, Training
-from evenkeel.monitor.open_run import ScriptRunOpener, read_exit_status
+from evenkeel.monitor.open_run import RunOpener, read_exit_status
 from evenkeel.monitor.recovery.state import RecoveryState
 from support.common import EVENKEEL, MPIRUN, events_of, small_job, summary_of
 from support.daily import refusal
@@ -52,7 +52,7 @@ def read_files(run):
 
 def open_script(path, steps):
     settings = MonitorSettings(metrics={"last_scrape_seconds": 0, "tensorboard": False})
-    return ScriptRunOpener(RunFolder(path), settings, Terminal(io.StringIO()), 1, lambda: steps).open()
+    return RunOpener(RunFolder(path), settings, Terminal(io.StringIO()), 1, lambda: steps).open()
 
 
 def record_run(path, *, steps, step, state="finished"):

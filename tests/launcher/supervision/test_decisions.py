@@ -164,4 +164,4 @@ def test_ranks_that_share_a_line_each_get_their_piece(tmp_path):
         output = RankOutput(folder, [pipe])
         assert not list(output.events(1))
     assert [folder.rank_log(rank).read_text() for rank in (0, 1)] == ["zero\n", "one\n"]
-    assert output.mpirun_messages == ["mpirun speaks"]
+    assert list(output.mpirun_messages) == ["mpirun speaks"]
