@@ -1,5 +1,8 @@
 """Small conversions of PyArrow arrays that all layers use."""
 
+import unicodedata
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,3 +24,19 @@ def flatten_lists(lists: pa.Array) -> tuple[pa.Array, Array]:
     rows = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
     items = lists.flatten()
     return items.dictionary_decode() if pa.types.is_dictionary(items.type) else items, rows
+
+
+def map_non_ascii(texts: pa.Array, convert: Callable[[str], str]) -> pa.Array:
+    """Apply a Python function to the strings that are not ASCII, and keep the others."""
+    is_ascii = pc.string_is_ascii(texts).fill_null(True)
+    if not is_ascii.false_count:
+        return texts
+    chosen = pc.invert(is_ascii)
+    return pc.replace_with_mask(
+        texts, chosen, pa.array(map(convert, texts.filter(chosen).to_pylist()), pa.string())
+    )
+
+
+def compose_accents(texts: pa.Array) -> pa.Array:
+    """Normalise to Unicode's NFC. PyArrow's own `utf8_normalize` decomposes instead, before version 26."""
+    return map_non_ascii(texts, lambda text: unicodedata.normalize("NFC", text))

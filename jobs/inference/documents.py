@@ -50,7 +50,7 @@ def _content(path: Path, encoding: str | None) -> tuple[str, str | None]:
     """The text, or why there is none."""
     try:
         with text_file.open_lines(path, encoding) as lines:
-            content = lines.block(_CHARACTERS_A_FILE)
+            content = lines.read_lines(_CHARACTERS_A_FILE)
     except InputError as error:
         return "", str(error)
     except OSError as error:

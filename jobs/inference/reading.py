@@ -144,7 +144,7 @@ def _fitted(run: TrainedRun, path: Path, source: Source) -> Source:
     if reader_for(path, source) is not delimited:
         return source
     with text_file.open_lines(path, source.encoding) as lines:
-        top = [line for _ in range(_SAMPLED_LINES) if (line := lines.line()).strip()]
+        top = [line for _ in range(_SAMPLED_LINES) if (line := lines.read_lines()).strip()]
     every = source.columns or []
     unlabelled = [name for name in every if normalize_name(name) != normalize_name(run.job.data.label.column)]
     # Text may split at its spaces into as many pieces by chance, so a space comes last.
@@ -166,7 +166,7 @@ def _is_lines(path: Path, source: Source, column: str, trained_on: Source) -> bo
     if source.columns or source.delimiter or is_named_as_table(path) or detect_format(path, source) != "csv":
         return False
     with text_file.open_lines(path, source.encoding) as lines:
-        first = next((line.strip() for line in iter(lines.line, "") if line.strip()), "")
+        first = next((line.strip() for line in iter(lines.read_lines, "") if line.strip()), "")
     is_header = any(has_column((name.strip('"') for name in first.split(mark)), column) for mark in ",;|\t")
     is_a_training_row = len(trained_on.columns or ()) > 1 and (trained_on.delimiter or "\t") in first
     return not (is_header or is_a_training_row)

@@ -1,6 +1,5 @@
 """YAML as people mean it: `1e-3` is a number, `off` and `007` are text, and every key has its line."""
 
-import codecs
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Any
 import yaml
 
 from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.text_decoding import read_small_file
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -83,7 +83,9 @@ def parse(text: str, where: str) -> Document:
         nodes = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value != ""]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        problem = "indent with spaces, not tabs" if "'\\t'" in str(error.problem) else error.problem
+        problem = (
+            "indent with spaces, not tabs" if mark and text.startswith("\t", mark.index) else error.problem
+        )
         raise InputError(
             f"{where}, line {mark.line + 1 if mark else 1}: not valid YAML: {problem}."
         ) from None
@@ -99,20 +101,9 @@ def parse(text: str, where: str) -> Document:
 
 
 def read(path: Path) -> Document:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"The job file {path} cannot be read: {error.strerror}.") from None
-    if len(raw) > MAX_BYTES:
-        raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MB, which no job file is.")
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
+    text = read_small_file(path, "job file", MAX_BYTES)
     # Editors leave trailing tabs and web pages no-break spaces, and YAML takes neither for a space.
-    lines = re.split(r"\r\n|\r|\n", text.replace("\xa0", " ").rstrip("\x1a"))
+    lines = text.replace("\xa0", " ").split("\n")
     return parse("\n".join(line.rstrip(" \t") for line in lines), str(path))
 
 

@@ -1,6 +1,5 @@
 """Lists of hosts, as people and Slurm write them."""
 
-import codecs
 import os
 import re
 import socket
@@ -12,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.text_decoding import read_small_file
 
 # Never starts with a dash, which ssh would take for an option.
 _ENTRY = re.compile(r"(?P<name>(?:\w[\w.-]*@)?\w[\w.-]*)(?::(?P<slots>\d{1,6}))?", re.ASCII)
@@ -41,17 +41,10 @@ def parse_hosts(entries: Iterable[str]) -> list[Host]:
 
 def read_hostfile(path: Path) -> list[Host]:
     """Read lines of `NAME slots=4` (Open MPI) or `NAME:4` (MPICH), or a name repeated for each slot."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(_LARGEST_HOSTFILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"The hostfile {path} cannot be read: {error.strerror}.") from None
-    if len(raw) > _LARGEST_HOSTFILE_BYTES:
-        raise InputError(f"{path} is too large to be a hostfile.")
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    lines = read_small_file(path, "hostfile", _LARGEST_HOSTFILE_BYTES).splitlines()
     hosts = [
         _parse_line(words, f"{path}, line {number}")
-        for number, line in enumerate(raw.decode(encoding, "replace").splitlines(), 1)
+        for number, line in enumerate(lines, 1)
         if (words := re.sub(r"\s*([=:])\s*", r"\1", line.partition("#")[0]).split())
     ]
     if not hosts:

@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+from evenkeel.jobs.data.artifacts.features import changed_vocabularies
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
 from evenkeel.jobs.data.sources.changes import IDENTITY_FORMAT
@@ -103,7 +104,8 @@ class JobRunOpener(RunOpener):
     def _find_changes(self) -> list[str]:
         if not self.folder.identity.exists():
             return []
-        return diff_fingerprints(read_fingerprint(self.folder), self._fingerprint)
+        changes = diff_fingerprints(read_fingerprint(self.folder), self._fingerprint)
+        return changes or changed_vocabularies(self.folder.features, self._data.features)
 
     def _drop_outdated_learning_rate_cuts(self) -> list[str]:
         """A learning rate that the user has changed takes precedence over recovery's cuts of the old one."""

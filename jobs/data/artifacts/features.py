@@ -4,6 +4,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
+from evenkeel.jobs.data.arrow import compose_accents
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.parts import CachedFile, hash_file
 from evenkeel.jobs.data.cache.store import digest, map_columns
@@ -41,6 +44,13 @@ class StoredFeatures(FittedFeatures):
         """Of all that a later run inherits."""
         return digest([[self.record[key] for key in _STORED_KEYS], list(map(hash_file, self.files))])
 
+    def vocabulary(self, table: str) -> pa.Array:
+        """Ids are composed here, because 0.2.0 stored them decomposed with PyArrow before 26. Tokens stay so."""
+        has_tokens = any(
+            feature.tokens for feature in self.layout.features.values() if feature.table == table
+        )
+        return super().vocabulary(table) if has_tokens else compose_accents(super().vocabulary(table))
+
     def side_copy(self, number: int, options: Files) -> tuple[list[CachedFile], list[Column]] | None:
         """The files of a join as the run read them, and the columns that they supplied."""
         if number >= len(self.record["joins"]):
@@ -50,6 +60,18 @@ class StoredFeatures(FittedFeatures):
             for file in self.record["joins"][number]
         ]
         return files, [self.columns[name] for name in self.record["joined"][number]]
+
+
+def changed_vocabularies(folder: Path, fitted: FittedFeatures) -> list[str]:
+    """Describe each stored vocabulary that the same files no longer give, so that embedding rows would move."""
+    if not (folder / FEATURES_FILE).exists():
+        return []
+    stored = StoredFeatures(folder)
+    return [
+        f"the ids of {table} were read differently when the run began; train.init_from can carry its weights over"
+        for table in stored.record["vocabularies"]
+        if table in fitted.record["vocabularies"] and stored.vocabulary(table) != fitted.vocabulary(table)
+    ]
 
 
 def store_features(features: FittedFeatures, folder: Path, tables: Tables) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.arrow import to_mask
+from evenkeel.jobs.data.arrow import compose_accents, to_mask
 from evenkeel.monitor.common.arrays import Array
 
 MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "\\n", "<na>")
@@ -79,7 +79,7 @@ def canonicalize_ids(names: pa.Array, *, strip_zeros: bool) -> tuple[pa.Array, A
             lower = pc.ascii_lower(names)
             names = pc.if_else(pc.is_in(lower, pa.array(list(_TRUTHS))), lower, names)
         if not characters.isascii():
-            names = pc.utf8_normalize(names, "NFC")
+            names = compose_accents(names)
     return strip_leading_zeros(names) if strip_zeros else names, is_rounded
 
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from evenkeel.jobs.data.arrow import to_mask
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.readers import detect_format, text_file
+from evenkeel.jobs.data.readers import READERS, detect_format, text_file
 from evenkeel.jobs.data.readers.chunk import Chunk
 from evenkeel.jobs.data.text.tokenizer import LINE_END
 from evenkeel.jobs.spec.data import Files
@@ -21,14 +21,14 @@ _BLOCK_CHARACTERS = 1 << 21
 
 def read(path: Path, options: Files, column: Column) -> Iterator[Chunk]:
     """Windows do not overlap, and the last one of a file is short."""
-    if (found := detect_format(path, options)) in ("parquet", "hdf5", "excel", "tfrecord"):
+    if not READERS[found := detect_format(path, options)].FORMAT.is_text:
         raise InputError(f"{path} is in the format {found}, and this model reads plain text.")
     tokens, starts = pa.array([], pa.string()), np.empty(0, np.int64)
     with text_file.open_lines(path, options.encoding) as lines:
         for first, block in lines.numbered_blocks(_BLOCK_CHARACTERS):
             if "\0" in block:
                 raise InputError(f"{path} is not plain text: it holds a zero byte.")
-            more, _ = column.tokenizer.tokenize(pa.array([block.rstrip("\x1a")], pa.string()))
+            more, _ = column.tokenizer.tokenize(pa.array([block], pa.string()))
             ends_line = to_mask(pc.equal(more, LINE_END))
             tokens = pa.concat_arrays([tokens, more])
             starts = np.concatenate([starts, first + np.cumsum(ends_line) - ends_line])

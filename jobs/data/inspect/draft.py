@@ -130,7 +130,7 @@ def _text_options(path: Path, options: Files, label: str | None) -> dict[str, An
     """What a text file needs said: that it is no table, or that it has no header."""
     header = delimited.find_header(path, options, [label] if label else [])
     with text_file.open_lines(path, None) as lines:
-        top = [lines.line() for _ in range(header.lines + _TOP_LINES)][header.lines :]
+        top = [lines.read_lines() for _ in range(header.lines + _TOP_LINES)][header.lines :]
     rows = [header.split(line) for line in top if line.strip()]
     is_ragged = 2 * sum(len(row) == len(header.names) for row in rows) < len(rows)
     if (is_ragged or len(header.names) == 1) and not (label or {".csv", ".tsv"} & set(path.suffixes)):

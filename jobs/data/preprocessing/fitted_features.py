@@ -1,5 +1,6 @@
 """The result of fitting: how cells are read, vocabularies, transforms and histories."""
 
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ class FittedFeatures:
             label_column and _column(label_column),
             label["at_least"],
             label["negative"],
-            tuple(label["names"]),
+            tuple(unicodedata.normalize("NFC", name) for name in label["names"]),
         )
         self.classes = self.label_encoder.classes
         self.histories = {

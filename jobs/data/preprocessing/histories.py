@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from evenkeel.jobs.data.arrow import compose_accents
 from evenkeel.jobs.data.cache.parts import Part
 from evenkeel.jobs.data.cache.store import map_columns, write_columns
 from evenkeel.jobs.data.cache.tables import HistoryColumns, Table, Tables
@@ -33,7 +34,8 @@ class HistoryIndex:
 
     @cached_property
     def users(self) -> pa.Array:
-        return map_columns(self.files[0])["id"]
+        # Release 0.2.0 stored them decomposed with PyArrow before 26.
+        return compose_accents(map_columns(self.files[0])["id"])
 
     @cached_property
     def offsets(self) -> Array:

@@ -12,7 +12,7 @@ from evenkeel.jobs.data.arrow import is_list, to_mask
 from evenkeel.jobs.data.cache.cells import Column, convert_column
 from evenkeel.jobs.data.cache.parsing import NumberFormat
 from evenkeel.jobs.data.preprocessing.id_sets import IdIndex
-from evenkeel.jobs.data.readers import detect_format, parquet, text_file
+from evenkeel.jobs.data.readers import READERS, detect_format, parquet, text_file
 from evenkeel.jobs.data.readers.chunk import normalize_name
 from evenkeel.jobs.data.text.tokenizer import Tokenizer
 from evenkeel.jobs.spec.data import Files
@@ -39,7 +39,7 @@ def read_vectors(path: Path, vocabulary: pa.Array, column: Column, dim: int) -> 
     if not path.is_file():
         raise InputError(f"{path} is not a regular file. `pretrained` names one file.")
     found = detect_format(path, options)
-    if found in ("excel", "hdf5", "tfrecord"):
+    if found != "parquet" and not READERS[found].FORMAT.is_text:
         raise InputError(f"{path} is neither text nor Parquet. If it is an archive, unpack it first.")
     blocks = _parquet_blocks(path, options, column) if found == "parquet" else _text_blocks(path, dim)
     finder, matches = IdIndex(vocabulary), np.full(len(vocabulary), _UNMATCHED, np.int8)
@@ -86,7 +86,7 @@ def _wrong_width(place: str, found: int, dim: int) -> InputError:
 
 def _text_blocks(path: Path, dim: int) -> Iterator[_Block]:
     is_first = True
-    with text_file.open_lines(path, None) as lines:
+    with text_file.open_lines(path, None, "Save the vectors as UTF-8.") as lines:
         for first, block in lines.numbered_blocks(_BLOCK_CHARACTERS):
             if "\0" in block:
                 raise InputError(
@@ -94,7 +94,7 @@ def _text_blocks(path: Path, dim: int) -> Iterator[_Block]:
                 )
             ids, numbers, vectors = [], [], []
             for number, line in enumerate(block.replace("\t", " ").split("\n"), first):
-                name, _, rest = line.strip(" \x1a").partition(" ")
+                name, _, rest = line.strip(" ").partition(" ")
                 if not name:
                     continue
                 is_header, is_first = is_first and name.isdecimal() and rest.isdecimal(), False

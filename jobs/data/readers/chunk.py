@@ -18,6 +18,16 @@ _CHUNK_ROWS, _CHUNK_CELLS = 1 << 18, 1 << 23
 
 
 @dataclass(frozen=True)
+class FileFormat:
+    """What a reader declares: its values of the job file's `format`, and how its files are recognised."""
+
+    names: tuple[str, ...]
+    suffixes: tuple[str, ...] = ()
+    magic_bytes: tuple[bytes, ...] = ()
+    is_text: bool = True
+
+
+@dataclass(frozen=True)
 class Chunk:
     lines: Array
     """Where each row begins. The file's first line, or first record, is 1."""
@@ -34,6 +44,7 @@ def rows_per_chunk(width: int) -> int:
 
 @lru_cache(1 << 15)
 def normalize_name(name: str) -> str:
+    # A Parquet file or a workbook that was made from a CSV file may have its byte-order mark in the first name.
     return " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").split()).casefold()
 
 

@@ -7,8 +7,9 @@ rows or quoted line breaks, goes through Python's reader, which knows on which l
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from inspect import GEN_CLOSED, getgeneratorstate
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,15 @@ from evenkeel.jobs.data.readers import text_file
 from evenkeel.jobs.data.readers.chunk import (
     MAX_LINES_ABOVE_HEADER,
     Chunk,
+    FileFormat,
     count_wanted_names,
     find_columns,
     normalize_name,
 )
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
+
+FORMAT = FileFormat(("csv", "tsv"), (".csv", ".tsv"))
 
 _BLOCK_CHARACTERS = 1 << 23
 _DELIMITERS = (",", "\t", ";", "|", "::", " ")
@@ -72,12 +76,12 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
     decimal_comma = False
     with text_file.open_lines(path, options.encoding) as lines:
         for _ in range(header.lines):
-            lines.line()
+            lines.read_lines()
         for first, block in lines.numbered_blocks(_BLOCK_CHARACTERS):
             if header.delimiter == ";" and not decimal_comma:
                 decimal_comma = bool(_DECIMAL_COMMA.search(block, 0, _SAMPLE_CHARACTERS))
             block = header.normalize(block)
-            chunk = _read_regular(block, range(first, lines.done + 1), header, positions)
+            chunk = _read_regular(block, range(first, lines.lines_read + 1), header, positions)
             chunk = chunk or _read_irregular(block, first, header, positions, lines)
             yield replace(chunk, decimal_comma=decimal_comma)
 
@@ -85,7 +89,7 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
 def find_header(path: Path, options: Files, wanted: Sequence[str]) -> Header:
     """The line and the delimiter that give the most wanted names, or else the shape of the lines below."""
     with text_file.open_lines(path, options.encoding) as lines:
-        top = {n: line for n in range(1, MAX_LINES_ABOVE_HEADER + 11) if (line := lines.line()).strip()}
+        top = {n: line for n in range(1, MAX_LINES_ABOVE_HEADER + 11) if (line := lines.read_lines()).strip()}
     if not top:
         raise InputError(f"{path} is empty.")
     if "\0" in next(iter(top.values())):
@@ -164,7 +168,7 @@ def _read_irregular(
     line = 0
     fields: list[str] = []
     for line, fields in _records(block, first, header, rest):
-        if not "".join(fields).strip("\x1a \t"):
+        if not "".join(fields).strip(" \t"):
             continue
         if len(fields) > width and "".join(fields[width:]).strip():
             malformed[line] = f"has {len(fields)} fields, and the header has {width}"
@@ -188,16 +192,17 @@ def _records(
     """Each record with the line it begins on. The last one may reach past the block."""
     own = block.removesuffix("\n").split("\n")
 
-    def supply() -> Iterator[str]:
+    def supply() -> Generator[str, None, None]:
         yield from (f"{line}\n" for line in own)
-        yield from map(header.normalize, iter(rest.line, ""))
+        yield from map(header.normalize, iter(rest.read_lines, ""))
 
-    reader = header.reader(supply(), strict=True)
+    supplied = supply()
+    reader = header.reader(supplied, strict=True)
     while (done := reader.line_num) < len(own):
         try:
             fields = next(reader)
-        except csv.Error as error:
-            if reader.line_num > done + 1 or "expected after" not in str(error):
+        except csv.Error:
+            if reader.line_num > done + 1 or getgeneratorstate(supplied) == GEN_CLOSED:
                 raise _stray_quote(rest.path, first + done, "is never closed") from None
             # Text after a closing quote, as in "Weird Al" Yankovic.
             fields = header.split(own[done])

@@ -11,6 +11,7 @@ import pyarrow as pa
 from evenkeel.jobs.data.readers.chunk import (
     MAX_LINES_ABOVE_HEADER,
     Chunk,
+    FileFormat,
     count_wanted_names,
     find_columns,
     normalize_name,
@@ -18,6 +19,8 @@ from evenkeel.jobs.data.readers.chunk import (
 )
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
+
+FORMAT = FileFormat(("excel",), (".xlsx",), (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"), is_text=False)
 
 # A spreadsheet keeps 15 digits of a number.
 _LEAST_ROUNDED = 1e15

@@ -8,10 +8,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.readers.chunk import Chunk, count_wanted_names, find_columns, rows_per_chunk
+from evenkeel.jobs.data.readers.chunk import (
+    Chunk,
+    FileFormat,
+    count_wanted_names,
+    find_columns,
+    rows_per_chunk,
+)
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
+
+FORMAT = FileFormat(("hdf5",), (".h5", ".hdf5"), (b"\x89HDF",), is_text=False)
 
 
 def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from evenkeel.jobs.data.readers import records, text_file
-from evenkeel.jobs.data.readers.chunk import Chunk
+from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
+
+FORMAT = FileFormat(("jsonl",), (".jsonl", ".ndjson", ".json"))
 
 # Numbers stay text, so that no digit of a 64-bit id is lost.
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False).decode
@@ -25,9 +27,8 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
 def _records(path: Path, options: Files) -> Iterator[records.Record]:
     with text_file.open_lines(path, options.encoding) as lines:
         is_first = True
-        for line in iter(lines.line, ""):
-            # Files that were joined with `cat` keep their byte-order marks.
-            if not (bare := line.strip("\ufeff\x1a\x1e \t\n")):
+        for line in iter(lines.read_lines, ""):
+            if not (bare := line.strip("\x1e \t\n")):
                 continue
             if is_first and (bare.startswith("[") or bare == "{"):
                 raise InputError(
@@ -36,8 +37,8 @@ def _records(path: Path, options: Files) -> Iterator[records.Record]:
                 )
             is_first, fields = False, _fields(bare)
             if isinstance(fields, str) and not line.endswith("\n"):
-                raise InputError(f"{path} looks cut off: its last line, line {lines.done}, {fields}.")
-            yield lines.done, fields
+                raise InputError(f"{path} looks cut off: its last line, line {lines.lines_read}, {fields}.")
+            yield lines.lines_read, fields
 
 
 def _fields(line: str) -> dict[str, Any] | str:

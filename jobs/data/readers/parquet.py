@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.readers.chunk import Chunk, find_columns, rows_per_chunk
+from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat, find_columns, rows_per_chunk
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
+
+FORMAT = FileFormat(("parquet",), (".parquet", ".pq"), (b"PAR1\x15",), is_text=False)
 
 
 def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:

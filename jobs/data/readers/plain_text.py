@@ -8,8 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evenkeel.jobs.data.readers import text_file
-from evenkeel.jobs.data.readers.chunk import Chunk, find_columns
+from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat, find_columns
 from evenkeel.jobs.spec.data import Files
+
+FORMAT = FileFormat(("text",))
 
 _BLOCK_CHARACTERS = 1 << 22
 
@@ -22,6 +24,6 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
     names = find_columns(wanted, columns(path, options, wanted), path)
     with text_file.open_lines(path, options.encoding) as lines:
         for first, block in lines.numbered_blocks(_BLOCK_CHARACTERS):
-            cells = pc.utf8_trim_whitespace(pa.array(block.rstrip("\x1a").split("\n"), pa.string()))
+            cells = pc.utf8_trim_whitespace(pa.array(block.split("\n"), pa.string()))
             kept = np.flatnonzero(pc.binary_length(cells).to_numpy())
             yield Chunk(first + kept, dict.fromkeys(names, cells.take(kept)))

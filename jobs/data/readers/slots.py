@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from evenkeel.jobs.data.readers import records, text_file
-from evenkeel.jobs.data.readers.chunk import Chunk
+from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
+
+FORMAT = FileFormat(("slots",))
 
 
 def is_slot_line(line: str) -> bool:
@@ -27,15 +29,15 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
 
 def _records(path: Path, options: Files) -> Iterator[records.Record]:
     with text_file.open_lines(path, options.encoding) as lines:
-        for line in iter(lines.line, ""):
-            if not (pairs := line.strip("\ufeff\x1a").split()):
+        for line in iter(lines.read_lines, ""):
+            if not (pairs := line.split()):
                 continue
             fields = _fields(pairs)
             if not line.endswith("\n") and (isinstance(fields, str) or pairs[-1].endswith(":")):
                 raise InputError(
-                    f"{path} looks cut off: it ends in line {lines.done} with {pairs[-1]!r:.40}."
+                    f"{path} looks cut off: it ends in line {lines.lines_read} with {pairs[-1]!r:.40}."
                 )
-            yield lines.done, fields
+            yield lines.lines_read, fields
 
 
 def _fields(pairs: list[str]) -> dict[str, list[str]] | str:

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from evenkeel.jobs.data.readers import records
-from evenkeel.jobs.data.readers.chunk import Chunk
+from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat
 from evenkeel.jobs.data.readers.compression import open_decompressed
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
+
+FORMAT = FileFormat(("tfrecord",), (".tfrecord", ".tfrecords"), is_text=False)
 
 MAX_RECORD_BYTES = 1 << 26
 _HEAD = struct.Struct("<QI")

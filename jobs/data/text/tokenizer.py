@@ -12,7 +12,7 @@ from functools import cache
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.arrow import flatten_lists, to_mask
+from evenkeel.jobs.data.arrow import flatten_lists, map_non_ascii
 from evenkeel.jobs.spec.features import Tokens
 from evenkeel.monitor.common.arrays import Array
 
@@ -57,13 +57,8 @@ class Tokenizer:
         return [*steps, (r"\t", " "), (_WORD, rf"\0{TOKEN_END}"), (" ", "")]
 
     def normalize(self, texts: pa.Array) -> pa.Array:
-        is_wide = ~to_mask(pc.string_is_ascii(texts))
-        plain = pc.ascii_lower(texts) if self.lowercase else texts
-        if not is_wide.any():
-            return plain
-        table = normalization_table(self.lowercase)
-        wide = [text.translate(table) for text in texts.filter(is_wide).to_pylist()]
-        return pc.replace_with_mask(plain, pa.array(is_wide), pa.array(wide, pa.string()))
+        texts = pc.ascii_lower(texts) if self.lowercase else texts
+        return map_non_ascii(texts, lambda text: text.translate(normalization_table(self.lowercase)))
 
     def tokenize(self, texts: pa.Array) -> tuple[pa.Array, Array]:
         """The tokens of all texts, and for each the text that it is of."""

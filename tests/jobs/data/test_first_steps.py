@@ -100,7 +100,7 @@ def test_a_gate_may_name_a_score_as_it_is_printed():
 
 
 def test_a_picture_is_no_data(tmp_path):
-    with pytest.raises(InputError, match="neither a table nor text"):
+    with pytest.raises(InputError, match="is binary, and in no format that Evenkeel reads"):
         init(ROOT / "docs" / "live-page.png", tmp_path / "job.yaml")
 
 

@@ -1,0 +1,90 @@
+"""Turns bytes into text, for data files, job files and hostfiles alike. `chardet` detects the encoding."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from evenkeel.monitor.common.errors import InputError
+
+_BLOCK_BYTES = 1 << 16
+_WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_ACCEPTED = ("ascii", "utf-8", "utf-8-sig", "cp1252", *_WIDE)
+# A file that fits one of these better is refused, since a few words do not tell which of them it is. The last one
+# stands for all non-Latin alphabets. With other Latin code pages here, chardet misses many Windows-1252 files.
+_REFUSED = ("gb18030", "cp932", "euc_jp", "big5hkscs", "cp949", "mac-cyrillic")
+# Byte-order marks and DOS end-of-file marks, which also end up in the middle of concatenated files.
+_MARKS = re.compile("^[\ufeff\x1a]+|\x1a+$", re.MULTILINE)
+_UTF8_READ_AS_CP1252 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80\x82][\x80-\xbf]")
+
+
+def decode_stream(stream: BinaryIO, path: Path, encoding: str | None, advice: str) -> Iterator[str]:
+    """Yield the stream's text in pieces, with `\\n` for every line ending. `advice` ends each `InputError`.
+
+    Unless it is given, the encoding is detected at the first block that is not ASCII, however late that comes.
+    """
+    current, line = encoding or "ascii", 1
+    decoder, newlines = codecs.getincrementaldecoder(current)(), io.IncrementalNewlineDecoder(None, True)
+    while True:
+        block = stream.read(_BLOCK_BYTES)
+        may_be_wide = line == 1 and b"\0" in block
+        if not encoding and current == "ascii" and (may_be_wide or not block.isascii()):
+            block += stream.read(_BLOCK_BYTES)
+            current = _detect_encoding(block if may_be_wide else _non_ascii_words(block), path, advice)
+            decoder = codecs.getincrementaldecoder(current)()
+        if not encoding and current == "cp1252" and (found := _UTF8_READ_AS_CP1252.search(block)):
+            line += block.count(b"\n", 0, found.start())
+            raise InputError(
+                f"{path}, line {line}: this is UTF-8, and other lines are not. Save it all as UTF-8."
+            )
+        try:
+            text = newlines.decode(decoder.decode(block, not block), not block)
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):
+                line += error.object.count(b"\n", 0, error.start)
+            raise InputError(f"{path}, line {line}: this is not {current} text. {advice}") from None
+        yield text
+        if not block:
+            return
+        line += text.count("\n")
+
+
+def strip_marks(lines: str) -> str:
+    """Remove byte-order marks and end-of-file marks from whole lines."""
+    return _MARKS.sub("", lines) if "\ufeff" in lines or "\x1a" in lines else lines
+
+
+def read_small_file(path: Path, kind: str, max_bytes: int) -> str:
+    """Return the text of a file that a person wrote. `kind` names it in messages, such as "job file"."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(max_bytes + 1)
+    except OSError as error:
+        raise InputError(f"The {kind} {path} cannot be read: {error.strerror}.") from None
+    if len(raw) > max_bytes:
+        raise InputError(f"{path} is larger than {max_bytes >> 20} MB, which is too large to be a {kind}.")
+    return strip_marks("".join(decode_stream(io.BytesIO(raw), path, None, f"Save the {kind} as UTF-8.")))
+
+
+def _detect_encoding(sample: bytes, path: Path, advice: str) -> str:
+    import chardet
+
+    found = chardet.detect(
+        sample, include_encodings=_ACCEPTED + _REFUSED, compat_names=False, no_match_encoding=None
+    )["encoding"]
+    if found not in _ACCEPTED and b"\0" in sample:
+        raise InputError(f"{path} is binary, and in no format that Evenkeel reads. Save it as text in UTF-8.")
+    if found not in _ACCEPTED:
+        raise InputError(f"{path} does not look like UTF-8, UTF-16 or Windows-1252 text. {advice}")
+    return found
+
+
+def _non_ascii_words(block: bytes) -> bytes:
+    """Return the distinct words that are not ASCII, each after an article, since chardet's models are of prose."""
+    # A word that the block cuts short gets no space, so that chardet allows for half a character.
+    words = re.findall(
+        rb"[\x40-\xff]+(?:\Z|[^\x40-\xff])", block + b" " if len(block) < 2 * _BLOCK_BYTES else block
+    )
+    return b"".join(dict.fromkeys(b" the " + word for word in words if not word.isascii()))

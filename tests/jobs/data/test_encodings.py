@@ -1,0 +1,122 @@
+"""Text is read right in every usual encoding, or refused. It never becomes garbage."""
+
+import gzip
+import unicodedata
+from typing import get_args
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+from evenkeel.jobs.data.artifacts.features import StoredFeatures, changed_vocabularies
+from evenkeel.jobs.data.cache import parsing
+from evenkeel.jobs.data.readers import READERS
+from evenkeel.jobs.spec import yaml_parser
+from evenkeel.jobs.spec.data import Format
+from evenkeel.launcher.cluster.hosts import read_hostfile
+from evenkeel.monitor.common.errors import InputError
+from support.common import train_here
+from support.data import job_file, prepared, refusal, stored_run
+
+CITY = {"city": "id"}
+WESTERN = ["café", "Müller Straße", "niño José", "São ação", "blåbær Malmö", "€5", "“film” it\u2019s", "20°C"]
+OTHERS = [
+    ("gbk", "北京"),
+    ("gbk", "上海 这个产品非常好"),
+    ("shift_jis", "東京"),
+    ("shift_jis", "これは良い映画です"),
+    ("big5", "台北 電腦"),
+    ("euc_kr", "서울"),
+    ("cp1251", "Москва"),
+]
+
+
+def csv_of(words, ascii_rows=2):
+    return "label,city\n" + "0,paris\n" * ascii_rows + "".join(f"1,{word}\n" for word in words.split())
+
+
+def cities(folder, content, **options):
+    (folder / "rows.csv").write_bytes(content)
+    return set(
+        prepared(folder, CITY, {"files": "rows.csv", **options}).features.vocabulary("city").to_pylist()
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("words", WESTERN)
+def test_usual_encodings_are_detected(tmp_path, words, encoding):
+    assert cities(tmp_path, csv_of(words).rstrip().encode(encoding)) == {"paris", *words.split()}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("ascii_rows", [8189, 8190, 300_000])
+def test_the_first_accent_may_come_late_in_a_compressed_file(tmp_path, encoding, ascii_rows):
+    content = gzip.compress(csv_of("Zoé déjà", ascii_rows).encode(encoding), 1)
+    assert cities(tmp_path, content) == {"paris", "Zoé", "déjà"}
+
+
+@pytest.mark.parametrize("padding", range(3))
+def test_a_character_may_straddle_the_sample(tmp_path, padding):
+    word = "x" * padding + "北京上海" * 20_000
+    assert cities(tmp_path, csv_of(word).encode()) == {"paris", word}
+
+
+@pytest.mark.parametrize("ascii_rows", [2, 30_000])
+@pytest.mark.parametrize(("encoding", "words"), OTHERS)
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding, words, ascii_rows):
+    content = csv_of(words, ascii_rows).encode(encoding)
+    assert cities(tmp_path, content, encoding=encoding) == {"paris", *words.split()}
+    assert "Set the source's `encoding`" in refusal(tmp_path, CITY)
+
+
+@pytest.mark.parametrize("encodings", [("utf-8", "cp1252"), ("cp1252", "utf-8")])
+def test_a_file_in_two_encodings_is_refused_with_the_line(tmp_path, encodings):
+    first, second = csv_of("café") + "0,paris\n" * 30_000, "1,Müller\n"
+    (tmp_path / "rows.csv").write_bytes(first.encode(encodings[0]) + second.encode(encodings[1]))
+    assert "rows.csv, line 30005: this is " in refusal(tmp_path, CITY)
+
+
+def test_marks_of_concatenated_files_are_no_part_of_an_id(tmp_path):
+    content = "city,label\nparis,0\n".encode("utf-8-sig") + "paris,1\nrome,1".encode("utf-8-sig") + b"\x1a"
+    assert cities(tmp_path, content) == {"paris", "rome"}
+
+
+@pytest.mark.parametrize("read", [yaml_parser.read, read_hostfile])
+def test_job_files_and_hostfiles_in_another_encoding_are_refused(tmp_path, read):
+    (tmp_path / "file").write_bytes("node1 # 北京机房\n".encode("gbk"))
+    with pytest.raises(InputError, match=r"Save the .* as UTF-8"):
+        read(tmp_path / "file")
+
+
+def test_every_format_of_the_job_file_has_a_reader():
+    assert set(READERS) == set(get_args(Format))
+
+
+def decompose(texts, form="NFC"):
+    """What `utf8_normalize` does for NFC in PyArrow 18 to 25."""
+    return pa.array([text and unicodedata.normalize("NFD", text) for text in texts.to_pylist()], pa.string())
+
+
+def test_ids_are_composed_with_any_pyarrow(tmp_path, monkeypatch):
+    monkeypatch.setattr(pc, "utf8_normalize", decompose)
+    assert cities(tmp_path, csv_of("caf\xe9 cafe\u0301").encode()) == {"paris", "caf\xe9"}
+
+
+@pytest.mark.parametrize(("words", "changes"), [("caf\xe9", 0), ("\xe9cu fez", 1)])
+def test_a_vocabulary_that_was_stored_decomposed_keeps_its_rows(tmp_path, monkeypatch, words, changes):
+    (tmp_path / "rows.csv").write_bytes(csv_of(words).encode())
+    with monkeypatch.context() as old:
+        old.setattr(parsing, "compose_accents", decompose)
+        stored_run(tmp_path, CITY, cache="old-cache")
+    folder = tmp_path / "run/features"
+    assert StoredFeatures(folder).vocabulary("city").to_pylist() == [*words.split(), "paris"]
+    assert len(changed_vocabularies(folder, prepared(tmp_path, CITY).features)) == changes
+
+
+def test_a_resume_is_refused_if_ids_would_move_to_other_rows(tmp_path, monkeypatch):
+    (tmp_path / "rows.csv").write_bytes(csv_of("\xe9cu fez").encode())
+    with monkeypatch.context() as old:
+        old.setattr(parsing, "compose_accents", decompose)
+        train_here(job_file(tmp_path, CITY, cache="old-cache"), tmp_path / "run", "train.max_steps=2")
+    with pytest.raises(InputError, match="the ids of city were read differently"):
+        train_here(job_file(tmp_path, CITY), tmp_path / "run", "train.max_steps=4")
