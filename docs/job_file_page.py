@@ -43,7 +43,7 @@ def sections_in(field: FieldInfo) -> list[type[BaseModel]]:
     ]
 
 
-def row(name: str, field: FieldInfo) -> str:
+def format_row(name: str, field: FieldInfo) -> str:
     choices = [
         f"`{c}`" for part in parts_of(field.annotation) if get_origin(part) is Literal for c in get_args(part)
     ]
@@ -51,15 +51,19 @@ def row(name: str, field: FieldInfo) -> str:
         not field.is_required() and field.default_factory is None and field.default not in (None, [], {})
     )
     default = (
-        f"`{json.dumps(field.default).strip(chr(34))}`" if is_plain else "required" * field.is_required()
+        f"`{json.dumps(field.default).strip(chr(34))}`"
+        if is_plain
+        else "required"
+        if field.is_required()
+        else ""
     )
-    meaning = " ".join((field.description or "").split()) + f" One of {', '.join(choices)}." * (
-        len(choices) > 1
-    )
+    meaning = " ".join((field.description or "").split())
+    if len(choices) > 1:
+        meaning += f" One of {', '.join(choices)}."
     return f"| `{name}` | {'' if name == 'name' else default} | {meaning.replace('|', chr(92) + '|')} |"
 
 
-def tables(section: type[BaseModel], path: str, seen: dict[type[BaseModel], str]) -> Iterator[str]:
+def format_tables(section: type[BaseModel], path: str, seen: dict[type[BaseModel], str]) -> Iterator[str]:
     kinds = get_args(section.model_fields["kind"].annotation) if "kind" in section.model_fields else ()
     heading = f"`{path}`{f' of kind `{kinds[0]}`' if len(kinds) == 1 else ''}" if path else "The top level"
     if section in seen:
@@ -72,26 +76,26 @@ def tables(section: type[BaseModel], path: str, seen: dict[type[BaseModel], str]
             f"## {heading}\n",
             "| Key | Default | Meaning |",
             "|---|---|---|",
-            *map(row, fields, fields.values()),
+            *map(format_row, fields, fields.values()),
             "",
         ]
     )
     for name, field in fields.items():
         is_by_name = dict in map(get_origin, parts_of(field.annotation))
         for inner in sections_in(field):
-            yield from tables(inner, f"{path}.{name}".lstrip(".") + ".NAME" * is_by_name, seen)
+            yield from format_tables(inner, f"{path}.{name}{'.NAME' if is_by_name else ''}".lstrip("."), seen)
 
 
 def page() -> str:
-    return "\n".join([INTRODUCTION, *tables(Job, "", {})])
+    return "\n".join([INTRODUCTION, *format_tables(Job, "", {})])
 
 
-def place_of(probe: Any, value: Any) -> list[str | int] | None:
-    """The keys that lead to `probe` within `value`."""
+def find_probe(probe: Any, value: Any) -> list[str | int] | None:
+    """Return the keys that lead to `probe` within `value`."""
     if value == probe:
         return []
     items = value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ())
-    return next(([key, *rest] for key, item in items if (rest := place_of(probe, item)) is not None), None)
+    return next(([key, *rest] for key, item in items if (rest := find_probe(probe, item)) is not None), None)
 
 
 class AsWritten(GenerateJsonSchema):
@@ -137,11 +141,12 @@ class AsWritten(GenerateJsonSchema):
             # A validator may refuse a probe, or want more than a value.
             with suppress(ValueError, TypeError, KeyError):
                 written_out = validator["function"]["function"](probe)
-                if (place := place_of(probe, written_out)) and set(whole.get("required", ())) <= {place[0]}:
+                if (place := find_probe(probe, written_out)) and set(whole.get("required", ())) <= {place[0]}:
                     part = whole
                     for key in place:
                         part = self._inside(part, key)
-                    forms += [part] * (part not in forms)
+                    if part not in forms:
+                        forms.append(part)
         return {"anyOf": forms} if len(forms) > 1 else whole
 
     @staticmethod

@@ -20,22 +20,22 @@ _JOB_SUFFIXES = (".yaml", ".yml")
 
 
 def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
-    document = _job_document(path)
+    document = _read_document(path)
     overridden = {apply_override(document, override) for override in overrides}
     document.value = {"name": path.stem} | expand_variables(document, document.value, ())
     if isinstance(name := document.value["name"], str):
         # macOS keeps accents as separate characters, and one name must mean one run folder.
         document.value["name"] = unicodedata.normalize("NFC", name)
     try:
-        return _with_named_features(
+        return _resolve_features(
             Job.model_validate(document.value, context={"folder": path.absolute().parent})
         )
     except ValidationError as error:
         raise InputError(format_validation_error(error, Job, document, overridden)) from None
 
 
-def _job_document(path: Path) -> Document:
-    """With what to do next, where the path is of data, of a folder or of nothing."""
+def _read_document(path: Path) -> Document:
+    """Parse the job file. If the path is a data file, a folder or nothing, the error says what to do next."""
     try:
         document = yaml_parser.read(path)
         if not isinstance(document.value, dict):
@@ -43,30 +43,30 @@ def _job_document(path: Path) -> Document:
                 f"{path} is not a job file: it should be a mapping with the keys data and model."
             )
     except InputError as error:
-        raise InputError(f"{error}{_next_step(path)}") from None
+        raise InputError(f"{error}{_suggest_next_step(path)}") from None
     return document
 
 
-def _next_step(path: Path) -> str:
+def _suggest_next_step(path: Path) -> str:
     if os.path.isfile(path):  # noqa: PTH113
         is_data = path.suffix.lower() not in _JOB_SUFFIXES
-        return f" To draft a job from data: evenkeel init {shlex.quote(str(path))}" * is_data
+        return f" To draft a job from data: evenkeel init {shlex.quote(str(path))}" if is_data else ""
     folder = path if os.path.isdir(path) else path.parent  # noqa: PTH112
     try:
-        names = sorted(own.name for own in folder.iterdir() if own.suffix in _JOB_SUFFIXES)
+        names = sorted(entry.name for entry in folder.iterdir() if entry.suffix in _JOB_SUFFIXES)
     except OSError:
         return ""
     if (
-        meant := next(iter(names), None)
+        suggestion := next(iter(names), None)
         if folder == path
         else closest_match(path.name, set(names) - {path.name})
     ):
-        return f" Did you mean {folder / meant}?"
+        return f" Did you mean {folder / suggestion}?"
     return " To draft one: evenkeel init DATA_FILE"
 
 
-def _with_named_features(job: Job) -> Job:
-    """Patterns are resolved once, here, so that the stored job names every feature."""
+def _resolve_features(job: Job) -> Job:
+    """Resolve column patterns, once, so that the stored job names every feature."""
     if not any(has_patterns(name, feature) for name, feature in job.model.declared().items()):
         return job
     # Imported late, so that a job without patterns loads without PyArrow.

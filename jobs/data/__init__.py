@@ -1,1 +1,5 @@
-"""From the user's files to fixed-shape batches."""
+"""Turns the user's files into fixed-shape batches.
+
+The layers, from the bottom up: `readers` parse files, `cache` stores their columns, `preprocessing` fits
+vocabularies and transforms, `artifacts` keeps those with a run, and `dataset` puts it all together.
+"""

@@ -1,4 +1,4 @@
-"""A job's data, prepared: its features, its training rows in order, and its validation sets."""
+"""A job's prepared data: its features, its training rows in order, and its validation sets."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,11 +34,11 @@ class ValidationSet:
     rows: RowSet
     size: int
     keys: Callable[[Array], Array]
-    """From positions in the set to keys in `rows`."""
+    """Maps positions in the set to keys in `rows`."""
 
 
 class Dataset:
-    """Making one reads the files that the cache lacks. Raises `InputError`.
+    """The constructor reads the files that the cache lacks, and fits the features. It raises `InputError`.
 
     `inherit_from` is a folder of stored features to start from, by default that of `train.init_from`. The
     features that this job stored itself give the same data again, so a run outlives its parent.
@@ -49,10 +49,10 @@ class Dataset:
     ) -> None:
         cache, specs = Cache(job.data.cache), job.model.inputs()
         self._cache = cache
-        """Held, so that nothing of this data is evicted."""
+        """The cache is held so that none of this data's entries is evicted."""
         self._left_out: list[tuple[str, str]] = []
         check_label_keys(job)
-        if parent := _parent_of(job, inherit_from):
+        if parent := _load_parent(job, inherit_from):
             check_features_match(parent, specs)
         vectors = [Files(files=[spec.pretrained]) for spec in specs.values() if spec.pretrained]
         self.tables = tables = open_tables(job, cache, on_file)
@@ -66,10 +66,12 @@ class Dataset:
             "sets": list(tables.sets),
             "seed": job.seed,
             "parent": parent and parent.fingerprint,
-            "pretrained": [file_key(Path(own.files[0]), own) for own in vectors],
+            "pretrained": [file_key(Path(source.files[0]), source) for source in vectors],
             "labels": job.model.labels(),
         }
-        self._folder, self._index = cache.entry("fitted", key, lambda to: fit(to, tables, job, parent))
+        self._folder, self._index = cache.entry(
+            "fitted", key, lambda folder: fit(folder, tables, job, parent)
+        )
         split = load_split(self._folder, tables, job.data, job.seed)
 
         self.features = FittedFeatures(self._folder, self._index)
@@ -77,31 +79,33 @@ class Dataset:
         self.order = Order(split, job.train.batch_size, job.data.order == "shuffled", job.data.shuffle_window)
         self.last_step = job.train.last_step(self.order.steps_per_epoch)
         self.classes = self.features.classes
-        """Their names. Of two, the positive one is last. Empty if the model has no labels."""
+        """The class names. Of two classes, the positive one is last. The list is empty if the model has no labels."""
         self.class_rows: list[int] = self._index["class_rows"]
-        """How many training rows each class has."""
+        """The number of training rows in each class."""
         self.unlabelled_rows: int = self._index["unlabelled_rows"]
         self.positive_share: float = self._index["positive_share"]
         self.missing: dict[str, int] = self._index["missing"]
         self.first_missing: dict[str, str] = self._index["first_missing"]
         self.remarks: list[str] = self._index["remarks"]
         self.set_aside: int = self._index["set_aside"]
-        self.row_errors = [RowError(*flaw) for flaw in self._index["flaws"]]
+        self.row_errors = [RowError(*error) for error in self._index["flaws"]]
 
-        fitted = RowSetContext(
+        context = RowSetContext(
             tables,
             self.layout,
             Remaps(self._folder),
             self.features.label_encoder,
             self.features.history_indexes,
         )
-        held, *others = (
-            RowSet(table, fitted, RowWeighting(), self._set_aside_rows(number))
+        held_out, *others = (
+            RowSet(table, context, RowWeighting(), self._set_aside_rows(number))
             for number, table in enumerate(tables.labelled)
         )
-        self.train = RowSet(tables.train, fitted, RowWeighting(**self._index["weighing"]), held.set_aside)
+        self.train = RowSet(
+            tables.train, context, RowWeighting(**self._index["weighing"]), held_out.set_aside
+        )
         self.validation = (
-            {"validation": ValidationSet(held, split.held, split.held_rows)} if split.held else {}
+            {"validation": ValidationSet(held_out, split.held, split.held_rows)} if split.held else {}
         )
         for name, rows in zip(tables.sets, others, strict=True):
             self.validation[name] = ValidationSet(rows, rows.size, lambda positions: positions)
@@ -111,25 +115,26 @@ class Dataset:
             )
 
     def leave_out(self, table: Table, keys: Array) -> None:
-        """These rows keep their places, and no step or evaluation gets them."""
-        users = [
-            own.rows
-            for name, own in self.validation.items()
+        """Mask rows. They keep their positions in the order, but no step or evaluation gets them."""
+        row_sets = [
+            validation.rows
+            for name, validation in self.validation.items()
             if self.tables.sets.get(name, self.tables.train) is table
         ]
-        users += [self.train] * (table is self.tables.train)
-        merged = np.union1d(users[0].set_aside, keys)
-        for rows in users:
+        if table is self.tables.train:
+            row_sets.append(self.train)
+        merged = np.union1d(row_sets[0].set_aside, keys)
+        for rows in row_sets:
             rows.set_aside = merged
         self._left_out.append((table.name, xxhash.xxh3_128_hexdigest(keys.data)))
 
     def derived(self, key: object, write: Callable[[Path], dict[str, Any]]) -> Path:
-        """A cached folder for what follows from these rows, such as a catalogue. `write` fills it once."""
+        """Return a cache folder for something computed from these rows, such as a catalogue. `write` fills it once."""
         return self._cache.entry("derived", [self._folder.name, self._left_out, key], write)[0]
 
     @property
     def pretrained(self) -> dict[str, tuple[Array, Array]]:
-        """For each table that starts from a file: the rows that the file covers, and their vectors."""
+        """For each embedding table with pretrained vectors, the rows that have one and those vectors."""
         found = {}
         for table, name in self._index["pretrained"].items():
             rows, vectors = map_columns(self.features.folder / name).columns
@@ -150,7 +155,7 @@ class Dataset:
         return rows
 
 
-def _parent_of(job: Job, folder: Path | None) -> StoredFeatures | None:
+def _load_parent(job: Job, folder: Path | None) -> StoredFeatures | None:
     if folder is None and job.train.init_from:
         folder = RunFolder(Path(job.train.init_from)).features
         if not (folder / FEATURES_FILE).is_file():

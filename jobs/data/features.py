@@ -1,4 +1,4 @@
-"""Features as fitted to the training rows, and where each lies in a batch."""
+"""Features as fitted to the training rows, and where each one lies in a batch."""
 
 import math
 from collections.abc import Sequence
@@ -16,22 +16,22 @@ PADDING_ROW, UNKNOWN_ROW, FIRST_ID_ROW = 0, 1, 2
 class Feature:
     name: str
     kind: FeatureKind
-    """As the model sees it: a text is `ids`, and a number with buckets an `id`."""
+    """The kind as the model sees it: a text is `ids`, and a number with buckets is an `id`."""
     tokens: Tokens | None = None
-    """What a text is cut into."""
+    """The unit of tokenization, if this is a text."""
     width: int = 1
     table: str | None = None
     vocabulary_size: int | None = None
-    """Rows of the table: padding, the unknown id, then the ids of the vocabulary."""
+    """The number of rows in the embedding table: padding, the unknown id, then the ids of the vocabulary."""
     is_hashed: bool = False
-    """Then an id's row is `FIRST_ID_ROW` plus its hash, modulo the rows that are left."""
+    """If true, an id's row is `FIRST_ID_ROW` plus its hash modulo the number of buckets."""
     boundaries: Sequence[float] | None = None
-    """Of a number that becomes an id: its row is `FIRST_ID_ROW` plus how many of these are not above it."""
+    """The bucket boundaries. A number's row is `FIRST_ID_ROW` plus how many of these are not above it."""
     dim: int | None = None
     pooling: str = "mean"
     signed_log: bool = False
     mean: Sequence[float] = ()
-    """Takes the place of a missing number. Like `center` and `scale`, it applies after the signed log."""
+    """The value imputed for a missing number. Like `center` and `scale`, it applies after the signed log."""
     center: Sequence[float] = ()
     scale: Sequence[float] = ()
 
@@ -41,11 +41,11 @@ class Feature:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one row, as the model gets it."""
-        listed = (self.width,) if self.kind in ("ids", "numbers") else ()
+        """The shape of one row's value, as the model gets it."""
+        list_shape = (self.width,) if self.kind in ("ids", "numbers") else ()
         if self.dim is None:
-            return listed
-        return (*listed, self.dim) if self.pooling == "none" else (self.dim,)
+            return list_shape
+        return (*list_shape, self.dim) if self.pooling == "none" else (self.dim,)
 
     def bucketize(self, raw: Array) -> Array:
         buckets = np.searchsorted(np.asarray(self.boundaries, np.float32), raw, side="right")
@@ -112,12 +112,12 @@ class Rows:
         )
 
     def without(self, keys: Array) -> "Rows":
-        """`keys` is sorted."""
+        """Return the rows whose keys are not in `keys`, which must be sorted."""
         if not len(keys):
             return self
-        is_out = keys[np.minimum(np.searchsorted(keys, self.keys), len(keys) - 1)] == self.keys
-        return self[~is_out] if is_out.any() else self
+        is_dropped = keys[np.minimum(np.searchsorted(keys, self.keys), len(keys) - 1)] == self.keys
+        return self[~is_dropped] if is_dropped.any() else self
 
     def cells(self, layout: Layout, name: str) -> Array:
-        """One feature's columns, as a view."""
+        """Return a view of one feature's columns."""
         return (self.ids if layout.features[name].has_ids else self.numbers)[:, layout.columns[name]]

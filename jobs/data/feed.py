@@ -1,4 +1,4 @@
-"""One rank's rows for each step, read ahead in blocks while the steps run."""
+"""Prefetches one rank's rows for each step, in blocks, while the steps run."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate
@@ -8,11 +8,11 @@ from evenkeel.jobs.data.features import Rows
 
 # Large enough to spread NumPy's overhead, small enough to stay in the processor's cache.
 _BLOCK_CELLS = 1 << 19
-_MOST_BLOCK_STEPS = 256
+_MAX_BLOCK_STEPS = 256
 
 
 class Feed:
-    """Steps may be asked for in any order; the next ones are what it reads ahead."""
+    """Serves steps in any order, and prefetches the block after the one that was last asked for."""
 
     def __init__(self, data: Dataset, rank: int, ranks: int) -> None:
         self._data = data
@@ -20,18 +20,22 @@ class Feed:
         self.capacity = -(-data.order.rows_in(1) // ranks)
         """The most rows that a rank has in a step."""
         cells = self.capacity * (data.layout.id_width + data.layout.number_width)
-        self._block_steps = min(max(1, _BLOCK_CELLS // cells), _MOST_BLOCK_STEPS)
+        self._block_steps = min(max(1, _BLOCK_CELLS // cells), _MAX_BLOCK_STEPS)
         self._reader = ThreadPoolExecutor(1, "evenkeel-feed")
         self._current: dict[int, Rows] = {}
-        self._ahead: tuple[range, Future[dict[int, Rows]]] | None = None
+        self._prefetched: tuple[range, Future[dict[int, Rows]]] | None = None
 
     def rows(self, step: int) -> Rows:
         if step not in self._current:
             block = self._block_of(step)
-            is_ahead = self._ahead is not None and self._ahead[0] == block
-            self._current = self._ahead[1].result() if self._ahead and is_ahead else self._read(block)
+            is_prefetched = self._prefetched is not None and self._prefetched[0] == block
+            self._current = (
+                self._prefetched[1].result()
+                if self._prefetched and is_prefetched
+                else self._read_block(block)
+            )
             following = self._block_of(block.stop)
-            self._ahead = following, self._reader.submit(self._read, following)
+            self._prefetched = following, self._reader.submit(self._read_block, following)
         return self._current[step]
 
     def close(self) -> None:
@@ -43,7 +47,7 @@ class Feed:
         first = step - within % self._block_steps
         return range(first, min(first + self._block_steps, step - within + per_epoch))
 
-    def _read(self, steps: range) -> dict[int, Rows]:
+    def _read_block(self, steps: range) -> dict[int, Rows]:
         keys, sizes = self._data.order.shares(steps, self._rank, self._ranks)
         rows, set_aside = self._data.train.read(keys), self._data.train.set_aside
         spans = zip(steps, sizes, accumulate(sizes), strict=True)

@@ -1,4 +1,4 @@
-"""Which files a source names."""
+"""Finds the files that a source's paths and globs match."""
 
 import glob
 from pathlib import Path
@@ -8,11 +8,11 @@ from evenkeel.monitor.common.errors import InputError
 
 
 def find_files(options: Files) -> list[Path]:
-    """A file that two patterns match is read once."""
+    """Return the source's files in reading order. A file that two patterns match is listed once."""
     found: list[Path] = []
     for pattern in options.files:
         try:
-            paths = _matches(Path(pattern))
+            paths = _match_files(Path(pattern))
             for path in paths:
                 if not path.is_file():
                     raise InputError(f"{path} is not a regular file. Save the stream to a file first.")
@@ -29,7 +29,7 @@ def find_files(options: Files) -> list[Path]:
 
 
 def file_key(path: Path, options: Files) -> list[object]:
-    """Changes whenever the file, or the way to read it, does."""
+    """Return a cache key that changes whenever the file, or the way to read it, does."""
     try:
         status = path.stat()
     except OSError as error:
@@ -38,9 +38,9 @@ def file_key(path: Path, options: Files) -> list[object]:
     return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, reading]
 
 
-def _matches(pattern: Path) -> list[Path]:
+def _match_files(pattern: Path) -> list[Path]:
     if pattern.is_dir():
-        # As Spark and Hadoop write a table: marks such as _SUCCESS lie beside the shards.
+        # As Spark and Hadoop write a table: marker files such as _SUCCESS lie beside the shards.
         return sorted(path for path in pattern.iterdir() if path.is_file() and path.name[0] not in "._")
     if pattern.exists():
         return [pattern]
@@ -48,7 +48,7 @@ def _matches(pattern: Path) -> list[Path]:
 
 
 def expand_glob(pattern: Path) -> list[Path]:
-    """The files and folders that a path or a glob names."""
+    """Return the files and folders that a path or a glob matches."""
     if pattern.exists():
         return [pattern]
     # The part that exists is taken as it is, since a folder's name may hold brackets.

@@ -1,4 +1,4 @@
-"""Which rows are held out, and which make each step: functions of the seed, in constant memory."""
+"""The validation split and the shuffled order of rows, computed from the seed in constant memory."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,7 +11,7 @@ _ROUNDS = 6
 
 
 def hash_integers(values: Array, *keys: int) -> Array:
-    """A 64-bit hash of each value, after the SplitMix finaliser."""
+    """Return a seeded 64-bit hash of each value, using the SplitMix finaliser."""
     salt = np.random.SeedSequence(keys).generate_state(1, np.uint64)[0]
     return _scramble(values.astype(np.uint64) + salt)
 
@@ -24,7 +24,7 @@ def _scramble(values: Array) -> Array:
 
 
 def permute(positions: Array, size: int, *keys: int, variants: Array | None = None) -> Array:
-    """A seeded permutation of range(size), at the given positions: a Feistel network, walked until it fits.
+    """Evaluate a seeded permutation of range(size) at the given positions, by a cycle-walking Feistel network.
 
     With `variants`, each position has a further key of its own.
     """
@@ -46,7 +46,7 @@ def permute(positions: Array, size: int, *keys: int, variants: Array | None = No
 
 
 def permute_in_windows(positions: Array, size: int, window: int, *keys: int) -> Array:
-    """Cuts range(size) into stretches of `window`, and permutes each in its own way."""
+    """Split range(size) into windows, and permute each window with a key of its own."""
     within = positions % window
     result: Array = positions - within
     is_last = result + window > size
@@ -59,7 +59,7 @@ def permute_in_windows(positions: Array, size: int, window: int, *keys: int) -> 
 
 @dataclass(frozen=True)
 class Split:
-    """Cuts the rows into `held` equal stretches, and holds out one row of each at random.
+    """Divides the rows into `held` equal intervals, and holds out one row of each at random.
 
     So the share is exact, and the n-th row of either side is found without looking at any other.
     """
@@ -74,8 +74,8 @@ class Split:
 
     def held_rows(self, indices: Array) -> Array:
         start, stop = (
-            self._scaled(indices, self.rows, self.held),
-            self._scaled(indices + 1, self.rows, self.held),
+            self._multiply_divide(indices, self.rows, self.held),
+            self._multiply_divide(indices + 1, self.rows, self.held),
         )
         rows: Array = start + (hash_integers(indices, self.seed, 1) >> np.uint64(1)).astype(np.int64) % (
             stop - start
@@ -85,26 +85,28 @@ class Split:
     def kept_rows(self, indices: Array) -> Array:
         if not self.held:
             return indices
-        stretch = self._scaled(indices + 1, self.held, self.kept, less=1)
-        rows: Array = indices + stretch + (indices + stretch >= self.held_rows(stretch))
+        interval = self._multiply_divide(indices + 1, self.held, self.kept, less=1)
+        rows: Array = indices + interval + (indices + interval >= self.held_rows(interval))
         return rows
 
     def is_held_in(self, span: slice) -> Array:
         is_held = np.zeros(span.stop - span.start, bool)
         if self.held:
-            first, last = self._scaled(np.array([span.start + 1, span.stop]), self.held, self.rows, less=1)
+            first, last = self._multiply_divide(
+                np.array([span.start + 1, span.stop]), self.held, self.rows, less=1
+            )
             rows = self.held_rows(np.arange(first, last + 1))
             is_held[rows[(rows >= span.start) & (rows < span.stop)] - span.start] = True
         return is_held
 
     @staticmethod
-    def _scaled(values: Array, times: int, over: int, less: int = 0) -> Array:
-        """(values * times - less) // over. The product may pass 2**63, so a float guess is corrected."""
-        guess = (values * (times / over)).astype(np.int64)
+    def _multiply_divide(values: Array, times: int, over: int, less: int = 0) -> Array:
+        """Return (values * times - less) // over. The product may pass 2**63, so a float estimate is corrected."""
+        estimate = (values * (times / over)).astype(np.int64)
         error = (
-            values.astype(np.uint64) * np.uint64(times) - guess.astype(np.uint64) * np.uint64(over)
+            values.astype(np.uint64) * np.uint64(times) - estimate.astype(np.uint64) * np.uint64(over)
         ).view(np.int64)
-        scaled: Array = guess + (error - less) // over
+        scaled: Array = estimate + (error - less) // over
         return scaled
 
 
@@ -126,7 +128,7 @@ class Order:
     batch_size: int
     shuffled: bool
     window: int | None = None
-    """Without `shuffled`: how many consecutive rows are shuffled among themselves."""
+    """If the rows are not `shuffled`, how many consecutive rows are shuffled among themselves."""
 
     @property
     def steps_per_epoch(self) -> int:
@@ -136,7 +138,7 @@ class Order:
         return len(self._positions(step))
 
     def shares(self, steps: range, rank: int, ranks: int) -> tuple[Array, list[int]]:
-        """One rank's rows for consecutive steps of one epoch, and how many of them each step has."""
+        """Return one rank's rows for consecutive steps of one epoch, and how many of them each step has."""
         spans = [share_of(self._positions(step), rank, ranks) for step in steps]
         positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
         keys = self.split.seed, 2, (steps[0] - 1) // self.steps_per_epoch
@@ -152,5 +154,5 @@ class Order:
 
 
 def share_of(whole: range, rank: int, ranks: int) -> range:
-    """Lower ranks get the odd rows, so rank 0 always has some."""
+    """Return a rank's slice of a range. Lower ranks get the remainder, so rank 0 always has some rows."""
     return whole[-(-len(whole) * rank // ranks) : -(-len(whole) * (rank + 1) // ranks)]

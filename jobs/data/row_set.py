@@ -1,4 +1,4 @@
-"""Any rows of a table, joined, looked up in the vocabularies and normalised."""
+"""Reads any rows of a table as model inputs: joined, looked up in the vocabularies and normalised."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +21,7 @@ from evenkeel.monitor.common.formatting import counted
 
 @dataclass(frozen=True)
 class RowSetContext:
-    """What all of a job's row sets share."""
+    """The tables and fitted state that all of a job's row sets share."""
 
     tables: Tables
     layout: Layout
@@ -31,34 +31,36 @@ class RowSetContext:
 
 
 class RowSet:
-    def __init__(self, table: Table, fitted: RowSetContext, weighing: RowWeighting, set_aside: Array) -> None:
+    def __init__(
+        self, table: Table, fitted: RowSetContext, weighting: RowWeighting, set_aside: Array
+    ) -> None:
         self.size = table.rows
         self.set_aside = set_aside
         self._table = table
         self._tables, self._layout = fitted.tables, fitted.layout
-        self._remaps, self._rule = fitted.remaps, fitted.label_encoder
-        self._weighing, self._logs = weighing, fitted.history_indexes
+        self._remaps, self._label_encoder = fitted.remaps, fitted.label_encoder
+        self._weighting, self._history_indexes = weighting, fitted.history_indexes
 
     def read(self, keys: Array) -> Rows:
-        """Rows that are set aside are read like any other: leave them out with `Rows.without`."""
+        """Read the rows with these keys, including any that are set aside. `Rows.without` drops those."""
         rows = Rows.blank(self._layout, len(keys))
         rows.keys[:] = keys
         for name, feature in self._layout.features.items():
             if name not in self._table.columns and feature.kind != "ids":
                 rows.cells(self._layout, name)[:] = UNKNOWN_ROW if feature.has_ids else np.nan
         joined = np.empty((len(self._tables.side_tables), len(keys)), np.int64)
-        for number, own, positions in self._table.pieces(keys):
+        for number, part_rows, positions in self._table.pieces(keys):
             part = self._table.parts[number]
-            rows.labels[positions] = labels = self._rule.of(part, own)
-            rows.weights[positions] = self._weighing.weights(part, own, labels)
-            self._fill(rows, positions, self._table, number, own)
+            rows.labels[positions] = labels = self._label_encoder.encode(part, part_rows)
+            rows.weights[positions] = self._weighting.weights(part, part_rows, labels)
+            self._fill(rows, positions, self._table, number, part_rows)
             for name in self._table.histories:
-                rows.cells(self._layout, name)[positions] = self._history(name, number, own)
+                rows.cells(self._layout, name)[positions] = self._read_history(name, number, part_rows)
             for join in range(len(joined)):
-                joined[join, positions] = self._side_rows(join, number, own)
+                joined[join, positions] = self._side_rows(join, number, part_rows)
         for side, side_rows in zip(self._tables.side_tables, joined, strict=True):
-            for number, own, positions in side.pieces(side_rows):
-                self._fill(rows, positions, side, number, own)
+            for number, part_rows, positions in side.pieces(side_rows):
+                self._fill(rows, positions, side, number, part_rows)
         with np.errstate(over="ignore"):
             for name, feature in self._layout.features.items():
                 if not feature.has_ids:
@@ -67,17 +69,17 @@ class RowSet:
         return rows
 
     def place(self, key: int) -> tuple[str, int]:
-        """The row's file and line."""
+        """Return the row's file and line."""
         number, row = self._table.find(key)
         part = self._table.parts[number]
         return str(part.file.path), int(part.lines[row])
 
     def cell(self, key: int, feature: str) -> tuple[str, str]:
-        """The name of the feature's column, and what the row holds there."""
+        """Return the name of the feature's column, and the row's value there as text for a message."""
         table = self._table
         number, row = table.find(key)
         if feature in table.histories:
-            items = np.count_nonzero(self._history(feature, number, np.array([row])))
+            items = np.count_nonzero(self._read_history(feature, number, np.array([row])))
             return feature, f"({counted(int(items), 'earlier item')})"
         for join, side in enumerate(self._tables.side_tables):
             if feature in side.columns:
@@ -89,32 +91,34 @@ class RowSet:
         cell = table.parts[number].cell(column, row)
         if column.tokens and cell:
             cell = column.tokenizer.join(cell).replace("\n", " ")
-        return column.name, _spelt(cell)[:80]
+        return column.name, _format_cell(cell)[:80]
 
-    def _history(self, name: str, number: int, own: Array) -> Array:
-        users, times = read_users_and_times(self._table, name, number, own, self._remaps)
-        return self._logs[name].before(users, times, self._layout.features[name].width)
+    def _read_history(self, name: str, number: int, part_rows: Array) -> Array:
+        users, times = read_users_and_times(self._table, name, number, part_rows, self._remaps)
+        return self._history_indexes[name].before(users, times, self._layout.features[name].width)
 
-    def _side_rows(self, join: int, number: int, own: Array) -> Array:
-        codes = self._table.parts[number].values(self._tables.keys[join])[own]
+    def _side_rows(self, join: int, number: int, part_rows: Array) -> Array:
+        codes = self._table.parts[number].values(self._tables.keys[join])[part_rows]
         return np.asarray(self._remaps.of(self._table, join)[number][codes])
 
-    def _fill(self, rows: Rows, positions: Array, table: Table, number: int, own: Array) -> None:
+    def _fill(self, rows: Rows, positions: Array, table: Table, number: int, part_rows: Array) -> None:
         part = table.parts[number]
         for name, column in table.columns.items():
             feature = self._layout.features[name]
             if not feature.has_ids:
-                values = read_numbers(part, column, feature.width, own)
+                values = read_numbers(part, column, feature.width, part_rows)
             elif feature.boundaries is not None:
-                values = feature.bucketize(read_numbers(part, column, 1, own))
+                values = feature.bucketize(read_numbers(part, column, 1, part_rows))
             elif feature.kind == "id":
-                values = self._remaps.of(table, name)[number][part.values(column)[own]][:, None]
+                values = self._remaps.of(table, name)[number][part.values(column)[part_rows]][:, None]
             else:
-                values = _listed_ids(part, column, self._remaps.of(table, name)[number], feature.width, own)
+                values = _read_id_lists(
+                    part, column, self._remaps.of(table, name)[number], feature.width, part_rows
+                )
             rows.cells(self._layout, name)[positions] = values
 
 
-def _listed_ids(part: Part, column: Column, remap: Array, width: int, rows: Array) -> Array:
+def _read_id_lists(part: Part, column: Column, remap: Array, width: int, rows: Array) -> Array:
     codes, offsets = part.values(column), part.offsets(column)
     ends = offsets[rows + 1]
     starts = offsets[rows] if column.tokens else np.maximum(offsets[rows], ends - width)
@@ -128,9 +132,9 @@ def _listed_ids(part: Part, column: Column, remap: Array, width: int, rows: Arra
     return ids
 
 
-def _spelt(value: Any) -> str:
+def _format_cell(value: Any) -> str:
     if isinstance(value, list):
-        return " ".join(map(_spelt, value)) or "(empty)"
+        return " ".join(map(_format_cell, value)) or "(empty)"
     if value is None or value != value:
         return "(empty)"
     return f"{value:g}" if isinstance(value, float) else str(value)

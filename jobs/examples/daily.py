@@ -10,9 +10,9 @@ from evenkeel.jobs.examples.clicks import ClickLog, write_csv
 DAYS, HOURS = 4, 24
 
 
-def write_days(folder: Path, rows_an_hour: int = 2000) -> None:
-    """`day-1/00.csv` and so on, with a `_SUCCESS` for each day. Users join as the days go by."""
-    log = ClickLog(rows=DAYS * HOURS * rows_an_hour, users=1000)
+def write_days(folder: Path, rows_per_hour: int = 2000) -> None:
+    """Write `day-1/00.csv` and so on, with a `_SUCCESS` for each day. New users appear as the days go by."""
+    log = ClickLog(rows=DAYS * HOURS * rows_per_hour, users=1000)
     columns = log.columns()
     joins_on = np.array([int(user[1:]) for user in columns["user"]]) // 100 - 5
     for number, rows in enumerate(np.split(np.arange(log.rows), DAYS * HOURS)):

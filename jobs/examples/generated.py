@@ -10,7 +10,7 @@ from evenkeel.monitor.common.arrays import Array
 
 
 def digits(folder: Path, rows: int = 20_000, longest: int = 10) -> None:
-    """No string comes twice, so a held-out one is unseen."""
+    """Write strings of digits with their reversals. No string repeats, so a held-out one is unseen."""
     random = np.random.default_rng(0)
     strings: dict[str, None] = {}
     while len(strings) < rows:
@@ -20,7 +20,7 @@ def digits(folder: Path, rows: int = 20_000, longest: int = 10) -> None:
 
 
 def shifted(folder: Path, rows: int = 10_000) -> None:
-    """x1 to x4 tell the label in both domains. So does x5, but measurement shifts it, and x6 with it."""
+    """Write two domains. x1 to x4 predict the label in both. So does x5, but measurement shifts it, and x6 too."""
     random = np.random.default_rng(0)
 
     def events(shift: float) -> dict[str, Array]:

@@ -1,1 +1,1 @@
-"""The job file: its schema, and how it is read."""
+"""The job file's schema and its YAML syntax. `jobs/job_file.py` loads one."""

@@ -10,10 +10,10 @@ from evenkeel.jobs.spec.data import JobPath
 from evenkeel.monitor.common.settings import Section
 
 
-def _matching(pattern: str, complaint: str) -> AfterValidator:
+def _require_pattern(pattern: str, problem: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text, re.ASCII):
-            raise ValueError(f"{text!r} {complaint}")
+            raise ValueError(f"{text!r} {problem}")
         return text
 
     return AfterValidator(check)
@@ -28,39 +28,45 @@ def _split_like_a_shell(value: Any) -> Any:
 
 
 _Commas = BeforeValidator(_split_at_commas)
-_Line = Annotated[str, _matching(r"[^\x00-\x1f\x7f]+", "must be one line of text")]
+_Line = Annotated[str, _require_pattern(r"[^\x00-\x1f\x7f]+", "must be one line of text")]
 _Variable = Annotated[
-    str, _matching(r"[A-Za-z_]\w*", "is not the name of a variable; its value is not set here")
+    str, _require_pattern(r"[A-Za-z_]\w*", "is not the name of a variable; its value is not set here")
 ]
-_Interface = Annotated[str, _matching(r"\w[\w.:/,-]*", "is not an interface, such as eth0")]
+_Interface = Annotated[str, _require_pattern(r"\w[\w.:/,-]*", "is not an interface, such as eth0")]
 _SlurmTime = Annotated[
-    str, _matching(r"(\d+-)?\d+(:\d+){0,2}", 'is not a time: write minutes, "H:MM:SS" or "DAYS-H:MM:SS"')
+    str,
+    _require_pattern(r"(\d+-)?\d+(:\d+){0,2}", 'is not a time: write minutes, "H:MM:SS" or "DAYS-H:MM:SS"'),
 ]
-_SlurmMemory = Annotated[str, _matching(r"\d+[KMGTkmgt]?[Bb]?", "is not an amount of memory, such as 64G")]
-_SlurmOption = Annotated[str, _matching(r"[a-z][a-z-]*", "is not a long option of sbatch without its dashes")]
+_SlurmMemory = Annotated[
+    str, _require_pattern(r"\d+[KMGTkmgt]?[Bb]?", "is not an amount of memory, such as 64G")
+]
+_SlurmOption = Annotated[
+    str, _require_pattern(r"[a-z][a-z-]*", "is not a long option of sbatch without its dashes")
+]
 _Quantity = Annotated[
-    str, _matching(r"\d+(\.\d+)?([mkMGT]|[KMGT]i)?", "is not a quantity, such as 4 or 16Gi")
+    str, _require_pattern(r"\d+(\.\d+)?([mkMGT]|[KMGT]i)?", "is not a quantity, such as 4 or 16Gi")
 ]
 _ObjectName = Annotated[
-    str, _matching(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", "is not a Kubernetes name: use a-z, 0-9 and dashes")
+    str,
+    _require_pattern(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", "is not a Kubernetes name: use a-z, 0-9 and dashes"),
 ]
 
 
 class SlurmSpec(Section):
     partition: _Line | None = None
-    """The queue."""
+    """The partition to submit to."""
     account: _Line | None = None
-    """Who is charged."""
+    """The account that is charged."""
     time: _SlurmTime | None = None
-    """The limit of one turn in the queue. The run saves before it, and queues again."""
+    """The time limit of one allocation. The run saves a checkpoint before it, and is requeued."""
     nodes: int | None = Field(None, ge=1)
     """How many nodes the ranks are spread over. Else Slurm chooses."""
     cpus_per_rank: int | None = Field(None, ge=1)
     """Each rank's cores, and so its threads."""
     gpus_per_node: int | None = Field(None, ge=1)
-    """Each rank of a node takes one of them."""
+    """The GPUs of each node. Each rank takes one."""
     memory: _SlurmMemory | None = None
-    """For each node, such as `64G`."""
+    """The memory of each node, such as `64G`."""
     save_seconds: int = Field(120, ge=1, le=65535)
     """How long before the time limit the run is told to save."""
     options: dict[_SlurmOption, bool | _Line] = {}
@@ -74,18 +80,18 @@ class KubernetesSpec(Section):
     """An image with Evenkeel and `sshd`, such as the one that `deploy/Dockerfile` builds."""
     volume_claim: _ObjectName | None = None
     """The ReadWriteMany claim that holds the data and the run folder."""
-    mount_path: Annotated[str, _matching(r"/[^:\x00-\x1f]+", "is not an absolute path")] = "/data"
+    mount_path: Annotated[str, _require_pattern(r"/[^:\x00-\x1f]+", "is not an absolute path")] = "/data"
     """Where the pods see that claim. Relative paths start there."""
     namespace: _ObjectName | None = None
-    """Else the one that `kubectl` is set to."""
+    """The namespace. Else the one that `kubectl` is set to."""
     ranks_per_pod: int = Field(1, ge=1)
     """How many ranks share a worker pod."""
     cpu: _Quantity | None = None
-    """For each worker pod."""
+    """The CPUs of each worker pod."""
     memory: _Quantity | None = None
-    """For each worker pod, such as `16Gi`."""
+    """The memory of each worker pod, such as `16Gi`."""
     gpus_per_pod: int | None = Field(None, ge=1)
-    """Each rank of a pod takes one of them."""
+    """The GPUs of each worker pod. Each rank takes one."""
     secret: _ObjectName | None = None
     """A Secret whose keys become the launcher's variables, for `${NAME}` in the job file."""
 
@@ -115,7 +121,7 @@ class ClusterSpec(Section):
     """For `evenkeel submit --to kubernetes`."""
 
     @model_validator(mode="after")
-    def _one_list_of_hosts(self) -> "ClusterSpec":
+    def _check_hosts(self) -> "ClusterSpec":
         if self.hosts and self.hostfile:
             raise ValueError("set hosts or hostfile, not both")
         return self

@@ -12,17 +12,17 @@ from evenkeel.monitor.common.settings import Section
 
 
 def expand_home(path: str) -> Path:
-    """Unlike `Path.expanduser`, it takes a name such as `~$book.xlsx` as it is."""
+    """Expand a leading `~`. Unlike `Path.expanduser`, this accepts a name such as `~$book.xlsx`."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def _beside_job_file(path: str, info: ValidationInfo) -> str:
+def _resolve_path(path: str, info: ValidationInfo) -> str:
     folder: Path = (info.context or {}).get("folder", Path.cwd())
     return str(folder / expand_home(path))
 
 
 def is_share_as_text(value: Any) -> bool:
-    """As a quoted number or a variable gives it. A file of such a name is written `./0.1`."""
+    """Detect a share that a quoted number or a variable gave as text. A file of such a name is written `./0.1`."""
     return isinstance(value, str) and bool(re.fullmatch(r"\s*(0|0?\.\d+)\s*", value))
 
 
@@ -30,7 +30,7 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-JobPath = Annotated[str, Field(min_length=1, pattern="^[^\x00]*$"), AfterValidator(_beside_job_file)]
+JobPath = Annotated[str, Field(min_length=1, pattern="^[^\x00]*$"), AfterValidator(_resolve_path)]
 Names = Annotated[list[str], BeforeValidator(as_list)]
 Format = Literal["csv", "tsv", "parquet", "jsonl", "tfrecord", "hdf5", "excel", "slots", "text"]
 
@@ -44,13 +44,13 @@ class Files(Section):
     files: Annotated[list[JobPath], BeforeValidator(as_list), Field(min_length=1)]
     """A path or a glob, or a list of them. Matches are read in the order of their names."""
     format: Format | None = None
-    """Told from the file's content and name unless set. `text`, one example a line, must be set."""
+    """The file format, detected from content and name unless set. `text`, one example a line, must be set."""
     delimiter: str | None = Field(None, min_length=1)
-    """Between the fields of a line. Told from the header unless set."""
+    """The separator between the fields of a line. Detected from the header unless set."""
     columns: list[str] | None = Field(None, min_length=1)
     """The names of the columns, for files without a header. For records, fields that a whole file may lack."""
     encoding: str | None = None
-    """Of text files. UTF-8, UTF-16 and Windows-1252 need not be named."""
+    """The encoding of text files, such as `gbk`. UTF-8, UTF-16 and Windows-1252 are detected."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark, where `1,234` could be read in two ways. The other mark then groups thousands."""
     quotes: bool = True
@@ -71,14 +71,14 @@ class Files(Section):
 
     @field_validator("delimiter")
     @classmethod
-    def _spelled_out_tab(cls, delimiter: str | None) -> str | None:
+    def _check_delimiter(cls, delimiter: str | None) -> str | None:
         if delimiter and set(delimiter) & set('"\r\n\0'):
             raise ValueError("a delimiter cannot hold a quote or a line break")
         return "\t" if delimiter in ("\\t", "tab") else delimiter
 
     @field_validator("encoding")
     @classmethod
-    def _known_encoding(cls, encoding: str | None) -> str | None:
+    def _check_encoding(cls, encoding: str | None) -> str | None:
         try:
             "".encode(encoding or "utf-8")
             return encoding and codecs.lookup(encoding).name
@@ -88,7 +88,7 @@ class Files(Section):
 
 class Source(Files):
     weight: float = Field(1.0, ge=1e-20, le=1e20)
-    """What each of these rows counts for in the loss and the metrics."""
+    """The sample weight of these rows, in the loss and the metrics."""
     weight_column: str | None = None
     """A column with each row's own weight, which `weight` multiplies."""
     label: int | Annotated[str, Field(min_length=1)] | None = None
@@ -99,7 +99,7 @@ class Source(Files):
     """The `domain` feature of all these rows, for files that have no such column."""
 
     @model_validator(mode="after")
-    def _label_needs_labels(self) -> "Source":
+    def _check_label(self) -> "Source":
         if self.label is not None and not self.labelled:
             raise ValueError("set either `label` or `labelled: false`")
         return self
@@ -137,7 +137,7 @@ class Validation(Section):
         return value
 
     @model_validator(mode="after")
-    def _names_are_distinct(self) -> "Validation":
+    def _check_split(self) -> "Validation":
         if "train" in self.sets or (self.share and "validation" in self.sets):
             raise ValueError("the names `train`, and `validation` beside a share, are taken; choose another")
         if self.by_time and self.by_group:
@@ -161,7 +161,7 @@ class Label(Section):
         return {"column": value} if isinstance(value, str | int) else value
 
     @model_validator(mode="after")
-    def _has_one_rule(self) -> "Label":
+    def _check_one_rule(self) -> "Label":
         if self.at_least is not None and self.positive is not None:
             raise ValueError("set either at_least or positive")
         return self
@@ -184,10 +184,10 @@ class Reweight(Section):
     label: Literal[0, 1] = 0
     """The class whose weights change, so that its histogram becomes that of the other class."""
     bins: int = Field(20, ge=2, le=1000)
-    """For each column. They hold equally many training rows."""
+    """The number of quantile bins for each column."""
 
     @model_validator(mode="after")
-    def _histogram_is_bounded(self) -> "Reweight":
+    def _check_histogram_size(self) -> "Reweight":
         if self.bins ** len(self.columns) > MAX_REWEIGHTING_CELLS or len(self.columns) > 6:
             raise ValueError(
                 f"at most 6 columns and {MAX_REWEIGHTING_CELLS:,} cells; use fewer columns or bins"
@@ -215,14 +215,14 @@ class DataSpec(Section):
     order: Literal["shuffled", "files"] = "shuffled"
     """A new random order each epoch, or the order of the files."""
     shuffle_window: int | None = Field(None, ge=1, le=1 << 40)
-    """With `order: files`, each stretch of so many rows is shuffled within itself. Else the order is exact."""
+    """With `order: files`, each window of so many rows is shuffled within itself. Else the order is exact."""
     cache: JobPath | None = None
     """Where prepared data is kept. Else `$EVENKEEL_CACHE`, else `~/.cache/evenkeel`."""
     cache_gigabytes: float | None = Field(None, gt=0)
     """Above this size the cache evicts what was used longest ago, but nothing that a live run uses."""
 
     @model_validator(mode="after")
-    def _window_has_an_order(self) -> "DataSpec":
+    def _check_shuffle_window(self) -> "DataSpec":
         if self.shuffle_window and self.order != "files":
             raise ValueError("`shuffle_window` needs `order: files`; otherwise all rows are shuffled")
         return self

@@ -44,7 +44,7 @@ class History(Section):
     time: str
     """A column of numbers or ISO dates. A row sees only rows of earlier times."""
     rows: Literal["positive", "all"] = "positive"
-    """Which rows count."""
+    """Which rows enter the history."""
 
 
 class FeatureSpec(Section):
@@ -55,11 +55,11 @@ class FeatureSpec(Section):
     columns: Names | None = Field(None, min_length=1, max_length=MAX_LIST_WIDTH)
     """Columns to gather into one list: names, patterns such as `seen_*`, or ranges such as `x1..x9`."""
     exclude: Names | None = None
-    """Names, patterns or ranges of columns that this feature's own pattern or range passes over."""
+    """Names, patterns or ranges of columns that this feature's own pattern or range skips."""
     missing: Names | None = None
     """Values that mean missing or padding, such as -1, beside the empty cell, `NA` and `null`."""
     separator: str | None = Field(None, min_length=1)
-    """Between the items of a list in a text cell. Else any of space, `|`, `,` and `;`."""
+    """The separator between the items of a list in a text cell. Else any of space, `|`, `,` and `;`."""
     table: str | None = None
     """Another feature, whose vocabulary and embeddings this one shares."""
     dim: int | None = Field(None, ge=1, le=4096)
@@ -73,7 +73,7 @@ class FeatureSpec(Section):
     pretrained: JobPath | None = None
     """Vectors to start its embeddings from: GloVe, word2vec or fastText text, or Parquet."""
     tokens: Tokens = "words"
-    """What a text is cut into. `trigrams` are each three letters in a row of `#word#`."""
+    """The unit of tokenization. `trigrams` are each three consecutive letters of `#word#`."""
     lowercase: bool = True
     """Whether a text is read in lower case."""
     history: History | None = None
@@ -83,9 +83,9 @@ class FeatureSpec(Section):
     max_length: int = Field(100, ge=1, le=MAX_LIST_WIDTH)
     """A longer list keeps its last items, and a longer text its first tokens."""
     pooling: Literal["mean", "sum", "none"] = "mean"
-    """How a list's embeddings become one. An empty list gives zeros."""
+    """How a list's embeddings are pooled into one. An empty list gives zeros."""
     encoder: Literal["mean", "lstm"] = "mean"
-    """What reads a list or a text: `pooling`, or an LSTM, to which the order matters."""
+    """What encodes a list or a text: `pooling`, or an LSTM, to which the order matters."""
     normalize: Literal["standard", "minmax", "log", "none"] = "standard"
     """`log` is a signed log, then `standard`. Statistics come from training rows alone."""
 
@@ -96,7 +96,7 @@ class FeatureSpec(Section):
 
     @field_validator("buckets")
     @classmethod
-    def _buckets_rise(cls, buckets: int | list[float] | None) -> int | list[float] | None:
+    def _check_buckets(cls, buckets: int | list[float] | None) -> int | list[float] | None:
         if isinstance(buckets, list) and buckets != sorted(set(buckets)):
             raise ValueError("each boundary must be above the one before it")
         count = len(buckets) + 1 if isinstance(buckets, list) else buckets
@@ -105,7 +105,7 @@ class FeatureSpec(Section):
         return buckets
 
     @model_validator(mode="after")
-    def _options_fit_the_kind(self) -> "FeatureSpec":
+    def _check_options(self) -> "FeatureSpec":
         for option, kinds in _OPTIONS.items():
             if self.kind not in kinds and self.sets(option):
                 raise ValueError(f"`{option}` is for {' and '.join(kinds)} features, and this is {self.kind}")
@@ -127,17 +127,18 @@ class FeatureSpec(Section):
         return self
 
     def sets(self, option: str) -> bool:
-        """To other than its default. A run's own job file spells out every default."""
+        """Return whether an option differs from its default. Being present is not enough: stored jobs hold every
+        default."""
         return bool(getattr(self, option) != type(self).model_fields[option].default)
 
     @property
     def max_vocabulary_size(self) -> int | None:
-        """In the vocabulary that it owns."""
+        """The limit on the size of the vocabulary that this feature owns, if any."""
         return self.vocabulary_size or (TEXT_VOCABULARY_SIZE if self.kind == "text" else None)
 
     @property
     def has_ids(self) -> bool:
-        """As the model sees it."""
+        """Whether the model gets ids for this feature, which includes the buckets of a number."""
         return self.kind in _WITH_A_TABLE or self.buckets is not None
 
 
@@ -149,7 +150,7 @@ def fill_in_defaults(declared: dict[str, FeatureSpec], default_dim: int | None) 
     for name, feature in declared.items():
         update: dict[str, Any] = {"column": feature.column or name}
         if feature.has_ids:
-            table = feature.table or _table_of_items(feature, declared) or name
+            table = feature.table or _history_table(feature, declared) or name
             owner = declared.get(table, feature)
             update |= {"table": table, "dim": feature.dim or owner.dim or default_dim}
             if feature.kind == "text":
@@ -163,13 +164,13 @@ def fill_in_defaults(declared: dict[str, FeatureSpec], default_dim: int | None) 
 
 
 def find_id_feature(name: str, features: dict[str, FeatureSpec]) -> str | None:
-    """The id feature of that name, or else the first that reads that column."""
-    ids = {own: feature for own, feature in features.items() if feature.kind == "id"}
-    return name if name in ids else next((own for own, f in ids.items() if f.column == name), None)
+    """Return the id feature of that name, or else the first that reads that column."""
+    ids = {key: feature for key, feature in features.items() if feature.kind == "id"}
+    return name if name in ids else next((key for key, f in ids.items() if f.column == name), None)
 
 
-def _table_of_items(feature: FeatureSpec, declared: dict[str, FeatureSpec]) -> str | None:
-    """A history that says nothing of a table of its own shares that of its items."""
+def _history_table(feature: FeatureSpec, declared: dict[str, FeatureSpec]) -> str | None:
+    """Return the embedding table that a history shares with its items, unless it sets options of its own table."""
     if not feature.history or any(feature.sets(option) for option in _TABLE_OPTIONS if option != "dim"):
         return None
     items = find_id_feature(feature.history.of, declared)

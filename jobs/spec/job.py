@@ -23,15 +23,15 @@ class Job(MonitorSettings):
     ranks: int = Field(1, ge=1)
     """How many processes train. With hosts and no number here, one for each slot."""
     engine: Literal["mpi", "horovod"] = "mpi"
-    """What carries the collectives."""
+    """The library that runs the collectives."""
     seed: int = Field(0, ge=0, lt=1 << 32)
-    """Fixes the first weights, the held-out rows, the order of the rows and dropout."""
+    """Fixes the initial weights, the validation split, the order of the rows and dropout."""
     data: DataSpec
-    """The rows."""
+    """The training and validation data."""
     model: ModelSpec
-    """What is trained."""
+    """The model to train."""
     train: TrainSpec = Field(default_factory=TrainSpec)
-    """How it is trained."""
+    """The optimizer, the schedule and the length of training."""
     accept: AcceptSpec = Field(default_factory=AcceptSpec)
     """Gates on the result. A run that fails one is `rejected`, and exits with status 5."""
     cluster: ClusterSpec = Field(default_factory=ClusterSpec)
@@ -39,21 +39,21 @@ class Job(MonitorSettings):
 
     @field_validator("format")
     @classmethod
-    def _known_format(cls, found: int) -> int:
+    def _check_format(cls, found: int) -> int:
         if found > JOB_FORMAT:
             raise ValueError(f"this Evenkeel reads formats up to {JOB_FORMAT}; upgrade Evenkeel")
         return found
 
     @model_validator(mode="after")
-    def _scores_have_rows(self) -> "Job":
-        needs_score = self.train.early_stopping or self.train.schedule.kind == "plateau"
-        if needs_score and not (self.data.validation.share or self.data.validation.sets):
+    def _check_validation_exists(self) -> "Job":
+        needs_metric = self.train.early_stopping or self.train.schedule.kind == "plateau"
+        if needs_metric and not (self.data.validation.share or self.data.validation.sets):
             raise ValueError("early stopping and the plateau schedule need data.validation")
         return self
 
     @model_validator(mode="after")
-    def _gates_can_be_judged(self) -> "Job":
-        sets = ["validation"] * bool(self.data.validation.share) + list(self.data.validation.sets)
+    def _check_gates(self) -> "Job":
+        sets = (["validation"] if self.data.validation.share else []) + list(self.data.validation.sets)
         for name in self.accept.metrics:
             if not sets:
                 raise ValueError(f"accept: a gate on {name} needs data.validation")
@@ -66,7 +66,7 @@ class Job(MonitorSettings):
         return self
 
     def inheriting_from(self, folder: Path | None) -> "Job":
-        """The same job, with its parent's `features` found in another folder."""
+        """Return the same job, with its parent's `features` found in another folder."""
         if folder is None:
             return self
         return self.model_copy(update={"train": self.train.model_copy(update={"init_from": str(folder)})})

@@ -1,4 +1,4 @@
-"""From a job file and `--set` overrides to a valid `Job`, and back to the copy in the run folder."""
+"""Applies `--set` overrides and environment variables, and writes and reads a run's copy of its job."""
 
 import os
 import re
@@ -23,7 +23,7 @@ _VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
 
 
 def load_overrides(schema: type[_Schema], overrides: Sequence[str]) -> _Schema:
-    """Settings that come from `--set` alone."""
+    """Validate settings that come from `--set` alone."""
     document = Document("--set", {}, {(): 1})
     overridden = {apply_override(document, override) for override in overrides}
     try:
@@ -33,7 +33,7 @@ def load_overrides(schema: type[_Schema], overrides: Sequence[str]) -> _Schema:
 
 
 def job_as_stored(job: Job) -> str:
-    """With every default filled in, and without the URLs, which can hold a secret."""
+    """Return the job as YAML, with every default filled in and without the alert URLs, which can hold a secret."""
     content = job.model_dump(mode="json", exclude={"alerts"}, exclude_none=True)
     return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
@@ -74,17 +74,17 @@ def apply_override(document: Document, override: str) -> KeyPath:
         step: Any = int(key) if isinstance(parent, list) else key
         path.append(step)
         if depth == len(keys) - 1:
-            parent[step] = _from_working_directory(value) if _is_path(keys) else _with_paths(value, keys)
+            parent[step] = _resolve_paths(value) if _is_path(keys) else _resolve_nested_paths(value, keys)
             break
         child = parent[step] if isinstance(parent, list) else parent.get(step)
         if not isinstance(child, dict | list):
-            parent[step] = child = _written_out(child, path, keys[depth + 1])
+            parent[step] = child = _expand_shorthand(child, path, keys[depth + 1])
         parent = child
     return tuple(path)
 
 
-def _written_out(value: Any, path: list[str | int], next_key: str) -> dict[str, Any]:
-    """What a shorthand such as `optimizer: adam` stands for, when --set reaches inside it."""
+def _expand_shorthand(value: Any, path: list[str | int], next_key: str) -> dict[str, Any]:
+    """Expand a shorthand such as `optimizer: adam` into its mapping, when --set reaches inside it."""
     if path == ["data", "validation"]:
         if isinstance(value, int | float) or is_share_as_text(value):
             return {"share": value} if next_key in Validation.model_fields else {}
@@ -104,28 +104,28 @@ def _is_path(keys: list[str]) -> bool:
     return named[-1] in ("train", "join", "validation", "cache", "files", "sets") or named[-2:-1] == ["sets"]
 
 
-def _with_paths(value: Any, keys: list[str]) -> Any:
-    """For a whole section or feature, as in `--set train={init_from: runs/a}`."""
+def _resolve_nested_paths(value: Any, keys: list[str]) -> Any:
+    """Resolve the paths inside a whole section or feature, as in `--set train={init_from: runs/a}`."""
     if not isinstance(value, dict) or keys[0] not in ("model", "train"):
         return value
     return {
-        key: _from_working_directory(item)
+        key: _resolve_paths(item)
         if isinstance(item, str) and _is_path([*keys, str(key)])
-        else _with_paths(item, [*keys, str(key)])
+        else _resolve_nested_paths(item, [*keys, str(key)])
         for key, item in value.items()
     }
 
 
-def _from_working_directory(value: Any) -> Any:
+def _resolve_paths(value: Any) -> Any:
     if isinstance(value, str):
         return (
             value if value.startswith("${") or is_share_as_text(value) else str(expand_home(value).absolute())
         )
     if isinstance(value, list):
-        return [_from_working_directory(item) for item in value]
+        return [_resolve_paths(item) for item in value]
     if isinstance(value, dict):
         others = value.keys() - {"files"} if "files" in value else {"by_time", "by_group"}
-        return {k: v if k in others else _from_working_directory(v) for k, v in value.items()}
+        return {k: v if k in others else _resolve_paths(v) for k, v in value.items()}
     return value
 
 

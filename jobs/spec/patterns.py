@@ -1,4 +1,4 @@
-"""Names that stand for many columns: `seen_*`, and `x1..x9` for a run of the header."""
+"""Column patterns: `seen_*` matches by name, and `x1..x9` is a range of the header."""
 
 from evenkeel.jobs.spec.features import FeatureSpec
 

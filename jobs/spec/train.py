@@ -7,27 +7,27 @@ from pydantic import Field, model_validator
 from evenkeel.jobs.spec.data import JobPath
 from evenkeel.monitor.common.settings import Section
 
-_DEFAULT_RATES = {"adam": 1e-3, "adagrad": 0.05, "sgd": 0.1}
+_DEFAULT_LEARNING_RATES = {"adam": 1e-3, "adagrad": 0.05, "sgd": 0.1}
 
 
-class _Kinded(Section):
+class _SectionWithKind(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_kind(cls, value: Any) -> Any:
         return {"kind": value} if isinstance(value, str) else value
 
 
-class OptimizerSpec(_Kinded):
+class OptimizerSpec(_SectionWithKind):
     kind: Literal["adam", "adagrad", "sgd"] = "adam"
-    """Each touches only the embedding rows of the step."""
+    """The optimizer. Each one updates only the embedding rows that the step uses."""
     learning_rate: float | None = Field(None, gt=0, le=1e30)
-    """Else 0.001 for Adam, 0.05 for Adagrad and 0.1 for SGD."""
+    """The base learning rate. Else 0.001 for Adam, 0.05 for Adagrad and 0.1 for SGD."""
     weight_decay: float = Field(0.0, ge=0)
     """Each update shrinks weights by the learning rate times this. Biases and scales do not decay."""
     embedding_l2: float = Field(0.0, ge=0, le=1e3)
-    """Each row's gradient gains that of this times its embeddings' squared norm. The loss shown leaves it out."""
+    """The L2 penalty on the squared norm of each row's embeddings. The reported loss leaves it out."""
     clip_norm: float | None = Field(None, gt=0)
-    """The greatest norm of a step's whole gradient."""
+    """The global norm to which a step's gradient is clipped."""
     beta_1: float = Field(0.9, ge=0, lt=1)
     """Adam's decay of the mean gradient."""
     beta_2: float = Field(0.999, ge=0, lt=1)
@@ -39,10 +39,10 @@ class OptimizerSpec(_Kinded):
 
     @property
     def base_learning_rate(self) -> float:
-        return self.learning_rate or _DEFAULT_RATES[self.kind]
+        return self.learning_rate or _DEFAULT_LEARNING_RATES[self.kind]
 
     @model_validator(mode="after")
-    def _cannot_blow_up_by_design(self) -> "OptimizerSpec":
+    def _check_stability(self) -> "OptimizerSpec":
         if self.epsilon < 1e-30:
             raise ValueError("epsilon must be above 0 (1e-30 at least), or a zero gradient gives 0/0")
         if self.base_learning_rate * self.weight_decay >= 1:
@@ -53,26 +53,26 @@ class OptimizerSpec(_Kinded):
         return self
 
 
-class ScheduleSpec(_Kinded):
+class ScheduleSpec(_SectionWithKind):
     kind: Literal["constant", "exponential", "cosine", "plateau"] = "constant"
-    """How the rate changes after the warm-up."""
+    """How the learning rate changes after the warm-up."""
     warmup_steps: int = Field(0, ge=0)
-    """Steps over which the rate rises from zero."""
+    """Steps over which the learning rate rises from zero."""
     factor: float = Field(0.5, gt=0, le=1)
-    """What `exponential` multiplies the rate by every `decay_steps`, and `plateau` at each plateau."""
+    """What `exponential` multiplies the learning rate by every `decay_steps`, and `plateau` at each plateau."""
     decay_steps: int | None = Field(None, ge=1)
-    """Else an epoch for `exponential`, and the rest of the run for `cosine`."""
+    """The length of the decay. Else an epoch for `exponential`, and the rest of the run for `cosine`."""
     patience: int = Field(2, ge=1)
-    """Evaluations without a better score that make a plateau."""
+    """How many evaluations without a better metric make a plateau."""
     min_learning_rate: float = Field(0.0, ge=0)
-    """The schedule goes no lower."""
+    """The floor of the scheduled learning rate."""
 
 
 class EarlyStoppingSpec(Section):
     patience: int = Field(3, ge=1)
-    """Evaluations without a better score after which the run finishes."""
+    """How many evaluations without a better metric finish the run."""
     min_delta: float = Field(0.0, ge=0)
-    """A score counts as better if it gains more than this."""
+    """The metric counts as better if it gains more than this."""
 
 
 class TrainSpec(Section):
@@ -81,17 +81,17 @@ class TrainSpec(Section):
     max_steps: int | None = Field(None, ge=1)
     """The run ends after this many steps, or after `epochs` if that comes first."""
     batch_size: int = Field(1024, ge=1, le=1 << 22)
-    """Rows a step, over all ranks."""
+    """The global batch size: the rows of a step, over all ranks."""
     optimizer: OptimizerSpec = Field(default_factory=OptimizerSpec)
     """The update rule."""
     schedule: ScheduleSpec = Field(default_factory=ScheduleSpec)
     """The learning rate over time."""
     evaluate_every_steps: int | None = Field(None, ge=1)
-    """Else once an epoch, and at least ten steps apart. The last step is always evaluated."""
+    """Steps between evaluations. Else an epoch, and at least ten steps. The last step is always evaluated."""
     best_by: str = "auc"
-    """The score that picks the best model, finds plateaus and stops early. Where it is undefined, `logloss` does."""
+    """The metric that picks the best model, finds plateaus and stops early. Where it is undefined, `logloss` does."""
     early_stopping: EarlyStoppingSpec | None = None
-    """Finish once the score stops improving."""
+    """Finish once the metric stops improving."""
     init_from: JobPath | None = None
     """Another run's folder, whose weights, slots, vocabularies and normalisation this run starts from."""
 

@@ -1,4 +1,4 @@
-"""Pydantic's findings in the words of the job file: the line, the key, and the nearest right one."""
+"""Turns Pydantic's errors into messages with the job file's line, the key, and the closest valid key."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 
 from evenkeel.jobs.spec.yaml_parser import Document, KeyPath
 
-_MOST_COMPLAINTS = 10
+_MAX_MESSAGES = 10
 
 
 def closest_match(word: str, choices: Iterable[str]) -> str | None:
@@ -23,12 +23,12 @@ def format_validation_error(
 ) -> str:
     found = error.errors(include_url=False)
     # A misspelt key is also a missing one. Saying so twice would only confuse.
-    meant = {(*e["loc"][:-1], _meant(root, e)) for e in found if e["type"] == "extra_forbidden"}
-    complaints = []
+    suggested = {(*e["loc"][:-1], _suggest_key(root, e)) for e in found if e["type"] == "extra_forbidden"}
+    messages = []
     for details in found:
-        if details["type"] == "missing" and details["loc"] in meant:
+        if details["type"] == "missing" and details["loc"] in suggested:
             continue
-        path = _as_written(details["loc"], document.value)
+        path = _path_in_document(details["loc"], document.value)
         if any(
             path[: len(key)] == key or (key[: len(path)] == path and path not in document.lines)
             for key in overridden
@@ -38,16 +38,16 @@ def format_validation_error(
             known = next(path[:n] for n in range(len(path), -1, -1) if path[:n] in document.lines)
             place = f"{document.where}, line {document.lines[known]}"
         name = ".".join(map(str, path))
-        complaints.append(f"{place}: {name + ': ' if name else ''}{_problem(root, details)}")
-    return "\n".join(complaints[:_MOST_COMPLAINTS])
+        messages.append(f"{place}: {name + ': ' if name else ''}{_describe_problem(root, details)}")
+    return "\n".join(messages[:_MAX_MESSAGES])
 
 
-def _problem(root: type[BaseModel], details: ErrorDetails) -> str:
+def _describe_problem(root: type[BaseModel], details: ErrorDetails) -> str:
     value, context = details["input"], details.get("ctx", {})
     match details["type"]:
         case "extra_forbidden":
-            if meant := _meant(root, details):
-                return f"unknown key. Did you mean {meant}?"
+            if suggested := _suggest_key(root, details):
+                return f"unknown key. Did you mean {suggested}?"
             return f"unknown key. The keys here are: {', '.join(_keys_at(root, details['loc'][:-1]))}."
         case "missing":
             return f"the key {details['loc'][-1]} is missing."
@@ -66,7 +66,7 @@ def _problem(root: type[BaseModel], details: ErrorDetails) -> str:
     return details["msg"].removeprefix("Input ") + (f", not {value!r:.60}." if is_shown else ".")
 
 
-def _meant(root: type[BaseModel], details: ErrorDetails) -> str | None:
+def _suggest_key(root: type[BaseModel], details: ErrorDetails) -> str | None:
     *parent, key = details["loc"]
     keys = _keys_at(root, tuple(parent))
     initials = {"".join(word[0] for word in name.split("_")): name for name in keys if "_" in name}
@@ -95,8 +95,8 @@ def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
         yield from _sections_in(argument)
 
 
-def _as_written(location: KeyPath, value: Any) -> KeyPath:
-    """Without the steps that only the schema has: union tags, and what a shorthand stands for."""
+def _path_in_document(location: KeyPath, value: Any) -> KeyPath:
+    """Drop the steps of a location that only the schema has: union tags, and what a shorthand stands for."""
     path: list[str | int] = []
     for step in location:
         if (isinstance(value, dict) and step in value) or (

@@ -1,4 +1,4 @@
-"""YAML as people mean it: `1e-3` is a number, `off` and `007` are text, and every key has its line."""
+"""Parses YAML as people mean it: `1e-3` is a number, `off` and `007` are text, and every key has its line."""
 
 import re
 from contextlib import suppress
@@ -38,7 +38,7 @@ class Document:
         self._values += 1
         # Counted while aliases are expanded, so a small file cannot blow up.
         if len(path) > MAX_DEPTH or self._values > MAX_VALUES:
-            raise self._refusal(
+            raise self._error_at(
                 node, f"more than {MAX_VALUES:,} values or {MAX_DEPTH} levels, aliases included"
             )
         self.lines.setdefault(path, node.start_mark.line + 1)
@@ -53,33 +53,33 @@ class Document:
         return node.value
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
-        own: dict[str, Any] = {}
+        explicit: dict[str, Any] = {}
         merged: dict[str, Any] = {}
         for key_node, value_node in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
-                raise self._refusal(key_node, "a key must be a plain name")
+                raise self._error_at(key_node, "a key must be a plain name")
             key = key_node.value.strip()
             if key == "<<":
                 others = self._convert(value_node, (*path, key))
                 for other in others if isinstance(others, list) else [others]:
                     if not isinstance(other, dict):
-                        raise self._refusal(key_node, "only mappings can be merged with <<")
+                        raise self._error_at(key_node, "only mappings can be merged with <<")
                     merged = other | merged
-            elif key in own:
-                raise self._refusal(key_node, f"{key} is set twice, first on line {self.lines[*path, key]}")
+            elif key in explicit:
+                raise self._error_at(key_node, f"{key} is set twice, first on line {self.lines[*path, key]}")
             else:
                 self.lines[*path, key] = key_node.start_mark.line + 1
-                own[key] = self._convert(value_node, (*path, key))
-        return merged | own
+                explicit[key] = self._convert(value_node, (*path, key))
+        return merged | explicit
 
-    def _refusal(self, node: yaml.Node, problem: str) -> InputError:
+    def _error_at(self, node: yaml.Node, problem: str) -> InputError:
         return InputError(f"{self.where}, line {node.start_mark.line + 1}: {problem}.")
 
 
 def parse(text: str, where: str) -> Document:
     document = Document(where)
     try:
-        _refuse_excess(text, where)
+        _check_limits(text, where)
         nodes = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value != ""]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
@@ -94,7 +94,7 @@ def parse(text: str, where: str) -> Document:
     except yaml.YAMLError:
         raise InputError(f"{where} is not a text file: it holds control characters.") from None
     if len(nodes) > 1:
-        raise document._refusal(nodes[1], "a second YAML document begins; a job file holds one")
+        raise document._error_at(nodes[1], "a second YAML document begins; a job file holds one")
     if nodes:
         document.value = document._convert(nodes[0], ())
     return document
@@ -107,8 +107,8 @@ def read(path: Path) -> Document:
     return parse("\n".join(line.rstrip(" \t") for line in lines), str(path))
 
 
-def _refuse_excess(text: str, where: str) -> None:
-    """On the event stream, because composing recurses, and with libyaml, because PyYAML's own parser is slow."""
+def _check_limits(text: str, where: str) -> None:
+    """Check depth and size on the event stream, since composing recurses. It uses libyaml, which is faster."""
     depth = values = 0
     # The slower parser words syntax errors better.
     with suppress(yaml.YAMLError, UnicodeError):

@@ -1,1 +1,1 @@
-"""The features that a run keeps: to read new rows with, and for a later run to start from."""
+"""The fitted features that a run stores, for inference and for warm starts."""

@@ -1,4 +1,4 @@
-"""The `features` folder of a run: how cells are read, vocabularies, transforms and histories."""
+"""Writes and reads a run's `features` folder: how cells are parsed, vocabularies, transforms and histories."""
 
 import shutil
 from pathlib import Path
@@ -23,7 +23,7 @@ _STORED_KEYS = ("features", "columns", "vocabularies", "label", "label_column", 
 
 
 class StoredFeatures(FittedFeatures):
-    """Raises `InputError` if the folder is not whole."""
+    """The fitted features in a run folder. The constructor raises `InputError` if the folder is damaged."""
 
     def __init__(self, folder: Path) -> None:
         record = read_record(folder / FEATURES_FILE, FEATURES_FORMAT)
@@ -34,14 +34,14 @@ class StoredFeatures(FittedFeatures):
             for path in self.files:
                 if path.suffix == ".arrow":
                     map_columns(path)
-            if any(len(log.entries) != log.offsets[-1] for log in self.history_indexes.values()):
+            if any(len(history.entries) != history.offsets[-1] for history in self.history_indexes.values()):
                 raise ValueError("a history is cut off")
         except (KeyError, TypeError, ValueError, OSError) as error:
             raise InputError(f"{folder} is damaged: {error}") from None
 
     @property
     def fingerprint(self) -> str:
-        """Of all that a later run inherits."""
+        """A hash of everything that a warm start inherits."""
         return digest([[self.record[key] for key in _STORED_KEYS], list(map(hash_file, self.files))])
 
     def vocabulary(self, table: str) -> pa.Array:
@@ -52,7 +52,7 @@ class StoredFeatures(FittedFeatures):
         return super().vocabulary(table) if has_tokens else compose_accents(super().vocabulary(table))
 
     def side_copy(self, number: int, options: Files) -> tuple[list[CachedFile], list[Column]] | None:
-        """The files of a join as the run read them, and the columns that they supplied."""
+        """Return the run's copy of a side table's files, and the columns that they supplied."""
         if number >= len(self.record["joins"]):
             return None
         files = [
@@ -75,25 +75,25 @@ def changed_vocabularies(folder: Path, fitted: FittedFeatures) -> list[str]:
 
 
 def store_features(features: FittedFeatures, folder: Path, tables: Tables) -> None:
-    """With the side tables as they were prepared, so that the run needs no other file."""
+    """Write the fitted features with a copy of each prepared side table, so that the run needs no other file."""
     folder.mkdir(exist_ok=True)
     for path in features.files:
-        _copy(path, folder / path.name)
+        _copy_file(path, folder / path.name)
     joins: list[list[dict[str, Any]]] = [[] for _ in tables.side_tables]
     for number, side in enumerate(tables.side_tables):
         for file in side.files:
-            to = folder / f"join-{number}-{len(joins[number])}"
-            to.mkdir(exist_ok=True)
+            target = folder / f"join-{number}-{len(joins[number])}"
+            target.mkdir(exist_ok=True)
             for part in file.parts():
-                _copy(part.path, to / part.path.name)
+                _copy_file(part.path, target / part.path.name)
             index = {key: file.index[key] for key in ("rows", "flaws", "malformed")}
-            joins[number].append({"path": str(file.path), "folder": to.name, "index": index})
+            joins[number].append({"path": str(file.path), "folder": target.name, "index": index})
     record = {key: features.record[key] for key in _STORED_KEYS}
     joined = [list(side.columns) for side in tables.side_tables]
     write_record(folder / FEATURES_FILE, FEATURES_FORMAT, record | {"joins": joins, "joined": joined})
 
 
-def _copy(path: Path, to: Path) -> None:
+def _copy_file(path: Path, target: Path) -> None:
     """Copy atomically, since the file that is replaced may be memory-mapped."""
-    with atomic_write(to, durable=True) as partial:
+    with atomic_write(target, durable=True) as partial:
         shutil.copyfile(path, partial)

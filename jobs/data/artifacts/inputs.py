@@ -39,7 +39,7 @@ class Input:
     def prepared(self, scratch: Path, columns: Sequence[Column], constants: Mapping[str, str]) -> CachedFile:
         columns, folder = sorted(set(columns)), Path(mkdtemp(dir=scratch))
         chunks = map(_with_malformed_lines, self._chunks(columns, constants))
-        index = store_chunks(folder, chunks, columns, self.path, self.options, most_flaws=sys.maxsize)
+        index = store_chunks(folder, chunks, columns, self.path, self.options, max_errors=sys.maxsize)
         return CachedFile(self.path, self.options, folder, index)
 
     def _chunks(self, columns: Sequence[Column], constants: Mapping[str, str]) -> Iterator[Chunk]:

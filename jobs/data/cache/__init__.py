@@ -1,1 +1,1 @@
-"""Each file, read once into a columnar cache that depends on no vocabulary."""
+"""The columnar cache, into which each file is read once. Its entries depend on no vocabulary."""

@@ -1,4 +1,4 @@
-"""From the cells that a reader found to the canonical columns of the cache."""
+"""Converts the cells that a reader found into the typed columns of the cache."""
 
 import json
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ from evenkeel.monitor.common.arrays import Array
 
 MAX_LIST_ITEMS = 100_000
 
-_NOT_OF_ITS_KIND = {
+_PARSE_ERRORS = {
     "label": "is not a label; for class names, set data.label.positive",
     "time": "is neither a number nor a date such as 2024-01-31",
 }
@@ -28,30 +28,30 @@ _NOT_OF_ITS_KIND = {
 
 @dataclass(frozen=True, order=True)
 class Column:
-    """A column of a file, and how its cells are read."""
+    """A column of a file, and how its cells are parsed. Its field names are stored in runs and in cache keys."""
 
     name: str
     kind: FeatureKind | Literal["label", "time", "verbatim"]
     separator: str = ""
     missing: tuple[str, ...] = ()
     gathered: tuple[str, ...] = ()
-    """The file's columns that each give one item, where this is a list of several."""
+    """If set, this is a list with one item from each of these columns of the file."""
     positive: str = ""
-    """The positive class, where labels are names."""
+    """The name of the positive class, if labels are names."""
     strip_zeros: bool = False
     keeps_none: bool = False
-    """Whether `none` is a name, as it may be of a class, and not a missing value."""
+    """Whether `none` is a name, as it may be for a class, and not a missing value."""
     tokens: Tokens | Literal[""] = ""
-    """Where the ids of a list are the tokens of a text."""
+    """If set, the cell is a text, and its tokens are the ids of the list."""
     lowercase: bool = False
     window: int = 0
-    """How many tokens make a row, where rows are stretches of whole files."""
+    """If set, whole files are split into rows of this many tokens."""
 
     @cached_property
     def key(self) -> str:
-        """Without the defaults, so that a new field leaves stored keys as they are."""
-        own = {field.name: getattr(self, field.name) for field in fields(self)}
-        return json.dumps({name: value for name, value in own.items() if value})
+        """The column's name in the cache. It omits defaults, so that a new field leaves stored keys as they are."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return json.dumps({name: value for name, value in values.items() if value})
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -77,12 +77,12 @@ class ListTooLong(Exception):
 
 
 def convert_column(
-    found: Mapping[str, pa.Array], column: Column, notation: NumberFormat
+    raw_columns: Mapping[str, pa.Array], column: Column, number_format: NumberFormat
 ) -> tuple[pa.Array, list[BadCells]]:
-    """Ids become a dictionary of canonical text, null where missing. Numbers become floats, NaN where missing."""
+    """Return the typed column and its bad cells. Missing ids become null, and missing numbers NaN."""
     if column.gathered:
-        return _gather(found, column, notation)
-    cells = found[column.name]
+        return _gather_columns(raw_columns, column, number_format)
+    cells = raw_columns[column.name]
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
     if column.kind == "verbatim":
@@ -90,28 +90,28 @@ def convert_column(
     if column.tokens:
         return _convert_text(cells, column), []
     if column.kind in ("ids", "numbers"):
-        return _convert_lists(cells, column, notation)
+        return _convert_lists(cells, column, number_format)
     bad = []
     if is_list(cells.type):
-        cells, is_long = _only_items(cells)
+        cells, is_long = _unwrap_scalars(cells)
         bad.append(BadCells(np.flatnonzero(is_long), column.name, "is a list, and one value is expected"))
-    values, others = _convert_items(cells, column, notation)
+    values, others = _convert_items(cells, column, number_format)
     return values, bad + others
 
 
 def _convert_items(
-    cells: pa.Array, column: Column, notation: NumberFormat
+    cells: pa.Array, column: Column, number_format: NumberFormat
 ) -> tuple[pa.Array, list[BadCells]]:
     if column.kind in ("id", "ids"):
-        ids, rounded = _ids(cells, column)
+        ids, rounded = _convert_ids(cells, column)
         problem = "is an id that lost digits when it was saved as a float; save the column as text"
         return ids, [BadCells(rounded, column.name, problem)]
     if column.positive:
-        return _named_labels(cells, column), []
+        return _convert_named_labels(cells, column), []
     if column.kind == "time":
-        parsed = parsing.parse_times(cells, notation)
+        parsed = parsing.parse_times(cells, number_format)
     else:
-        parsed = parsing.parse_numbers(cells, notation, column.missing, is_label=column.kind == "label")
+        parsed = parsing.parse_numbers(cells, number_format, column.missing, is_label=column.kind == "label")
     with np.errstate(over="ignore", invalid="ignore"):
         numbers = parsed.values.astype(np.float64 if column.kind == "time" else np.float32)
         for word in column.missing:
@@ -126,13 +126,13 @@ def _convert_items(
             "can be read in two ways; set the source's `decimal`",
         ),
         BadCells(
-            np.flatnonzero(is_bad), column.name, _NOT_OF_ITS_KIND.get(column.kind, "is not a finite number")
+            np.flatnonzero(is_bad), column.name, _PARSE_ERRORS.get(column.kind, "is not a finite number")
         ),
     ]
 
 
-def _ids(cells: pa.Array, column: Column) -> tuple[pa.DictionaryArray, Array]:
-    """Also the rows whose id has lost digits."""
+def _convert_ids(cells: pa.Array, column: Column) -> tuple[pa.DictionaryArray, Array]:
+    """Return the dictionary-encoded canonical ids, and the rows whose id has lost digits."""
     if pa.types.is_float16(cells.type):
         cells = cells.cast(pa.float32())
     encoded = pc.dictionary_encode(
@@ -149,24 +149,26 @@ def _ids(cells: pa.Array, column: Column) -> tuple[pa.DictionaryArray, Array]:
     return pa.DictionaryArray.from_arrays(encoded.indices, names, safe=False), rounded
 
 
-def _named_labels(cells: pa.Array, column: Column) -> pa.Array:
-    ids, _ = _ids(cells, column)
+def _convert_named_labels(cells: pa.Array, column: Column) -> pa.Array:
+    ids, _ = _convert_ids(cells, column)
     positive = parsing.canonicalize_ids(pa.array([column.positive]), strip_zeros=False)[0]
     is_positive = pc.equal(pc.utf8_lower(ids.dictionary), pc.utf8_lower(positive)[0])
     return is_positive.cast(pa.float32()).fill_null(np.nan).take(ids.indices)
 
 
 def _convert_lists(
-    cells: pa.Array, column: Column, notation: NumberFormat
+    cells: pa.Array, column: Column, number_format: NumberFormat
 ) -> tuple[pa.Array, list[BadCells]]:
-    keeps_commas = column.kind == "numbers" and (notation.decimal == "," or notation.suggests_comma)
-    items, rows = _items(cells, column.separator, keeps_commas)
-    values, bad = _convert_items(items, column, notation)
-    return _as_lists(values, rows, len(cells)), [own._replace(rows=np.unique(rows[own.rows])) for own in bad]
+    keeps_commas = column.kind == "numbers" and (number_format.decimal == "," or number_format.suggests_comma)
+    items, rows = _list_items(cells, column.separator, keeps_commas)
+    values, bad = _convert_items(items, column, number_format)
+    return _as_lists(values, rows, len(cells)), [
+        error._replace(rows=np.unique(rows[error.rows])) for error in bad
+    ]
 
 
 def _convert_text(cells: pa.Array, column: Column) -> pa.ListArray:
-    """A text is never a number or a word for a missing value, unless the feature's `missing` lists it."""
+    """Tokenize each cell. No word stands for a missing value here, unless the feature's `missing` lists it."""
     if column.window and is_list(cells.type):
         tokens, rows = flatten_lists(cells)
     else:
@@ -176,8 +178,8 @@ def _convert_text(cells: pa.Array, column: Column) -> pa.ListArray:
                 pc.is_in(pc.utf8_trim_whitespace(texts), pa.array(column.missing)), None, texts
             )
         tokens, rows = column.tokenizer.tokenize(texts)
-        is_in_reach = _places_in_lists(rows) < MAX_LIST_WIDTH
-        tokens, rows = tokens.filter(is_in_reach), rows[is_in_reach]
+        is_kept = _positions_in_lists(rows) < MAX_LIST_WIDTH
+        tokens, rows = tokens.filter(is_kept), rows[is_kept]
     return _as_lists(pc.dictionary_encode(tokens), rows, len(cells))
 
 
@@ -187,29 +189,33 @@ def _as_text(cells: pa.Array, between_items: str) -> pa.Array:
     return cells.cast(pa.string())
 
 
-def _places_in_lists(rows: Array) -> Array:
+def _positions_in_lists(rows: Array) -> Array:
     lengths = np.bincount(rows)
     return np.asarray(np.arange(len(rows)) - np.repeat(np.cumsum(lengths) - lengths, lengths))
 
 
-def _gather(
-    found: Mapping[str, pa.Array], column: Column, notation: NumberFormat
+def _gather_columns(
+    raw_columns: Mapping[str, pa.Array], column: Column, number_format: NumberFormat
 ) -> tuple[pa.Array, list[BadCells]]:
     kind: FeatureKind = "id" if column.kind == "ids" else "number"
-    each = [
-        convert_column(found, replace(column, name=name, kind=kind, gathered=()), notation)
+    converted = [
+        convert_column(raw_columns, replace(column, name=name, kind=kind, gathered=()), number_format)
         for name in column.gathered
     ]
-    items = pa.concat_arrays([values.dictionary_decode() if kind == "id" else values for values, _ in each])
-    width, size = len(each), len(items) // len(each)
+    items = pa.concat_arrays(
+        [values.dictionary_decode() if kind == "id" else values for values, _ in converted]
+    )
+    width, size = len(converted), len(items) // len(converted)
     items = items.take(np.arange(width * size).reshape(width, size).T.ravel())
     if kind == "id":
         items = pc.dictionary_encode(items, null_encoding="encode")
-    return _as_lists(items, np.repeat(np.arange(size), width), size), [own for _, bad in each for own in bad]
+    return _as_lists(items, np.repeat(np.arange(size), width), size), [
+        error for _, bad in converted for error in bad
+    ]
 
 
 def _as_lists(items: pa.Array, rows: Array, size: int) -> pa.ListArray:
-    """A missing id leaves its list. A missing number keeps its place."""
+    """Group the items by row. A missing id is dropped, and a missing number keeps its position."""
     lengths = np.bincount(rows, minlength=size)
     if lengths.max(initial=0) > MAX_LIST_ITEMS:
         raise ListTooLong(int(lengths.argmax()))
@@ -219,17 +225,17 @@ def _as_lists(items: pa.Array, rows: Array, size: int) -> pa.ListArray:
     return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), items)
 
 
-def _only_items(lists: pa.Array) -> tuple[pa.Array, Array]:
-    """TFRecord and slot lines hold even one value as a list. Also returns which lists are longer."""
+def _unwrap_scalars(lists: pa.Array) -> tuple[pa.Array, Array]:
+    """Unwrap lists of one item, as TFRecord and slot lines store scalars. Also return which lists are longer."""
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
     return flatten_lists(lists)[0].take(pa.array(np.cumsum(lengths) - 1, mask=lengths != 1)), lengths > 1
 
 
-def _items(cells: pa.Array, separator: str, keeps_commas: bool) -> tuple[pa.Array, Array]:
+def _list_items(cells: pa.Array, separator: str, keeps_commas: bool) -> tuple[pa.Array, Array]:
     if not is_list(cells.type):
         if parsing.is_numeric(cells.type):
             return cells.drop_null(), np.flatnonzero(to_mask(cells.is_valid()))
-        return flatten_lists(_split(cells.cast(pa.string()), separator, keeps_commas))
+        return flatten_lists(_split_cells(cells.cast(pa.string()), separator, keeps_commas))
     items, rows = flatten_lists(cells)
     if separator and not parsing.is_numeric(items.type):
         items, inner = flatten_lists(pc.split_pattern(items.cast(pa.string()).fill_null(""), separator))
@@ -237,7 +243,7 @@ def _items(cells: pa.Array, separator: str, keeps_commas: bool) -> tuple[pa.Arra
     return items, rows
 
 
-def _split(text: pa.Array, separator: str, keeps_commas: bool) -> pa.Array:
+def _split_cells(text: pa.Array, separator: str, keeps_commas: bool) -> pa.Array:
     text = pc.utf8_trim_whitespace(text)
     characters = bytes(text.buffers()[2] or b"")
     if b"[" in characters:
@@ -245,7 +251,7 @@ def _split(text: pa.Array, separator: str, keeps_commas: bool) -> pa.Array:
         is_bracketed = pc.and_(pc.starts_with(text, "["), pc.ends_with(text, "]"))
         text = pc.if_else(is_bracketed, pc.replace_substring_regex(text, r"""^\[|\]$|['"]""", ""), text)
     if not separator:
-        for mark in "|;" + "," * (not keeps_commas):
+        for mark in "|;" if keeps_commas else "|;,":
             if mark.encode() in characters:
                 text = pc.replace_substring(text, mark, " ")
     text = pc.utf8_trim_whitespace(text)

@@ -1,4 +1,4 @@
-"""Prepares several files at a time. Threads will do, since Arrow and NumPy work without the interpreter's lock."""
+"""Prepares several files at a time, in threads, since Arrow and NumPy release the GIL."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 # Each file that is being read holds a few chunks in memory.
-_MOST_AT_ONCE = 8
+_MAX_THREADS = 8
 
 
 def usable_cores() -> int:
@@ -16,8 +16,8 @@ def usable_cores() -> int:
 
 
 def run_in_parallel(tasks: Sequence[Callable[[], T]]) -> list[T]:
-    """Results come in the order of the tasks, and so does the first error, after which no task is begun."""
-    threads = min(len(tasks), usable_cores(), _MOST_AT_ONCE)
+    """Return the results in the order of the tasks. The first error in that order is raised, and cancels the rest."""
+    threads = min(len(tasks), usable_cores(), _MAX_THREADS)
     if threads < 2:
         return [task() for task in tasks]
     with ThreadPoolExecutor(threads, "evenkeel-files") as pool:

@@ -1,4 +1,4 @@
-"""Ids, numbers and times as people and programs spell them."""
+"""Parses ids, numbers and times in the many ways that people and programs write them."""
 
 import re
 from collections.abc import Sequence
@@ -15,16 +15,16 @@ from evenkeel.monitor.common.arrays import Array
 
 MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "\\n", "<na>")
 
-_TRUTHS = {"true": "1", "false": "0"}
-_LABEL_WORDS = _TRUTHS | {"yes": "1", "y": "1", "t": "1", "no": "0", "n": "0", "f": "0"}
+_BOOLEANS = {"true": "1", "false": "0"}
+_LABEL_WORDS = _BOOLEANS | {"yes": "1", "y": "1", "t": "1", "no": "0", "n": "0", "f": "0"}
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _SPACES = r" '\x{a0}\x{202f}\x{2009}\x{2019}"
 _GROUPED = r"^[-+]?[1-9]\d{0,2}([%s]\d{3})+([%s]\d*)?$"
-_EITHER_WAY = r"^[-+]?[1-9]\d{0,2}[%s]\d{3}$"
+_AMBIGUOUS_NUMBER = r"^[-+]?[1-9]\d{0,2}[%s]\d{3}$"
 _MONTHS = dict(
     zip(re.findall("...", "janfebmaraprmayjunjulaugsepoctnovdec"), map(str, range(1, 13)), strict=True)
 )
-# With the groups that hold year, month and day.
+# Each pattern comes with the numbers of its groups for year, month and day.
 _OTHER_DATES = [
     (re.compile(r"(\d{4})[/.](\d\d?)[/.](\d\d?)"), (1, 2, 3)),
     (re.compile(r"(\d\d?)\.(\d\d?)\.(\d{4})"), (3, 2, 1)),
@@ -36,14 +36,14 @@ _ROUNDED_ID = r"^-?\d(\.\d+[eE]\+|E\+)\d\d$"
 @dataclass(frozen=True)
 class NumberFormat:
     decimal: str | None = None
-    """As the job file sets it."""
+    """The decimal mark, if the job file sets one."""
     suggests_comma: bool = False
 
 
 @dataclass(frozen=True)
 class ParsedNumbers:
     values: Array
-    """Float64, and NaN where missing or bad."""
+    """The numbers as float64, with NaN for missing and bad cells."""
     is_bad: Array
     is_ambiguous: Array
 
@@ -53,14 +53,14 @@ def is_numeric(kind: pa.DataType) -> bool:
 
 
 def _null_if_missing(text: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
-    """Trimmed, and null where it spells a missing value."""
+    """Trim the strings, and replace those that stand for a missing value with null."""
     text = pc.utf8_trim_whitespace(text)
     words = pa.array([*MISSING_WORDS, *(word.lower() for word in missing)])
     return pc.if_else(pc.is_in(pc.utf8_lower(text), words), None, text)
 
 
 def canonicalize_ids(names: pa.Array, *, strip_zeros: bool) -> tuple[pa.Array, Array]:
-    """Text, null where missing. Also which ids went through a float that could not hold all their digits."""
+    """Return the ids as canonical text, null where missing, and a mask of those that a float has rounded."""
     if pa.types.is_floating(names.type):
         values = names.to_numpy(zero_copy_only=False)
         is_rounded = np.abs(values) > 2.0 ** (np.finfo(values.dtype).nmant + 1)
@@ -77,7 +77,7 @@ def canonicalize_ids(names: pa.Array, *, strip_zeros: bool) -> tuple[pa.Array, A
             is_rounded = to_mask(pc.match_substring_regex(names, _ROUNDED_ID))
         if any(word in characters for word in (b"True", b"TRUE", b"False", b"FALSE")):
             lower = pc.ascii_lower(names)
-            names = pc.if_else(pc.is_in(lower, pa.array(list(_TRUTHS))), lower, names)
+            names = pc.if_else(pc.is_in(lower, pa.array(list(_BOOLEANS))), lower, names)
         if not characters.isascii():
             names = compose_accents(names)
     return strip_leading_zeros(names) if strip_zeros else names, is_rounded
@@ -88,30 +88,35 @@ def strip_leading_zeros(names: pa.Array) -> pa.Array:
 
 
 def parse_numbers(
-    cells: pa.Array, notation: NumberFormat, missing: Sequence[str], *, is_label: bool
+    cells: pa.Array, number_format: NumberFormat, missing: Sequence[str], *, is_label: bool
 ) -> ParsedNumbers:
-    nowhere = np.zeros(len(cells), bool)
+    all_false = np.zeros(len(cells), bool)
     if is_numeric(cells.type):
-        return ParsedNumbers(_floats(cells), nowhere, nowhere)
+        return ParsedNumbers(_to_floats(cells), all_false, all_false)
     if pa.types.is_decimal(cells.type):
-        notation = NumberFormat(".")
+        number_format = NumberFormat(".")
     text = cells.cast(pa.string())
-    if notation.decimal != "," and not notation.suggests_comma:
+    if number_format.decimal != "," and not number_format.suggests_comma:
         try:
             is_empty = pc.equal(pc.binary_length(text), pa.scalar(0, pa.int32()))
             return ParsedNumbers(
-                _floats(pc.if_else(is_empty, None, text) if is_empty.true_count else text), nowhere, nowhere
+                _to_floats(pc.if_else(is_empty, None, text) if is_empty.true_count else text),
+                all_false,
+                all_false,
             )
         except pa.ArrowInvalid:
             pass
-    # Each spelling is parsed once, since untidy columns often hold few.
+    # Each distinct string is parsed once, since such columns often hold few.
     encoded = pc.dictionary_encode(text, null_encoding="encode")
-    parsed, codes = _parse_untidy(encoded.dictionary, notation, missing, is_label), encoded.indices.to_numpy()
+    parsed, codes = (
+        _parse_formatted(encoded.dictionary, number_format, missing, is_label),
+        encoded.indices.to_numpy(),
+    )
     return ParsedNumbers(parsed.values[codes], parsed.is_bad[codes], parsed.is_ambiguous[codes])
 
 
-def parse_times(cells: pa.Array, notation: NumberFormat) -> ParsedNumbers:
-    """Numbers as they are, and dates as seconds since 1970. A date without a zone is in UTC."""
+def parse_times(cells: pa.Array, number_format: NumberFormat) -> ParsedNumbers:
+    """Parse numbers as they are, and dates as seconds since 1970. A date without a time zone is in UTC."""
     if pa.types.is_string(cells.type):
         for zone in (None, "UTC"):
             with suppress(pa.ArrowInvalid):
@@ -120,19 +125,19 @@ def parse_times(cells: pa.Array, notation: NumberFormat) -> ParsedNumbers:
     if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
         microseconds = cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
         cells = pc.divide(microseconds.cast(pa.float64(), safe=False), 1e6)
-    numbers = parse_numbers(cells, notation, (), is_label=False)
+    numbers = parse_numbers(cells, number_format, (), is_label=False)
     if not numbers.is_bad.any():
         return numbers
     encoded = pc.dictionary_encode(_null_if_missing(cells.cast(pa.string())), null_encoding="encode")
-    seconds = np.array([_seconds(text or "") for text in encoded.dictionary.to_pylist()])[
+    seconds = np.array([_parse_date(text or "") for text in encoded.dictionary.to_pylist()])[
         encoded.indices.to_numpy()
     ]
     values = np.where(numbers.is_bad, seconds, numbers.values)
     return ParsedNumbers(values, numbers.is_bad & np.isnan(seconds), numbers.is_ambiguous)
 
 
-def _seconds(text: str) -> float:
-    """01/02/2024 is left unread, since it names two days."""
+def _parse_date(text: str) -> float:
+    """Return a date's Unix time, or NaN. 01/02/2024 gives NaN, since it could be either of two days."""
     for pattern, order in _OTHER_DATES:
         if found := pattern.match(text):
             year, month, day = (found[group] for group in order)
@@ -144,39 +149,43 @@ def _seconds(text: str) -> float:
         return np.nan
 
 
-def _floats(cells: pa.Array) -> Array:
+def _to_floats(cells: pa.Array) -> Array:
     return np.asarray(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
 
-def _parse_untidy(
-    cells: pa.Array, notation: NumberFormat, missing: Sequence[str], is_label: bool
+def _parse_formatted(
+    cells: pa.Array, number_format: NumberFormat, missing: Sequence[str], is_label: bool
 ) -> ParsedNumbers:
     text = pc.replace_substring(_null_if_missing(cells, missing), "\N{MINUS SIGN}", "-")
-    words = _LABEL_WORDS if is_label else _TRUTHS
+    words = _LABEL_WORDS if is_label else _BOOLEANS
     written = pa.array(list(words.values())).take(pc.index_in(pc.ascii_lower(text), pa.array(list(words))))
     text = pc.coalesce(written, text)
     is_present = to_mask(text.is_valid())
-    with_point, with_comma = _read_with(text, ".", ","), _read_with(text, ",", ".")
-    if notation.decimal:
+    with_point, with_comma = _parse_with_marks(text, ".", ","), _parse_with_marks(text, ",", ".")
+    if number_format.decimal:
         values, is_ambiguous = (
-            with_point if notation.decimal == "." else with_comma,
+            with_point if number_format.decimal == "." else with_comma,
             np.zeros(len(text), bool),
         )
     else:
-        values, is_ambiguous = _settled(text, with_point, with_comma, notation.suggests_comma)
+        values, is_ambiguous = _choose_decimal_mark(
+            text, with_point, with_comma, number_format.suggests_comma
+        )
     return ParsedNumbers(values, is_present & np.isnan(values), is_ambiguous)
 
 
-def _settled(
+def _choose_decimal_mark(
     text: pa.Array, with_point: Array, with_comma: Array, suggests_comma: bool
 ) -> tuple[Array, Array]:
-    """`1,234` is a thousand times off if read the wrong way, so the other cells must show which way is meant."""
+    """Choose the decimal mark that the column's other cells show. Also return the cells that stay ambiguous."""
     only_point, only_comma = (
         np.isnan(with_comma) & ~np.isnan(with_point),
         np.isnan(with_point) & ~np.isnan(with_comma),
     )
     has_both_marks = to_mask(pc.and_(pc.match_substring(text, "."), pc.match_substring(text, ",")))
-    comma_cells, point_cells = (to_mask(pc.match_substring_regex(text, _EITHER_WAY % mark)) for mark in ",.")
+    comma_cells, point_cells = (
+        to_mask(pc.match_substring_regex(text, _AMBIGUOUS_NUMBER % mark)) for mark in ",."
+    )
     if only_comma.any() and not only_point.any():
         values, is_ambiguous = with_comma, point_cells & ~(only_comma & has_both_marks).any()
     else:
@@ -186,11 +195,11 @@ def _settled(
     return np.where(is_ambiguous, np.nan, values), is_ambiguous
 
 
-def _read_with(text: pa.Array, decimal: str, thousands: str) -> Array:
-    """NaN where the text is no number in that notation."""
+def _parse_with_marks(text: pa.Array, decimal: str, thousands: str) -> Array:
+    """Parse with the given decimal and thousands marks. Text that is no such number gives NaN."""
     is_grouped = pc.match_substring_regex(text, _GROUPED % (thousands + _SPACES, decimal))
     if pc.any(is_grouped).as_py():
         text = pc.if_else(is_grouped, pc.replace_substring_regex(text, f"[{thousands}{_SPACES}]", ""), text)
     text = pc.replace_substring(pc.if_else(pc.match_substring(text, thousands), None, text), decimal, ".")
     is_number = pc.match_substring_regex(text, _NUMBER)
-    return _floats(pc.if_else(is_number, pc.ascii_ltrim(text, "+"), None)).copy()
+    return _to_floats(pc.if_else(is_number, pc.ascii_ltrim(text, "+"), None)).copy()

@@ -1,4 +1,4 @@
-"""Each input file, read once into memory-mapped parts that depend on no vocabulary and no other file."""
+"""Reads each input file once into memory-mapped parts, which depend on no vocabulary and no other file."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,11 +28,11 @@ MAX_SET_ASIDE_SHARE = 0.01
 _LINE, _IS_BAD = "line", "is bad"
 _CONVERTING_THREADS = 2
 
-_LineFlaw = tuple[int, str | None, str]
+_LineError = tuple[int, str | None, str]
 
 
 class RowError(NamedTuple):
-    """Why a row is set aside."""
+    """The place of a row that is set aside, and the reason."""
 
     file: str
     line: int
@@ -41,7 +41,7 @@ class RowError(NamedTuple):
 
 
 class Part:
-    """Consecutive rows of one file."""
+    """Consecutive rows of one file, memory-mapped from the cache."""
 
     def __init__(self, path: Path, rows: int, file: "CachedFile") -> None:
         self.rows = rows
@@ -68,11 +68,11 @@ class Part:
         return f"{self.file.path}, line {self.lines[row]}"
 
     def values(self, column: Column) -> Array:
-        """Numbers, or positions in the column's dictionary. The items of lists follow each other."""
+        """Return the numbers, or the positions in the column's dictionary. The items of lists are concatenated."""
         return self._views(column)[1]
 
     def offsets(self, column: Column) -> Array:
-        """Where each row's list begins in `values`, and where the last one ends."""
+        """Return where each row's list begins in `values`, and where the last one ends."""
         offsets = self._views(column)[0]
         assert offsets is not None
         return offsets
@@ -116,8 +116,8 @@ class CachedFile:
 
     @property
     def row_errors(self) -> list[RowError]:
-        """The first ones."""
-        return [RowError(str(self.path), *flaw) for flaw in self.index["flaws"]]
+        """The file's first bad rows, up to the limit that it was stored with."""
+        return [RowError(str(self.path), *row_error) for row_error in self.index["flaws"]]
 
     def parts(self) -> list[Part]:
         return [Part(self.folder / f"{n}.arrow", rows, self) for n, rows in enumerate(self.index["rows"])]
@@ -130,7 +130,7 @@ def cache_file(
     columns: Sequence[Column],
     constants: Mapping[str, str] | None = None,
 ) -> CachedFile:
-    """`constants` are columns that the file need not have, with what all their cells hold."""
+    """Return the file's cache entry, reading it if needed. `constants` maps extra columns to their one value."""
     columns, constants = sorted(set(columns)), dict(constants or {})
 
     def read_into(folder: Path) -> dict[str, Any]:
@@ -169,33 +169,34 @@ def store_chunks(
     columns: Sequence[Column],
     path: Path,
     options: Files,
-    most_flaws: int = MAX_LISTED_ERRORS,
+    max_errors: int = MAX_LISTED_ERRORS,
 ) -> dict[str, Any]:
-    """Writes a part for each chunk, and returns the index of a `CachedFile`."""
+    """Write a part for each chunk, and return the index of a `CachedFile`."""
     rows: list[int] = []
-    flaws: list[_LineFlaw] = []
+    errors: list[_LineError] = []
     malformed = 0
     with ThreadPoolExecutor(_CONVERTING_THREADS, "evenkeel-prepare") as pool:
-        pending: deque[Future[list[_LineFlaw]]] = deque()
+        pending: deque[Future[list[_LineError]]] = deque()
         for chunk in chunks:
             malformed += len(chunk.malformed)
-            to = folder / f"{len(rows)}.arrow"
-            pending.append(pool.submit(_store, chunk, columns, path, options, to, most_flaws))
-            rows += [len(chunk.lines)] * bool(len(chunk.lines))
+            target = folder / f"{len(rows)}.arrow"
+            pending.append(pool.submit(_store_chunk, chunk, columns, path, options, target, max_errors))
+            if len(chunk.lines):
+                rows.append(len(chunk.lines))
             if len(pending) > _CONVERTING_THREADS:
-                flaws += pending.popleft().result()[: most_flaws - len(flaws)]
+                errors += pending.popleft().result()[: max_errors - len(errors)]
         for stored in pending:
-            flaws += stored.result()[: most_flaws - len(flaws)]
-    return {"rows": rows, "flaws": flaws, "malformed": malformed}
+            errors += stored.result()[: max_errors - len(errors)]
+    return {"rows": rows, "flaws": errors, "malformed": malformed}
 
 
-def _store(
-    chunk: Chunk, columns: Sequence[Column], path: Path, options: Files, to: Path, most_flaws: int
-) -> list[_LineFlaw]:
-    """Writes the chunk as a part, unless it has no rows. Returns its first flaws."""
-    flaws: list[_LineFlaw] = [(line, None, why) for line, why in chunk.malformed.items()]
+def _store_chunk(
+    chunk: Chunk, columns: Sequence[Column], path: Path, options: Files, target: Path, max_errors: int
+) -> list[_LineError]:
+    """Write the chunk as a part, unless it has no rows, and return its first row errors."""
+    errors: list[_LineError] = [(line, None, problem_text) for line, problem_text in chunk.malformed.items()]
     if not len(chunk.lines):
-        return flaws
+        return errors
     is_bad, stored = np.isin(chunk.lines, list(chunk.malformed)), {}
     for column in columns:
         try:
@@ -213,16 +214,16 @@ def _store(
                 f"a list of more than {cells.MAX_LIST_ITEMS:,} items."
             ) from None
         for rows, source, problem in bad:
-            for row in rows[~is_bad[rows]][:most_flaws].tolist():
-                flaws.append(
-                    (int(chunk.lines[row]), source, f"{_shown(chunk.columns[source][row])} {problem}")
+            for row in rows[~is_bad[rows]][:max_errors].tolist():
+                errors.append(
+                    (int(chunk.lines[row]), source, f"{_format_cell(chunk.columns[source][row])} {problem}")
                 )
             is_bad[rows] = True
-    write_columns(to, {_LINE: pa.array(chunk.lines), _IS_BAD: pa.array(is_bad), **stored})
-    return sorted(flaws, key=lambda flaw: flaw[0])
+    write_columns(target, {_LINE: pa.array(chunk.lines), _IS_BAD: pa.array(is_bad), **stored})
+    return sorted(errors, key=lambda row_error: row_error[0])
 
 
-def _shown(cell: pa.Scalar) -> str:
+def _format_cell(cell: pa.Scalar) -> str:
     try:
         value = cell.as_py()
     except (ValueError, OverflowError):

@@ -1,4 +1,4 @@
-"""Folders of prepared data, built once however many processes ask at the same time."""
+"""The cache's entries: folders that are built once, however many processes ask at the same time."""
 
 import fcntl
 import json
@@ -20,7 +20,7 @@ _INDEX = "index.json"
 
 
 class Cache:
-    """No process evicts an entry while the process that got it has a `Cache` of that folder."""
+    """The cache folder. An entry is safe from eviction while the process that got it holds a `Cache` of that folder."""
 
     def __init__(self, folder: str | None) -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "evenkeel"
@@ -28,17 +28,17 @@ class Cache:
         self._lease = get_lease(self.folder)
 
     def entry(
-        self, shelf: str, key: object, build: Callable[[Path], dict[str, Any]]
+        self, category: str, key: object, build: Callable[[Path], dict[str, Any]]
     ) -> tuple[Path, dict[str, Any]]:
-        """The entry's folder and index. If there is none, `build` fills a folder and returns the index."""
-        path = self.folder / shelf / digest([CACHE_FORMAT, key])
-        self._lease.cover(path)
+        """Return an entry's folder and index. If it is missing, `build` fills a folder and returns the index."""
+        path = self.folder / category / digest([CACHE_FORMAT, key])
+        self._lease.protect(path)
         try:
-            if (index := _whole_index(path)) is None:
+            if (index := _read_index(path)) is None:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.with_suffix(".lock").open("w") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX)
-                    index = _whole_index(path) or _build(path, build)
+                    index = _read_index(path) or _build_entry(path, build)
         except OSError as error:
             raise InputError(
                 f"The data cache {self.folder} cannot be written: {error.strerror or error}. "
@@ -46,10 +46,11 @@ class Cache:
             ) from None
         return path, index
 
-    def trim(self, most_bytes: float) -> int:
-        """Evict what was used longest ago. Returns the bytes that stay, which are more if they are in use."""
+    def trim(self, max_bytes: float) -> int:
+        """Evict the least recently used entries. Return the remaining size, which entries in use may keep above the
+        limit."""
         try:
-            return evict(self.folder, most_bytes)
+            return evict(self.folder, max_bytes)
         except OSError as error:
             raise InputError(f"The data cache {self.folder} cannot be trimmed: {error}.") from None
 
@@ -65,22 +66,22 @@ def write_columns(path: Path, columns: dict[str, pa.Array]) -> None:
 
 
 def map_columns(path: Path) -> pa.RecordBatch:
-    """Memory-mapped. The file's descriptor is closed again, so thousands can be mapped at once."""
+    """Memory-map an Arrow file. Its descriptor is closed again, so thousands can be mapped at once."""
     with pa.memory_map(str(path)) as file:
         return pa.ipc.open_file(file).get_batch(0)
 
 
-def _whole_index(path: Path) -> dict[str, Any] | None:
-    """None also if a cleaner or a crash took part of the entry."""
+def _read_index(path: Path) -> dict[str, Any] | None:
+    """Return the entry's index, or None if the entry is absent or any of its files is missing or truncated."""
     try:
         index: dict[str, Any] = json.loads((path / _INDEX).read_bytes())
-        is_whole = all((path / name).stat().st_size == size for name, size in index["sizes"].items())
+        is_complete = all((path / name).stat().st_size == size for name, size in index["sizes"].items())
     except (OSError, ValueError, KeyError):
         return None
-    return index if is_whole else None
+    return index if is_complete else None
 
 
-def _build(path: Path, build: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+def _build_entry(path: Path, build: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
     with atomic_write(path, partial=path.with_suffix(".partial")) as partial:
         partial.mkdir()
         index = build(partial)

@@ -1,4 +1,4 @@
-"""The files of a job as tables: which column comes from where, and which part holds which row."""
+"""A job's files as tables: which file supplies each column, and which part holds each row."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -33,9 +33,9 @@ class HistoryColumns:
 
 
 class Table:
-    """The rows of some files, end to end. `columns` holds the features that these files supply.
+    """The concatenated rows of some files.
 
-    `histories` holds those that are looked up for their rows, by user and time.
+    `columns` holds the features that these files supply, and `histories` those that are looked up by user and time.
     """
 
     def __init__(
@@ -58,7 +58,8 @@ class Table:
             yield part, slice(start, start + part.rows)
 
     def pieces(self, rows: Array) -> Iterator[tuple[int, Array, Array]]:
-        """For each part that holds some of the rows: its number, its own rows, and their positions in `rows`."""
+        """For each part that holds some of the rows, yield its number, the rows within it, and their positions in
+        `rows`."""
         order = np.argsort(rows)
         rising = rows[order]
         cuts = np.searchsorted(rising, self.starts)
@@ -67,7 +68,7 @@ class Table:
             yield number, rising[span] - self.starts[number], order[span]
 
     def find(self, row: int) -> tuple[int, int]:
-        """The number of the row's part, and its position there."""
+        """Return the number of the row's part, and the row's position in that part."""
         number = int(np.searchsorted(self.starts, row, side="right")) - 1
         return number, row - int(self.starts[number])
 
@@ -78,10 +79,10 @@ class Tables:
     sets: dict[str, Table]
     side_tables: list[Table]
     keys: list[Column]
-    """The column that joins each side table."""
+    """The key column of each side table."""
     label: Column | None
     split: Column | None
-    """The time or the group that decides which rows are held out."""
+    """The time or group column that decides which rows are held out."""
     reweighted: list[Column]
 
     @property
@@ -142,7 +143,7 @@ def open_tables(job: Job, cache: Cache, on_file: Callable[[Path], None]) -> Tabl
         tasks, common = [], [*supplied.values(), *others]
         built = histories if isinstance(sources[0], Source) else {}
         common += [column for own in built.values() for column in (own.of, own.by, own.time)]
-        has_labels = label and (not may_lack_labels(job) or _any_has(label, sources, common, cache))
+        has_labels = label and (not may_lack_labels(job) or _any_file_has(label, sources, common, cache))
         for source in sources:
             wanted: list[Column | None] = [*common]
             if isinstance(source, Source):
@@ -172,13 +173,15 @@ def build_table(
 ) -> Table:
     table = Table(name, files, columns, histories or {})
     if not table.rows:
-        flaws = "".join(f" Line {flaw.line} {flaw.problem}." for flaw in files[0].row_errors[:1])
-        raise InputError(f"{files[0].path} has no rows.{flaws}")
+        first_error = "".join(
+            f" Line {row_error.line} {row_error.problem}." for row_error in files[0].row_errors[:1]
+        )
+        raise InputError(f"{files[0].path} has no rows.{first_error}")
     return table
 
 
 def read_column_names(cache: Cache, path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
-    """Cached, because a workbook shows its header only once it is loaded whole."""
+    """Return a file's header. It is cached, because a workbook shows its header only once it is loaded whole."""
     _, index = cache.entry(
         "headers",
         [file_key(path, options), sorted(set(wanted))],
@@ -192,7 +195,8 @@ def join_keys(data: DataSpec) -> list[Column]:
 
 
 def may_lack_labels(job: Job) -> bool:
-    """A run's own job file spells out the default, so `label: label` counts as not set."""
+    """Return whether files without labels count as clicks. Stored jobs hold every default, so `label: label` is
+    unset."""
     return job.model.labels() == "clicks" and job.data.label == Label(column="label")
 
 
@@ -219,8 +223,8 @@ def _history_columns(
     }
 
 
-def _any_has(label: Column, sources: Sequence[Files], others: list[Column], cache: Cache) -> bool:
-    """Every file is asked, so that one shard without labels is an error and not a log of clicks."""
+def _any_file_has(label: Column, sources: Sequence[Files], others: list[Column], cache: Cache) -> bool:
+    """Return whether any file has the label, so that one shard without labels is an error and not a log of clicks."""
     wanted = source_column_names([*others, label])
     return any(
         normalize_name(label.name) in map(normalize_name, read_column_names(cache, path, source, wanted))
@@ -260,7 +264,7 @@ def feature_column(
         return column
     if is_windowed and feature.tokens == "trigrams":
         raise InputError(f"{name}: running text is read as `words` or `characters`, not as `trigrams`.")
-    window = feature.max_length * is_windowed
+    window = feature.max_length if is_windowed else 0
     return replace(column, kind="ids", tokens=feature.tokens, lowercase=feature.lowercase, window=window)
 
 
@@ -268,16 +272,18 @@ def assign_features(
     columns: dict[str, Column], headers: list[list[str]], paths: list[Path]
 ) -> list[dict[str, Column]]:
     """Give each feature to the first table that has its column."""
-    holders = {normalize_name(name): n for n, names in reversed(list(enumerate(headers))) for name in names}
+    table_of_column = {
+        normalize_name(name): n for n, names in reversed(list(enumerate(headers))) for name in names
+    }
     assigned: list[dict[str, Column]] = [{} for _ in headers]
     for name, column in columns.items():
         first = column.sources[0]
-        if normalize_name(first) not in holders:
+        if normalize_name(first) not in table_of_column:
             # Another feature's column is no misspelling of this one.
             taken = {normalize_name(source) for other in columns.values() for source in other.sources}
             names = [found for own in headers for found in own]
             is_taken = normalize_name(closest_match(first, names) or "") in taken
             hint = "Add it to the file." if is_taken else column_hint(first, names)
             raise InputError(f"There is no column {first} in {' or '.join(map(str, paths))}. {hint}")
-        assigned[holders[normalize_name(first)]][name] = column
+        assigned[table_of_column[normalize_name(first)]][name] = column
     return assigned

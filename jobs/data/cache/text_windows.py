@@ -1,4 +1,4 @@
-"""A plain text file as rows of equally many tokens, for a language model."""
+"""Reads a plain text file as rows of equally many tokens, for a language model."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +20,7 @@ _BLOCK_CHARACTERS = 1 << 21
 
 
 def read(path: Path, options: Files, column: Column) -> Iterator[Chunk]:
-    """Windows do not overlap, and the last one of a file is short."""
+    """Yield chunks of windows. Windows do not overlap, and the last one of a file is short."""
     if not READERS[found := detect_format(path, options)].FORMAT.is_text:
         raise InputError(f"{path} is in the format {found}, and this model reads plain text.")
     tokens, starts = pa.array([], pa.string()), np.empty(0, np.int64)
@@ -33,11 +33,11 @@ def read(path: Path, options: Files, column: Column) -> Iterator[Chunk]:
             tokens = pa.concat_arrays([tokens, more])
             starts = np.concatenate([starts, first + np.cumsum(ends_line) - ends_line])
             whole = len(tokens) - len(tokens) % column.window
-            yield _windows(tokens[:whole], starts[:whole], column)
+            yield _to_chunk(tokens[:whole], starts[:whole], column)
             tokens, starts = tokens[whole:], starts[whole:]
-    yield _windows(tokens, starts, column)
+    yield _to_chunk(tokens, starts, column)
 
 
-def _windows(tokens: pa.Array, lines: Array, column: Column) -> Chunk:
+def _to_chunk(tokens: pa.Array, lines: Array, column: Column) -> Chunk:
     offsets = np.append(np.arange(0, len(tokens), column.window), len(tokens)).astype(np.int32)
     return Chunk(lines[offsets[:-1]], {column.name: pa.ListArray.from_arrays(offsets, tokens)})

@@ -1,1 +1,1 @@
-"""What `evenkeel init` and `evenkeel check` make of a file."""
+"""Inspects data: drafts a job for `evenkeel init`, and profiles one for `evenkeel check`."""

@@ -1,4 +1,4 @@
-"""A drafted job as a commented job file."""
+"""Renders a drafted job as a commented job file."""
 
 import json
 import math
@@ -23,37 +23,41 @@ def render_job(draft: Draft, name: str, files: str) -> str:
     time = next((column for column, guess in draft.columns.items() if guess.is_time), None)
     lines = [
         "# Drafted by `evenkeel init` from the first rows of the data. These are guesses: read them over.",
-        f"name: {_flow(name)}",
+        f"name: {_to_yaml(name)}",
         "ranks: 1",
         "",
         "data:",
         "  # Paths are relative to this file. A glob, a folder or a list works too.",
-        *_source_and_label(draft, files),
+        *_data_lines(draft, files),
         "  # A random tenth is held out.",
         "  validation: 0.1",
-        *[f"  # Or the latest rows: validation: {_flow({'share': 0.1, 'by_time': time})}"] * bool(time),
+        *(
+            [f"  # Or the latest rows: validation: {_to_yaml({'share': 0.1, 'by_time': time})}"]
+            if time
+            else []
+        ),
         "",
         "model:",
         "  # Remove any column that is only known after the label is.",
-        *(_towers(draft, used) if draft.user else _classifier(draft, used)),
+        *(_dssm_lines(draft, used) if draft.user else _classifier_lines(draft, used)),
         *(
-            f"  # Left out: {_flow(column)} ({guess.note})"
+            f"  # Left out: {_to_yaml(column)} ({guess.note})"
             for column, guess in draft.columns.items()
             if column not in used
         ),
         *(_RANKING if draft.ranks_items else _LAYERS),
         "",
         "train:",
-        *_training(draft),
+        *_train_lines(draft),
     ]
     return "\n".join(lines) + "\n"
 
 
 def describe_draft(draft: Draft) -> str:
-    """What was drafted, and how to get something else."""
+    """Say what was drafted, and how to get something else."""
     if draft.ranks_items:
-        doubt = "" if draft.label else " If a column holds the outcome, draft it anew with --label COLUMN."
-        return f"a recommender that ranks items, with every row as a click.{doubt}"
+        advice = "" if draft.label else " If a column holds the outcome, draft it anew with --label COLUMN."
+        return f"a recommender that ranks items, with every row as a click.{advice}"
     model = "a recommender" if draft.user else "a classifier"
     if not draft.label:
         return (
@@ -62,54 +66,58 @@ def describe_draft(draft: Draft) -> str:
         )
     target = draft.label["column"]
     if "at_least" in draft.label:
-        target = f"whether {target} is at least {_flow(draft.label['at_least'])}"
+        target = f"whether {target} is at least {_to_yaml(draft.label['at_least'])}"
     elif "positive" in draft.label:
         target = f"whether {target} is {draft.label['positive']}"
     return f"{model} that predicts {target}."
 
 
-def _training(draft: Draft) -> list[str]:
-    """A small table needs small batches and many passes. A log's ids would only be learned by heart."""
+def _train_lines(draft: Draft) -> list[str]:
+    """Choose the train section. A small table needs small batches and many epochs, which would overfit a log's ids."""
     batch = 32 if not draft.user and draft.rows < _SMALL_TABLE_ROWS else 256
-    most = 10 if draft.ranks_items else 3 if draft.user else 100
-    epochs = min(max(math.ceil(_ENOUGH_STEPS * batch / draft.rows), 3), most)
-    rate = "1e-2" if draft.ranks_items else "2e-3"
+    max_epochs = 10 if draft.ranks_items else 3 if draft.user else 100
+    epochs = min(max(math.ceil(_ENOUGH_STEPS * batch / draft.rows), 3), max_epochs)
+    learning_rate = "1e-2" if draft.ranks_items else "2e-3"
     return [
         f"  epochs: {epochs}",
         f"  batch_size: {batch}",
-        f"  optimizer: {{kind: adam, learning_rate: {rate}}}",
-        *["  early_stopping: {patience: 2}"] * draft.ranks_items,
+        f"  optimizer: {{kind: adam, learning_rate: {learning_rate}}}",
+        *(["  early_stopping: {patience: 2}"] if draft.ranks_items else []),
     ]
 
 
-def _classifier(draft: Draft, used: list[str]) -> list[str]:
+def _classifier_lines(draft: Draft, used: list[str]) -> list[str]:
     return [
         "  kind: classifier",
         "  features:",
-        *(_feature(column, draft.columns[column]) for column in used),
+        *(_feature_line(column, draft.columns[column]) for column in used),
     ]
 
 
-def _towers(draft: Draft, used: list[str]) -> list[str]:
+def _dssm_lines(draft: Draft, used: list[str]) -> list[str]:
     user = [column for column in draft.user if column in used]
     # A tower's first id names its items, so a category must not come before the item itself.
     item = sorted(
         (column for column in used if column not in user), key=lambda name: -draft.columns[name].ids
     )
     return [
-        "  # Two towers. One describes who asks, the other what is offered: move the features to where they belong.",
+        "  # Two towers. One describes the user or query, the other the item: move the features to where they belong.",
         "  kind: dssm",
         "  user:",
-        *(_feature(column, draft.columns[column]) for column in user),
+        *(_feature_line(column, draft.columns[column]) for column in user),
         "  item:",
-        *(_feature(column, draft.columns[column]) for column in item),
+        *(_feature_line(column, draft.columns[column]) for column in item),
     ]
 
 
-def _source_and_label(draft: Draft, files: str) -> list[str]:
+def _data_lines(draft: Draft, files: str) -> list[str]:
     source = {"files": files, **draft.source}
-    lines = ["  # The file seems to have no header, so its columns are named here."] * ("columns" in source)
-    train = f"  train: {_flow(source if draft.source else files)}"
+    lines = (
+        ["  # The file seems to have no header, so its columns are named here."]
+        if "columns" in source
+        else []
+    )
+    train = f"  train: {_to_yaml(source if draft.source else files)}"
     if draft.ranks_items and not draft.label:
         return [*lines, "  # No column looks like a label, so every row counts as a click.", train]
     if not draft.label:
@@ -117,37 +125,39 @@ def _source_and_label(draft: Draft, files: str) -> list[str]:
             *lines,
             "  # No column looks like a label, so all these rows count as positive. Add the negative ones:",
             "  train:",
-            f"    - {_flow(source | {'label': 1})}",
-            f"    # - {_flow(source | {'files': 'NEGATIVES', 'label': 0})}",
+            f"    - {_to_yaml(source | {'label': 1})}",
+            f"    # - {_to_yaml(source | {'files': 'NEGATIVES', 'label': 0})}",
         ]
     return [
         *lines,
         train,
         "  # What the model predicts."
-        + " `at_least` or `positive` says which values count as positive." * (not draft.has_many_classes),
-        f"  label: {_flow(draft.label if len(draft.label) > 1 else draft.label['column'])}",
+        + (
+            "" if draft.has_many_classes else " `at_least` or `positive` says which values count as positive."
+        ),
+        f"  label: {_to_yaml(draft.label if len(draft.label) > 1 else draft.label['column'])}",
     ]
 
 
-def _feature(column: str, guess: Guess) -> str:
+def _feature_line(column: str, guess: Guess) -> str:
     is_plain = not is_pattern(column) and column != "<<"
     options = guess.options | ({} if is_plain else {"column": column})
-    key = _quoted(column if column != "<<" else "_<<")
-    return f"    {key}: {_flow(options if len(options) > 1 else options['kind'])}  # {guess.note}"
+    key = _quote(column if column != "<<" else "_<<")
+    return f"    {key}: {_to_yaml(options if len(options) > 1 else options['kind'])}  # {guess.note}"
 
 
-def _flow(value: Any) -> str:
-    """On one line, and so that it reads back as the same value."""
+def _to_yaml(value: Any) -> str:
+    """Format a value as YAML on one line, so that it reads back as the same value."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_flow(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{key}: {_to_yaml(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(map(_flow, value)) + "]"
+        return "[" + ", ".join(map(_to_yaml, value)) + "]"
     if isinstance(value, str):
-        return _quoted(re.sub(r"\$(?=\{\w+\})", "$$", value))
+        return _quote(re.sub(r"\$(?=\{\w+\})", "$$", value))
     return repr(value).removesuffix(".0")
 
 
-def _quoted(text: str) -> str:
+def _quote(text: str) -> str:
     if re.fullmatch(r"(\.\./|[A-Za-z_/])[\w./-]*", text, re.ASCII) and text.lower() not in (
         "null",
         "true",

@@ -1,4 +1,4 @@
-"""A job's data in a page, for `evenkeel check`."""
+"""Summarises a job's data for `evenkeel check`."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.models import DssmSpec
 from evenkeel.monitor.common.formatting import counted
 
-_CELLS_A_READ = 1 << 21
+_CELLS_PER_READ = 1 << 21
 _LISTED_CLASSES = 6
 _OPTIMIZER_SLOTS = {"adam": 2, "adagrad": 1, "sgd": 0}
 # TensorFlow itself, and a checkpoint's copy of the state beside the state.
@@ -18,7 +18,7 @@ _RANK_BYTES, _STATE_COPIES = 1e9, 2.2
 
 def profile(job: Job, data: Dataset) -> list[str]:
     rows = sum(data.class_rows) + data.unlabelled_rows
-    balance = _balance(data.classes, data.class_rows, data.unlabelled_rows)
+    balance = _describe_balance(data.classes, data.class_rows, data.unlabelled_rows)
     if len(data.classes) == 2 and abs(data.positive_share - data.class_rows[1] / sum(data.class_rows)) > 5e-4:
         balance += f", {data.positive_share:.1%} by weight"
     lines = [f"train: {counted(rows, 'row')} from {counted(len(data.tables.train.files), 'file')}{balance}"]
@@ -28,29 +28,28 @@ def profile(job: Job, data: Dataset) -> list[str]:
     lines += [f"steps: {data.last_step:,}, of {counted(data.order.rows_in(1), 'row')} each", "features:"]
     width = max(map(len, data.layout.features))
     for name, feature in data.layout.features.items():
-        empty = f"; {data.missing[name]:,} empty, first in {data.first_missing[name]}" * bool(
-            data.missing[name]
-        )
+        missing = data.missing[name]
+        empty = f"; {missing:,} empty, first in {data.first_missing[name]}" if missing else ""
         kind = "number" if feature.boundaries is not None else "text" if feature.tokens else feature.kind
-        lines.append(f"  {name:{width}}  {kind:7}  {_described(feature)}{empty}")
+        lines.append(f"  {name:{width}}  {kind:7}  {_describe_feature(feature)}{empty}")
     if data.set_aside:
         lines += [
             f"set aside: {counted(data.set_aside, 'row')}",
             *describe_row_errors(data.row_errors, data.set_aside),
         ]
-    return [*lines, _memory(job, data), *data.remarks]
+    return [*lines, _estimate_memory(job, data), *data.remarks]
 
 
-def _balance(classes: list[str], rows: list[int], unlabelled: int) -> str:
+def _describe_balance(classes: list[str], rows: list[int], unlabelled: int) -> str:
     if not classes:
         return ""
     shares = np.array(rows) / max(sum(rows), 1)
-    without = f", {unlabelled:,} without a label" * bool(unlabelled)
+    without = f", {unlabelled:,} without a label" if unlabelled else ""
     if len(classes) == 2:
         return f"{without}, {shares[1]:.1%} {'positive' if classes[1] == '1' else classes[1]}"
     largest = np.argsort(-shares, kind="stable")[:_LISTED_CLASSES]
     each = ", ".join(f"{shares[number]:.1%} {classes[number]}" for number in largest)
-    return f"{without}, {len(classes):,} classes: {each}{', ...' * (len(classes) > _LISTED_CLASSES)}"
+    return f"{without}, {len(classes):,} classes: {each}{', ...' if len(classes) > _LISTED_CLASSES else ''}"
 
 
 def _validation_lines(
@@ -59,52 +58,58 @@ def _validation_lines(
     # Rows without a label come first.
     rows = np.zeros(max(len(classes), 1) + 1, np.int64)
     ids, unknown = np.zeros(layout.id_width, np.int64), np.zeros(layout.id_width, np.int64)
-    step = max(1, _CELLS_A_READ // (layout.id_width + layout.number_width))
+    step = max(1, _CELLS_PER_READ // (layout.id_width + layout.number_width))
     for start in range(0, validation.size, step):
         keys = validation.keys(np.arange(start, min(start + step, validation.size)))
-        some = validation.rows.read(keys).without(validation.rows.set_aside)
-        rows += np.bincount(some.labels.astype(np.int64) + 1, minlength=len(rows))
-        ids += (some.ids != PADDING_ROW).sum(axis=0)
-        unknown += (some.ids == UNKNOWN_ROW).sum(axis=0)
-    one_class = "; with one class, its AUC is undefined" * (
-        len(classes) == 2 and not (is_ranked or rows[1:].all())
-    )
-    balance = _balance(classes, rows[1:].tolist(), int(rows[0]))
+        batch = validation.rows.read(keys).without(validation.rows.set_aside)
+        rows += np.bincount(batch.labels.astype(np.int64) + 1, minlength=len(rows))
+        ids += (batch.ids != PADDING_ROW).sum(axis=0)
+        unknown += (batch.ids == UNKNOWN_ROW).sum(axis=0)
+    has_one_class = len(classes) == 2 and not (is_ranked or rows[1:].all())
+    one_class = "; with one class, its AUC is undefined" if has_one_class else ""
+    balance = _describe_balance(classes, rows[1:].tolist(), int(rows[0]))
     lines = [f"{name}: {counted(int(rows.sum()), 'row')}{balance}{one_class}"]
     for feature, span in layout.columns.items():
         if layout.features[feature].kind in ("id", "ids") and (count := int(unknown[span].sum())):
-            total, noun = int(ids[span].sum()), _noun(layout.features[feature])
+            total, noun = int(ids[span].sum()), _unit_name(layout.features[feature])
             lines.append(
                 f"  {feature}: {count:,} of {counted(total, noun)} ({count / total:.1%}) unseen in training, or empty"
             )
     return lines
 
 
-def _noun(feature: Feature) -> str:
+def _unit_name(feature: Feature) -> str:
     return feature.tokens.removesuffix("s") if feature.tokens else "id"
 
 
-def _described(feature: Feature) -> str:
+def _describe_feature(feature: Feature) -> str:
     if feature.vocabulary_size is None:
         if feature.kind == "numbers":
             return f"{feature.width} a row"
-        return f"mean {feature.mean[0]:.4g}{' as a log' * feature.signed_log}"
-    noun = "hash bucket" if feature.is_hashed else _noun(feature) if feature.boundaries is None else "bucket"
-    shared = f" shared with {feature.table}" * (feature.table != feature.name)
-    listed = f", up to {feature.width} a row" * (feature.kind == "ids")
+        return f"mean {feature.mean[0]:.4g}{' as a log' if feature.signed_log else ''}"
+    noun = (
+        "hash bucket"
+        if feature.is_hashed
+        else _unit_name(feature)
+        if feature.boundaries is None
+        else "bucket"
+    )
+    shared = f" shared with {feature.table}" if feature.table != feature.name else ""
+    listed = f", up to {feature.width} a row" if feature.kind == "ids" else ""
     return counted(feature.vocabulary_size - FIRST_ID_ROW, noun) + shared + listed
 
 
-def _memory(job: Job, data: Dataset) -> str:
+def _estimate_memory(job: Job, data: Dataset) -> str:
     owners = [feature for feature in data.layout.features.values() if feature.table == feature.name]
     values = sum((feature.vocabulary_size or 0) * (feature.dim or 0) for feature in owners)
     state = 4 * values * (1 + _OPTIMIZER_SLOTS[job.train.optimizer.kind])
     return (
-        f"memory: up to {_size(_RANK_BYTES + _STATE_COPIES * state)} a rank, for {_size(state)} of embeddings "
-        f"and optimizer slots, layers aside; {_size(data.cached_bytes)} of cache on disk"
+        f"memory: up to {_format_bytes(_RANK_BYTES + _STATE_COPIES * state)} a rank, "
+        f"for {_format_bytes(state)} of embeddings and optimizer slots, layers aside; "
+        f"{_format_bytes(data.cached_bytes)} of cache on disk"
     )
 
 
-def _size(count: float) -> str:
+def _format_bytes(count: float) -> str:
     unit, scale = next((u, s) for u, s in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= s or u == "kB")
     return f"{count / scale:,.1f} {unit}"

@@ -1,1 +1,1 @@
-"""What is learned from the training rows before training: splits, labels, weights, vocabularies and transforms."""
+"""Fits what is learned before training: splits, labels, weights, vocabularies and transforms."""

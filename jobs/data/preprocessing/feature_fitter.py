@@ -28,10 +28,10 @@ from evenkeel.monitor.common.formatting import counted
 
 
 class FeatureSource(NamedTuple):
-    """The cells that a feature is fitted to."""
+    """The column that a feature is fitted to, and how often each of its rows counts."""
 
     column: Column
-    uses: RowCounts
+    row_counts: RowCounts
 
 
 class FeatureFitter:
@@ -40,7 +40,7 @@ class FeatureFitter:
         folder: Path,
         tables: Tables,
         specs: dict[str, FeatureSpec],
-        origins: dict[str, FeatureSource],
+        sources: dict[str, FeatureSource],
         parent: FittedFeatures | None,
     ) -> None:
         self.vocabularies: dict[str, str] = {}
@@ -50,19 +50,19 @@ class FeatureFitter:
         self.first_missing: dict[str, str] = {}
         self.remarks: list[str] = []
         self._folder, self._remaps, self._tables = folder, Remaps(folder), tables
-        self._specs, self._origins, self._parent = specs, origins, parent
+        self._specs, self._sources, self._parent = specs, sources, parent
         self._sizes: dict[str, int] = {}
 
     def feature(self, name: str, width: int) -> Feature:
-        spec, (column, uses) = self._specs[name], self._origins[name]
+        spec, (column, row_counts) = self._specs[name], self._sources[name]
         inherited = self._parent.layout.features[name] if self._parent else None
         self.missing[name], self.first_missing[name] = (
-            (0, "") if spec.history else count_missing_cells(column, width, uses)
+            (0, "") if spec.history else count_missing_cells(column, width, row_counts)
         )
         if spec.buckets:
-            return inherited or fit_buckets(name, spec, column, uses)
+            return inherited or fit_buckets(name, spec, column, row_counts)
         if spec.table is None:
-            return inherited or fit_numbers(name, spec, column, width, uses)
+            return inherited or fit_numbers(name, spec, column, width, row_counts)
         if spec.table not in self._sizes:
             self._sizes[spec.table] = self._write_table(spec.table)
         if spec.history:
@@ -82,7 +82,7 @@ class FeatureFitter:
         )
 
     def _list_width(self, name: str) -> int:
-        longest = longest_list(*self._origins[name])
+        longest = longest_list(*self._sources[name])
         if longest > (width := min(longest, self._specs[name].max_length)):
             self.remarks.append(
                 f"{name} has texts of up to {longest:,} tokens; each keeps its first {width:,}."
@@ -92,53 +92,53 @@ class FeatureFitter:
         return width
 
     def _write_history(self, name: str) -> int:
-        """Returns its width."""
+        """Write the feature's history index, and return the width of its lists."""
         stem, max_length = f"history-{len(self.histories)}", self._specs[name].max_length
         self.histories[name] = asdict(self._tables.train.histories[name]) | {"files": stem}
-        log, inherited = (
+        index, inherited = (
             HistoryIndex(self._folder, stem),
             self._parent.history_indexes[name] if self._parent else None,
         )
         write_history_index(
-            log, name, self._tables, self._origins[name].uses, self._remaps, inherited, max_length
+            index, name, self._tables, self._sources[name].row_counts, self._remaps, inherited, max_length
         )
-        if not log.longest:
+        if not index.longest:
             self.remarks.append(f"No training row counts for {name}, so every history is empty.")
-        return min(log.longest, max_length)
+        return min(index.longest, max_length)
 
     def _write_table(self, owner: str) -> int:
-        """Maps the ids of all features that share the table to its rows. Returns how many it has for ids."""
+        """Map the ids of all features that share an embedding table to its rows. Return the number of rows for ids."""
         spec, sharing = self._specs[owner], [name for name, s in self._specs.items() if s.table == owner]
         if spec.hash_buckets:
-            size, look_up = spec.hash_buckets, hash_lookup(spec.hash_buckets, FIRST_ID_ROW, UNKNOWN_ROW)
+            size, lookup = spec.hash_buckets, hash_lookup(spec.hash_buckets, FIRST_ID_ROW, UNKNOWN_ROW)
         else:
             ids = self._write_vocabulary(owner, sharing)
-            size, look_up = len(ids), vocabulary_lookup(ids, FIRST_ID_ROW, UNKNOWN_ROW)
+            size, lookup = len(ids), vocabulary_lookup(ids, FIRST_ID_ROW, UNKNOWN_ROW)
             if spec.pretrained:
                 self._write_vectors(owner, Path(spec.pretrained), ids)
         for name in sharing:
             for table in self._tables.all:
                 if name in table.columns or name in table.histories:
-                    self._remaps.write(table, name, self._origins[name].column, look_up)
+                    self._remaps.write(table, name, self._sources[name].column, lookup)
         return size
 
     def _write_vocabulary(self, owner: str, sharing: list[str]) -> pa.Array:
         spec, vocabulary = self._specs[owner], VocabularyBuilder()
-        read = [self._origins[name].column for name in sharing if not self._specs[name].history]
+        read = [self._sources[name].column for name in sharing if not self._specs[name].history]
         for name in sharing:
-            column, uses = self._origins[name]
+            column, row_counts = self._sources[name]
             # A history repeats its items' own column, which must not count twice.
             if not (self._specs[name].history and column in read):
-                vocabulary.learn(column, self._specs[name].max_length, uses)
+                vocabulary.add_counts(column, self._specs[name].max_length, row_counts)
         inherited = self._parent.vocabulary(owner) if self._parent else pa.array([], pa.string())
         ids = vocabulary.ids(spec.min_count, spec.max_vocabulary_size, inherited)
         self.vocabularies[owner] = f"vocabulary-{len(self.vocabularies)}.arrow"
         write_columns(self._folder / self.vocabularies[owner], {"id": ids})
         if not len(ids):
-            why = (
+            reason = (
                 "is empty in all training rows" if spec.min_count == 1 else "has no id that reaches min_count"
             )
-            self.remarks.append(f"{owner} {why}, so every id is the unknown one.")
+            self.remarks.append(f"{owner} {reason}, so every id is out of vocabulary.")
         elif self._parent and len(ids) > len(inherited):
             new = counted(len(ids) - len(inherited), "new id")
             self.remarks.append(f"{owner} has {new}, beside the {len(inherited):,} that it inherits.")
@@ -147,7 +147,7 @@ class FeatureFitter:
     def _write_vectors(self, owner: str, path: Path, ids: pa.Array) -> None:
         if (dim := self._specs[owner].dim) is None:
             raise InputError(f"{owner} has pretrained vectors, so set its `dim` to their width.")
-        covered, vectors = read_vectors(path, ids, self._origins[owner].column, dim)
+        covered, vectors = read_vectors(path, ids, self._sources[owner].column, dim)
         if len(ids) and not len(covered):
             raise InputError(f"{path} has a vector for no id of {owner}, such as {ids[0]}.")
         self.pretrained[owner] = f"pretrained-{len(self.pretrained)}.arrow"

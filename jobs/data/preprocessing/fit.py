@@ -33,44 +33,53 @@ def fit(folder: Path, tables: Tables, job: Job, parent: FittedFeatures | None) -
     """Write vocabularies, remaps, histories and lists of rows into the folder, and return its index."""
     specs, data = job.model.inputs(), job.data
     if data.leading_zeros is None:
-        _compare_spellings(tables, specs)
+        _check_leading_zeros(tables, specs)
     remaps = Remaps(folder)
-    remarks = _shared_files(tables) + joins.write_joins(tables, remaps)
-    holders = {name: table for table in (tables.train, *tables.side_tables) for name in table.columns}
+    remarks = _describe_leaked_files(tables) + joins.write_joins(tables, remaps)
+    table_of_feature = {
+        name: table for table in (tables.train, *tables.side_tables) for name in table.columns
+    }
     widths = {
         name: most_common_length(table, table.columns[name]) if specs[name].kind == "numbers" else 1
-        for name, table in holders.items()
+        for name, table in table_of_feature.items()
     }
-    rule = fit_label_encoder(tables, data.label.at_least, parent.label_encoder if parent else None)
+    label_encoder = fit_label_encoder(tables, data.label.at_least, parent.label_encoder if parent else None)
     if parent:
-        check_data_matches(parent, rule, widths)
-    check_binary_corrections(data, rule.classes)
-    remarks += describe_similar_classes(rule.classes)
-    vettings = check_rows(tables, rule, widths, remaps)
+        check_data_matches(parent, label_encoder, widths)
+    check_binary_corrections(data, label_encoder.classes)
+    remarks += describe_similar_classes(label_encoder.classes)
+    bad_rows = check_rows(tables, label_encoder, widths, remaps)
     for number, table in enumerate(tables.labelled):
-        write_columns(folder / f"set-aside-{number}.arrow", {"row": pa.array(vettings[table.name].rows)})
+        write_columns(folder / f"set-aside-{number}.arrow", {"row": pa.array(bad_rows[table.name].rows)})
 
-    selection = split_rows(folder, tables, data, job.seed, rule, vettings["train"].rows)
-    training = partial(_main_uses, tables.train, selection.trains)
-    weighed = fit_row_weights(tables, data, rule, training, needs_negatives=job.model.labels() != "clicks")
-    if rule.column and any(source_of(p).reads_labels and not p.has(rule.column) for p in tables.train.parts):
+    masks = split_rows(folder, tables, data, job.seed, label_encoder, bad_rows["train"].rows)
+    training = partial(_training_counts, tables.train, masks.is_trained)
+    weights = fit_row_weights(
+        tables, data, label_encoder, training, needs_negatives=job.model.labels() != "clicks"
+    )
+    if label_encoder.column and any(
+        source_of(p).reads_labels and not p.has(label_encoder.column) for p in tables.train.parts
+    ):
         remarks.append(
-            f"The training files have no column {rule.column.name}, so every row counts as a click."
+            f"The training files have no column {label_encoder.column.name}, so every row counts as a click."
         )
     by_table: dict[str, RowCounts] = {"train": training}
     for number, side in enumerate(tables.side_tables):
         counts, unmatched = joins.count_joined_rows(tables, number, remaps, training)
-        by_table[side.name] = partial(_side_uses, side, counts)
+        by_table[side.name] = partial(_side_table_counts, side, counts)
         remarks += unmatched
 
     sources = {
-        name: FeatureSource(table.columns[name], by_table[table.name]) for name, table in holders.items()
+        name: FeatureSource(table.columns[name], by_table[table.name])
+        for name, table in table_of_feature.items()
     }
-    columns = {name: origin.column for name, origin in sources.items()}
+    columns = {name: source.column for name, source in sources.items()}
     for name, history in tables.train.histories.items():
-        only_positive = history.rows == "positive" and len(rule.classes) == 2
-        uses = partial(_history_uses, tables.train, selection.is_not_held, rule if only_positive else None)
-        sources[name] = FeatureSource(history.of, uses)
+        only_positive = history.rows == "positive" and len(label_encoder.classes) == 2
+        row_counts = partial(
+            _history_counts, tables.train, masks.is_not_held_out, label_encoder if only_positive else None
+        )
+        sources[name] = FeatureSource(history.of, row_counts)
         columns[name] = feature_column(name, specs[name], history.of.strip_zeros)
     fitter = FeatureFitter(folder, tables, specs, sources, parent)
     features = [fitter.feature(name, widths.get(name, 1)) for name in specs]
@@ -80,21 +89,28 @@ def fit(folder: Path, tables: Tables, job: Job, parent: FittedFeatures | None) -
         "vocabularies": fitter.vocabularies,
         "histories": fitter.histories,
         "pretrained": fitter.pretrained,
-        "label": {"at_least": rule.at_least, "negative": rule.negative, "names": rule.names},
-        "label_column": rule.column and asdict(rule.column),
-        "weighing": asdict(weighed.weighing),
-        "class_rows": weighed.rows,
-        "unlabelled_rows": weighed.unlabelled,
-        "positive_share": weighed.positive_share,
+        "label": {
+            "at_least": label_encoder.at_least,
+            "negative": label_encoder.negative,
+            "names": label_encoder.names,
+        },
+        "label_column": label_encoder.column and asdict(label_encoder.column),
+        "weighing": asdict(weights.weighting),
+        "class_rows": weights.rows,
+        "unlabelled_rows": weights.unlabelled,
+        "positive_share": weights.positive_share,
         "missing": fitter.missing,
         "first_missing": fitter.first_missing,
-        "set_aside": sum(vetting.count for vetting in vettings.values()),
-        "flaws": [flaw for vetting in vettings.values() for flaw in vetting.row_errors],
-        "remarks": remarks + weighed.remarks + fitter.remarks + _imputed(features, fitter.missing),
+        "set_aside": sum(bad.count for bad in bad_rows.values()),
+        "flaws": [error for bad in bad_rows.values() for error in bad.row_errors],
+        "remarks": remarks
+        + weights.remarks
+        + fitter.remarks
+        + _describe_imputation(features, fitter.missing),
     }
 
 
-def _compare_spellings(tables: Tables, specs: dict[str, FeatureSpec]) -> None:
+def _check_leading_zeros(tables: Tables, specs: dict[str, FeatureSpec]) -> None:
     for key, side in zip(tables.keys, tables.side_tables, strict=True):
         leading_zeros.check_consistent([(file, key) for t in (*tables.labelled, side) for file in t.files])
     for owner in dict.fromkeys(spec.table for spec in specs.values() if spec.table and not spec.buckets):
@@ -109,17 +125,17 @@ def _compare_spellings(tables: Tables, specs: dict[str, FeatureSpec]) -> None:
         )
 
 
-def _shared_files(tables: Tables) -> list[str]:
+def _describe_leaked_files(tables: Tables) -> list[str]:
     training = {file.fingerprint for file in tables.train.files}
     return [
-        f"{file.path} is trained on too, so the scores of {name} will flatter the model."
+        f"{file.path} is trained on too, so the metrics of {name} will be too optimistic."
         for name, table in tables.sets.items()
         for file in table.files
         if file.fingerprint in training and file.index["rows"]
     ]
 
 
-def _imputed(features: list[Feature], missing: dict[str, int]) -> list[str]:
+def _describe_imputation(features: list[Feature], missing: dict[str, int]) -> list[str]:
     names = [feature.name for feature in features if missing[feature.name] and not feature.has_ids]
     if not names:
         return []
@@ -128,21 +144,21 @@ def _imputed(features: list[Feature], missing: dict[str, int]) -> list[str]:
         if len(names) == 1
         else f"{names[0]} and {counted(len(names) - 1, 'more feature')} have"
     )
-    return [f"{subject} {counted(sum(missing[name] for name in names), 'empty cell')}; the mean stands in."]
+    return [f"{subject} {counted(sum(missing[name] for name in names), 'empty cell')}; the mean is imputed."]
 
 
-def _main_uses(table: Table, is_used: list[Array]) -> Iterator[tuple[Part, Array]]:
+def _training_counts(table: Table, is_used: list[Array]) -> Iterator[tuple[Part, Array]]:
     for part, bits in zip(table.parts, is_used, strict=True):
         yield part, np.unpackbits(bits, count=part.rows)
 
 
-def _history_uses(
-    table: Table, is_used: list[Array], rule: LabelEncoder | None
+def _history_counts(
+    table: Table, is_used: list[Array], label_encoder: LabelEncoder | None
 ) -> Iterator[tuple[Part, Array]]:
-    """With a rule, the positive rows alone."""
-    for part, counts in _main_uses(table, is_used):
-        yield part, counts * (rule.of(part) == 1) if rule else counts
+    """Yield the counts of the rows that enter histories. With a label encoder, only positive rows do."""
+    for part, counts in _training_counts(table, is_used):
+        yield part, counts * (label_encoder.encode(part) == 1) if label_encoder else counts
 
 
-def _side_uses(side: Table, counts: Array) -> Iterator[tuple[Part, Array]]:
+def _side_table_counts(side: Table, counts: Array) -> Iterator[tuple[Part, Array]]:
     return ((part, counts[span]) for part, span in side.spans())

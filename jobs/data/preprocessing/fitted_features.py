@@ -21,57 +21,62 @@ UNKNOWN_TOKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 class FittedFeatures:
-    """What `fit` found, read from its index or from a run's copy of that."""
+    """The result of `fit`, loaded from its cache entry or from a run's copy."""
 
     def __init__(self, folder: Path, record: dict[str, Any]) -> None:
         self.folder = folder
         self.layout = Layout([Feature(**feature) for feature in record["features"]])
-        self.columns = {name: _column(column) for name, column in record["columns"].items()}
-        """How each feature's cells are read."""
+        self.columns = {name: _load_column(column) for name, column in record["columns"].items()}
+        """How each feature's cells are parsed."""
         label, label_column = record["label"], record["label_column"]
         self.label_encoder = LabelEncoder(
-            label_column and _column(label_column),
+            label_column and _load_column(label_column),
             label["at_least"],
             label["negative"],
             tuple(unicodedata.normalize("NFC", name) for name in label["names"]),
         )
         self.classes = self.label_encoder.classes
         self.histories = {
-            name: HistoryColumns(_column(own["of"]), _column(own["by"]), _column(own["time"]), own["rows"])
-            for name, own in record["histories"].items()
+            name: HistoryColumns(
+                _load_column(history["of"]),
+                _load_column(history["by"]),
+                _load_column(history["time"]),
+                history["rows"],
+            )
+            for name, history in record["histories"].items()
         }
         self.history_indexes = {
-            name: HistoryIndex(folder, own["files"]) for name, own in record["histories"].items()
+            name: HistoryIndex(folder, history["files"]) for name, history in record["histories"].items()
         }
         self.record = record
-        self._look_ups: dict[str, Lookup] = {}
+        self._lookups: dict[str, Lookup] = {}
 
     @property
     def files(self) -> list[Path]:
         vocabularies = [self.folder / name for name in self.record["vocabularies"].values()]
-        return vocabularies + [path for log in self.history_indexes.values() for path in log.files]
+        return vocabularies + [path for index in self.history_indexes.values() for path in index.files]
 
     def vocabulary(self, table: str) -> pa.Array:
-        """The id at position n has row `FIRST_ID_ROW` + n. Hashed ids and buckets have no vocabulary."""
+        """Return a table's ids. The id at position n has row `FIRST_ID_ROW` + n. Hashed ids and buckets have none."""
         return map_columns(self.folder / self.record["vocabularies"][table])["id"]
 
     def lookup_for(self, table: str) -> Lookup:
-        if table not in self._look_ups:
+        if table not in self._lookups:
             owner = self.layout.features[table]
-            self._look_ups[table] = (
+            self._lookups[table] = (
                 hash_lookup((owner.vocabulary_size or 0) - FIRST_ID_ROW, FIRST_ID_ROW, UNKNOWN_ROW)
                 if owner.is_hashed
                 else vocabulary_lookup(self.vocabulary(table), FIRST_ID_ROW, UNKNOWN_ROW)
             )
-        return self._look_ups[table]
+        return self._lookups[table]
 
     def encode(self, feature: str, text: str) -> Array:
-        """The table's row for each token of a text, however long it is."""
+        """Return the embedding row of each token of a text, without truncating it."""
         tokens, _ = self.columns[feature].tokenizer.tokenize(pa.array([text], pa.string()))
         return np.asarray(self.lookup_for(self._table_of(feature)).rows(tokens), np.int32)
 
     def decode(self, feature: str, rows: Iterable[int]) -> str:
-        """The text of these rows, without the padding."""
+        """Return the text of these embedding rows, without the padding."""
         known = self.vocabulary(self._table_of(feature))
         tokens = [
             UNKNOWN_TOKEN if row == UNKNOWN_ROW else known[int(row) - FIRST_ID_ROW].as_py()
@@ -84,6 +89,6 @@ class FittedFeatures:
         return self.layout.features[feature].table or feature
 
 
-def _column(stored: dict[str, Any]) -> Column:
+def _load_column(stored: dict[str, Any]) -> Column:
     as_typed: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
     return Column(**as_typed)

@@ -1,4 +1,4 @@
-"""Each user's earlier items, from the training rows: sorted once on disk, and searched for each row."""
+"""User histories: each user's earlier items in the training rows, sorted once on disk and searched for each row."""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -19,7 +19,7 @@ from evenkeel.monitor.common.arrays import Array
 
 NO_USER = -1
 
-_EVENTS_A_SORT = 1 << 20
+_EVENTS_PER_SORT = 1 << 20
 _ENTRY = np.dtype([("time", "<f8"), ("item", "<i4")])
 _UNSORTED = np.dtype([("time", "<f8"), ("item", "<i4"), ("origin", "i1")])
 # A row that does not count still cancels its own copy in an inherited history.
@@ -27,7 +27,7 @@ _INHERITED, _COUNTED, _UNCOUNTED = range(3)
 
 
 class HistoryIndex:
-    """Memory-mapped. Each user's entries lie together, earliest first. An item is a row of its table."""
+    """Memory-mapped entries of time and embedding row. Each user's entries are contiguous, earliest first."""
 
     def __init__(self, folder: Path, stem: str) -> None:
         self.files = [folder / f"{stem}-users.arrow", folder / f"{stem}-entries.bin"]
@@ -50,7 +50,7 @@ class HistoryIndex:
         return int(np.diff(self.offsets).max(initial=0))
 
     def before(self, users: Array, times: Array, width: int) -> Array:
-        """Each user's latest items of a strictly earlier time, oldest first. A time of NaN sees all."""
+        """Return each user's latest items of a strictly earlier time, oldest first. A time of NaN sees all items."""
         if not len(self.entries):
             return np.full((len(users), width), PADDING_ROW, np.int32)
         starts = np.where(users == NO_USER, 0, self.offsets[users])
@@ -59,21 +59,23 @@ class HistoryIndex:
             middle = (ends + high) // 2
             is_earlier = is_open & ~(self.entries["time"][np.where(is_open, middle, 0)] >= times)
             ends, high = np.where(is_earlier, middle + 1, ends), np.where(is_open & ~is_earlier, middle, high)
-        places = np.maximum(starts, ends - width)[:, None] + np.arange(width)
-        is_item = places < ends[:, None]
-        return np.where(is_item, self.entries["item"][np.where(is_item, places, 0)], PADDING_ROW)
+        positions = np.maximum(starts, ends - width)[:, None] + np.arange(width)
+        is_item = positions < ends[:, None]
+        return np.where(is_item, self.entries["item"][np.where(is_item, positions, 0)], PADDING_ROW)
 
 
 def match_users(table: Table, name: str, users: pa.Array, remaps: Remaps) -> None:
-    remaps.write(table, _users_of(name), table.histories[name].by, vocabulary_lookup(users, 0, NO_USER))
+    remaps.write(
+        table, _user_remap_name(name), table.histories[name].by, vocabulary_lookup(users, 0, NO_USER)
+    )
 
 
 def read_users_and_times(
     table: Table, name: str, number: int, rows: Array | slice, remaps: Remaps
 ) -> tuple[Array, Array]:
-    """Of some rows of a part, after `match_users`."""
+    """Return the user numbers and times of some rows of a part. `match_users` must have run on the table."""
     part, columns = table.parts[number], table.histories[name]
-    users = remaps.of(table, _users_of(name))[number][part.values(columns.by)[rows]]
+    users = remaps.of(table, _user_remap_name(name))[number][part.values(columns.by)[rows]]
     return users, part.values(columns.time)[rows] if part.has(columns.time) else np.full(len(users), np.nan)
 
 
@@ -85,99 +87,112 @@ class _Events(NamedTuple):
 
 
 def write_history_index(
-    log: HistoryIndex,
+    index: HistoryIndex,
     name: str,
     tables: Tables,
-    counted: RowCounts,
+    row_counts: RowCounts,
     remaps: Remaps,
     inherited: HistoryIndex | None,
     max_length: int,
 ) -> None:
-    """`counted` marks the training rows that count. Of an inherited log, each user's latest are kept."""
+    """Index the training rows that `row_counts` marks, after each user's latest entries in `inherited`."""
     columns: HistoryColumns = tables.train.histories[name]
     vocabulary = VocabularyBuilder()
-    vocabulary.learn(columns.by, 1, counted)
+    vocabulary.add_counts(columns.by, 1, row_counts)
     users = vocabulary.ids(1, None, inherited.users if inherited else pa.array([], pa.string()))
     for table in tables.labelled:
         match_users(table, name, users, remaps)
 
-    def of_part(table: Table, number: int, part: Part, counts: Array) -> _Events:
-        whose, when = read_users_and_times(table, name, number, slice(None), remaps)
+    def read_events(table: Table, number: int, part: Part, counts: Array) -> _Events:
+        event_users, event_times = read_users_and_times(table, name, number, slice(None), remaps)
         items = remaps.of(table, name)[number][part.values(columns.of)]
         rows = (
-            (whose != NO_USER) & (items >= FIRST_ID_ROW) & ~np.isnan(when) & ((counts > 0) | bool(inherited))
+            (event_users != NO_USER)
+            & (items >= FIRST_ID_ROW)
+            & ~np.isnan(event_times)
+            & ((counts > 0) | bool(inherited))
         )
-        return _Events(whose[rows], when[rows], items[rows], np.where(counts[rows], _COUNTED, _UNCOUNTED))
+        return _Events(
+            event_users[rows], event_times[rows], items[rows], np.where(counts[rows], _COUNTED, _UNCOUNTED)
+        )
 
     def events() -> Iterator[_Events]:
         yield from _inherited_events(inherited) if inherited else ()
-        for number, (part, counts) in enumerate(counted()):
-            yield of_part(tables.train, number, part, counts)
+        for number, (part, counts) in enumerate(row_counts()):
+            yield read_events(tables.train, number, part, counts)
         for table in tables.sets.values() if inherited else ():
             for number, part in enumerate(table.parts):
-                yield of_part(table, number, part, np.zeros(part.rows, bool))
+                yield read_events(table, number, part, np.zeros(part.rows, bool))
 
-    scratch = log.files[1].with_suffix(".unsorted")
-    grouped, offsets = _grouped_by_user(events, len(users), scratch)
+    scratch = index.files[1].with_suffix(".unsorted")
+    grouped, offsets = _group_by_user(events, len(users), scratch)
     lengths, first = np.zeros(len(users), np.int64), 0
-    with log.files[1].open("wb") as file:
+    with index.files[1].open("wb") as file:
         while first < len(users):
-            stop = max(first + 1, int(np.searchsorted(offsets, offsets[first] + _EVENTS_A_SORT, "right")) - 1)
+            stop = max(
+                first + 1, int(np.searchsorted(offsets, offsets[first] + _EVENTS_PER_SORT, "right")) - 1
+            )
             block = np.array(grouped[offsets[first] : offsets[stop]])
-            whose = np.repeat(np.arange(stop - first), np.diff(offsets[first : stop + 1]))
-            kept = _in_time_order(block, whose, max_length)
-            lengths[first:stop] = np.bincount(whose[kept], minlength=stop - first)
+            event_users = np.repeat(np.arange(stop - first), np.diff(offsets[first : stop + 1]))
+            kept = _sort_and_deduplicate(block, event_users, max_length)
+            lengths[first:stop] = np.bincount(event_users[kept], minlength=stop - first)
             file.write(block[kept][["time", "item"]].astype(_ENTRY).tobytes())
             first = stop
     scratch.unlink()
-    write_columns(log.files[0], {"id": users, "end": pa.array(np.cumsum(lengths))})
+    write_columns(index.files[0], {"id": users, "end": pa.array(np.cumsum(lengths))})
 
 
-def _users_of(name: str) -> str:
+def _user_remap_name(name: str) -> str:
     return f"the users of {name}"
 
 
-def _inherited_events(log: HistoryIndex) -> Iterator[_Events]:
-    for start in range(0, len(log.entries), _EVENTS_A_SORT):
-        entries = log.entries[start : start + _EVENTS_A_SORT]
-        users = np.searchsorted(log.offsets, start + np.arange(len(entries)), "right") - 1
+def _inherited_events(index: HistoryIndex) -> Iterator[_Events]:
+    for start in range(0, len(index.entries), _EVENTS_PER_SORT):
+        entries = index.entries[start : start + _EVENTS_PER_SORT]
+        users = np.searchsorted(index.offsets, start + np.arange(len(entries)), "right") - 1
         yield _Events(users, entries["time"], entries["item"], np.full(len(entries), _INHERITED))
 
 
-def _grouped_by_user(events: Callable[[], Iterator[_Events]], users: int, path: Path) -> tuple[Array, Array]:
-    """A counting sort into a file, which keeps the order of each user's events. Also where each user begins."""
+def _group_by_user(events: Callable[[], Iterator[_Events]], users: int, path: Path) -> tuple[Array, Array]:
+    """Group the events by user in a file, by a stable counting sort. Also return where each user begins."""
     counts = np.zeros(users, np.int64)
-    for some in events():
-        np.add.at(counts, some.users, 1)
+    for batch in events():
+        np.add.at(counts, batch.users, 1)
     offsets = np.concatenate([[0], np.cumsum(counts)])
     # Written out first, since a full disk kills a process that writes to a hole in a mapped file.
     with path.open("wb") as file:
         for _ in range(0, offsets[-1] + 1, 1 << 16):
             file.write(bytes(_UNSORTED.itemsize << 16))
-    grouped, following = np.memmap(path, _UNSORTED, "r+"), offsets[:-1].copy()
-    for some in events():
-        order = np.argsort(some.users, kind="stable")
-        rising = some.users[order]
-        places = following[rising] + np.arange(len(rising)) - np.searchsorted(rising, rising)
-        for field, values in zip(("time", "item", "origin"), some[1:], strict=True):
-            grouped[field][places] = values[order]
-        np.add.at(following, rising, 1)
+    grouped, next_free = np.memmap(path, _UNSORTED, "r+"), offsets[:-1].copy()
+    for batch in events():
+        order = np.argsort(batch.users, kind="stable")
+        sorted_users = batch.users[order]
+        positions = (
+            next_free[sorted_users]
+            + np.arange(len(sorted_users))
+            - np.searchsorted(sorted_users, sorted_users)
+        )
+        for field, values in zip(("time", "item", "origin"), batch[1:], strict=True):
+            grouped[field][positions] = values[order]
+        np.add.at(next_free, sorted_users, 1)
     return grouped, offsets
 
 
-def _in_time_order(events: Array, users: Array, most_inherited: int) -> Array:
-    """The positions of the events that stay."""
+def _sort_and_deduplicate(events: Array, users: Array, max_inherited: int) -> Array:
+    """Return the positions of the events to keep, sorted by user and time."""
     order: Array = np.lexsort((events["time"], users))
     is_inherited = events["origin"] == _INHERITED
-    stays: Array = events["origin"] != _UNCOUNTED
+    is_kept: Array = events["origin"] != _UNCOUNTED
     if not is_inherited.any():
-        return np.asarray(order[stays[order]])
+        return np.asarray(order[is_kept[order]])
     # Logs overlap where a window of files moves on. A row that is read again is not inherited as well.
-    alike = np.lexsort((events["item"], events["time"], users))
-    differs = [np.diff(values[alike]) != 0 for values in (events["item"], events["time"], users)]
+    by_identity = np.lexsort((events["item"], events["time"], users))
+    differs = [np.diff(values[by_identity]) != 0 for values in (events["item"], events["time"], users)]
     group = np.concatenate([[0], np.cumsum(np.logical_or.reduce(differs))])
-    stays[alike] &= ~(is_inherited[alike] & (np.bincount(group, ~is_inherited[alike]) > 0)[group])
-    old = order[(stays & is_inherited)[order]]
+    is_kept[by_identity] &= ~(
+        is_inherited[by_identity] & (np.bincount(group, ~is_inherited[by_identity]) > 0)[group]
+    )
+    old = order[(is_kept & is_inherited)[order]]
     later_ones = np.searchsorted(users[old], users[old], "right") - 1 - np.arange(len(old))
-    stays[old[later_ones >= most_inherited]] = False
-    return np.asarray(order[stays[order]])
+    is_kept[old[later_ones >= max_inherited]] = False
+    return np.asarray(order[is_kept[order]])

@@ -1,4 +1,4 @@
-"""Matches rows to their side tables, and counts what does not match."""
+"""Joins rows to their side tables, and counts the rows that have no match."""
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,7 @@ NO_MATCH = -1
 
 
 def write_joins(tables: Tables, remaps: Remaps) -> list[str]:
-    """Returns remarks on keys that have several rows."""
+    """Write the side table row of each key, and return remarks on duplicate keys."""
     remarks = []
     for number, (side, key) in enumerate(zip(tables.side_tables, tables.keys, strict=True)):
         ids = pa.concat_arrays([part.dictionary(key).take(part.values(key)) for part in side.parts])
@@ -33,12 +33,12 @@ def write_joins(tables: Tables, remaps: Remaps) -> list[str]:
 
 
 def count_joined_rows(
-    tables: Tables, number: int, remaps: Remaps, uses: RowCounts
+    tables: Tables, number: int, remaps: Remaps, row_counts: RowCounts
 ) -> tuple[Array, list[str]]:
-    """How many training rows join each side row, and a remark on those that join none."""
+    """Return how many training rows join each row of a side table, and a remark on those that join none."""
     side, key = tables.side_tables[number], tables.keys[number]
     counts, first = np.zeros(side.rows + 1, np.int64), ""
-    for (part, used), remap in zip(uses(), remaps.of(tables.train, number), strict=True):
+    for (part, used), remap in zip(row_counts(), remaps.of(tables.train, number), strict=True):
         side_rows = remap[part.values(key)]
         np.add.at(counts, side_rows[used > 0], 1)
         if counts[NO_MATCH] and not first:
@@ -49,4 +49,4 @@ def count_joined_rows(
             f"No {key.name} of the training rows has a row in {side.files[0].path}. The first is {first}."
         )
     remark = f"{side.files[0].path} has no row for {counted(int(counts[NO_MATCH]), 'training row')}, such as {first}."
-    return counts[:NO_MATCH], [remark] * bool(first)
+    return counts[:NO_MATCH], [remark] if first else []

@@ -1,4 +1,4 @@
-"""From a label column, or a source's own label, to the number of a row's class."""
+"""Encodes a label column, or a source's constant label, as class numbers."""
 
 import unicodedata
 from collections import Counter
@@ -30,14 +30,14 @@ RowCheck = tuple[Column, Array, str]
 @dataclass(frozen=True)
 class LabelEncoder:
     column: Column | None
-    """None if the model has no labels. Of the kind `id` where it may hold any classes."""
+    """The label column, or None if the model has no labels. Its kind is `id` if it may hold any classes."""
     at_least: float | None = None
     negative: float = 0.0
-    """Without a threshold, the value that is not 1: 0 or -1."""
+    """The value of the negative class, 0 or -1, if there is no threshold."""
     names: tuple[str, ...] = ()
-    """Of the classes, unless the labels are a negative and a positive one."""
+    """The class names. They are empty for binary labels."""
     absent: float = 1.0
-    """The label of rows whose file has none."""
+    """The label of rows whose file has no label column."""
 
     @property
     def classes(self) -> list[str]:
@@ -45,69 +45,74 @@ class LabelEncoder:
             return list(self.names)
         return [f"not {self.column.positive}", self.column.positive] if self.column.positive else ["0", "1"]
 
-    def of(self, part: Part, rows: Array | slice = slice(None)) -> Array:
-        """A label that is unfit reads as class 0. `checks` finds those."""
+    def encode(self, part: Part, rows: Array | slice = slice(None)) -> Array:
+        """Return the class number of each row. An invalid label reads as class 0, and `checks` reports it."""
         if self.column and part.has(self.column):
-            return np.asarray(np.nan_to_num(self._classes_of(self._raw(part, rows))), np.float32)
-        return np.full(len(part.lines[rows]), self.of_source(source_of(part)), np.float32)
+            return np.asarray(np.nan_to_num(self._to_classes(self._read_numbers(part, rows))), np.float32)
+        return np.full(len(part.lines[rows]), self.encode_constant(source_of(part)), np.float32)
 
-    def of_source(self, source: Source) -> float:
-        """NaN if its label is no class."""
+    def encode_constant(self, source: Source) -> float:
+        """Return the class number of a source's constant label, or NaN if that is no class."""
         if self.column is None:
             return 0.0
         if source.label is None:
             return self.absent if source.labelled else NO_LABEL
         if self.names:
-            return self._numbers.get(_name_of(source.label), np.nan)
+            return self._class_numbers.get(_class_name(source.label), np.nan)
         if source.label in (0, 1, "0", "1"):
             return float(source.label)
         as_cell = Column("", "label", positive=self.column.positive)
         raw = convert_column({"": pa.array([str(source.label)])}, as_cell, NumberFormat())[0].to_numpy()
-        return float(self._classes_of(raw)[0])
+        return float(self._to_classes(raw)[0])
 
     def checks(self, part: Part) -> list[RowCheck]:
         if not (self.column and part.has(self.column)):
             return []
-        raw = self._raw(part, slice(None))
-        unfit = "is no class of the training rows" if self.names else f"is neither {self.negative:g} nor 1"
+        raw = self._read_numbers(part, slice(None))
+        invalid = "is no class of the training rows" if self.names else f"is neither {self.negative:g} nor 1"
         return [
             (self.column, np.isnan(raw), "the label is missing"),
-            (self.column, np.isnan(self._classes_of(raw)), f"the label {unfit}"),
+            (self.column, np.isnan(self._to_classes(raw)), f"the label {invalid}"),
         ]
 
-    def _classes_of(self, raw: Array) -> Array:
+    def _to_classes(self, raw: Array) -> Array:
         if self.names:
             return np.where(np.isinf(raw), np.nan, raw)
         if self.at_least is not None:
             return np.where(np.isnan(raw), np.nan, raw >= np.float32(self.at_least))
         return np.where((raw == 1) | (raw == self.negative), raw == 1, np.nan)
 
-    def _raw(self, part: Part, rows: Array | slice) -> Array:
-        """NaN where missing, and infinite for a name that stands for nothing."""
+    def _read_numbers(self, part: Part, rows: Array | slice) -> Array:
+        """Return the labels as numbers, with NaN for a missing one and infinity for an unknown name."""
         assert self.column
         values: Array = part.values(self.column)[rows]
         if self.column.kind != "id":
             return values
-        if part not in self._meanings:
+        if part not in self._numbers_by_part:
             names = part.dictionary(self.column)
             known = pa.array(self.names, pa.string())
-            meant = pc.index_in(names, known).to_numpy(False) if self.names else _as_numbers(names)
-            self._meanings[part] = np.where(np.isnan(meant) & to_mask(names.is_valid()), np.inf, meant)
-        return np.asarray(self._meanings[part][values])
+            numbers = pc.index_in(names, known).to_numpy(False) if self.names else _parse_as_numbers(names)
+            self._numbers_by_part[part] = np.where(
+                np.isnan(numbers) & to_mask(names.is_valid()), np.inf, numbers
+            )
+        return np.asarray(self._numbers_by_part[part][values])
 
     @cached_property
-    def _meanings(self) -> dict[Part, Array]:
+    def _numbers_by_part(self) -> dict[Part, Array]:
         return {}
 
     @cached_property
-    def _numbers(self) -> dict[str, float]:
+    def _class_numbers(self) -> dict[str, float]:
         return {name: float(number) for number, name in enumerate(self.names)}
 
 
 def check_label_keys(job: Job) -> None:
-    """Keys of the data section that this kind of model has no use for."""
+    """Raise `InputError` for keys of the data section that this kind of model has no use for."""
     data, labels, kind = job.data, job.model.labels(), job.model.kind
-    sources = [*data.train, *(source for own in data.validation.sets.values() for source in own)]
+    sources = [
+        *data.train,
+        *(source for set_sources in data.validation.sets.values() for source in set_sources),
+    ]
     if labels == "none":
         given = {
             "data.balance": data.balance,
@@ -132,24 +137,25 @@ def fit_label_encoder(
     if column is None:
         return LabelEncoder(None)
     if column.kind == "id":
-        rule = _class_rule(tables.train, column, inherited.names if inherited else ())
+        encoder = _fit_classes(tables.train, column, inherited.names if inherited else ())
     else:
-        rule = _binary_rule(tables.train, column, at_least)
+        encoder = _fit_binary(tables.train, column, at_least)
     for table in tables.labelled:
-        check_source_labels(table, rule)
-    return rule
+        check_source_labels(table, encoder)
+    return encoder
 
 
-def check_source_labels(table: Table, rule: LabelEncoder) -> None:
+def check_source_labels(table: Table, encoder: LabelEncoder) -> None:
     for file in table.files:
-        if isinstance(file.options, Source) and np.isnan(rule.of_source(file.options)):
+        if isinstance(file.options, Source) and np.isnan(encoder.encode_constant(file.options)):
             raise InputError(
-                f"{file.path} has the label {file.options.label}, and the classes are {format_classes(rule.classes)}."
+                f"{file.path} has the label {file.options.label}, "
+                f"and the classes are {format_classes(encoder.classes)}."
             )
 
 
 def describe_similar_classes(classes: list[str]) -> list[str]:
-    """A remark on the first two classes that may be one, typed in two ways."""
+    """Return a remark on the first two class names that may be spellings of one class."""
     seen: dict[str, str] = {}
     for name in classes:
         first = seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
@@ -159,18 +165,18 @@ def describe_similar_classes(classes: list[str]) -> list[str]:
 
 
 def format_classes(classes: list[str]) -> str:
-    return ", ".join(name[:40] for name in classes[:10]) + ", ..." * (len(classes) > 10)
+    return ", ".join(name[:40] for name in classes[:10]) + (", ..." if len(classes) > 10 else "")
 
 
-def _binary_rule(table: Table, column: Column, at_least: float | None) -> LabelEncoder:
+def _fit_binary(table: Table, column: Column, at_least: float | None) -> LabelEncoder:
     parts = [part for part in table.parts if part.has(column)]
     raws = [part.values(column) for part in parts]
     zeros, minus_ones = (sum(int((raw == value).sum()) for raw in raws) for value in (0, -1))
-    rule = LabelEncoder(column, at_least, -1.0 if minus_ones > zeros else 0.0)
+    encoder = LabelEncoder(column, at_least, -1.0 if minus_ones > zeros else 0.0)
     others, first = 0, ""
     for part, raw in zip(parts, raws, strict=True):
-        (_, is_missing, _), (_, is_unfit, _) = rule.checks(part)
-        rows = np.flatnonzero(is_unfit & ~is_missing)
+        (_, is_missing, _), (_, is_invalid, _) = encoder.checks(part)
+        rows = np.flatnonzero(is_invalid & ~is_missing)
         others += len(rows)
         if len(rows) and not first:
             first = f"{part.place(rows[0])}: the label is {raw[rows[0]]:g}"
@@ -182,15 +188,18 @@ def _binary_rule(table: Table, column: Column, at_least: float | None) -> LabelE
             f"Say which are positive: label: {{column: {column.name}, at_least: {high:g}}}\n"
             "If they are classes, use `model.kind: classifier`."
         )
-    return rule
+    return encoder
 
 
-def _class_rule(table: Table, column: Column, inherited: tuple[str, ...]) -> LabelEncoder:
-    counts = _class_counts(table, column)
+def _fit_classes(table: Table, column: Column, inherited: tuple[str, ...]) -> LabelEncoder:
+    counts = _count_classes(table, column)
     if inherited and counts.keys() <= set(inherited):
         return LabelEncoder(column, names=inherited)
     names = sorted(counts)
-    numbers, rows = _as_numbers(pa.array(names, pa.string())), np.array([counts[name] for name in names])
+    numbers, rows = (
+        _parse_as_numbers(pa.array(names, pa.string())),
+        np.array([counts[name] for name in names]),
+    )
     found = set(numbers[~np.isnan(numbers)].tolist())
     if rows[np.isnan(numbers)].sum() <= MAX_SET_ASIDE_SHARE * rows.sum() and (
         found <= {0, 1} or found <= {-1, 1}
@@ -203,7 +212,7 @@ def _class_rule(table: Table, column: Column, inherited: tuple[str, ...]) -> Lab
     return LabelEncoder(column, names=tuple(names))
 
 
-def _class_counts(table: Table, column: Column) -> Counter[str]:
+def _count_classes(table: Table, column: Column) -> Counter[str]:
     counts: Counter[str] = Counter()
     for part in table.parts:
         if part.has(column):
@@ -213,7 +222,7 @@ def _class_counts(table: Table, column: Column) -> Counter[str]:
                 if name is not None and count:
                     counts[name] += count
         elif (label := source_of(part).label) is not None:
-            counts[_name_of(label)] += part.rows
+            counts[_class_name(label)] += part.rows
         if len(counts) > MAX_CLASSES:
             raise InputError(
                 f"{part.file.path}: column {column.name} has over {MAX_CLASSES:,} classes, which is the limit. "
@@ -222,10 +231,10 @@ def _class_counts(table: Table, column: Column) -> Counter[str]:
     return counts
 
 
-def _name_of(label: int | str) -> str:
-    """As a cell would be read."""
+def _class_name(label: int | str) -> str:
+    """Return a constant label's class name, as if it were read from a cell."""
     return str(parsing.canonicalize_ids(pa.array([str(label)]), strip_zeros=False)[0][0].as_py() or label)
 
 
-def _as_numbers(names: pa.Array) -> Array:
+def _parse_as_numbers(names: pa.Array) -> Array:
     return parsing.parse_numbers(names, NumberFormat(), (), is_label=True).values

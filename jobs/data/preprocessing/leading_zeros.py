@@ -11,23 +11,25 @@ from evenkeel.jobs.data.cache.parts import CachedFile
 from evenkeel.monitor.common.errors import InputError
 
 
-def check_consistent(places: Sequence[tuple[CachedFile, Column]]) -> None:
-    """The places hold ids of one kind. A file that has both spellings shows that they are two ids."""
-    if len(places) < 2:
+def check_consistent(id_columns: Sequence[tuple[CachedFile, Column]]) -> None:
+    """Raise `InputError` if files disagree on an id's leading zeros. A file with both forms shows that they differ."""
+    if len(id_columns) < 2:
         return
-    padded = [_padded_ids(file, column) for file, column in places]
+    padded = [_find_padded_ids(file, column) for file, column in id_columns]
     if not any(map(len, padded)):
         return
     written = pc.unique(pa.chunked_array(padded))
-    bare = strip_leading_zeros(written)
-    twins = [_among(file, column, bare) for file, column in places]
-    if any(len(own) and len(found) for own, found in zip(padded, twins, strict=True)):
+    stripped = strip_leading_zeros(written)
+    unpadded = [_find_ids(file, column, stripped) for file, column in id_columns]
+    if any(len(padded_ids) and len(found) for padded_ids, found in zip(padded, unpadded, strict=True)):
         return
-    for (file, column), found in zip(places, twins, strict=True):
+    for (file, column), found in zip(id_columns, unpadded, strict=True):
         if len(found):
-            long = written[pc.index(bare, found[0]).as_py()]
+            long = written[pc.index(stripped, found[0]).as_py()]
             other = next(
-                f for (f, _), own in zip(places, padded, strict=True) if pc.index(own, long).as_py() >= 0
+                f
+                for (f, _), padded_ids in zip(id_columns, padded, strict=True)
+                if pc.index(padded_ids, long).as_py() >= 0
             )
             raise InputError(
                 f"{column.name} is {found[0]} in {file.path}, and {long} in {other.path}. "
@@ -35,7 +37,7 @@ def check_consistent(places: Sequence[tuple[CachedFile, Column]]) -> None:
             )
 
 
-def _padded_ids(file: CachedFile, column: Column) -> pa.Array:
+def _find_padded_ids(file: CachedFile, column: Column) -> pa.Array:
     found = []
     for part in file.parts():
         ids = part.dictionary(column)
@@ -44,6 +46,6 @@ def _padded_ids(file: CachedFile, column: Column) -> pa.Array:
     return pc.unique(pa.chunked_array(found, pa.string()))
 
 
-def _among(file: CachedFile, column: Column, sought: pa.Array) -> pa.Array:
+def _find_ids(file: CachedFile, column: Column, sought: pa.Array) -> pa.Array:
     ids = pa.chunked_array([part.dictionary(column) for part in file.parts()], pa.string())
     return ids.filter(pc.is_in(ids, sought))

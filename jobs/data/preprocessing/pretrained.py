@@ -1,4 +1,4 @@
-"""Vectors for a vocabulary, from a file of GloVe, word2vec or fastText, or from Parquet."""
+"""Reads pretrained embeddings for a vocabulary, from GloVe, word2vec or fastText text, or from Parquet."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,13 +27,13 @@ class _Block(NamedTuple):
     ids: pa.Array
     lines: Array
     vectors: pa.Array | list[str]
-    """Unparsed, since most are not needed."""
+    """The vectors are left unparsed, since most are not needed."""
 
 
 def read_vectors(path: Path, vocabulary: pa.Array, column: Column, dim: int) -> tuple[Array, Array]:
-    """The positions in the vocabulary that the file covers, and their vectors.
+    """Return the positions in the vocabulary that the file covers, and their vectors.
 
-    Of several lines for one id the first counts. In lower case, `Paris` stands in only if there is no `paris`.
+    Of several lines for one id the first counts. In lower case, `Paris` is used only if there is no `paris`.
     """
     options = Files(files=[str(path)])
     if not path.is_file():
@@ -41,24 +41,26 @@ def read_vectors(path: Path, vocabulary: pa.Array, column: Column, dim: int) -> 
     found = detect_format(path, options)
     if found != "parquet" and not READERS[found].FORMAT.is_text:
         raise InputError(f"{path} is neither text nor Parquet. If it is an archive, unpack it first.")
-    blocks = _parquet_blocks(path, options, column) if found == "parquet" else _text_blocks(path, dim)
-    finder, matches = IdIndex(vocabulary), np.full(len(vocabulary), _UNMATCHED, np.int8)
+    blocks = (
+        _read_parquet_blocks(path, options, column) if found == "parquet" else _read_text_blocks(path, dim)
+    )
+    index, matches = IdIndex(vocabulary), np.full(len(vocabulary), _UNMATCHED, np.int8)
     vectors = np.zeros((len(vocabulary), dim), np.float32)
     for block in blocks:
-        ids, is_exact = _as_in_vocabulary(block.ids, column)
-        places = finder.find(ids)
-        for row in np.flatnonzero(places >= 0).tolist():
-            place, match = places[row], _EXACT if is_exact[row] else _OTHER_CASE
-            if match > matches[place]:
+        ids, is_exact = _normalize_ids(block.ids, column)
+        positions = index.find(ids)
+        for row in np.flatnonzero(positions >= 0).tolist():
+            position, match = positions[row], _EXACT if is_exact[row] else _OTHER_CASE
+            if match > matches[position]:
                 cells = block.vectors[row]
                 numbers = cells.split() if isinstance(cells, str) else cells.as_py() or []
-                vectors[place] = _vector(numbers, dim, f"{path}, line {block.lines[row]}")
-                matches[place] = match
+                vectors[position] = _parse_vector(numbers, dim, f"{path}, line {block.lines[row]}")
+                matches[position] = match
     covered = np.flatnonzero(matches)
     return covered, vectors[covered]
 
 
-def _as_in_vocabulary(ids: pa.Array, column: Column) -> tuple[pa.Array, Array]:
+def _normalize_ids(ids: pa.Array, column: Column) -> tuple[pa.Array, Array]:
     if column.tokens:
         texts = ids.cast(pa.string()).fill_null("")
         tokens = column.tokenizer.normalize(texts)
@@ -67,9 +69,9 @@ def _as_in_vocabulary(ids: pa.Array, column: Column) -> tuple[pa.Array, Array]:
     return names.dictionary_decode(), np.ones(len(ids), bool)
 
 
-def _vector(numbers: list[str] | list[float], dim: int, place: str) -> Array:
+def _parse_vector(numbers: list[str] | list[float], dim: int, place: str) -> Array:
     if len(numbers) != dim:
-        raise _wrong_width(place, len(numbers), dim)
+        raise _width_error(place, len(numbers), dim)
     try:
         with np.errstate(over="ignore"):
             vector = np.array(numbers, np.float64).astype(np.float32)
@@ -80,11 +82,11 @@ def _vector(numbers: list[str] | list[float], dim: int, place: str) -> Array:
     return vector
 
 
-def _wrong_width(place: str, found: int, dim: int) -> InputError:
+def _width_error(place: str, found: int, dim: int) -> InputError:
     return InputError(f"{place}: the vector has {found:,} numbers, and the feature's `dim` is {dim}.")
 
 
-def _text_blocks(path: Path, dim: int) -> Iterator[_Block]:
+def _read_text_blocks(path: Path, dim: int) -> Iterator[_Block]:
     is_first = True
     with text_file.open_lines(path, None, "Save the vectors as UTF-8.") as lines:
         for first, block in lines.numbered_blocks(_BLOCK_CHARACTERS):
@@ -100,9 +102,9 @@ def _text_blocks(path: Path, dim: int) -> Iterator[_Block]:
                 is_header, is_first = is_first and name.isdecimal() and rest.isdecimal(), False
                 if is_header and int(rest) == dim:
                     continue
-                if is_header or (rest.count(" ") != dim - 1 and _is_of_another_width(rest.split(), dim)):
+                if is_header or (rest.count(" ") != dim - 1 and _has_wrong_width(rest.split(), dim)):
                     found = int(rest) if is_header else len(rest.split())
-                    raise _wrong_width(f"{path}, line {number}", found, dim)
+                    raise _width_error(f"{path}, line {number}", found, dim)
                 if rest.count(" ") < dim or len(rest.split()) == dim:
                     ids.append(name)
                     numbers.append(number)
@@ -112,8 +114,8 @@ def _text_blocks(path: Path, dim: int) -> Iterator[_Block]:
         raise InputError(f"{path} is empty.")
 
 
-def _is_of_another_width(fields: list[str], dim: int) -> bool:
-    """Some of GloVe's words hold spaces, such as `at name@domain.com`. Those lines are passed over."""
+def _has_wrong_width(fields: list[str], dim: int) -> bool:
+    """Tell a vector of the wrong width from one of GloVe's words with spaces, such as `at name@domain.com`."""
     if len(fields) <= dim:
         return len(fields) < dim
     try:
@@ -123,7 +125,7 @@ def _is_of_another_width(fields: list[str], dim: int) -> bool:
     return True
 
 
-def _parquet_blocks(path: Path, options: Files, column: Column) -> Iterator[_Block]:
+def _read_parquet_blocks(path: Path, options: Files, column: Column) -> Iterator[_Block]:
     schema = parquet.schema(path)
     lists = [field.name for field in schema if is_list(field.type)]
     others = [name for name in schema.names if name not in lists]

@@ -1,4 +1,4 @@
-"""From each part's own dictionary to rows of a vocabulary or a side table."""
+"""Maps each part's own dictionary of ids to rows of an embedding table or a side table."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,25 +15,25 @@ from evenkeel.jobs.data.preprocessing.farmhash import fingerprint64
 from evenkeel.jobs.data.preprocessing.id_sets import IdIndex
 from evenkeel.monitor.common.arrays import Array
 
-_LEAST_IDS_A_LOOK_UP = 1 << 17
+_MIN_IDS_PER_LOOKUP = 1 << 17
 _SCHEMA = pa.schema({"row": pa.int32()})
 
 
 class Lookup(NamedTuple):
     rows: Callable[[pa.Array], Array]
     cost: int = 0
-    """What each call costs beforehand, in ids. Small parts share a call."""
+    """The fixed cost of a call, measured in ids. Small parts are batched into one call to spread it."""
 
 
 def vocabulary_lookup(known: pa.Array, first: int, absent: int) -> Lookup:
-    """The id at position n maps to `first` + n, and any other to `absent`."""
-    finder = IdIndex(known)
+    """Return a lookup that maps the id at position n to `first` + n, and any other id to `absent`."""
+    index = IdIndex(known)
 
     def rows(ids: pa.Array) -> Array:
-        found = finder.find(ids)
+        found = index.find(ids)
         return np.where(found < 0, absent, first + found)
 
-    return Lookup(rows, finder.cost)
+    return Lookup(rows, index.cost)
 
 
 def hash_lookup(buckets: int, first: int, absent: int) -> Lookup:
@@ -51,19 +51,19 @@ class Remaps:
         self._folder = folder
         self._mapped: dict[tuple[str, str | int], list[Array]] = {}
 
-    def write(self, table: Table, purpose: str | int, column: Column, look_up: Lookup) -> None:
+    def write(self, table: Table, purpose: str | int, column: Column, lookup: Lookup) -> None:
         with (
             pa.OSFile(str(self._path(table, purpose)), "wb") as file,
             pa.ipc.new_file(file, _SCHEMA) as writer,
         ):
-            for group in _grouped([part.dictionary(column) for part in table.parts], look_up.cost):
-                rows = pa.array(look_up.rows(pa.concat_arrays(group)), pa.int32())
+            for group in _batch_dictionaries([part.dictionary(column) for part in table.parts], lookup.cost):
+                rows = pa.array(lookup.rows(pa.concat_arrays(group)), pa.int32())
                 for dictionary in group:
                     writer.write_batch(pa.record_batch([rows[: len(dictionary)]], schema=_SCHEMA))
                     rows = rows[len(dictionary) :]
 
     def of(self, table: Table, purpose: str | int) -> list[Array]:
-        """`purpose` is a feature's name, or the number of a join."""
+        """Return the mapping of each part. `purpose` is a feature's name, or the number of a join."""
         if (table.name, purpose) not in self._mapped:
             with pa.memory_map(str(self._path(table, purpose))) as file:
                 reader = pa.ipc.open_file(file)
@@ -75,12 +75,12 @@ class Remaps:
         return self._folder / f"remap-{digest([table.name, purpose])}.arrow"
 
 
-def _grouped(dictionaries: list[pa.Array], least: int) -> Iterator[list[pa.Array]]:
+def _batch_dictionaries(dictionaries: list[pa.Array], lookup_cost: int) -> Iterator[list[pa.Array]]:
     group, size = [], 0
     for dictionary in dictionaries:
         group.append(dictionary)
         size += len(dictionary)
-        if size >= max(2 * least, _LEAST_IDS_A_LOOK_UP):
+        if size >= max(2 * lookup_cost, _MIN_IDS_PER_LOOKUP):
             yield group
             group, size = [], 0
     if group:

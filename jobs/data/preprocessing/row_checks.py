@@ -1,4 +1,4 @@
-"""Which rows cannot be trained on, and why: what only shows once all files are known."""
+"""Finds the rows that cannot be trained on, by the checks that need all files to be read first."""
 
 import sys
 from collections import Counter
@@ -21,9 +21,9 @@ from evenkeel.monitor.common.formatting import list_rows
 @dataclass(frozen=True)
 class BadRows:
     rows: Array
-    """The ordinals of the rows that are set aside."""
+    """The keys of the rows that are set aside."""
     count: int
-    """Those, and the lines that are no row at all."""
+    """The number of those rows, plus the lines that could not be parsed as a row."""
     row_errors: list[RowError]
 
 
@@ -42,41 +42,49 @@ def most_common_length(table: Table, column: Column) -> int:
 
 
 def check_rows(
-    tables: Tables, rule: LabelEncoder, widths: dict[str, int], remaps: Remaps, *, is_training: bool = True
+    tables: Tables,
+    label_encoder: LabelEncoder,
+    widths: dict[str, int],
+    remaps: Remaps,
+    *,
+    is_training: bool = True,
 ) -> dict[str, BadRows]:
-    """In training, raises `InputError` if a table would lose more rows than is safe to pass over.
+    """Return the bad rows of each table.
 
-    Otherwise any share may be unusable, and every flaw is listed.
+    In training, this raises `InputError` if a table loses too many rows. Otherwise there is no limit, and every bad
+    row is listed.
     """
-    sides = [_vet_table(side, tables, rule, widths, [], is_training) for side in tables.side_tables]
-    found = {side.name: vetting for side, vetting in zip(tables.side_tables, sides, strict=True)}
+    sides = [
+        _check_table(side, tables, label_encoder, widths, [], is_training) for side in tables.side_tables
+    ]
+    found = {side.name: bad_rows for side, bad_rows in zip(tables.side_tables, sides, strict=True)}
     for table in tables.labelled:
         joins = [(key, remaps.of(table, n), sides[n]) for n, key in enumerate(tables.keys)]
-        found[table.name] = _vet_table(table, tables, rule, widths, joins, is_training)
+        found[table.name] = _check_table(table, tables, label_encoder, widths, joins, is_training)
     return found
 
 
-def describe_row_errors(flaws: list[RowError], total: int) -> list[str]:
+def describe_row_errors(errors: list[RowError], total: int) -> list[str]:
     places = [
-        f"{f.file}, line {f.line}{f', column {f.column}:' if f.column else ''} {f.problem}" for f in flaws
+        f"{f.file}, line {f.line}{f', column {f.column}:' if f.column else ''} {f.problem}" for f in errors
     ]
     return list_rows(places, total)
 
 
-def _vet_table(
+def _check_table(
     table: Table,
     tables: Tables,
-    rule: LabelEncoder,
+    label_encoder: LabelEncoder,
     widths: dict[str, int],
     joins: list[tuple[Column, list[Array], BadRows]],
     is_training: bool,
 ) -> BadRows:
-    most_flaws = MAX_LISTED_ERRORS if is_training else sys.maxsize
-    flaws = [flaw for file in table.files for flaw in file.row_errors][:most_flaws]
+    max_errors = MAX_LISTED_ERRORS if is_training else sys.maxsize
+    errors = [error for file in table.files for error in file.row_errors][:max_errors]
     set_aside = []
     for number, (part, span) in enumerate(table.spans()):
         is_bad = part.is_bad.copy()
-        checks = _own_checks(table, part, tables, rule, widths)
+        checks = _check_part(table, part, tables, label_encoder, widths)
         for history in table.histories.values() if is_training else ():
             checks.append((history.time, np.isnan(part.values(history.time)), "the time is missing"))
         for key, remap, side in joins:
@@ -85,30 +93,30 @@ def _vet_table(
                 problem = f"joins a row that is set aside, such as {first.file}, line {first.line}"
                 checks.append((key, np.isin(remap[number][part.values(key)], side.rows), problem))
         for column, fails, problem in checks:
-            lines = part.lines[fails & ~is_bad][: most_flaws - len(flaws)]
-            flaws += [RowError(str(part.file.path), line, column.name, problem) for line in lines.tolist()]
+            lines = part.lines[fails & ~is_bad][: max_errors - len(errors)]
+            errors += [RowError(str(part.file.path), line, column.name, problem) for line in lines.tolist()]
             is_bad |= fails
         set_aside.append(span.start + np.flatnonzero(is_bad))
-    flaws.sort(key=lambda flaw: (flaw.file, flaw.line))
+    errors.sort(key=lambda error: (error.file, error.line))
     rows, malformed = np.concatenate(set_aside), sum(file.malformed_lines for file in table.files)
     count, total = len(rows) + malformed, table.rows + malformed
     if is_training and count > MAX_SET_ASIDE_SHARE * total:
         heading = f"{count:,} of {total:,} rows cannot be used, which is over {MAX_SET_ASIDE_SHARE:.0%}:"
         raise InputError(
-            "\n".join([heading, *describe_row_errors(flaws, count), "Mend these rows, or the job file."])
+            "\n".join([heading, *describe_row_errors(errors, count), "Fix these rows, or the job file."])
         )
-    return BadRows(rows, count, flaws)
+    return BadRows(rows, count, errors)
 
 
-def _own_checks(
-    table: Table, part: Part, tables: Tables, rule: LabelEncoder, widths: dict[str, int]
+def _check_part(
+    table: Table, part: Part, tables: Tables, label_encoder: LabelEncoder, widths: dict[str, int]
 ) -> list[RowCheck]:
     checks, source = [], part.file.options
     if table is tables.train and tables.split and tables.split.kind == "time":
         checks.append((tables.split, np.isnan(part.values(tables.split)), "the time is missing"))
     if isinstance(source, Source) and (weight := weight_column(source)):
         checks.append((weight, ~(part.values(weight) >= 0), "the weight is missing or negative"))
-    checks += rule.checks(part)
+    checks += label_encoder.checks(part)
     for name, column in table.columns.items():
         if column.kind == "numbers":
             lengths = np.diff(part.offsets(column))

@@ -1,4 +1,4 @@
-"""What each row counts for: its source's weight and its own, and for training rows the job's corrections."""
+"""Sample weights: the source's weight times the row's own, and for training rows the job's corrections."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -20,13 +20,13 @@ _CLASSES = ("negative", "positive")
 
 @dataclass(frozen=True)
 class RowWeighting:
-    """Without arguments it corrects nothing, which is how validation rows are weighed."""
+    """Computes sample weights. Without arguments it applies no correction, as for validation rows."""
 
     by_class: list[float] = field(default_factory=list)
     reweighted_label: int = 0
     boundaries: dict[str, list[float]] = field(default_factory=dict)
     by_cell: list[float] = field(default_factory=list)
-    """For the reweighted class, in each cell of the histogram that `boundaries` span."""
+    """The factor of the reweighted class in each cell of the histogram that `boundaries` span."""
 
     def weights(self, part: Part, rows: Array | slice, labels: Array) -> Array:
         source = source_of(part)
@@ -40,7 +40,7 @@ class RowWeighting:
         return weights
 
     def cells(self, part: Part, rows: Array | slice) -> Array:
-        """A missing value has a bin of its own, the last."""
+        """Return each row's cell in the histogram. A missing value has a bin of its own, the last."""
         cells = 0
         for name, boundaries in self.boundaries.items():
             values = part.values(Column(name, "number"))[rows]
@@ -57,12 +57,12 @@ class RowWeighting:
 
 @dataclass(frozen=True)
 class WeightingResult:
-    weighing: RowWeighting
+    weighting: RowWeighting
     rows: list[int]
-    """The training rows of each class."""
+    """The number of training rows in each class."""
     unlabelled: int
     positive_share: float
-    """Of the last class, by weight, after all corrections."""
+    """The last class's share of the total weight, after all corrections."""
     remarks: list[str]
 
 
@@ -75,76 +75,90 @@ def check_binary_corrections(data: DataSpec, classes: list[str]) -> None:
 
 
 def fit_row_weights(
-    tables: Tables, data: DataSpec, rule: LabelEncoder, uses: RowCounts, *, needs_negatives: bool
+    tables: Tables,
+    data: DataSpec,
+    label_encoder: LabelEncoder,
+    row_counts: RowCounts,
+    *,
+    needs_negatives: bool,
 ) -> WeightingResult:
-    classes = rule.classes
+    classes = label_encoder.classes
     kept = (
         [data.downsample.negatives, data.downsample.positives] if len(classes) == 2 else [1.0] * len(classes)
     )
-    weighing, remarks = RowWeighting([1 / share for share in kept]), []
+    weighting, remarks = RowWeighting([1 / share for share in kept]), []
     if data.reweight:
         boundaries = {
-            column.name: quantile_boundaries(partial(counted_values, column, uses), data.reweight.bins)
+            column.name: quantile_boundaries(partial(counted_values, column, row_counts), data.reweight.bins)
             for column in tables.reweighted
         }
-        weighing = replace(weighing, reweighted_label=data.reweight.label, boundaries=boundaries)
-    rows, histograms = _tally(weighing, rule, uses)
+        weighting = replace(weighting, reweighted_label=data.reweight.label, boundaries=boundaries)
+    rows, histograms = _count_by_class(weighting, label_encoder, row_counts)
     rows, unlabelled, totals = rows[:-1], int(rows[-1]), histograms[:-1].sum(axis=1)
     if not rows.any():
         raise InputError("No training row has a label. Remove `labelled: false` from a source.")
     if not totals.sum():
         raise InputError("All training rows have a weight of 0.")
-    if rule.column is None:
-        return WeightingResult(weighing, [], int(rows.sum()), 0.0, [])
+    if label_encoder.column is None:
+        return WeightingResult(weighting, [], int(rows.sum()), 0.0, [])
     if len(classes) > 2 and not totals.all():
         remarks.append(
             f"No training row is of the class {classes[totals.argmin()]}, so it cannot be learned."
         )
     elif not totals.all():
-        absent = (rule.names or _CLASSES)[int(totals.argmin())]
-        if data.balance or data.reweight or (rule.column.positive and absent == "positive"):
+        absent = (label_encoder.names or _CLASSES)[int(totals.argmin())]
+        if data.balance or data.reweight or (label_encoder.column.positive and absent == "positive"):
             raise InputError(
                 f"No training row is {absent}. Check data.label against {tables.train.files[0].path}."
             )
         if needs_negatives or not totals[1]:
-            advice = " For a log of clicks alone, use a dssm with `loss: softmax`." * bool(totals[1])
+            advice = " For a log of clicks alone, use a dssm with `loss: softmax`." if totals[1] else ""
             remarks.append(
                 f"No training row is {absent}, so there is little to learn. Check data.label.{advice}"
             )
     if data.reweight:
-        own, target = histograms[data.reweight.label], histograms[1 - data.reweight.label]
-        if not (covered := target[own > 0].sum()):
+        reweighted, target = histograms[data.reweight.label], histograms[1 - data.reweight.label]
+        if not (covered := target[reweighted > 0].sum()):
             raise InputError(
                 "data.reweight: the classes share no cell of the histogram. Use fewer bins or columns."
             )
-        by_cell = np.divide(target / covered * own.sum(), own, out=np.zeros(len(own)), where=own > 0)
-        weighing = replace(weighing, by_cell=round_statistics(by_cell))
+        by_cell = np.divide(
+            target / covered * reweighted.sum(),
+            reweighted,
+            out=np.zeros(len(reweighted)),
+            where=reweighted > 0,
+        )
+        weighting = replace(weighting, by_cell=round_statistics(by_cell))
         if (uncovered := 1 - covered / target.sum()) > 0.001:
             other = _CLASSES[1 - data.reweight.label]
             remarks.append(
                 f"data.reweight: {uncovered:.1%} of the {other} weight lies in cells that the other class lacks."
             )
     if data.balance:
-        each = totals[totals > 0].mean()
-        factors = each / np.where(totals > 0, totals, each)
-        weighing = replace(weighing, by_class=round_statistics(factors * weighing.by_class))
+        mean_total = totals[totals > 0].mean()
+        factors = mean_total / np.where(totals > 0, totals, mean_total)
+        weighting = replace(weighting, by_class=round_statistics(factors * weighting.by_class))
         totals = np.sign(totals)
     return WeightingResult(
-        weighing, rows.tolist(), unlabelled, round_statistics(totals / totals.sum())[-1], remarks
+        weighting, rows.tolist(), unlabelled, round_statistics(totals / totals.sum())[-1], remarks
     )
 
 
-def _tally(weighing: RowWeighting, rule: LabelEncoder, uses: RowCounts) -> tuple[Array, Array]:
-    """For each class, and last for the rows without a label: the rows, and the weight in each cell."""
-    size = int(np.prod([len(boundaries) + 2 for boundaries in weighing.boundaries.values()]))
-    groups = max(len(rule.classes), 1) + 1
+def _count_by_class(
+    weighting: RowWeighting, label_encoder: LabelEncoder, row_counts: RowCounts
+) -> tuple[Array, Array]:
+    """Return the row counts and weight histograms of each class, followed by those of the unlabelled rows."""
+    size = int(np.prod([len(boundaries) + 2 for boundaries in weighting.boundaries.values()]))
+    groups = max(len(label_encoder.classes), 1) + 1
     rows, weights = np.zeros(groups, np.int64), np.zeros(groups * size)
-    for part, counts in uses():
-        own = np.flatnonzero(counts)
-        labels = rule.of(part, own).astype(np.int64)
+    for part, counts in row_counts():
+        used_rows = np.flatnonzero(counts)
+        labels = label_encoder.encode(part, used_rows).astype(np.int64)
         group = np.where(labels == NO_LABEL, groups - 1, labels)
         rows += np.bincount(group, minlength=groups)
         weights += np.bincount(
-            group * size + weighing.cells(part, own), weighing.weights(part, own, labels), groups * size
+            group * size + weighting.cells(part, used_rows),
+            weighting.weights(part, used_rows, labels),
+            groups * size,
         )
     return rows, weights.reshape(groups, size)

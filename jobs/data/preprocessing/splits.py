@@ -1,4 +1,4 @@
-"""Which rows train and which are held out, where that depends on what the rows hold."""
+"""Splits the rows into training and validation rows, also by time or group, and applies downsampling."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _GROUP_STREAM, _SAMPLING_STREAM = 3, 4
 
 @dataclass(frozen=True)
 class ListedSplit:
-    """The rows of both sides, listed in memory-mapped files."""
+    """A split whose training and validation rows are listed in memory-mapped files."""
 
     seed: int
     _kept: Array
@@ -45,15 +45,15 @@ class ListedSplit:
 
 
 class TrainingMasks(NamedTuple):
-    """For each part, one bit a row."""
+    """Packed bit masks, one for each part."""
 
-    trains: list[Array]
-    is_not_held: list[Array]
-    """Those that would train without downsampling."""
+    is_trained: list[Array]
+    is_not_held_out: list[Array]
+    """The rows that would train without downsampling."""
 
 
 def load_split(folder: Path, tables: Tables, data: DataSpec, seed: int) -> Split | ListedSplit:
-    """Of a folder that `select` has filled."""
+    """Return the split of a folder that `split_rows` has filled."""
     if not _needs_lists(data):
         return _random_split(tables, data, seed)
     kept, held = (
@@ -64,27 +64,27 @@ def load_split(folder: Path, tables: Tables, data: DataSpec, seed: int) -> Split
 
 
 def split_rows(
-    folder: Path, tables: Tables, data: DataSpec, seed: int, rule: LabelEncoder, set_aside: Array
+    folder: Path, tables: Tables, data: DataSpec, seed: int, label_encoder: LabelEncoder, set_aside: Array
 ) -> TrainingMasks:
-    """Lists the rows too, if they cannot be computed."""
-    is_held = _holder(tables, data, seed, set_aside)
+    """Choose the training rows. If the split cannot be computed from the seed alone, list its rows in `folder`."""
+    is_held = _held_out_predicate(tables, data, seed, set_aside)
     # The last is for rows without a label.
-    keeping = np.array([data.downsample.negatives, data.downsample.positives, 1])
-    selection, kept, held = TrainingMasks([], []), 0, 0
+    keep_shares = np.array([data.downsample.negatives, data.downsample.positives, 1])
+    masks, kept, held = TrainingMasks([], []), 0, 0
     with (folder / _KEPT).open("wb") as kept_file, (folder / _HELD).open("wb") as held_file:
         for part, span in tables.train.spans():
-            is_sound, is_out = _is_sound(span, set_aside), is_held(part, span)
-            is_kept = is_sound & ~is_out
-            selection.is_not_held.append(bits := np.packbits(is_kept))
-            if keeping.min() < 1:
+            is_usable, is_validation = _usable_rows(span, set_aside), is_held(part, span)
+            is_kept = is_usable & ~is_validation
+            masks.is_not_held_out.append(bits := np.packbits(is_kept))
+            if keep_shares.min() < 1:
                 draws = _uniform(np.arange(span.start, span.stop), seed, _SAMPLING_STREAM)
-                is_kept &= draws < keeping[rule.of(part).astype(int)]
+                is_kept &= draws < keep_shares[label_encoder.encode(part).astype(int)]
                 bits = np.packbits(is_kept)
             if _needs_lists(data):
                 kept_file.write((span.start + np.flatnonzero(is_kept)).tobytes())
-                held_file.write((span.start + np.flatnonzero(is_sound & is_out)).tobytes())
-            selection.trains.append(bits)
-            kept, held = kept + int(is_kept.sum()), held + int(is_out.sum())
+                held_file.write((span.start + np.flatnonzero(is_usable & is_validation)).tobytes())
+            masks.is_trained.append(bits)
+            kept, held = kept + int(is_kept.sum()), held + int(is_validation.sum())
     if not kept:
         cause = (
             "data.validation holds out"
@@ -96,7 +96,7 @@ def split_rows(
         raise InputError(
             f"data.validation holds out no row: {tables.split.name} has too few different values."
         )
-    return selection
+    return masks
 
 
 def _needs_lists(data: DataSpec) -> bool:
@@ -107,7 +107,9 @@ def _random_split(tables: Tables, data: DataSpec, seed: int) -> Split:
     return Split(tables.train.rows, round(tables.train.rows * (data.validation.share or 0)), seed)
 
 
-def _holder(tables: Tables, data: DataSpec, seed: int, set_aside: Array) -> Callable[[Part, slice], Array]:
+def _held_out_predicate(
+    tables: Tables, data: DataSpec, seed: int, set_aside: Array
+) -> Callable[[Part, slice], Array]:
     column, share = tables.split, data.validation.share
     if column is None or not share:
         split = _random_split(tables, data, seed)
@@ -118,7 +120,7 @@ def _holder(tables: Tables, data: DataSpec, seed: int, set_aside: Array) -> Call
         )[part.values(column)]
 
     def times() -> Iterator[tuple[Array, Array]]:
-        return ((part.values(column), _is_sound(span, set_aside)) for part, span in tables.train.spans())
+        return ((part.values(column), _usable_rows(span, set_aside)) for part, span in tables.train.spans())
 
     # Rows of one moment stay together, and the earliest moment always trains.
     earliest, first_held = quantiles(times, [0, 1 - share], np.float64)
@@ -126,10 +128,10 @@ def _holder(tables: Tables, data: DataSpec, seed: int, set_aside: Array) -> Call
     return lambda part, span: part.values(column) >= first_held
 
 
-def _is_sound(span: slice, set_aside: Array) -> Array:
-    is_sound = np.ones(span.stop - span.start, bool)
-    is_sound[set_aside[slice(*np.searchsorted(set_aside, [span.start, span.stop]))] - span.start] = False
-    return is_sound
+def _usable_rows(span: slice, set_aside: Array) -> Array:
+    is_usable = np.ones(span.stop - span.start, bool)
+    is_usable[set_aside[slice(*np.searchsorted(set_aside, [span.start, span.stop]))] - span.start] = False
+    return is_usable
 
 
 def _uniform(values: Array, seed: int, stream: int) -> Array:

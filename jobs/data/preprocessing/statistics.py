@@ -1,4 +1,4 @@
-"""Vocabularies and normalisation, from the training rows alone."""
+"""Fits vocabularies and normalisation statistics, from the training rows alone."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,10 +17,10 @@ from evenkeel.jobs.data.preprocessing.quantiles import quantile_boundaries
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.monitor.common.arrays import Array
 
-# Each part of a table, with how many training rows each of its rows stands in: for a side table, those it joins.
+# Yields each part of a table with a count for each row: 1 or 0, or for a side table how many training rows join it.
 RowCounts = Callable[[], Iterator[tuple[Part, Array]]]
 
-_LEAST_IDS_A_MERGE = 1 << 19
+_MIN_IDS_PER_MERGE = 1 << 19
 
 
 class VocabularyBuilder:
@@ -30,29 +30,29 @@ class VocabularyBuilder:
         self._ids = [pa.array([], pa.string())]
         self._counts: list[Array] = [np.zeros(0)]
 
-    def learn(self, column: Column, max_length: int, uses: RowCounts) -> None:
-        for part, counts in uses():
+    def add_counts(self, column: Column, max_length: int, row_counts: RowCounts) -> None:
+        for part, counts in row_counts():
             if column.kind == "ids":
                 offsets = part.offsets(column)
                 lengths = np.diff(offsets)
                 counts = np.repeat(counts, lengths)
                 if lengths.max() > max_length:
                     firsts = offsets[:-1] if column.tokens else offsets[1:] - max_length
-                    places = np.arange(len(counts)) - np.repeat(firsts, lengths)
-                    counts[(places < 0) | (places >= max_length)] = 0
+                    positions = np.arange(len(counts)) - np.repeat(firsts, lengths)
+                    counts[(positions < 0) | (positions >= max_length)] = 0
             dictionary = part.dictionary(column)
             counts = np.bincount(part.values(column), counts, len(dictionary))
             is_seen = (counts > 0) & to_mask(dictionary.is_valid())
             self._ids.append(dictionary.filter(is_seen))
             self._counts.append(counts[is_seen])
-            if sum(map(len, self._ids[1:])) > max(len(self._ids[0]), _LEAST_IDS_A_MERGE):
+            if sum(map(len, self._ids[1:])) > max(len(self._ids[0]), _MIN_IDS_PER_MERGE):
                 self._merge()
 
-    def ids(self, min_count: int, most: int | None, inherited: pa.Array) -> pa.Array:
-        """The inherited ids, then the new ones.
+    def ids(self, min_count: int, max_size: int | None, inherited: pa.Array) -> pa.Array:
+        """Return the inherited ids, then the new ones.
 
-        Those are sorted, so that the order depends neither on the files' format nor on how they are cut.
-        Of equally frequent ids, the first in that order get the last places.
+        The new ids are sorted, so that the order depends neither on the files' format nor on how they are sharded.
+        Of equally frequent ids, those that sort first are kept.
         """
         self._merge()
         ids, counts = self._ids[0], self._counts[0]
@@ -60,7 +60,7 @@ class VocabularyBuilder:
         if len(inherited):
             is_new &= id_sets.IdIndex(inherited).find(ids) < 0
         ids, counts = ids.filter(is_new), counts[is_new]
-        if most is not None and len(ids) > (room := max(most - len(inherited), 0)):
+        if max_size is not None and len(ids) > (room := max(max_size - len(inherited), 0)):
             ranked = pc.sort_indices(
                 pa.table({"count": counts, "id": ids}), [("count", "descending"), ("id", "ascending")]
             )
@@ -72,14 +72,16 @@ class VocabularyBuilder:
         self._ids, self._counts = [ids], [counts]
 
 
-def longest_list(column: Column, uses: RowCounts) -> int:
-    return max(int(np.diff(part.offsets(column)).max(where=counts > 0, initial=1)) for part, counts in uses())
+def longest_list(column: Column, row_counts: RowCounts) -> int:
+    return max(
+        int(np.diff(part.offsets(column)).max(where=counts > 0, initial=1)) for part, counts in row_counts()
+    )
 
 
-def count_missing_cells(column: Column, width: int, uses: RowCounts) -> tuple[int, str]:
-    """How many the training rows have, and where the first is."""
+def count_missing_cells(column: Column, width: int, row_counts: RowCounts) -> tuple[int, str]:
+    """Return how many cells of the training rows are missing, and the file and line of the first."""
     total, first = 0, ""
-    for part, counts in uses():
+    for part, counts in row_counts():
         if column.kind == "id":
             if not part.dictionary(column).null_count:
                 continue
@@ -96,9 +98,9 @@ def count_missing_cells(column: Column, width: int, uses: RowCounts) -> tuple[in
     return total, first
 
 
-def fit_buckets(name: str, spec: FeatureSpec, column: Column, uses: RowCounts) -> Feature:
+def fit_buckets(name: str, spec: FeatureSpec, column: Column, row_counts: RowCounts) -> Feature:
     if isinstance(spec.buckets, int):
-        boundaries = quantile_boundaries(partial(counted_values, column, uses), spec.buckets)
+        boundaries = quantile_boundaries(partial(counted_values, column, row_counts), spec.buckets)
     else:
         boundaries = list(spec.buckets or ())
     size = FIRST_ID_ROW + len(boundaries) + 1
@@ -107,8 +109,8 @@ def fit_buckets(name: str, spec: FeatureSpec, column: Column, uses: RowCounts) -
     )
 
 
-def counted_values(column: Column, uses: RowCounts) -> Iterator[tuple[Array, Array]]:
-    return ((part.values(column), counts) for part, counts in uses())
+def counted_values(column: Column, row_counts: RowCounts) -> Iterator[tuple[Array, Array]]:
+    return ((part.values(column), counts) for part, counts in row_counts())
 
 
 @dataclass
@@ -134,11 +136,11 @@ class _Moments:
         self.high = np.maximum(self.high, values.max(axis=0, where=weights > 0, initial=-np.inf))
 
 
-def fit_numbers(name: str, spec: FeatureSpec, column: Column, width: int, uses: RowCounts) -> Feature:
+def fit_numbers(name: str, spec: FeatureSpec, column: Column, width: int, row_counts: RowCounts) -> Feature:
     moments = _Moments(
         np.zeros(width), np.zeros(width), np.zeros(width), np.full(width, np.inf), np.full(width, -np.inf)
     )
-    for part, counts in uses():
+    for part, counts in row_counts():
         raw = read_numbers(part, column, width, slice(None))
         moments.add(signed_log(raw) if spec.normalize == "log" else raw.astype(np.float64), counts)
     varies = moments.high > moments.low
@@ -165,7 +167,7 @@ def fit_numbers(name: str, spec: FeatureSpec, column: Column, width: int, uses: 
 
 
 def read_numbers(part: Part, column: Column, width: int, rows: Array | slice) -> Array:
-    """Shaped [rows, width]. A list of any other length reads as missing."""
+    """Return the numbers in the shape [rows, width]. A list of any other length reads as missing."""
     values = part.values(column)
     if column.kind == "number":
         return np.asarray(values[rows, None])
@@ -180,7 +182,7 @@ def read_numbers(part: Part, column: Column, width: int, rows: Array | slice) ->
 
 
 def take_windows(values: Array, starts: Array, width: int) -> Array:
-    """`width` values from each start on, and anything past the end. Each is one copy, not `width` look-ups."""
+    """Return `width` values from each start on, each window in one copy. Values past the end are arbitrary."""
     last = len(values) - width
     if last < 0:
         return take_windows(np.concatenate([values, np.zeros(width, values.dtype)]), starts, width)
@@ -192,5 +194,5 @@ def take_windows(values: Array, starts: Array, width: int) -> Array:
 
 
 def round_statistics(values: Array) -> list[float]:
-    """The last digits of a sum depend on where the files are cut."""
+    """Round to nine digits, because the last digits of a sum depend on how the files are sharded."""
     return [float(f"{value:.9g}") for value in values.tolist()]

@@ -1,4 +1,4 @@
-"""Whether a job's features fit those of the run that it starts from."""
+"""Checks that a job's features match those of the run that it warm-starts from."""
 
 from typing import Any
 
@@ -11,38 +11,39 @@ from evenkeel.monitor.common.formatting import list_rows
 
 
 def check_features_match(parent: FittedFeatures, specs: dict[str, FeatureSpec]) -> None:
-    """Needs no data, so it comes before any is read."""
+    """Raise `InputError` if the features' options differ. This needs no data, so it runs before any is read."""
     before = list(parent.layout.features)
-    found = [f"the feature {name} is new" for name in specs if name not in before]
-    found += [f"the feature {name} is gone" for name in before if name not in specs]
-    if not found and before != list(specs):
-        found.append(f"the order of the features was {', '.join(before)}")
+    differences = [f"the feature {name} is new" for name in specs if name not in before]
+    differences += [f"the feature {name} is gone" for name in before if name not in specs]
+    if not differences and before != list(specs):
+        differences.append(f"the order of the features was {', '.join(before)}")
     for name in (name for name in specs if name in before):
-        was, now = _stored_options(parent, name), _asked_options(specs, name)
+        was, now = _stored_options(parent, name), _requested_options(specs, name)
         for option in ("kind",) if was["kind"] != now["kind"] else now:
             if was[option] != now[option]:
-                found.append(
-                    f"{name}: `{option}` was {_shown(was[option])}, and is now {_shown(now[option])}"
+                differences.append(
+                    f"{name}: `{option}` was {_format_value(was[option])}, and is now {_format_value(now[option])}"
                 )
-    _refuse(parent, found)
+    _raise_if_any(parent, differences)
 
 
-def check_data_matches(parent: FittedFeatures, rule: LabelEncoder, widths: dict[str, int]) -> None:
-    found = [
+def check_data_matches(parent: FittedFeatures, label_encoder: LabelEncoder, widths: dict[str, int]) -> None:
+    differences = [
         f"{name} had {feature.width:,} numbers a row, and now has {widths[name]:,}"
         for name, feature in parent.layout.features.items()
         if feature.kind == "numbers" and feature.width != widths[name]
     ]
-    if new := [name for name in rule.classes if name not in parent.classes]:
-        found.append(
+    if new := [name for name in label_encoder.classes if name not in parent.classes]:
+        differences.append(
             f"the classes were {format_classes(parent.classes) or 'none'}, "
             f"and the labels now hold {format_classes(new)}"
         )
-    elif rule.classes != parent.classes:
-        found.append(
-            f"the classes were {format_classes(parent.classes)}, and are now {format_classes(rule.classes) or 'none'}"
+    elif label_encoder.classes != parent.classes:
+        differences.append(
+            f"the classes were {format_classes(parent.classes)}, "
+            f"and are now {format_classes(label_encoder.classes) or 'none'}"
         )
-    _refuse(parent, found)
+    _raise_if_any(parent, differences)
 
 
 def _stored_options(parent: FittedFeatures, name: str) -> dict[str, Any]:
@@ -55,21 +56,21 @@ def _stored_options(parent: FittedFeatures, name: str) -> dict[str, Any]:
         "hash_buckets": (feature.vocabulary_size or 0) - FIRST_ID_ROW if feature.is_hashed else None,
         "tokens": column.tokens,
         "lowercase": column.lowercase,
-        "encoder or pooling": _reading(feature.pooling),
+        "encoder or pooling": _describe_pooling(feature.pooling),
         "normalize: log": feature.signed_log,
         "buckets": feature.boundaries,
         "history.rows": parent.histories[name].rows if name in parent.histories else None,
     }
 
 
-def _asked_options(specs: dict[str, FeatureSpec], name: str) -> dict[str, Any]:
+def _requested_options(specs: dict[str, FeatureSpec], name: str) -> dict[str, Any]:
     spec = specs[name]
     options: dict[str, Any] = {
         "kind": "number with buckets" if spec.buckets else spec.kind,
         "dim": spec.dim,
         "table": spec.table,
         "hash_buckets": specs[spec.table or name].hash_buckets,
-        "encoder or pooling": _reading("none" if spec.encoder == "lstm" else spec.pooling),
+        "encoder or pooling": _describe_pooling("none" if spec.encoder == "lstm" else spec.pooling),
         "normalize: log": spec.normalize == "log",
         "history.rows": spec.history and spec.history.rows,
     }
@@ -80,16 +81,16 @@ def _asked_options(specs: dict[str, FeatureSpec], name: str) -> dict[str, Any]:
     return options
 
 
-def _reading(pooling: str) -> str:
+def _describe_pooling(pooling: str) -> str:
     return "in sequence" if pooling == "none" else pooling
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     return "not set" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _refuse(parent: FittedFeatures, found: list[str]) -> None:
-    if found:
+def _raise_if_any(parent: FittedFeatures, differences: list[str]) -> None:
+    if differences:
         heading = f"The job does not fit the features in {parent.folder}, which it starts from:"
         advice = "Undo that, or remove train.init_from to train from scratch."
-        raise InputError("\n".join([heading, *list_rows(found), advice]))
+        raise InputError("\n".join([heading, *list_rows(differences), advice]))

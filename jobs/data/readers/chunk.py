@@ -1,4 +1,4 @@
-"""What every reader yields, and how column names are matched."""
+"""What every reader declares and yields, and how column names are matched."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -30,10 +30,10 @@ class FileFormat:
 @dataclass(frozen=True)
 class Chunk:
     lines: Array
-    """Where each row begins. The file's first line, or first record, is 1."""
+    """The line on which each row begins. The file's first line, or first record, is 1."""
     columns: dict[str, pa.Array]
     malformed: dict[int, str] = field(default_factory=dict)
-    """Lines that are no row, and why."""
+    """The lines that could not be parsed as a row, each with the reason."""
     decimal_comma: bool = False
     """Whether the file seems to write a half as `0,5`."""
 
@@ -53,13 +53,13 @@ def count_wanted_names(names: Sequence[str], wanted: Sequence[str]) -> int:
 
 
 def find_columns(wanted: Sequence[str], names: Sequence[str], path: Path) -> dict[str, int]:
-    """Case and padding do not matter, unless they are all that tells two columns apart."""
+    """Return each wanted column's position. Case and padding are ignored, unless only they tell two columns apart."""
     positions = {}
-    alike: dict[str, list[int]] = {}
+    by_normalized_name: dict[str, list[int]] = {}
     for index, found in enumerate(names):
-        alike.setdefault(normalize_name(found), []).append(index)
+        by_normalized_name.setdefault(normalize_name(found), []).append(index)
     for name in wanted:
-        matches = alike.get(normalize_name(name), [])
+        matches = by_normalized_name.get(normalize_name(name), [])
         matches = [index for index in matches if names[index].strip() == name.strip()] or matches
         if len(matches) > 1:
             raise InputError(f"{path} has {len(matches)} columns named {name}. Rename all but one.")
@@ -70,13 +70,10 @@ def find_columns(wanted: Sequence[str], names: Sequence[str], path: Path) -> dic
 
 
 def column_hint(name: str, names: Sequence[str], *, header: bool = True) -> str:
-    if meant := closest_match(name, names):
-        return f"Did you mean {meant}?"
+    if suggestion := closest_match(name, names):
+        return f"Did you mean {suggestion}?"
     if not names:
         return "It is empty, or holds no record that can be read."
     listed = ", ".join(repr(found[:40]) for found in names[:_LISTED_COLUMNS])
-    more = ", ..." * (len(names) > _LISTED_COLUMNS)
-    return (
-        f"The columns are {listed}{more}."
-        + " For a file without a header, name them with `columns`." * header
-    )
+    hint = f"The columns are {listed}{', ...' if len(names) > _LISTED_COLUMNS else ''}."
+    return f"{hint} For a file without a header, name them with `columns`." if header else hint

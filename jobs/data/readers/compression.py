@@ -1,4 +1,4 @@
-"""A file's bytes, whether or not it is compressed."""
+"""Opens a file's bytes, whether or not it is compressed."""
 
 import io
 import re
@@ -22,11 +22,11 @@ _CODECS = {
 def open_decompressed(
     path: Path, is_plain: Callable[[bytes], bool] = lambda start: False
 ) -> Iterator[io.BufferedReader]:
-    """Also turns a failure to read, in the body of the `with`, into an `InputError`."""
+    """Yield the decompressed stream. A failure to read, in the body of the `with`, becomes an `InputError`."""
     try:
         with path.open("rb") as file:
             start = file.peek(16)[:16]
-            codec = next((name for mark, name in _CODECS.items() if re.match(mark, start)), None)
+            codec = next((name for magic, name in _CODECS.items() if re.match(magic, start)), None)
             if codec is None or is_plain(start):
                 yield file
                 return

@@ -1,4 +1,4 @@
-"""CSV, TSV and their kin.
+"""Reads CSV, TSV and other delimited text.
 
 A block in which each line is one whole row goes through PyArrow. Any other block, with blank lines, short
 rows or quoted line breaks, goes through Python's reader, which knows on which line each row begins.
@@ -35,7 +35,7 @@ FORMAT = FileFormat(("csv", "tsv"), (".csv", ".tsv"))
 _BLOCK_CHARACTERS = 1 << 23
 _DELIMITERS = (",", "\t", ";", "|", "::", " ")
 # Both parsers want one character, so a longer delimiter is swapped for the ASCII unit separator.
-_STAND_IN = "\x1f"
+_UNIT_SEPARATOR = "\x1f"
 _DECIMAL_COMMA = re.compile(r"""(?:^|;)[ "]*-?[\d.]+,\d+(?:[eE][-+]?\d+)?[ "]*(?:;|$)""", re.MULTILINE)
 _SAMPLE_CHARACTERS = 1 << 16
 
@@ -46,14 +46,14 @@ class Header:
     delimiter: str
     quotes: bool
     lines: int
-    """How many lines come before the rows."""
+    """The number of lines before the first row."""
 
     @property
     def character(self) -> str:
-        return self.delimiter if len(self.delimiter.encode()) == 1 else _STAND_IN
+        return self.delimiter if len(self.delimiter.encode()) == 1 else _UNIT_SEPARATOR
 
     def normalize(self, lines: str) -> str:
-        return lines if self.character == self.delimiter else lines.replace(self.delimiter, _STAND_IN)
+        return lines if self.character == self.delimiter else lines.replace(self.delimiter, _UNIT_SEPARATOR)
 
     def reader(self, lines: Iterable[str], *, strict: bool) -> Any:
         csv.field_size_limit(max(csv.field_size_limit(), text_file.MAX_LINE_CHARACTERS))
@@ -87,14 +87,14 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
 
 
 def find_header(path: Path, options: Files, wanted: Sequence[str]) -> Header:
-    """The line and the delimiter that give the most wanted names, or else the shape of the lines below."""
+    """Choose the line and delimiter that give the most wanted names, or else that best fit the lines below."""
     with text_file.open_lines(path, options.encoding) as lines:
         top = {n: line for n in range(1, MAX_LINES_ABOVE_HEADER + 11) if (line := lines.read_lines()).strip()}
     if not top:
         raise InputError(f"{path} is empty.")
     if "\0" in next(iter(top.values())):
         raise InputError(f"{path} is not text, nor any format that Evenkeel reads. If it is, set `format`.")
-    given = options.delimiter or "\t" * (options.format == "tsv")
+    given = options.delimiter or ("\t" if options.format == "tsv" else None)
     candidates: list[tuple[tuple[Any, ...], Header]] = []
     for delimiter in [given] if given else _DELIMITERS:
         splitter = Header([], delimiter, options.quotes, 0)
@@ -104,14 +104,21 @@ def find_header(path: Path, options: Files, wanted: Sequence[str]) -> Header:
             is_header = list(map(normalize_name, splits[0].names)) == list(
                 map(normalize_name, options.columns)
             )
-            named = replace(splitter, names=options.columns, lines=splits[0].lines * is_header)
+            named = replace(splitter, names=options.columns, lines=splits[0].lines if is_header else 0)
             candidates.append(((widths[len(options.columns)],), named))
             continue
         for split in splits:
             width, filled = len(split.names), sum(bool(name.strip()) for name in split.names)
             is_plausible = filled > 1 and filled * 2 > width
             is_usual = widths[width] == max(widths.values())
-            shape = (is_plausible, delimiter != " ", is_usual, widths[width] * is_usual, -split.lines, width)
+            shape = (
+                is_plausible,
+                delimiter != " ",
+                is_usual,
+                widths[width] if is_usual else 0,
+                -split.lines,
+                width,
+            )
             found = count_wanted_names(split.names, wanted)
             candidates.append(
                 ((found, delimiter != " ", -split.lines, width) if found else (0, *shape), split)
@@ -148,7 +155,7 @@ def _read_regular(block: str, lines: range, header: Header, positions: dict[str,
 
 
 def _needs_strict_quoting(block: str, last_line: str, header: Header) -> bool:
-    """PyArrow takes a quote after a space for text, and closes one that is open at the end of the block."""
+    """Detect what PyArrow misreads: a quote after a space, and a quote that is open at the end of the block."""
     if f'{header.character} "' in block or '\n "' in block or block.startswith(' "'):
         return True
     try:
@@ -167,7 +174,7 @@ def _read_irregular(
     malformed: dict[int, str] = {}
     line = 0
     fields: list[str] = []
-    for line, fields in _records(block, first, header, rest):
+    for line, fields in _parse_records(block, first, header, rest):
         if not "".join(fields).strip(" \t"):
             continue
         if len(fields) > width and "".join(fields[width:]).strip():
@@ -186,41 +193,41 @@ def _read_irregular(
     return Chunk(np.array(starts, np.int64), found, malformed)
 
 
-def _records(
+def _parse_records(
     block: str, first: int, header: Header, rest: text_file.LineReader
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each record with the line it begins on. The last one may reach past the block."""
-    own = block.removesuffix("\n").split("\n")
+    """Yield each record with the line that it begins on. The last one may reach past the block."""
+    block_lines = block.removesuffix("\n").split("\n")
 
-    def supply() -> Generator[str, None, None]:
-        yield from (f"{line}\n" for line in own)
+    def generate_lines() -> Generator[str, None, None]:
+        yield from (f"{line}\n" for line in block_lines)
         yield from map(header.normalize, iter(rest.read_lines, ""))
 
-    supplied = supply()
+    supplied = generate_lines()
     reader = header.reader(supplied, strict=True)
-    while (done := reader.line_num) < len(own):
+    while (done := reader.line_num) < len(block_lines):
         try:
             fields = next(reader)
         except csv.Error:
             if reader.line_num > done + 1 or getgeneratorstate(supplied) == GEN_CLOSED:
-                raise _stray_quote(rest.path, first + done, "is never closed") from None
+                raise _stray_quote_error(rest.path, first + done, "is never closed") from None
             # Text after a closing quote, as in "Weird Al" Yankovic.
-            fields = header.split(own[done])
-        if reader.line_num > done + 1 and _look_like_rows(own[done : reader.line_num], header):
-            raise _stray_quote(
+            fields = header.split(block_lines[done])
+        if reader.line_num > done + 1 and _look_like_rows(block_lines[done : reader.line_num], header):
+            raise _stray_quote_error(
                 rest.path, first + done, f"takes in the rows up to line {first + reader.line_num - 1}"
             )
         yield first + done, fields
 
 
 def _look_like_rows(lines: list[str], header: Header) -> bool:
-    """Two stray quotes would make one field of all the rows between them. Prose holds commas, but seldom tabs."""
+    """Detect rows that two stray quotes have made one field. Prose holds commas, but seldom tabs."""
     delimiters = len(header.names) - 1
     is_enough = delimiters > 0 and len(lines) >= (2 if header.delimiter == "\t" else 5)
     return is_enough and all(line.count(header.character) == delimiters for line in lines)
 
 
-def _stray_quote(path: Path, line: int, effect: str) -> InputError:
+def _stray_quote_error(path: Path, line: int, effect: str) -> InputError:
     return InputError(
         f"{path}, line {line}: a quote opens and {effect}. "
         "If the file is whole and its quotes are plain characters, set `quotes: false` on the source."

@@ -1,4 +1,4 @@
-"""Excel and OpenDocument workbooks. A row's line is the number that the spreadsheet shows beside it."""
+"""Reads Excel and OpenDocument workbooks. A row's line is the number that the spreadsheet shows beside it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from evenkeel.monitor.common.errors import InputError
 FORMAT = FileFormat(("excel",), (".xlsx",), (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"), is_text=False)
 
 # A spreadsheet keeps 15 digits of a number.
-_LEAST_ROUNDED = 1e15
+_MIN_ROUNDED = 1e15
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,15 @@ class _Sheet:
     rows: list[list[Any]]
     names: list[str]
     lines: int
-    """How many lines come before the rows."""
+    """The number of lines before the first row."""
 
 
 def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
-    return _chosen_sheet(path, options, wanted).names
+    return _choose_sheet(path, options, wanted).names
 
 
 def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
-    sheet = _chosen_sheet(path, options, wanted)
+    sheet = _choose_sheet(path, options, wanted)
     positions = find_columns(wanted, sheet.names, path)
     filled = [
         n for n in range(sheet.lines, len(sheet.rows)) if any(str(cell).strip() for cell in sheet.rows[n])
@@ -50,37 +50,43 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
         numbers = filled[start : start + step]
         rows = [sheet.rows[number] for number in numbers]
         found = {
-            name: pa.array([_text(row[at]) if at < len(row) else "" for row in rows], pa.string())
-            for name, at in positions.items()
+            name: pa.array(
+                [_cell_to_text(row[position]) if position < len(row) else "" for row in rows], pa.string()
+            )
+            for name, position in positions.items()
         }
         yield Chunk(np.array(numbers, np.int64) + 1, found)
 
 
-def _chosen_sheet(path: Path, options: Files, wanted: Sequence[str]) -> _Sheet:
-    sheets = [_with_header(name, rows, options, wanted) for name, rows in _load(path, options.sheet) if rows]
+def _choose_sheet(path: Path, options: Files, wanted: Sequence[str]) -> _Sheet:
+    sheets = [
+        _find_header(name, rows, options, wanted) for name, rows in _load_sheets(path, options.sheet) if rows
+    ]
     if not sheets:
         raise InputError(f"{path} is empty.")
-    scores = [count_wanted_names(sheet.names, wanted) for sheet in sheets]
-    best = [sheet for sheet, score in zip(sheets, scores, strict=True) if score == max(scores)]
-    if len(best) > 1 and max(scores):
+    match_counts = [count_wanted_names(sheet.names, wanted) for sheet in sheets]
+    best = [
+        sheet for sheet, matches in zip(sheets, match_counts, strict=True) if matches == max(match_counts)
+    ]
+    if len(best) > 1 and max(match_counts):
         listed = ", ".join(sheet.name for sheet in best)
         raise InputError(f"{path} has the columns on several sheets: {listed}. Set the source's `sheet`.")
     return max(best, key=lambda sheet: len(sheet.rows))
 
 
-def _with_header(name: str, rows: list[list[Any]], options: Files, wanted: Sequence[str]) -> _Sheet:
-    top = [[_text(cell) for cell in row] for row in rows[: MAX_LINES_ABOVE_HEADER + 1]]
+def _find_header(name: str, rows: list[list[Any]], options: Files, wanted: Sequence[str]) -> _Sheet:
+    top = [[_cell_to_text(cell) for cell in row] for row in rows[: MAX_LINES_ABOVE_HEADER + 1]]
     if options.columns:
         is_header = list(map(normalize_name, top[0])) == list(map(normalize_name, options.columns))
         return _Sheet(name, rows, options.columns, int(is_header))
     filled = [sum(bool(cell.strip()) for cell in row) for row in top]
-    at = max(
+    position = max(
         range(len(top)), key=lambda n: (count_wanted_names(top[n], wanted), filled[n] * 2 > max(filled), -n)
     )
-    return _Sheet(name, rows, top[at], at + 1)
+    return _Sheet(name, rows, top[position], position + 1)
 
 
-def _load(path: Path, sheet: str | None) -> list[tuple[str, list[list[Any]]]]:
+def _load_sheets(path: Path, sheet: str | None) -> list[tuple[str, list[list[Any]]]]:
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
@@ -101,7 +107,7 @@ def _load(path: Path, sheet: str | None) -> list[tuple[str, list[list[Any]]]]:
         ) from None
 
 
-def _text(cell: Any) -> str:
+def _cell_to_text(cell: Any) -> str:
     if isinstance(cell, bool) or not isinstance(cell, int | float):
         return str(cell)
-    return f"{cell:.16e}" if abs(cell) >= _LEAST_ROUNDED else repr(cell).removesuffix(".0")
+    return f"{cell:.16e}" if abs(cell) >= _MIN_ROUNDED else repr(cell).removesuffix(".0")

@@ -1,4 +1,4 @@
-"""HDF5, with a data set for each column or one table of named fields. A row's line is its number."""
+"""Reads HDF5, with a data set for each column or one table of named fields. A row's line is its number."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,13 +23,13 @@ FORMAT = FileFormat(("hdf5",), (".h5", ".hdf5"), (b"\x89HDF",), is_text=False)
 
 
 def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
-    with _opened(path) as file:
-        return list(_chosen_group(path, file, options, wanted))
+    with _open_file(path) as file:
+        return list(_choose_group(path, file, options, wanted))
 
 
 def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
-    with _opened(path) as file:
-        group = _chosen_group(path, file, options, wanted)
+    with _open_file(path) as file:
+        group = _choose_group(path, file, options, wanted)
         names = list(group)
         stored = {name: names[position] for name, position in find_columns(wanted, names, path).items()}
         lengths = {len(group[name]): name for name in stored.values()}
@@ -41,57 +41,59 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
         for start in range(0, rows, step):
             span = slice(start, min(start + step, rows))
             found = {
-                name: _array(group[own][span, own] if group[own].dtype.names else group[own][span])
-                for name, own in stored.items()
+                name: _to_arrow(
+                    group[column][span, column] if group[column].dtype.names else group[column][span]
+                )
+                for name, column in stored.items()
             }
             yield Chunk(np.arange(span.start, span.stop) + 1, found)
 
 
-def _chosen_group(path: Path, file: Any, options: Files, wanted: Sequence[str]) -> dict[str, Any]:
-    """The data set that holds each column."""
+def _choose_group(path: Path, file: Any, options: Files, wanted: Sequence[str]) -> dict[str, Any]:
+    """Find the group with the wanted columns, and return the data set that holds each of its columns."""
     import h5py  # type: ignore[import-untyped]
 
     groups: dict[str, dict[str, Any]] = {}
 
-    def note(name: str, found: Any) -> None:
+    def add_dataset(name: str, found: Any) -> None:
         if isinstance(found, h5py.Dataset) and found.shape:
             if found.dtype.names:
                 groups[name] = dict.fromkeys(found.dtype.names, found)
             else:
-                parent, _, own = name.rpartition("/")
-                groups.setdefault(parent, {})[own] = found
+                parent, _, column = name.rpartition("/")
+                groups.setdefault(parent, {})[column] = found
 
-    file.visititems(note)
+    file.visititems(add_dataset)
     if not groups:
         raise InputError(f"{path} holds no data set with rows.")
     if options.group is not None:
         if options.group.strip("/") not in groups:
             raise InputError(
-                f"{path} has no group {options.group}. Those with columns are {_listed(list(groups))}."
+                f"{path} has no group {options.group}. Those with columns are {_format_groups(list(groups))}."
             )
         return groups[options.group.strip("/")]
-    scores = {name: count_wanted_names(list(group), wanted) for name, group in groups.items()}
-    best = [name for name, score in scores.items() if score == max(scores.values())]
-    if len(best) > 1 and scores[best[0]]:
+    match_counts = {name: count_wanted_names(list(group), wanted) for name, group in groups.items()}
+    best = [name for name, matches in match_counts.items() if matches == max(match_counts.values())]
+    if len(best) > 1 and match_counts[best[0]]:
         raise InputError(
-            f"{path} has the columns in several groups: {_listed(best)}. Set the source's `group`."
+            f"{path} has the columns in several groups: {_format_groups(best)}. Set the source's `group`."
         )
     return max((groups[name] for name in best), key=len)
 
 
-def _listed(groups: list[str]) -> str:
+def _format_groups(groups: list[str]) -> str:
     return ", ".join(f"/{name}" for name in groups[:20])
 
 
-def _array(values: Array) -> pa.Array:
+def _to_arrow(values: Array) -> pa.Array:
     if values.ndim > 1:
         width = values[0].size
         return pa.ListArray.from_arrays(
-            np.arange(len(values) + 1, dtype=np.int32) * width, _array(values.ravel())
+            np.arange(len(values) + 1, dtype=np.int32) * width, _to_arrow(values.ravel())
         )
     if values.dtype.kind == "O" and len(values) and isinstance(values[0], np.ndarray):
         offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
-        return pa.ListArray.from_arrays(offsets, _array(np.concatenate(list(values))))
+        return pa.ListArray.from_arrays(offsets, _to_arrow(np.concatenate(list(values))))
     if values.dtype.kind in "OS":
         return pa.array([value.decode(errors="backslashreplace") for value in values.tolist()], pa.string())
     native = (
@@ -101,7 +103,7 @@ def _array(values: Array) -> pa.Array:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _open_file(path: Path) -> Iterator[Any]:
     import h5py
 
     try:

@@ -1,4 +1,4 @@
-"""JSON Lines: one object a line. The fields of a nested object are named `outer.inner`."""
+"""Reads JSON Lines: one object a line. The fields of a nested object are named `outer.inner`."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -17,34 +17,34 @@ _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, s
 
 
 def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
-    return records.field_names(_records(path, options), options, wanted)
+    return records.field_names(_parse_records(path, options), options, wanted)
 
 
 def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
-    return records.chunks(path, _records(path, options), options, wanted)
+    return records.chunks(path, _parse_records(path, options), options, wanted)
 
 
-def _records(path: Path, options: Files) -> Iterator[records.Record]:
+def _parse_records(path: Path, options: Files) -> Iterator[records.Record]:
     with text_file.open_lines(path, options.encoding) as lines:
         is_first = True
         for line in iter(lines.read_lines, ""):
-            if not (bare := line.strip("\x1e \t\n")):
+            if not (stripped := line.strip("\x1e \t\n")):
                 continue
-            if is_first and (bare.startswith("[") or bare == "{"):
+            if is_first and (stripped.startswith("[") or stripped == "{"):
                 raise InputError(
                     f"{path} is not JSON Lines, which has one whole object on each line. "
                     "Convert it, as with `jq -c '.[]'` for an array."
                 )
-            is_first, fields = False, _fields(bare)
+            is_first, fields = False, _parse_line(stripped)
             if isinstance(fields, str) and not line.endswith("\n"):
                 raise InputError(f"{path} looks cut off: its last line, line {lines.lines_read}, {fields}.")
             yield lines.lines_read, fields
 
 
-def _fields(line: str) -> dict[str, Any] | str:
+def _parse_line(line: str) -> dict[str, Any] | str:
     try:
         value = _decode(line)
-        fields = dict(_flattened(value, "")) if isinstance(value, dict) else None
+        fields = dict(_flatten(value, "")) if isinstance(value, dict) else None
         if "\\ud" in line or "\\uD" in line:
             json.dumps(fields, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
@@ -56,13 +56,16 @@ def _fields(line: str) -> dict[str, Any] | str:
     return "is not a JSON object" if fields is None else fields
 
 
-def _flattened(value: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def _flatten(value: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, item in value.items():
         if isinstance(item, dict):
-            yield from _flattened(item, f"{prefix}{key}.")
+            yield from _flatten(item, f"{prefix}{key}.")
         else:
-            yield prefix + key, [_text(inner) for inner in item] if isinstance(item, list) else _text(item)
+            yield (
+                prefix + key,
+                [_to_text(inner) for inner in item] if isinstance(item, list) else _to_text(item),
+            )
 
 
-def _text(value: Any) -> str | None:
+def _to_text(value: Any) -> str | None:
     return value if value is None or isinstance(value, str) else json.dumps(value)

@@ -1,4 +1,4 @@
-"""Parquet files. A row's line is its number in the file."""
+"""Reads Parquet files. A row's line is its number in the file."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,25 +19,27 @@ def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
 
 
 def schema(path: Path) -> pa.Schema:
-    with _opened(path) as file:
+    with _open_file(path) as file:
         return file.schema_arrow
 
 
 def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
-    with _opened(path) as file:
+    with _open_file(path) as file:
         names = file.schema_arrow.names
         stored = {name: names[position] for name, position in find_columns(wanted, names, path).items()}
-        done = 0
+        rows_read = 0
         for batch in file.iter_batches(rows_per_chunk(len(wanted)), columns=list(set(stored.values()))):
-            lines = np.arange(done + 1, done + len(batch) + 1)
+            lines = np.arange(rows_read + 1, rows_read + len(batch) + 1)
             yield Chunk(lines, {name: batch.column(found) for name, found in stored.items()})
-            done += len(batch)
-        if done != file.metadata.num_rows:
-            raise InputError(f"{path} is damaged: it has {done:,} of its {file.metadata.num_rows:,} rows.")
+            rows_read += len(batch)
+        if rows_read != file.metadata.num_rows:
+            raise InputError(
+                f"{path} is damaged: it has {rows_read:,} of its {file.metadata.num_rows:,} rows."
+            )
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator["pa.parquet.ParquetFile"]:
+def _open_file(path: Path) -> Iterator["pa.parquet.ParquetFile"]:
     import pyarrow.parquet
 
     try:

@@ -1,4 +1,4 @@
-"""Plain text: each line that is not blank is a row, whose one column is `text`."""
+"""Reads plain text: each line that is not blank is a row, whose one column is `text`."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Formats in which each record names its own fields, and may leave any of them out."""
+"""Shared code for formats in which each record names its own fields, and may leave any of them out."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -12,28 +12,28 @@ from evenkeel.jobs.data.readers.chunk import Chunk, column_hint, normalize_name
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 
-# A line, and its fields or why it has none. A value is text, None or a list of those.
+# A line number, with the record's fields or the reason why it is malformed. A value is text, None or a list of those.
 Record = tuple[int, dict[str, Any] | str]
 
-_RECORDS_THAT_SHOW_THE_FIELDS = 1000
+_SAMPLED_RECORDS = 1000
 _CHUNK_ROWS, _CHUNK_ITEMS = 1 << 16, 1 << 20
 
 
 def field_names(records: Iterable[Record], options: Files, wanted: Sequence[str]) -> list[str]:
-    """Those of the first records, and of as many more as it takes to meet the wanted ones."""
+    """Return the field names of the first records, reading on until all wanted names have appeared."""
     names = dict.fromkeys(options.columns or ())
-    sought = set(map(normalize_name, wanted)) - set(map(normalize_name, names))
+    unseen = set(map(normalize_name, wanted)) - set(map(normalize_name, names))
     for count, (_, fields) in enumerate(records, 1):
         if isinstance(fields, dict) and not fields.keys() <= names.keys():
             names |= dict.fromkeys(fields)
-            sought -= set(map(normalize_name, fields))
-        if count >= _RECORDS_THAT_SHOW_THE_FIELDS and not sought:
+            unseen -= set(map(normalize_name, fields))
+        if count >= _SAMPLED_RECORDS and not unseen:
             break
     return list(names)
 
 
 def chunks(path: Path, records: Iterator[Record], options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
-    spellings = _Spellings(wanted)
+    matcher = _FieldMatcher(wanted)
     rows = 0
     while True:
         lines: list[int] = []
@@ -46,56 +46,56 @@ def chunks(path: Path, records: Iterator[Record], options: Files, wanted: Sequen
                 continue
             lines.append(line)
             for name, values in cells.items():
-                value = fields[name] if name in fields else spellings.lookup_for(name, fields)
+                value = fields[name] if name in fields else matcher.lookup_for(name, fields)
                 values.append(value)
                 items += len(value) if isinstance(value, list) else 1
-            spellings.learn(fields)
+            matcher.observe(fields)
             if items > _CHUNK_ITEMS:
                 break
         if not (lines or malformed):
             break
         rows += len(lines)
-        yield Chunk(np.array(lines, np.int64), {name: _array(cells[name]) for name in wanted}, malformed)
+        yield Chunk(np.array(lines, np.int64), {name: _to_arrow(cells[name]) for name in wanted}, malformed)
     if rows:
-        spellings.refuse_absent(path, options)
+        matcher.check_all_seen(path, options)
 
 
-class _Spellings:
-    """The fields met so far, and which of them differ from a wanted name only in case or padding."""
+class _FieldMatcher:
+    """Tracks the fields seen so far, and which of them differ from a wanted name only in case or padding."""
 
     def __init__(self, wanted: Sequence[str]) -> None:
         self._wanted = wanted
-        self._met: dict[str, None] = {}
-        self._others: dict[str, list[str]] = {name: [] for name in wanted}
-        self._by_folded = {normalize_name(name): name for name in wanted}
+        self._seen: dict[str, None] = {}
+        self._aliases: dict[str, list[str]] = {name: [] for name in wanted}
+        self._by_normalized = {normalize_name(name): name for name in wanted}
 
-    def learn(self, fields: dict[str, Any]) -> None:
-        if fields.keys() <= self._met.keys():
+    def observe(self, fields: dict[str, Any]) -> None:
+        if fields.keys() <= self._seen.keys():
             return
         for field in fields:
             if (
-                field not in self._met
-                and field not in self._others
-                and normalize_name(field) in self._by_folded
+                field not in self._seen
+                and field not in self._aliases
+                and normalize_name(field) in self._by_normalized
             ):
-                self._others[self._by_folded[normalize_name(field)]].append(field)
-            self._met[field] = None
+                self._aliases[self._by_normalized[normalize_name(field)]].append(field)
+            self._seen[field] = None
 
     def lookup_for(self, name: str, fields: dict[str, Any]) -> Any:
-        self.learn(fields)
-        return next((fields[other] for other in self._others[name] if other in fields), None)
+        self.observe(fields)
+        return next((fields[other] for other in self._aliases[name] if other in fields), None)
 
-    def refuse_absent(self, path: Path, options: Files) -> None:
+    def check_all_seen(self, path: Path, options: Files) -> None:
         optional = set(map(normalize_name, options.columns or ()))
         for name in self._wanted:
-            if name not in self._met and not self._others[name] and normalize_name(name) not in optional:
+            if name not in self._seen and not self._aliases[name] and normalize_name(name) not in optional:
                 raise InputError(
-                    f"{path} has no column {name} in any record. {column_hint(name, list(self._met), header=False)} "
+                    f"{path} has no column {name} in any record. {column_hint(name, list(self._seen), header=False)} "
                     "If a whole file may lack it, list it in the source's `columns`."
                 )
 
 
-def _array(values: list[Any]) -> pa.Array:
+def _to_arrow(values: list[Any]) -> pa.Array:
     if not any(isinstance(value, list) for value in values):
         return pa.array(values, pa.string())
     lists = [value if value is None or isinstance(value, list) else [value] for value in values]

@@ -1,4 +1,4 @@
-"""Paddle's slot lines: `slot:value` pairs between spaces. A slot that repeats is a list."""
+"""Reads Paddle's slot lines: `slot:value` pairs between spaces. A slot that repeats is a list."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,26 +13,26 @@ FORMAT = FileFormat(("slots",))
 
 
 def is_slot_line(line: str) -> bool:
-    """A header such as `user:token item:token` has the same shape, but no number."""
+    """Tell a slot line from a header such as `user:token item:token`, which has the same shape but no number."""
     pairs = line.split()
     has_shape = len(pairs) > 1 and all(re.match(r"[^:,;]+:(?!:)", pair) for pair in pairs)
     return has_shape and any(re.fullmatch(r"[^:]+:-?\d[\d.eE+-]*", pair) for pair in pairs)
 
 
 def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
-    return records.field_names(_records(path, options), options, wanted)
+    return records.field_names(_parse_records(path, options), options, wanted)
 
 
 def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
-    return records.chunks(path, _records(path, options), options, wanted)
+    return records.chunks(path, _parse_records(path, options), options, wanted)
 
 
-def _records(path: Path, options: Files) -> Iterator[records.Record]:
+def _parse_records(path: Path, options: Files) -> Iterator[records.Record]:
     with text_file.open_lines(path, options.encoding) as lines:
         for line in iter(lines.read_lines, ""):
             if not (pairs := line.split()):
                 continue
-            fields = _fields(pairs)
+            fields = _parse_pairs(pairs)
             if not line.endswith("\n") and (isinstance(fields, str) or pairs[-1].endswith(":")):
                 raise InputError(
                     f"{path} looks cut off: it ends in line {lines.lines_read} with {pairs[-1]!r:.40}."
@@ -40,7 +40,7 @@ def _records(path: Path, options: Files) -> Iterator[records.Record]:
             yield lines.lines_read, fields
 
 
-def _fields(pairs: list[str]) -> dict[str, list[str]] | str:
+def _parse_pairs(pairs: list[str]) -> dict[str, list[str]] | str:
     fields: dict[str, list[str]] = {}
     for pair in pairs:
         slot, colon, value = pair.partition(":")

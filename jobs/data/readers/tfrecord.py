@@ -23,37 +23,37 @@ _HEAD = struct.Struct("<QI")
 
 
 def is_tfrecord(path: Path) -> bool:
-    with open_decompressed(path, _begins_a_record) as file:
-        return _begins_a_record(file.read(_HEAD.size))
+    with open_decompressed(path, _is_record_header) as file:
+        return _is_record_header(file.read(_HEAD.size))
 
 
-def _begins_a_record(start: bytes) -> bool:
-    """Some lengths look like the mark of a compressed file."""
+def _is_record_header(start: bytes) -> bool:
+    """Check a record header's checksum. This comes before decompression, as some lengths look like its magic bytes."""
     return _checksum(start[:8]) == start[8 : _HEAD.size]
 
 
 def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
-    """Sorted, because a record's fields have no order."""
-    return sorted(records.field_names(_records(path), options, wanted))
+    """Return the field names sorted, because a record's fields have no order."""
+    return sorted(records.field_names(_parse_records(path), options, wanted))
 
 
 def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
-    return records.chunks(path, _records(path), options, wanted)
+    return records.chunks(path, _parse_records(path), options, wanted)
 
 
-def _records(path: Path) -> Iterator[records.Record]:
+def _parse_records(path: Path) -> Iterator[records.Record]:
     from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-    for number, payload in _payloads(path):
+    for number, payload in _read_payloads(path):
         try:
             features = _example_class().FromString(payload).features.feature
         except DecodeError:
             yield number, "is not a tf.Example"
         else:
-            yield number, {entry.key: _values(entry.value) for entry in features}
+            yield number, {entry.key: _feature_values(entry.value) for entry in features}
 
 
-def _values(feature: Any) -> list[str]:
+def _feature_values(feature: Any) -> list[str]:
     if feature.HasField("bytes_list"):
         return [value.decode(errors="backslashreplace") for value in feature.bytes_list.value]
     if feature.HasField("float_list"):
@@ -62,14 +62,14 @@ def _values(feature: Any) -> list[str]:
     return list(map(str, feature.int64_list.value))
 
 
-def _payloads(path: Path) -> Iterator[tuple[int, bytes]]:
-    with open_decompressed(path, _begins_a_record) as file:
+def _read_payloads(path: Path) -> Iterator[tuple[int, bytes]]:
+    with open_decompressed(path, _is_record_header) as file:
         for number in count(1):
             if not (head := file.read(_HEAD.size)):
                 return
             if len(head) < _HEAD.size:
                 raise InputError(f"{path} is cut off in record {number}.")
-            if not _begins_a_record(head):
+            if not _is_record_header(head):
                 raise InputError(f"{path} is damaged at record {number}, or is not a TFRecord file.")
             length = _HEAD.unpack(head)[0]
             if length > MAX_RECORD_BYTES:
@@ -91,7 +91,7 @@ def _checksum(content: bytes) -> bytes:
 
 @cache
 def _example_class() -> Any:
-    """`tf.Example`, declared anew. On the wire a map is a list of entries, which is quicker to walk."""
+    """Declare `tf.Example` without TensorFlow. Its map is declared as a list of entries, which is quicker to walk."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory  # type: ignore[import-untyped]
 
     field = descriptor_pb2.FieldDescriptorProto

@@ -1,1 +1,1 @@
-"""Which files a job names, and whether they are still those of its run."""
+"""Lists a job's files, and checks that they are complete and still those of its run."""

@@ -1,4 +1,4 @@
-"""Whether a job's files are still those that its run began with. Files are known by content, so they may move."""
+"""Detects changes to a run's files. Files are identified by a hash of their content, so they may move."""
 
 from evenkeel.jobs.data.cache.tables import Tables
 from evenkeel.monitor.common.errors import InputError
@@ -13,7 +13,7 @@ FileRecord = dict[str, list[list[str]]]
 
 
 def recorded_files(folder: RunFolder) -> FileRecord:
-    """Those that the run began with."""
+    """Return the files that the run began with."""
     record: FileRecord = read_record(folder.identity, IDENTITY_FORMAT)["files"]
     return record
 
@@ -24,12 +24,14 @@ def file_record(tables: Tables) -> FileRecord:
 
 def changed_files(before: FileRecord, now: FileRecord) -> list[str]:
     return [
-        change for table in before | now for change in _changes(before.get(table, []), now.get(table, []))
+        change
+        for table in before | now
+        for change in _describe_changes(before.get(table, []), now.get(table, []))
     ]
 
 
 def refuse_changed_files(before: FileRecord, tables: Tables) -> None:
-    """For ranks, which read the data anew each time that they are restarted."""
+    """Raise `InputError` if the files have changed. Ranks call it, since they read the data again at each restart."""
     if changes := changed_files(before, file_record(tables)):
         advice = "Put the files back and run it again, or start a new run with another --run-dir."
         raise InputError(
@@ -37,7 +39,7 @@ def refuse_changed_files(before: FileRecord, tables: Tables) -> None:
         )
 
 
-def _changes(before: list[list[str]], after: list[list[str]]) -> list[str]:
+def _describe_changes(before: list[list[str]], after: list[list[str]]) -> list[str]:
     old, new = [content for _, content in before], [content for _, content in after]
     if old == new:
         return []

@@ -1,4 +1,4 @@
-"""Wide logs: from the patterns and ranges of a job file to the columns that its files have."""
+"""Resolves the column patterns and ranges of a job file against the headers of its files."""
 
 from fnmatch import fnmatchcase
 
@@ -15,7 +15,7 @@ MAX_FEATURES = 2000
 
 
 def resolve_patterns(job: Job) -> dict[str, dict[str, FeatureSpec]]:
-    """The model's features, with one for each column that a pattern matches."""
+    """Return the model's sections of features, with one feature for each column that a pattern matches."""
     data, declared = job.data, job.model.declared()
     named = [f.column or name for name, f in declared.items() if not (declares_many(name, f) or f.columns)]
     roles = [data.label.column, data.validation.by_time, *(source.weight_column for source in data.train)]
@@ -27,16 +27,18 @@ def resolve_patterns(job: Job) -> dict[str, dict[str, FeatureSpec]]:
     headers = [read_column_names(cache, find_files(s)[0], s, wanted) for s in (data.train[0], *data.join)]
     names = list(dict.fromkeys(name.strip() for header in headers for name in header if name.strip()))
 
-    def chosen(patterns: list[str], feature: FeatureSpec) -> list[str]:
+    def select_columns(patterns: list[str], feature: FeatureSpec) -> list[str]:
         left_out = {
-            normalize_name(name) for pattern in feature.exclude or () for name in _matches(pattern, names)
+            normalize_name(name)
+            for pattern in feature.exclude or ()
+            for name in _match_columns(pattern, names)
         }
-        passed_over = left_out | set(map(normalize_name, taken))
+        skipped = left_out | set(map(normalize_name, taken))
         found = [
             name
             for pattern in patterns
-            for name in _matches(pattern, names)
-            if normalize_name(name) not in (left_out if name == pattern else passed_over)
+            for name in _match_columns(pattern, names)
+            if normalize_name(name) not in (left_out if name == pattern else skipped)
         ]
         if not found:
             raise InputError(
@@ -48,13 +50,15 @@ def resolve_patterns(job: Job) -> dict[str, dict[str, FeatureSpec]]:
     for section, features in job.model.feature_sections().items():
         resolved: dict[str, FeatureSpec] = {}
         for name, feature in features.items():
-            plain = feature.model_dump(exclude={"exclude"})
+            options = feature.model_dump(exclude={"exclude"})
             if declares_many(name, feature):
-                # Of two patterns that match a column, the first has it.
-                for column in chosen([name], feature):
-                    resolved.setdefault(column, FeatureSpec(**plain))
+                # Of two patterns that match a column, the first wins.
+                for column in select_columns([name], feature):
+                    resolved.setdefault(column, FeatureSpec(**options))
             elif feature.columns:
-                resolved[name] = FeatureSpec(**plain | {"columns": chosen(feature.columns, feature)})
+                resolved[name] = FeatureSpec(
+                    **options | {"columns": select_columns(feature.columns, feature)}
+                )
             elif feature.exclude:
                 raise InputError(
                     f"model.{section}.{name}: `exclude` needs a pattern or a range to exclude from."
@@ -70,7 +74,7 @@ def resolve_patterns(job: Job) -> dict[str, dict[str, FeatureSpec]]:
     return sections
 
 
-def _matches(pattern: str, names: list[str]) -> list[str]:
+def _match_columns(pattern: str, names: list[str]) -> list[str]:
     if not is_pattern(pattern) or pattern in names:
         return [pattern]
     if WILDCARD in pattern:

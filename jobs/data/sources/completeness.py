@@ -1,4 +1,4 @@
-"""Whether a source has all the files that its job demands, so that a missing hour is an error."""
+"""Checks a source's `marker` and `min_files`, so that a missing hour of data is an error."""
 
 from pathlib import Path
 
@@ -9,13 +9,17 @@ from evenkeel.monitor.common.formatting import counted, list_rows
 
 
 def refuse_incomplete(source: Files, paths: list[Path]) -> None:
-    """`paths` are the source's matches."""
+    """Raise `InputError` if a marker is missing, or if `paths`, the source's matches, are too few."""
     patterns = ", ".join(source.files)
     if source.marker:
         # A folder with no file yet is found by the pattern alone. `**` also passes through folders of folders.
-        above = [Path(own).parent for own in source.files if not Path(own).exists() and "**" not in own]
+        parents = [
+            Path(pattern).parent
+            for pattern in source.files
+            if not Path(pattern).exists() and "**" not in pattern
+        ]
         folders = {path.parent for path in paths} | {
-            f for own in above for f in expand_glob(own) if f.is_dir()
+            f for pattern in parents for f in expand_glob(pattern) if f.is_dir()
         }
         if unmarked := sorted(str(folder) for folder in folders if not (folder / source.marker).exists()):
             heading = f"{patterns} is not complete. There is no {source.marker} in:"

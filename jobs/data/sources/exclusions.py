@@ -1,4 +1,4 @@
-"""Files that a run's owner has ruled out."""
+"""The files that the user has excluded from a run."""
 
 from dataclasses import asdict, dataclass, field
 
@@ -16,10 +16,13 @@ EXCLUSIONS_FORMAT = 1
 @dataclass(frozen=True)
 class Exclusions:
     unread: list[str] = field(default_factory=list)
-    """Ruled out before the run began, so they are no part of its data."""
+    """Files that were excluded before the run began, so they are no part of its data."""
     masked: dict[str, list[int]] = field(default_factory=dict)
-    """Ruled out later: for each table, the numbers of its files. Their rows keep their places in the order,
-    so that checkpoints and quarantined rows keep their meaning, and no step or evaluation gets them."""
+    """For each table, the numbers of the files that were excluded later.
+
+    Their rows keep their positions in the order, so that checkpoints and quarantined rows stay valid, but no step
+    or evaluation gets them.
+    """
 
     @classmethod
     def load(cls, folder: RunFolder) -> "Exclusions":
@@ -29,7 +32,7 @@ class Exclusions:
         write_record(folder.excluded, EXCLUSIONS_FORMAT, asdict(self))
 
     def rows_of(self, table: Table) -> Array:
-        """The keys of the masked rows, sorted."""
+        """Return the sorted keys of the table's masked rows."""
         files = {id(table.files[number]) for number in self.masked.get(table.name, ())}
         spans = [np.arange(span.start, span.stop) for part, span in table.spans() if id(part.file) in files]
         return np.concatenate([np.empty(0, np.int64), *spans])

@@ -1,4 +1,4 @@
-"""A job's globs as lists of files, so that a run reads the same ones for as long as it lasts."""
+"""Resolves a job's globs into lists of files, so that a run reads the same files for as long as it lasts."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -31,7 +31,10 @@ def paths_in(listing: Listing, table: str) -> list[Path]:
 
 
 def unrecorded(listing: Listing, record: FileRecord) -> dict[str, set[Path]]:
-    """The files that a run did not begin with. None of a table that lacks some, so that all changes get named."""
+    """Return each table's files that the run did not begin with.
+
+    A table that has lost a recorded file gets none, so that the check for changes reports all of its differences.
+    """
     found = {}
     for table in listing:
         paths, recorded = set(paths_in(listing, table)), record.get(table, [])
@@ -46,11 +49,13 @@ def unrecorded(listing: Listing, record: FileRecord) -> dict[str, set[Path]]:
 
 
 def with_listed_files(job: Job, listing: Listing, is_left_out: Callable[[str, Path], bool]) -> Job:
-    """The job with each file named. A source with none left goes; a table must keep some."""
+    """Return the job with every file listed. A source with no file left is dropped; each table must keep one."""
 
     def sources(table: str) -> list[Files]:
-        kept = ((own, [str(p) for p in paths if not is_left_out(table, p)]) for own, paths in listing[table])
-        return [own.model_copy(update={"files": files}) for own, files in kept if files]
+        kept = (
+            (source, [str(p) for p in paths if not is_left_out(table, p)]) for source, paths in listing[table]
+        )
+        return [source.model_copy(update={"files": files}) for source, files in kept if files]
 
     data = job.data
     sets = {name: sources(f"set {name}") for name in data.validation.sets}
@@ -63,7 +68,7 @@ def with_listed_files(job: Job, listing: Listing, is_left_out: Callable[[str, Pa
 
 
 def as_recorded(job: Job, record: FileRecord) -> Job:
-    """Without the files that the run did not begin with."""
+    """Return the job without the files that the run did not begin with."""
     listing = listing_of(job)
     others = unrecorded(listing, record)
     return with_listed_files(job, listing, lambda table, path: path in others[table])

@@ -1,1 +1,1 @@
-"""Text: how it is cut into tokens, in Arrow and in TensorFlow alike."""
+"""Tokenization, with the same results in Arrow and in TensorFlow."""

@@ -6,8 +6,8 @@ from evenkeel.jobs.data.text.tokenizer import TOKEN_END, WORD_EDGE, Tokenizer, n
 
 
 def tokenize(tokenizer: Tokenizer, texts: tf.Tensor) -> tf.RaggedTensor:
-    """From [rows] of UTF-8 text to [rows, tokens]. It makes no variable or table that an export must track."""
-    texts = _folded(texts, normalization_table(tokenizer.lowercase))
+    """Turn [rows] of UTF-8 text into [rows, tokens]. This creates no variable or table that an export must track."""
+    texts = _normalize(texts, normalization_table(tokenizer.lowercase))
     for pattern, replacement in tokenizer.replacements():
         texts = tf.strings.regex_replace(texts, pattern, replacement)
     pieces = tf.strings.split(texts, TOKEN_END)
@@ -18,14 +18,14 @@ def tokenize(tokenizer: Tokenizer, texts: tf.Tensor) -> tf.RaggedTensor:
     return tokens.with_values(tf.strings.ngrams(letters, 3, separator="")).merge_dims(1, 2)
 
 
-def _folded(texts: tf.Tensor, table: dict[int, str]) -> tf.Tensor:
-    """`tf.strings.lower` follows another version of Unicode than Python does, and stops at a zero byte."""
+def _normalize(texts: tf.Tensor, table: dict[int, str]) -> tf.Tensor:
+    """Map code points by the table. `tf.strings.lower` follows another Unicode version, and stops at a zero byte."""
     codes = tf.strings.unicode_decode(texts, "UTF-8")
     changing = tf.constant(list(table))
-    places = tf.minimum(tf.searchsorted(changing, codes.values), len(table) - 1)
+    positions = tf.minimum(tf.searchsorted(changing, codes.values), len(table) - 1)
     letters = tf.where(
-        tf.gather(changing, places) == codes.values,
-        tf.gather(tf.constant(list(table.values())), places),
+        tf.gather(changing, positions) == codes.values,
+        tf.gather(tf.constant(list(table.values())), positions),
         tf.strings.unicode_encode(codes.values[:, None], "UTF-8"),
     )
     return tf.strings.unsorted_segment_join(letters, codes.value_rowids(), codes.nrows())

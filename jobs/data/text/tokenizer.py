@@ -1,6 +1,6 @@
-"""Cuts text into tokens, and joins them again.
+"""Splits text into tokens, and joins them again.
 
-The rules are data: a table of code points and a list of RE2 replacements. `in_tensorflow` runs the same ones.
+The rules are data: a table of code points and a list of RE2 replacements. `tf_tokenizer` runs the same ones.
 """
 
 import re
@@ -19,7 +19,7 @@ from evenkeel.monitor.common.arrays import Array
 TOKEN_END, WORD_EDGE, LINE_END = "\x1f", "#", "\n"
 
 # No later code point has a case or a decomposition.
-_LAST_FOLDED = 0x2FA1D
+_LAST_NORMALIZED = 0x2FA1D
 # Accents, skin tones, and the vowels and finals of a Hangul syllable.
 _MARKS = r"[\pM\x{1F3FB}-\x{1F3FF}\x{1160}-\x{11FF}]*"
 _WORD = rf"(?:[^\PL\p{{Han}}]|[^\PN\p{{Han}}]|\pM)+|\n|[^ ]{_MARKS}"
@@ -32,12 +32,12 @@ _NEEDLESS_SPACE = re.compile(
 
 @cache
 def normalization_table(lowercase: bool) -> dict[int, str]:
-    """Each code point that changes. Decomposing needs no context, which composing would."""
-    folded = (
+    """Map each code point that lowercasing or NFD changes. Unlike NFC, NFD needs no context."""
+    normalized = (
         (code, unicodedata.normalize("NFD", chr(code).lower() if lowercase else chr(code)))
-        for code in range(_LAST_FOLDED + 1)
+        for code in range(_LAST_NORMALIZED + 1)
     )
-    return {code: text for code, text in folded if text != chr(code)}
+    return {code: text for code, text in normalized if text != chr(code)}
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,10 @@ class Tokenizer:
     tokens: Tokens
     lowercase: bool = True
     keeps_lines: bool = False
-    """Then a line's end is a token, and a text is not trimmed."""
+    """Whether a line break is a token. If so, texts are not trimmed."""
 
     def replacements(self) -> list[tuple[str, str]]:
-        """After these, `TOKEN_END` follows each word or character."""
+        """Return the regex replacements that put `TOKEN_END` after each word or character."""
         steps = [(r"[\r\x{AD}\x{200B}\x{FEFF}]", ""), (r"[\x00-\x08\x0b-\x1f\x7f-\x9f\pZ]", " ")]
         if not self.keeps_lines:
             steps += [(r"[\t\n]", " "), (r"^ +| +$", "")]
@@ -61,7 +61,7 @@ class Tokenizer:
         return map_non_ascii(texts, lambda text: text.translate(normalization_table(self.lowercase)))
 
     def tokenize(self, texts: pa.Array) -> tuple[pa.Array, Array]:
-        """The tokens of all texts, and for each the text that it is of."""
+        """Return the tokens of all texts, and for each token the row of its text."""
         texts = self.normalize(texts.fill_null(""))
         for pattern, replacement in self.replacements():
             texts = pc.replace_substring_regex(texts, pattern, replacement)
@@ -71,19 +71,20 @@ class Tokenizer:
         if self.tokens != "trigrams":
             return tokens, rows
         words = pc.dictionary_encode(tokens)
-        each = pa.array(map(_trigrams, words.dictionary.to_pylist()), pa.list_(pa.string()))
-        trigrams, of_word = flatten_lists(each.take(words.indices))
-        return trigrams, rows[of_word]
+        word_trigrams = pa.array(map(_trigrams, words.dictionary.to_pylist()), pa.list_(pa.string()))
+        trigrams, word_numbers = flatten_lists(word_trigrams.take(words.indices))
+        return trigrams, rows[word_numbers]
 
     def split(self, text: str) -> list[str]:
         return list(self.tokenize(pa.array([text], pa.string()))[0].to_pylist())
 
     def join(self, tokens: Sequence[str]) -> str:
-        """Words lost their spacing when they were cut, so they get the usual one."""
+        """Detokenize. Word tokens have lost their spacing, so they get the conventional one."""
         if self.tokens == "characters":
             return unicodedata.normalize("NFC", "".join(tokens))
         if self.tokens == "trigrams":
-            tokens = "".join(token[1:-1] + " " * token.endswith(WORD_EDGE) for token in tokens).split()
+            letters = (f"{token[1:-1]} " if token.endswith(WORD_EDGE) else token[1:-1] for token in tokens)
+            tokens = "".join(letters).split()
         return unicodedata.normalize("NFC", _NEEDLESS_SPACE.sub("", " ".join(tokens)))
 
 

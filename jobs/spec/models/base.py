@@ -1,4 +1,4 @@
-"""What every kind of model tells the data about itself."""
+"""The interface through which every kind of model describes its features and labels to the data layer."""
 
 from typing import Literal
 
@@ -15,7 +15,7 @@ class ModelSection(Section):
         raise NotImplementedError
 
     def feature_sections(self) -> dict[str, dict[str, FeatureSpec]]:
-        """The keys of this section that hold features."""
+        """Return the keys of this section that hold features, with those features."""
         return {
             key: value
             for key, value in self
@@ -26,23 +26,24 @@ class ModelSection(Section):
         return None
 
     def labels(self) -> Labels:
-        """`clicks` are binary, and all positive in files that have no label. `classes` may be more than two."""
+        """Return the kind of labels. `clicks` are binary, and positive in files without a label. `classes` may be
+        many."""
         return "binary"
 
     def targets(self) -> set[str]:
-        """Features that only the loss reads. A file to predict on need not have them."""
+        """Return the features that only the loss reads. A file to predict on need not have them."""
         return set()
 
     def windowed(self) -> str | None:
-        """The text feature whose rows are not lines, but stretches of `max_length` tokens of whole files."""
+        """Return the text feature, if any, whose rows are windows of `max_length` tokens of whole files."""
         return None
 
     def inputs(self) -> dict[str, FeatureSpec]:
-        """Every feature, with its column, table and dim filled in."""
+        """Return every feature, with its column, table and dim filled in."""
         return fill_in_defaults(self.declared(), self.default_dim())
 
     @model_validator(mode="after")
-    def _shared_tables_exist(self) -> "ModelSection":
+    def _check_shared_tables(self) -> "ModelSection":
         check_shared_tables(self.declared(), self.inputs())
         return self
 

@@ -38,7 +38,7 @@ class ClassifierSpec(ModelSection):
     layer_norm: bool = False
     """Whether each hidden layer is normalised before its ReLU."""
     adversary: Adversary | None = None
-    """A head that tells each row's domain from the last hidden layer, which learns to hide it."""
+    """A domain-adversarial head, which predicts each row's domain from the last hidden layer by gradient reversal."""
 
     def declared(self) -> dict[str, FeatureSpec]:
         if not self.adversary:
@@ -50,7 +50,7 @@ class ClassifierSpec(ModelSection):
         return require_pooling(self.features) | {DOMAIN: FeatureSpec(kind="id", column=self.adversary.column)}
 
     def inputs(self) -> dict[str, FeatureSpec]:
-        """The domain is a target, so it has no embedding."""
+        """Return every feature. The domain is a target, so it has no embedding."""
         return {
             name: feature.model_copy(update={"dim": None}) if name in self.targets() else feature
             for name, feature in super().inputs().items()

@@ -9,20 +9,20 @@ from evenkeel.jobs.spec.features import Features, FeatureSpec
 from evenkeel.jobs.spec.models.base import Labels, ModelSection, require_pooling
 from evenkeel.monitor.common.settings import Section
 
-_USUAL_TOP_K = [10, 100]
+_DEFAULT_TOP_K = [10, 100]
 _COSINE_TEMPERATURE = 0.1
 
 
 class Negatives(Section):
     batch: bool = False
-    """The items of the step's other rows, on all ranks."""
+    """In-batch negatives: the items of the step's other rows, on all ranks."""
     sampled: int = Field(0, ge=0, le=65_536)
-    """How many items each step draws from the catalogue, each as likely as any other."""
+    """How many items each step draws uniformly from the catalogue."""
     file: int = Field(0, ge=0, le=100)
-    """How many of the same user's negative rows each positive row is set against."""
+    """How many of the same user's negative rows each positive row is compared with."""
 
     @model_validator(mode="after")
-    def _has_a_source(self) -> "Negatives":
+    def _check_any_source(self) -> "Negatives":
         if not (self.batch or self.sampled or self.file):
             raise ValueError("set at least one of batch, sampled and file")
         return self
@@ -50,13 +50,14 @@ class DssmSpec(ModelSection):
     loss: Literal["logistic", "softmax", "pairwise"] = "logistic"
     """`logistic` predicts each row's label. The others rank a positive row's item above negatives."""
     negatives: Negatives | None = None
-    """What a positive row is set against. Else `batch` for softmax and pairwise, and nothing for logistic."""
+    """The negatives of a positive row. Else `batch` for softmax and pairwise, and none for logistic."""
     temperature: float | None = Field(None, ge=1e-3, le=1e3)
     """Divides the similarity. Else logistic learns a scale, and the others use 0.1 for cosine and 1 for dot."""
     log_q: bool = True
-    """Whether the loss corrects for how likely each item is to be among the negatives."""
+    """Whether the loss applies the logQ correction for how likely each item is to be among the negatives."""
     top_k: Annotated[list[PositiveInt], BeforeValidator(as_list)] | None = Field(None, max_length=10)
-    """Where recall and NDCG cut the ranked catalogue. Else 10 and 100 with negatives, and no ranking without."""
+    """The cutoffs of recall and NDCG over the ranked catalogue. Else 10 and 100 with negatives, and no ranking
+    without."""
     user_id: str | None = None
     """The feature that names a user. Else the tower's first `id`, else all of its features together."""
     item_id: str | None = None
@@ -86,7 +87,8 @@ class DssmSpec(ModelSection):
 
     @property
     def top_k_cutoffs(self) -> list[int]:
-        return sorted(set(_USUAL_TOP_K * bool(self.negative_sampling) if self.top_k is None else self.top_k))
+        default = _DEFAULT_TOP_K if self.negative_sampling else []
+        return sorted(set(default if self.top_k is None else self.top_k))
 
     @property
     def user_key_features(self) -> list[str]:
@@ -99,7 +101,7 @@ class DssmSpec(ModelSection):
         return self.item_id or _first_id(self.item) or next(iter(self.item))
 
     @model_validator(mode="after")
-    def _choices_fit_together(self) -> "DssmSpec":
+    def _check_choices(self) -> "DssmSpec":
         for side, name, features in (("user", self.user_id, self.user), ("item", self.item_id, self.item)):
             if name and name not in features:
                 raise ValueError(f"{side}_id is {name}, and the {side} tower has: {', '.join(features)}")

@@ -1,4 +1,4 @@
-"""The sections of the models that write text."""
+"""The sections of the models that generate text."""
 
 from typing import Any, Literal
 
@@ -13,15 +13,15 @@ TEXT, INPUT, TARGET = "text", "input", "target"
 
 class Tokens(Section):
     tokens: Literal["characters", "words"] = "characters"
-    """What the model reads or writes at a time."""
+    """The unit of tokenization."""
     vocabulary_size: int = Field(10_000, ge=1, le=1_000_000)
     """How many of the most frequent tokens it knows."""
     lowercase: bool = False
-    """Whether capitals become small letters."""
+    """Whether the text is lowercased."""
 
     def feature(self, column: str, max_length: int) -> FeatureSpec:
-        own = self.model_dump(include=set(Tokens.model_fields))
-        return FeatureSpec(kind="text", column=column, max_length=max_length, encoder="lstm", **own)
+        options = self.model_dump(include=set(Tokens.model_fields))
+        return FeatureSpec(kind="text", column=column, max_length=max_length, encoder="lstm", **options)
 
 
 class Sentences(Tokens):

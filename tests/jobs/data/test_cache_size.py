@@ -29,7 +29,7 @@ def entries(folder, *keys):
     return paths
 
 
-def test_what_was_used_longest_ago_goes_first_and_other_files_are_left_alone(tmp_path):
+def test_eviction_is_least_recently_used_first_and_leaves_other_files_alone(tmp_path):
     paths = entries(tmp_path, "a", "b", "c", "d")
     (own := tmp_path / "files" / "notes").mkdir()
     (abandoned := paths[0].with_name(f"{'0' * 32}.partial")).mkdir()

@@ -30,7 +30,7 @@ def column(folder, values, feature, *, labels=None, **data):
     return prepared(folder, {"x": feature}, **data)
 
 
-def test_held_out_rows_teach_nothing(tmp_path):
+def test_held_out_rows_do_not_leak_into_vocabularies_or_statistics(tmp_path):
     write_csv(
         tmp_path / "rows.csv", {"id": range(100), "x": [n**2 for n in range(100)], "label": [0, 1] * 50}
     )
@@ -43,7 +43,7 @@ def test_held_out_rows_teach_nothing(tmp_path):
     assert cells(data, "x", held) == pytest.approx((held.keys**2 - squares.mean()) / squares.std(), abs=1e-6)
 
 
-def test_validation_files_teach_nothing(tmp_path):
+def test_validation_files_do_not_leak_into_vocabularies_or_statistics(tmp_path):
     (tmp_path / "late.csv").write_text("label,x\n1,b\n0,new\n")
     (tmp_path / "odd.csv").write_text("x\n-5\n")
     sets = {"late": "late.csv", "odd": {"files": "odd.csv", "label": 1, "weight": 3}, "same": "rows.csv"}
@@ -52,7 +52,7 @@ def test_validation_files_teach_nothing(tmp_path):
     odd = validation_rows(data, "odd")
     assert (odd.ids.tolist(), odd.labels.tolist(), odd.weights.tolist()) == ([[UNKNOWN_ROW]], [1], [3])
     assert data.remarks == [
-        f"{tmp_path}/rows.csv is trained on too, so the scores of same will flatter the model."
+        f"{tmp_path}/rows.csv is trained on too, so the metrics of same will be too optimistic."
     ]
 
 
@@ -82,7 +82,7 @@ def test_a_bad_number_sets_its_row_aside(tmp_path, bad):
     assert (data.set_aside, cells(data, "x")) == (1, [-1, 1] * 50)
 
 
-def test_over_a_hundredth_of_bad_rows_is_refused(tmp_path):
+def test_over_one_percent_of_bad_rows_is_refused(tmp_path):
     write_csv(tmp_path / "rows.csv", {"x": ["inf", "word"] + [1] * 98, "label": [0, 1] * 50})
     message = refusal(tmp_path, {"x": "number"})
     assert "2 of 100 rows cannot be used" in message
@@ -91,7 +91,9 @@ def test_over_a_hundredth_of_bad_rows_is_refused(tmp_path):
 
 def test_a_list_of_numbers_of_another_length_is_set_aside(tmp_path):
     data = column(tmp_path, ["1 2", "[3, 4]"] * 50 + ["1 2 3", ""], {"kind": "numbers", "normalize": "none"})
-    assert [(flaw.line, flaw.problem) for flaw in data.row_errors] == [(102, "is not 2 numbers long")]
+    assert [(row_error.line, row_error.problem) for row_error in data.row_errors] == [
+        (102, "is not 2 numbers long")
+    ]
     assert cells(data, "x")[-3:] == [[1, 2], [3, 4], [2, 3]]
 
 
@@ -249,7 +251,7 @@ def test_limits_on_lists(tmp_path):
 
 
 @given(st.lists(st.integers(0, 99), max_size=12), st.lists(st.integers(0, 12)), st.integers(1, 15))
-def test_a_stretch_holds_the_values_from_its_start_as_far_as_there_are_any(values, starts, width):
+def test_take_windows_copies_the_values_from_each_start(values, starts, width):
     starts = [min(start, len(values)) for start in starts]
     found = take_windows(np.array(values, np.int32), np.array(starts, np.int32), width)
     assert found.shape == (len(starts), width)

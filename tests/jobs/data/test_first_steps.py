@@ -48,7 +48,7 @@ def test_a_table_of_customers_is_no_log(tmp_path):
     assert (job.model.kind, job.data.label.column) == ("classifier", "left")
 
 
-def test_a_cut_through_an_amount_is_announced(tmp_path, capsys):
+def test_a_threshold_on_a_numeric_label_is_announced(tmp_path, capsys):
     drafted(tmp_path, SIZES | {"target": ROWS % 45 + 0.5})
     assert "predicts whether target is at least 22.5" in capsys.readouterr().out
 
@@ -92,7 +92,7 @@ def test_what_is_no_job_file_gets_a_next_step(tmp_path, monkeypatch, given, advi
         load_job(Path(given))
 
 
-def test_a_gate_may_name_a_score_as_it_is_printed():
+def test_a_gate_may_name_a_metric_as_it_is_printed():
     accept = AcceptSpec(at_least={"recall@10": 0.2, "validation/AUC": 0.9}, max_drop={"Log Loss": 0.1})
     own = {"validation": {"recall_at_10": 0.3, "auc": 0.8, "logloss": 0.75}}
     gates = _check_metric_gates(accept, own, {"validation": {"logloss": 0.5}})

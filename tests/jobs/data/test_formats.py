@@ -172,8 +172,8 @@ def test_quotes_that_are_plain_characters(tmp_path):
 def test_a_line_that_is_no_row_is_set_aside(tmp_path, name, junk, problem):
     WRITERS[name](tmp_path / name, table(100))
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes() + junk)
-    (flaw,) = prepared(tmp_path, train=name).row_errors
-    assert (flaw.line, problem in flaw.problem) == (101 + (name == "rows.csv"), True)
+    (row_error,) = prepared(tmp_path, train=name).row_errors
+    assert (row_error.line, problem in row_error.problem) == (101 + (name == "rows.csv"), True)
 
 
 @pytest.mark.parametrize("name", WRITERS)

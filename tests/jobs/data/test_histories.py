@@ -46,7 +46,7 @@ row = st.tuples(st.sampled_from("uvw"), st.sampled_from("abcdef"), st.integers(0
 @settings(max_examples=25)
 @given(st.lists(row, min_size=4, max_size=40), st.sampled_from(["positive", "all"]))
 def test_a_row_sees_the_earlier_training_rows_and_no_others(tmp_path, monkeypatch, log, which):
-    monkeypatch.setattr(histories, "_EVENTS_A_SORT", 8)
+    monkeypatch.setattr(histories, "_EVENTS_PER_SORT", 8)
     write_log(tmp_path / "part-0.csv", log[:2])
     write_log(tmp_path / "part-1.csv", log[2:])
     late = [(user, "a", 5, 1) for user in "uvx"]

@@ -45,14 +45,14 @@ def test_classes_that_look_alike_are_pointed_out(tmp_path):
 def test_a_stray_word_among_two_valued_labels_is_no_class(tmp_path):
     labelled(tmp_path, [0, 1] * 100 + ["oops"])
     data = prepared(tmp_path, model=MODEL)
-    assert (data.classes, [flaw.line for flaw in data.row_errors]) == (["0", "1"], [202])
+    assert (data.classes, [row_error.line for row_error in data.row_errors]) == (["0", "1"], [202])
 
 
 def test_an_unknown_class_in_a_validation_set_is_set_aside(tmp_path, capsys):
     labelled(tmp_path, list("abca"))
     labelled(tmp_path, [*"ab" * 100, "d", ""], "late.csv")
     data = prepared(tmp_path, model=MODEL, validation="late.csv")
-    assert [flaw.problem for flaw in data.row_errors] == [
+    assert [row_error.problem for row_error in data.row_errors] == [
         "the label is no class of the training rows",
         "the label is missing",
     ]
@@ -60,7 +60,7 @@ def test_an_unknown_class_in_a_validation_set_is_set_aside(tmp_path, capsys):
     assert "train: 4 rows from 1 file, 3 classes: 50.0% a, 25.0% b, 25.0% c\n" in capsys.readouterr().out
 
 
-def test_balance_gives_many_classes_one_weight_and_spares_rows_without_a_label(tmp_path):
+def test_balance_weighs_classes_equally_and_ignores_unlabelled_rows(tmp_path):
     labelled(tmp_path, list("aaaaaabb"))
     write_csv(tmp_path / "more.csv", {"x": [1]})
     train = [

@@ -146,7 +146,7 @@ def test_each_line_of_damaged_text_is_a_row_or_is_reported(tmp_path, name, chang
     path.write_bytes(content)
     try:
         with cached(path) as file:
-            accounted = {*row_lines(file), *(flaw.line for flaw in file.row_errors)}
+            accounted = {*row_lines(file), *(row_error.line for row_error in file.row_errors)}
     except InputError as error:
         assert name in str(error)
         return
@@ -160,7 +160,7 @@ def test_each_line_of_damaged_text_is_a_row_or_is_reported(tmp_path, name, chang
 
 @settings(examples, max_examples=4 * examples.max_examples)
 @given(edits)
-def test_a_damaged_example_in_a_sound_frame_is_a_row_or_is_reported(tmp_path, changes):
+def test_a_damaged_example_in_an_intact_record_is_a_row_or_is_reported(tmp_path, changes):
     sound = example(records_of(table(1))[0])
     (tmp_path / "rows.tfrecord").write_bytes(framed(sound) + framed(edited(sound, changes)) + framed(sound))
     with cached(tmp_path / "rows.tfrecord") as file:

@@ -82,7 +82,7 @@ def both(request):
 @example(texts=ODD)
 @example(texts=[""])
 @example(texts=["".join(map(chr, range(start, start + 0x800))) for start in (0, 0x1800, 0xA000, 0x10800)])
-def test_tensorflow_cuts_the_same_tokens(both, texts):
+def test_tensorflow_gives_the_same_tokens(both, texts):
     tokenizer, graph = both
     tokens, rows = tokenizer.tokenize(pa.array(texts))
     expected = [tokens.filter(rows == row).to_pylist() for row in range(len(texts))]
@@ -108,7 +108,7 @@ def test_a_text_keeps_its_first_tokens_and_the_most_frequent_ones(tmp_path):
     assert data.train.cell(1, "t") == ("t", "z a")
 
 
-def test_a_text_that_shares_a_table_is_cut_as_its_owner_is(tmp_path):
+def test_a_text_that_shares_a_table_is_tokenized_as_its_owner_is(tmp_path):
     write_csv(tmp_path / "rows.csv", {"q": ["ab", "b"], "a": ["b", "ab"], "label": [0, 1]})
     data = prepared(
         tmp_path, {"q": {"kind": "text", "tokens": "trigrams"}, "a": {"kind": "text", "table": "q"}}

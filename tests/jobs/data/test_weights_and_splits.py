@@ -46,7 +46,7 @@ def test_sources_have_their_own_weights_and_labels(tmp_path):
     )
 
 
-def test_weights_that_cannot_be(tmp_path):
+def test_invalid_weights_are_refused(tmp_path):
     source = {"files": "rows.csv", "weight_column": "w"}
     (tmp_path / "rows.csv").write_text("x,w,label\n1,-1,0\n2,,1\n")
     assert "line 3, column w: the weight is missing or negative" in refusal(tmp_path, X, source)

@@ -111,7 +111,7 @@ def test_overrides_reach_inside_shorthands(load, tmp_path, monkeypatch):
         ("0=1", "unknown key"),
     ],
 )
-def test_a_wrong_override_is_blamed(load, override, expected):
+def test_an_invalid_override_is_named(load, override, expected):
     assert expected in complaint(load, JOB, override)
 
 
@@ -136,7 +136,7 @@ def test_the_stored_copy_reads_back_as_the_same_job(load, tmp_path, name):
     assert list(stored.data.validation.sets) == ["late", "early"]
 
 
-def test_secrets_stay_out_of_the_stored_copy_and_of_complaints(load):
+def test_secrets_stay_out_of_the_stored_copy_and_of_errors(load):
     assert "s3cret" not in job_as_stored(load(JOB + "alerts: {webhook: 'http://127.0.0.1/s3cret'}"))
     assert "s3cret" not in complaint(load, JOB + "alerts: {webhook: s3cret}")
 
