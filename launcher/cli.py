@@ -25,6 +25,7 @@ from evenkeel.launcher.commands import (
     submit,
 )
 from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError
+from evenkeel.monitor.common.formatting import printable
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -79,15 +80,12 @@ def main() -> None:
     try:
         app()
     except InputError as error:
-        from evenkeel.monitor.common.formatting import printable
-
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         place = error.filename or "The output"
-        print(
-            f"Error: {place} cannot be written: {error.strerror}. Make room, and try again.", file=sys.stderr
-        )
+        message = f"{place} cannot be written: {error.strerror}. Make room, and try again."
+        print(f"Error: {message}", file=sys.stderr)
         sys.exit(EXIT_STATUS["failed"])

@@ -4,8 +4,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
+from evenkeel.jobs.data.cache.parts import hash_file
 from evenkeel.jobs.data.cache.store import digest
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.spec.data import CACHE_KEYS
@@ -40,7 +39,7 @@ def fingerprint_job(job: Job, data: Dataset) -> Fingerprint:
         for number, file in enumerate(table.files, 1):
             fingerprint[f"file {number} of {table.name} ({file.path.name})"] = file.fingerprint[:_DIGITS]
     if isinstance(job.model, CustomSpec):
-        fingerprint["model.file"] = _hash_file(Path(job.model.file))
+        fingerprint["model.file"] = _hash_if_present(Path(job.model.file))
     return fingerprint
 
 
@@ -71,8 +70,8 @@ def find_mismatch(comm: Communicator, fingerprint: Fingerprint) -> str | None:
     return "\n".join([heading, *list_rows(diff_fingerprints(first, other))])
 
 
-def _hash_file(path: Path) -> str:
+def _hash_if_present(path: Path) -> str:
     try:
-        return xxhash.xxh3_128_hexdigest(path.read_bytes())[:_DIGITS]
+        return hash_file(path)[:_DIGITS]
     except OSError:
         return "absent"

@@ -1,7 +1,6 @@
 """Describes this host: `python -m evenkeel.jobs.host.probe [PATH...]` prints it on one line."""
 
 import shutil
-import socket
 import sys
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from evenkeel.monitor.journal.pipe import send_reply
 
 
 class HostInfo(Record):
-    name: str
     versions: dict[str, str]
     oom_kills: int | None
     existing: list[str]
@@ -23,7 +21,6 @@ class HostInfo(Record):
 
 def probe_host(paths: list[str]) -> HostInfo:
     return HostInfo(
-        name=socket.gethostname(),
         versions=versions(),
         oom_kills=oom_kills(),
         existing=[path for path in paths if Path(path).exists()],

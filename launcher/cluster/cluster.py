@@ -41,9 +41,6 @@ class Cluster:
     def command(self, program: Sequence[str]) -> list[str]:
         return mpirun_command(self.mpi, self.spec, self.placement, program)
 
-    def without(self, hosts: list[str]) -> "Cluster":
-        return replace(self, placement=self.placement.without(hosts))
-
     def probe(self, hosts: list[str], paths: list[str], seconds: float) -> dict[str, HostInfo | Unreachable]:
         """Probe through `mpirun`, so that a host answers exactly if a rank could start there, by ssh or Slurm."""
         with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:

@@ -49,22 +49,21 @@ def drill(
                 err=True,
             )
             raise typer.Exit(EXIT_STATUS["failed"])
-        say(
-            f"Without a fault: AUC {clean_auc:.4f} after {runner.clean.step} steps, on a generated click log.\n"
-        )
+        steps = runner.clean.step
+        say(f"Without a fault: AUC {clean_auc:.4f} after {steps} steps, on a generated click log.\n")
         say(scorecard.format_row(scorecard.COLUMNS))
         cases = draw_cases(
             only or KINDS, seed=seed, rounds=rounds, ranks=ranks, steps_per_epoch=runner.steps_per_epoch
         )
-        scores = []
+        results = []
         for number, case in enumerate(cases, 1):
-            scores.append(runner.run(number, case))
-            say(scorecard.format_row(scores[-1].cells()))
-    right = sum(found.right for found in scores)
-    say(f"\n{right} of {len(scores)} verdicts are right.")
+            results.append(runner.run(number, case))
+            say(scorecard.format_row(results[-1].cells()))
+    right = sum(result.right for result in results)
+    say(f"\n{right} of {len(results)} verdicts are right.")
     if as_json:
-        print(json.dumps({"clean_auc": clean_auc, "cases": [asdict(found) for found in scores]}, indent=1))
-    raise typer.Exit(int(right < len(scores)))
+        print(json.dumps({"clean_auc": clean_auc, "cases": [asdict(result) for result in results]}, indent=1))
+    raise typer.Exit(int(right < len(results)))
 
 
 def _new_folder(path: Path) -> Path:

@@ -7,12 +7,12 @@ import typer
 
 from evenkeel.launcher.commands import options
 from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import printable
+from evenkeel.monitor.common.run_folder import RunFolder
 
 
 def incidents(run: options.Run) -> None:
     """List a run's incidents, each with its diagnosis."""
-    from evenkeel.monitor.common.formatting import printable
-    from evenkeel.monitor.common.run_folder import RunFolder
     from evenkeel.monitor.journal.reader import read_state
 
     folder = RunFolder.existing(run)
@@ -31,8 +31,6 @@ def replay(
     debug: Annotated[bool, typer.Option("--debug", help="Run the step op by op under pdb.")] = False,
 ) -> None:
     """Run an incident's failing step again, in this process and without MPI."""
-    from evenkeel.monitor.common.formatting import printable
-    from evenkeel.monitor.common.run_folder import RunFolder
     from evenkeel.monitor.recovery.incident_store import read_incident
 
     folder = RunFolder.existing(run)

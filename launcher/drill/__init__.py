@@ -1,1 +1,1 @@
-"""The fault matrix of `evenkeel drill`: its cases, how they run, and their scores."""
+"""The fault matrix of `evenkeel drill`: its cases, how they run, and the score card."""

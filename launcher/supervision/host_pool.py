@@ -1,5 +1,7 @@
 """The hosts that are still in the run, and when one is dropped."""
 
+from dataclasses import replace
+
 from evenkeel.jobs.host.probe import HostInfo
 from evenkeel.launcher.cluster.cluster import Cluster, Unreachable
 from evenkeel.launcher.cluster.hosts import Host
@@ -35,7 +37,7 @@ class HostPool:
         return None
 
     def drop(self, hosts: list[str]) -> None:
-        self.cluster = self.cluster.without(hosts)
+        self.cluster = replace(self.cluster, placement=self.cluster.placement.without(hosts))
 
     def _probe(self, hosts: list[str]) -> dict[str, HostInfo | Unreachable]:
         return self.cluster.probe(hosts, [self._job_file], self._probe_seconds)

@@ -29,7 +29,7 @@ def verdict(accept, *more, ending=None):
 
 
 @pytest.mark.parametrize(
-    ("kind", "score", "passes", "fails"),
+    ("kind", "metric", "passes", "fails"),
     [
         ("at_least", "auc", 0.7, 0.71),
         ("at_least", "validation/calibration", 0.9, 1.3),
@@ -38,11 +38,11 @@ def verdict(accept, *more, ending=None):
         ("max_drop", "calibration", 0.16, 0.14),
     ],
 )
-def test_a_gate_passes_up_to_its_limit(kind, score, passes, fails):
-    good, bad = (verdict({kind: {score: limit}}) for limit in (passes, fails))
+def test_a_gate_passes_up_to_its_limit(kind, metric, passes, fails):
+    good, bad = (verdict({kind: {metric: limit}}) for limit in (passes, fails))
     assert (good.state, good.exit_status, good.message) == ("finished", 0, "")
     assert (bad.state, bad.exit_status) == ("rejected", 5)
-    assert bad.message.startswith(f"accept.{kind}.{score}: ")
+    assert bad.message.startswith(f"accept.{kind}.{metric}: ")
 
 
 def test_a_loss_that_fell_is_no_drop():

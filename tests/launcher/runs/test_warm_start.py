@@ -33,7 +33,7 @@ def with_newcomers(number):
 
 
 def overall(metrics):
-    """Not the scores by user: to the parent, all new users are one."""
+    """Leave out the per-user metrics, since to the parent all new users are one."""
     return [metrics["validation"][name] for name in ("auc", "logloss", "calibration")]
 
 
@@ -221,8 +221,8 @@ def test_on_movielens_a_chain_of_periods_beats_the_latest_period_alone(tmp_path,
 
     chain = [train(n, f"run-{n}", f"run-{n - 1}" if n > 1 else None) for n in (1, 2, 3, 4)]
     alone = train(4, "alone")
-    scores = [run["metrics"]["validation"]["auc"] for run in (chain[-1], alone)]
-    assert scores[0] > scores[1]
+    aucs = [run["metrics"]["validation"]["auc"] for run in (chain[-1], alone)]
+    assert aucs[0] > aucs[1]
 
     second, third, fourth = (rows_of_ids(tmp_path / f"run-{n}", "movieId") for n in (2, 3, 4))
     rows = [third[movie] for movie in third.keys() - second.keys()]
