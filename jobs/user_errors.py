@@ -27,7 +27,9 @@ def reporting_user_errors(file: str | None) -> Iterator[None]:
 def _format_error(error: Exception, file: str) -> str:
     line = _find_line(error, file)
     text = error.msg if isinstance(error, SyntaxError) else str(error)
-    lines = [part for part in re.sub(r"\x1b\[\d*m", "", text).splitlines() if part.strip()]
+    # Keras adds colours, and TensorFlow puts a whole stack before the cause.
+    text = re.sub(r'(?m)\x1b\[\d*m|^ *File ".*", line \d+, in .*$', "", text)
+    lines = [part for part in text.splitlines() if part.strip()]
     message = f"{type(error).__name__}: " + "\n".join(lines[:_MAX_MESSAGE_LINES])
     if line is None:
         return f"{file}: {message}"

@@ -15,8 +15,8 @@ from sklearn.utils.extmath import randomized_svd
 
 from benchmarks.quality.runs import EXAMPLES, SEEDS, run, tested
 from benchmarks.speed.results import Figure, Table
-from evenkeel.jobs.metrics.per_user import per_user
-from evenkeel.jobs.metrics.retrieval import places_of
+from evenkeel.jobs.metrics.per_user import user_auc_and_mrr
+from evenkeel.jobs.metrics.retrieval import rank_targets
 
 _SCORE = "{:.4f}"
 
@@ -88,7 +88,7 @@ def retrieval(scratch: Path) -> Table:
     left, strengths, right = randomized_svd(seen, 8, random_state=0)
 
     def top_100(logits: np.ndarray) -> list[float]:
-        return [float(np.mean(places_of(logits[test[:, 0]], test[:, 1])[0] <= 100))]
+        return [float(np.mean(rank_targets(logits[test[:, 0]], test[:, 1])[0] <= 100))]
 
     figures = [
         Figure("Top-100 accuracy", [own["recall_at_100"] for own in scores], _SCORE, at_least=0.39),
@@ -109,7 +109,7 @@ def _tf_idf_mrr(texts: list[str], rows: list[list[str]]) -> float | None:
     weigher = TfidfVectorizer(sublinear_tf=True).fit([*texts, *{*questions, *answers}])
     cosines = np.ravel(weigher.transform(questions).multiply(weigher.transform(answers)).sum(axis=1))
     users = np.unique(questions, return_inverse=True)[1]
-    return per_user(users, cosines, np.array(labels, float), np.ones(len(rows)))[1]
+    return user_auc_and_mrr(users, cosines, np.array(labels, float), np.ones(len(rows)))[1]
 
 
 def questions(scratch: Path) -> Table:

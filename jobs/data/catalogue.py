@@ -1,27 +1,35 @@
-"""The distinct items of a log, and each user's negative rows. Rows with the same item features are one item."""
+"""What an item is, for the retrieval metrics, `recommend` and the export alike.
 
-from collections.abc import Callable, Iterator, Sequence
+An item is a distinct value of the feature `model.item_id`, whether or not the vocabulary has it. Its other features
+are those of its last usable row. Users are told apart in the same way.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
+from evenkeel.jobs.data.cache.parts import Part
 from evenkeel.jobs.data.cache.store import map_columns, write_columns
+from evenkeel.jobs.data.cache.tables import Table
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.data.features import Layout, Rows
+from evenkeel.jobs.data.features import Layout
 from evenkeel.jobs.data.order import hash_integers
 from evenkeel.jobs.data.row_set import RowSet
 from evenkeel.monitor.common.arrays import Array
 
-_BLOCK_ROWS = 1 << 14
+NO_ID = 0
+_BLOCK_CELLS = 1 << 18
 _COLUMNS = "columns.arrow"
 
 
-class Cells(Protocol):
+class FeatureArrays(Protocol):
     @property
     def ids(self) -> Array: ...
 
@@ -29,8 +37,8 @@ class Cells(Protocol):
     def numbers(self) -> Array: ...
 
 
-def identities(rows: Cells, layout: Layout, names: Sequence[str]) -> Array:
-    """A 64-bit hash of these features of each row."""
+def hash_features(rows: FeatureArrays, layout: Layout, names: Sequence[str]) -> Array:
+    """Return a 64-bit hash of each row's features as the model sees them, so all unknown ids are alike."""
     hashes = np.zeros(len(rows.ids), np.uint64)
     for name in names:
         cells = (rows.ids if layout.features[name].has_ids else rows.numbers)[:, layout.columns[name]]
@@ -45,90 +53,116 @@ def _multipliers(name: str, width: int) -> Array:
     return hash_integers(np.arange(width), xxhash.xxh32_intdigest(name.encode())) | np.uint64(1)
 
 
-def blocks_of(rows: RowSet, size: int, keys: Callable[[Array], Array] = lambda keys: keys) -> Iterator[Rows]:
-    """The usable ones among `size` rows, whose keys follow from their positions."""
-    for start in range(0, size, _BLOCK_ROWS):
-        yield rows.read(keys(np.arange(start, min(start + _BLOCK_ROWS, size)))).without(rows.set_aside)
+def gather_text(table: Table, rows: Array, read: Callable[[Part, Array], pa.Array]) -> pa.Array:
+    """Return the strings that `read` gives for these rows, part by part. A negative row gives null."""
+    pieces, order, count = [pa.array([], pa.string())], np.full(len(rows), -1), 0
+    for number, part_rows, positions in table.pieces(rows):
+        pieces.append(read(table.parts[number], part_rows))
+        order[positions] = count + np.arange(len(positions))
+        count += len(positions)
+    return pa.concat_arrays(pieces).take(pa.array(order, mask=order < 0))
+
+
+def read_canonical(rows: RowSet, feature: str, keys: Array) -> pa.Array | None:
+    """Return a feature's cells as text, before any vocabulary. Return None if no file has its column."""
+
+    def read(part: Part, part_rows: Array) -> pa.Array:
+        cells = part.stored(table.columns[feature]).take(part_rows)
+        if table.columns[feature].kind in ("ids", "numbers"):
+            return pc.binary_join(cells.cast(pa.list_(pa.string())), " ")
+        return cells.cast(pa.string())
+
+    for table, table_rows in rows.joined_rows(keys):
+        if feature in table.columns:
+            return gather_text(table, table_rows, read)
+    return None
+
+
+def read_ids(rows: RowSet, layout: Layout, features: Sequence[str], keys: Array) -> Array:
+    """Return a 64-bit id for the item or user that `features` name in each row, or `NO_ID` for an empty cell."""
+    cells = read_canonical(rows, features[0], keys) if len(features) == 1 else None
+    if cells is None:
+        return hash_features(rows.read(keys), layout, features)
+    encoded = cells.fill_null("").dictionary_encode()
+    names = encoded.dictionary.cast(pa.binary()).to_pylist()
+    ids = np.array([xxhash.xxh3_64_intdigest(name) if name else NO_ID for name in names], np.uint64)
+    return np.asarray(ids[encoded.indices.to_numpy()])
+
+
+def usable_keys(rows: RowSet, layout: Layout, features: Sequence[str]) -> Iterable[Array]:
+    """Yield the keys of all usable rows in blocks, from the last row to the first."""
+    size = max(1, _BLOCK_CELLS // sum(layout.features[name].width for name in features))
+    for stop in range(rows.size, 0, -size):
+        keys = np.arange(max(stop - size, 0), stop)[::-1]
+        yield keys[~np.isin(keys, rows.set_aside)]
+
+
+def find_positions(sorted_ids: Array, ids: Array) -> Array:
+    """Return the position of each id in `sorted_ids`, or -1."""
+    if not len(sorted_ids):
+        return np.full(len(ids), -1)
+    positions = np.minimum(np.searchsorted(sorted_ids, ids), len(sorted_ids) - 1)
+    return np.where(sorted_ids[positions] == ids, positions, -1)
 
 
 @dataclass(frozen=True)
-class Catalogue:
-    """Sorted by identity. Memory grows with the items, and not with the rows."""
+class DistinctIds:
+    """Sorted ids, each with the key of one row and its count of rows. Memory does not grow with the rows."""
 
-    identities: Array
+    ids: Array
     keys: Array
-    """The first row that holds each."""
     counts: Array
-    """How many rows count for each."""
 
     @classmethod
-    def of(cls, data: Dataset, names: Sequence[str]) -> "Catalogue":
-        """Of the training files. Rows that are held out bring their items, but count for none."""
-
-        def columns() -> dict[str, Array]:
-            split, held = data.order.split, data.validation.get("validation")
-            found = cls.among(blocks_of(data.train, split.kept, split.kept_rows), data.layout, names)
-            if held and "validation" not in data.tables.sets:
-                more = cls.among(blocks_of(held.rows, held.size, held.keys), data.layout, names)
-                found = cls._merged([found, cls(more.identities, more.keys, 0 * more.counts)])
-            return {"identities": found.identities, "keys": found.keys, "counts": found.counts}
-
-        return cls(**_cached(data, ["catalogue", *names], columns))
-
-    @classmethod
-    def among(cls, blocks: Iterator[Rows], layout: Layout, names: Sequence[str]) -> "Catalogue":
+    def collect(cls, blocks: Iterable[tuple[Array, Array]]) -> "DistinctIds":
+        """Take blocks of ids and keys. Each id keeps the first key that comes with it."""
         parts = [cls(np.empty(0, np.uint64), np.empty(0, np.int64), np.empty(0, np.int64))]
-        for rows in blocks:
-            parts.append(cls(identities(rows, layout, names), rows.keys, np.ones(len(rows), np.int64)))
-            if (len(parts) - 1) * _BLOCK_ROWS > len(parts[0].keys):
-                parts = [cls._merged(parts)]
-        return cls._merged(parts)
-
-    @cached_property
-    def rows(self) -> int:
-        return int(self.counts.sum())
-
-    def counts_of(self, items: Array) -> Array:
-        positions = np.minimum(np.searchsorted(self.identities, items), len(self.keys) - 1)
-        return np.where(self.identities[positions] == items, self.counts[positions], 0)
+        for ids, keys in blocks:
+            parts.append(cls(ids, keys, np.ones(len(keys), np.int64)))
+            if sum(len(part.ids) for part in parts[1:]) > len(parts[0].ids):
+                parts = [cls._merge(parts)]
+        return cls._merge(parts)
 
     @classmethod
-    def _merged(cls, parts: list["Catalogue"]) -> "Catalogue":
-        every = np.concatenate([part.identities for part in parts])
-        distinct, firsts, positions = np.unique(every, return_index=True, return_inverse=True)
+    def _merge(cls, parts: list["DistinctIds"]) -> "DistinctIds":
+        ids = np.concatenate([part.ids for part in parts])
+        distinct, firsts, positions = np.unique(ids, return_index=True, return_inverse=True)
         counts = np.bincount(positions, np.concatenate([part.counts for part in parts])).astype(np.int64)
         return cls(distinct, np.concatenate([part.keys for part in parts])[firsts], counts)
 
 
-@dataclass(frozen=True)
-class NegativeRows:
-    """The training rows whose label is 0, sorted by user. Listing them takes 40 bytes for each, once."""
-
-    users: Array
-    keys: Array
-
-    @classmethod
-    def of(cls, data: Dataset, names: Sequence[str]) -> "NegativeRows":
-        def columns() -> dict[str, Array]:
-            split, users, keys = data.order.split, [], []
-            for rows in blocks_of(data.train, split.kept, split.kept_rows):
-                negative = rows[rows.labels == 0]
-                users.append(identities(negative, data.layout, names))
-                keys.append(negative.keys)
-            order = np.argsort(np.concatenate(users), kind="stable")
-            return {"users": np.concatenate(users)[order], "keys": np.concatenate(keys)[order]}
-
-        return cls(**_cached(data, ["negative rows", *names], columns))
-
-    def spans(self, users: Array) -> tuple[Array, Array]:
-        """Where each user's rows begin, and how many there are."""
-        first = np.searchsorted(self.users, users)
-        return first, np.searchsorted(self.users, users, side="right") - first
+def find_last_rows(rows: RowSet, layout: Layout, features: Sequence[str]) -> DistinctIds:
+    """Return each item or user that `features` name, with its last usable row."""
+    blocks = ((read_ids(rows, layout, features, keys), keys) for keys in usable_keys(rows, layout, features))
+    return DistinctIds.collect((ids[ids != NO_ID], keys[ids != NO_ID]) for ids, keys in blocks)
 
 
-def _cached(data: Dataset, key: list[str], columns: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+class Catalogue:
+    """The items of several row sets. An item takes its features from the first set that has it."""
+
+    def __init__(self, layout: Layout, feature: str, row_sets: Iterable[RowSet], data: Dataset | None = None):
+        """With `data`, the pass over its training rows is cached."""
+        self.ids = np.empty(0, np.uint64)
+        self.parts: list[tuple[RowSet, Array]] = []
+        """Each row set with the keys of its items' rows, in the order of `ids`."""
+        for rows in row_sets:
+
+            def find(rows: RowSet = rows) -> dict[str, Array]:
+                return vars(find_last_rows(rows, layout, [feature]))
+
+            found = cache_arrays(data, ["items", feature], find) if data and rows is data.train else find()
+            new = np.flatnonzero(~np.isin(found["ids"], self.ids))
+            new = new[np.argsort(found["keys"][new])]
+            self.ids = np.append(self.ids, found["ids"][new])
+            if len(new):
+                self.parts.append((rows, found["keys"][new]))
+
+
+def cache_arrays(data: Dataset, key: list[str], compute: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+    """Return arrays of equal length that follow from the data. Only the first process computes them."""
+
     def write(folder: Path) -> dict[str, Any]:
-        write_columns(folder / _COLUMNS, {name: pa.array(values) for name, values in columns().items()})
+        write_columns(folder / _COLUMNS, {name: pa.array(values) for name, values in compute().items()})
         return {}
 
     batch = map_columns(data.derived(key, write) / _COLUMNS)

@@ -1,5 +1,6 @@
 """Reads any rows of a table as model inputs: joined, looked up in the vocabularies and normalised."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +68,15 @@ class RowSet:
                     cells = rows.cells(self._layout, name)
                     cells[:] = feature.normalize(cells)
         return rows
+
+    def joined_rows(self, keys: Array) -> Iterator[tuple[Table, Array]]:
+        """Yield the set's own table with `keys`, then each side table with the rows that those keys join."""
+        yield self._table, keys
+        for join, side in enumerate(self._tables.side_tables):
+            side_rows = np.empty(len(keys), np.int64)
+            for number, part_rows, positions in self._table.pieces(keys):
+                side_rows[positions] = self._side_rows(join, number, part_rows)
+            yield side, side_rows
 
     def place(self, key: int) -> tuple[str, int]:
         """Return the row's file and line."""

@@ -1,4 +1,4 @@
-"""The data of a run, for commands that look at it afterwards."""
+"""Reopens the dataset of an existing run."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from evenkeel.monitor.common.run_folder import RunFolder
 
 
 def dataset_of_run(job: Job, folder: RunFolder, inherit_from: Path | None = None) -> Dataset:
-    """Of its stored job, as its ranks had it: without files that have appeared since, or that were excluded."""
+    """Return the dataset as the run's ranks had it, without files that have appeared since or were excluded."""
     if inherit_from is None and job.train.init_from:
         inherit_from = Inheritance(folder).features
     data = Dataset(as_recorded(job, recorded_files(folder)), inherit_from=inherit_from)

@@ -1,1 +1,1 @@
-"""Uses a trained run: predictions, scores, recommendations, text and exports. One process, and no MPI."""
+"""Uses a trained run for predictions, metrics, recommendations and text, in one process and without MPI."""

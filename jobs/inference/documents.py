@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from evenkeel.jobs.data.artifacts.read_options import ReadOptions, has_table_suffix
 from evenkeel.jobs.data.readers import text_file
-from evenkeel.jobs.inference.reading import is_named_as_table
 from evenkeel.monitor.common.errors import InputError
 
 # Far more than the tokens that a feature can take.
-_CHARACTERS_A_FILE = 1 << 20
+_MAX_CHARACTERS = 1 << 20
 _FILES_AT_ONCE, _CHARACTERS_AT_ONCE = 4096, 1 << 24
 
 
@@ -20,37 +20,37 @@ class Documents:
     problems: dict[int, str] = field(default_factory=dict)
 
 
-def documents_in(folder: Path) -> list[Path]:
-    """At any depth, by name. Tables are none, nor are hidden files and marks such as _SUCCESS."""
+def find_documents(folder: Path) -> list[Path]:
+    """List the files at any depth by name, without tables, hidden files and _SUCCESS markers."""
     return sorted(
         path
         for path in folder.rglob("*")
         if path.is_file()
-        and not is_named_as_table(path)
+        and not has_table_suffix(path)
         and path.name != "_SUCCESS"
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     )
 
 
-def read_documents(folder: Path, paths: list[Path], encoding: str | None) -> Iterator[Documents]:
-    some, characters = Documents(), 0
+def read_documents(folder: Path, paths: list[Path], options: ReadOptions) -> Iterator[Documents]:
+    block, characters = Documents(), 0
     for path in paths:
-        content, problem = _content(path, encoding)
+        content, problem = _read_text(path, options)
         if problem:
-            some.problems[len(some.names)] = problem
-        some.names.append(bytes(path.relative_to(folder)).decode(errors="backslashreplace"))
-        some.texts.append(content)
+            block.problems[len(block.names)] = problem
+        block.names.append(bytes(path.relative_to(folder)).decode(errors="backslashreplace"))
+        block.texts.append(content)
         characters += len(content)
-        if len(some.names) == _FILES_AT_ONCE or characters > _CHARACTERS_AT_ONCE or path is paths[-1]:
-            yield some
-            some, characters = Documents(), 0
+        if len(block.names) == _FILES_AT_ONCE or characters > _CHARACTERS_AT_ONCE or path is paths[-1]:
+            yield block
+            block, characters = Documents(), 0
 
 
-def _content(path: Path, encoding: str | None) -> tuple[str, str | None]:
-    """The text, or why there is none."""
+def _read_text(path: Path, options: ReadOptions) -> tuple[str, str | None]:
+    """Return the file's text, and the reason if it cannot be used."""
     try:
-        with text_file.open_lines(path, encoding) as lines:
-            content = lines.read_lines(_CHARACTERS_A_FILE)
+        with text_file.open_lines(path, options.encoding_for(path)) as lines:
+            content = lines.read_lines(_MAX_CHARACTERS)
     except InputError as error:
         return "", str(error)
     except OSError as error:

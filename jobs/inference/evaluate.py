@@ -1,36 +1,51 @@
-"""`evenkeel evaluate`: the scores of training's own evaluation, on any labelled files."""
+"""`evenkeel evaluate`: the metrics of training's own evaluation, on any labelled files."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from evenkeel.jobs.data.artifacts.inputs import Input
+from evenkeel.jobs.data.artifacts.read_options import ReadOptions, has_column
 from evenkeel.jobs.data.dataset import Dataset, ValidationSet
 from evenkeel.jobs.data.run_dataset import dataset_of_run
-from evenkeel.jobs.inference.reading import has_column, header_of, only_column, reason, rows_of, source_of
+from evenkeel.jobs.inference.reading import (
+    READ_HINT,
+    find_inputs,
+    format_row_error,
+    open_rows,
+    read_header,
+    read_options,
+    single_column,
+)
 from evenkeel.jobs.inference.trained_run import TrainedRun
-from evenkeel.jobs.spec.data import Source
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted, list_rows
 from evenkeel.monitor.common.metric_names import COUNTS, display_name
 from evenkeel.monitor.distributed.communicator import SingleProcess
 
 EVALUATION_FORMAT = 1
-_MOST_SHOWN_CLASSES = 30
+_MAX_SHOWN_CLASSES = 30
 
 
 def evaluate(run: TrainedRun, files: Sequence[Path], settings: Sequence[str] = ()) -> dict[str, Any]:
-    """What `--json` prints."""
-    only = None if run.job.model.windowed() else only_column(run, run.layout.features)
-    sources = [_weighted(run, source_of(run, file, settings, only)) for file in files]
-    with rows_of(run, sources, labels=True) as rows:
+    """Return what `--json` prints."""
+    column = None if run.job.model.windowed() else single_column(run, run.layout.features)
+    options = read_options(run, settings, column, labels=True)
+    inputs = [
+        _inherit_weights(run, each, options) for file in files for each in find_inputs(run, file, options)
+    ]
+    with open_rows(run, inputs, labels=True) as rows:
         if unusable := len(rows.set_aside):
-            places = [reason(rows.row_errors[key], names_file=True) for key in rows.set_aside[:5].tolist()]
-            listed = list_rows(places, unusable)
+            errors = [
+                format_row_error(rows.row_errors[key], with_file=True) for key in rows.set_aside[:5].tolist()
+            ]
+            details = [*list_rows(errors, unusable), READ_HINT]
             if unusable == rows.size:
-                raise InputError("\n".join(["No row can be used:", *listed]))
-            run.say(
-                "\n".join([f"{counted(unusable, 'row')} cannot be used, and count in no score:", *listed])
+                raise InputError("\n".join(["No row can be used:", *details]))
+            run.notify(
+                "\n".join([f"{counted(unusable, 'row')} cannot be used, and count in no metric:", *details])
             )
         predictor = run.model.predictor
         from evenkeel.jobs.evaluation.evaluator import evaluate as evaluate_set
@@ -42,9 +57,9 @@ def evaluate(run: TrainedRun, files: Sequence[Path], settings: Sequence[str] = (
         if left_out := int(report.values["left_out_rows"] or 0):
             places = ["{}, line {}".format(*rows.place(key)) for key in report.left_out_keys[:5]]
             heading = (
-                f"The model gives NaN or infinity for {counted(left_out, 'row')}, which count in no score:"
+                f"The model gives NaN or infinity for {counted(left_out, 'row')}, which count in no metric:"
             )
-            run.say("\n".join([heading, *list_rows(places, left_out)]))
+            run.notify("\n".join([heading, *list_rows(places, left_out)]))
     return {
         "format": EVALUATION_FORMAT,
         "step": run.choice.step,
@@ -55,46 +70,53 @@ def evaluate(run: TrainedRun, files: Sequence[Path], settings: Sequence[str] = (
     }
 
 
-def in_words(evaluation: dict[str, Any]) -> list[str]:
-    scores = [
+def format_evaluation(evaluation: dict[str, Any]) -> list[str]:
+    metrics = [
         [
             display_name(name),
             "undefined" if value is None else format(value, ",.0f" if name in COUNTS else ".4f"),
         ]
-        for name, value in sorted(evaluation["metrics"].items(), key=lambda score: score[0] in COUNTS)
+        for name, value in sorted(evaluation["metrics"].items(), key=lambda metric: metric[0] in COUNTS)
         if value or name != "left_out_rows"
     ]
     classes, confusion = evaluation["classes"], evaluation["confusion"]
     if not confusion:
-        return _aligned(scores)
-    if len(classes) > _MOST_SHOWN_CLASSES:
-        return [*_aligned(scores), "", f"For the confusion matrix of {len(classes)} classes, pass --json."]
-    form = ",.0f" if all(float(weight).is_integer() for row in confusion for weight in row) else ",.2f"
+        return _align(metrics)
+    if len(classes) > _MAX_SHOWN_CLASSES:
+        return [*_align(metrics), "", f"For the confusion matrix of {len(classes)} classes, pass --json."]
+    number_format = (
+        ",.0f" if all(float(weight).is_integer() for row in confusion for weight in row) else ",.2f"
+    )
     matrix = [
-        [name, *(format(weight, form) for weight in row)]
+        [name, *(format(weight, number_format) for weight in row)]
         for name, row in zip(classes, confusion, strict=True)
     ]
-    return [*_aligned(scores), "", *_aligned([["true \\ predicted", *classes], *matrix])]
+    return [*_align(metrics), "", *_align([["true \\ predicted", *classes], *matrix])]
 
 
-def _aligned(table: list[list[str]]) -> list[str]:
+def _align(table: list[list[str]]) -> list[str]:
     first, *others = (max(map(len, column)) for column in zip(*table, strict=True))
     return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in table]
 
 
-def _weighted(run: TrainedRun, source: Source) -> Source:
-    """A file that is no source of the job, and has the training rows' column of weights, is weighed by it."""
-    column = run.job.data.train[0].weight_column
-    if not column or "weight_column" in source.model_fields_set or run.job.model.windowed():
-        return source
-    if not has_column(header_of(run, source), column):
-        return source
-    run.say(f"The rows of {source.files[0]} are weighed by their column {column}, as in training.")
-    return source.model_copy(update={"weight_column": column})
+def _inherit_weights(run: TrainedRun, file: Input, options: ReadOptions) -> Input:
+    """Weight a new file's rows by the training files' weight column, if it has that column."""
+    if not file.is_new or "weight_column" in options.overrides or run.job.model.windowed():
+        return file
+    named = sorted({source.weight_column for source in run.job.data.train if source.weight_column})
+    columns = [name for name in named if has_column(read_header(run, file), name)]
+    if len(columns) > 1:
+        raise InputError(
+            f"{file.path} has the weights {' and '.join(columns)}. Pass --read weight_column=NAME."
+        )
+    if not columns:
+        return file
+    run.notify(f"The rows of {file.path} are weighted by their column {columns[0]}, as in training.")
+    return replace(file, options=file.options.model_copy(update={"weight_column": columns[0]}))
 
 
 def _training_data(run: TrainedRun) -> Dataset:
-    """With the run's own vocabularies, so that its rows mean to the model what they did in training."""
+    """Open the dataset with the run's own vocabularies, so that its ids mean what they did in training."""
     need = "Recall, NDCG and MRR rank the items of the training files, so restore those as they were."
     try:
         data = dataset_of_run(run.job, run.folder, inherit_from=run.folder.features)

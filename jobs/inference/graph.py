@@ -1,4 +1,4 @@
-"""The model with its embedding tables in TensorFlow, for any number of rows: from ids to inputs, and to text."""
+"""The model with its embedding tables in TensorFlow, for any number of rows, for generation and the export."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,23 +6,24 @@ from typing import Any
 import tensorflow as tf
 
 from evenkeel.jobs.data.features import PADDING_ROW, UNKNOWN_ROW, Layout
-from evenkeel.jobs.inference.model import Model
+from evenkeel.jobs.inference.model import TrainedModel
 from evenkeel.jobs.models.bundle import Tensors
-from evenkeel.jobs.models.inputs import ids_of
-from evenkeel.jobs.models.layers import lengths_of
+from evenkeel.jobs.models.inputs import ids_input_name
+from evenkeel.jobs.models.layers import sequence_lengths
 
-_NEVER = float("-inf")
+_MASKED = float("-inf")
 
 
-class Graph:
-    def __init__(self, model: Model, layout: Layout, *, texts_end: bool) -> None:
-        self.bundle, self._layout, self._texts_end = model.bundle, layout, texts_end
+class InferenceGraph:
+    def __init__(self, model: TrainedModel, layout: Layout) -> None:
+        self.bundle, self._layout, generation = model.bundle, layout, model.bundle.generation
+        self._texts_end = generation is not None and not generation.continues_prompt
         # Variables are saved beside a graph, and constants inside it, where protobuf allows 2 GB.
         with tf.device("CPU"):
             self.tables = {name: tf.Variable(table, trainable=False) for name, table in model.tables.items()}
 
     def inputs(self, cells: Mapping[str, Any]) -> Tensors:
-        """What `Embeddings.look_up` and `model_inputs` make of each feature's columns of `Rows`."""
+        """Build the model's inputs from each feature's cells, as `Embeddings.look_up` and `model_inputs` do."""
         inputs = {}
         for name, values in cells.items():
             feature = self._layout.features[name]
@@ -32,38 +33,41 @@ class Graph:
             is_present = tf.cast(values != PADDING_ROW, tf.float32)[:, :, None]
             embedded = tf.gather(self.tables[str(feature.table)], values) * is_present
             if len(feature.shape) == 2:
-                inputs |= {name: embedded, ids_of(name): values}
+                inputs |= {name: embedded, ids_input_name(name): values}
                 continue
             if feature.pooling == "mean":
                 embedded *= 1 / tf.maximum(tf.reduce_sum(is_present, axis=1, keepdims=True), 1)
             inputs[name] = tf.reduce_sum(embedded, axis=1)
         return inputs
 
-    def write(self, cells: Mapping[str, Any], length: Any, temperature: Any, top_k: Any, seed: Any) -> Any:
-        """Up to `length` new tokens a row, padded.
+    def generate(self, cells: Mapping[str, Any], length: Any, temperature: Any, top_k: Any, seed: Any) -> Any:
+        """Return up to `length` new tokens a row, padded.
 
         `cells` holds a seq2seq model's input, or the last tokens of a language model's prompt, fewer than
-        its window. A temperature of 0 takes the likeliest token, and a `top_k` of 0 is no limit.
+        its window. A temperature of 0 is greedy decoding, and a `top_k` of 0 is no limit.
         """
-        target = str(self.bundle.writes)
+        assert self.bundle.generation
+        target = self.bundle.generation.target
         window, rows = self._layout.features[target].width, tf.shape(next(iter(cells.values())))[0]
-        given = self.inputs({name: values for name, values in cells.items() if name != target})
+        prompt_inputs = self.inputs({name: values for name, values in cells.items() if name != target})
         length = tf.minimum(length, window) if self._texts_end else length
 
-        def step(done: Any, text: Any, has_ended: Any, written: Any) -> tuple[Any, ...]:
-            places = tf.fill([rows], done) if self._texts_end else lengths_of(text)
-            reach = text[:, : tf.reduce_max(places) + 1]
-            logits = self.bundle.model(given | self.inputs({target: reach}), training=False)
-            tokens = self._drawn(tf.gather(logits, places, batch_dims=1), temperature, top_k, [seed, done])
+        def step(done: Any, text: Any, has_ended: Any, generated: Any) -> tuple[Any, ...]:
+            positions = tf.fill([rows], done) if self._texts_end else sequence_lengths(text)
+            prefix = text[:, : tf.reduce_max(positions) + 1]
+            logits = self.bundle.model(prompt_inputs | self.inputs({target: prefix}), training=False)
+            tokens = self._sample(
+                tf.gather(logits, positions, batch_dims=1), temperature, top_k, [seed, done]
+            )
             tokens = tf.where(has_ended, PADDING_ROW, tokens)
-            text += tf.one_hot(places, window, dtype=tf.int32) * tokens[:, None]
+            text += tf.one_hot(positions, window, dtype=tf.int32) * tokens[:, None]
             if not self._texts_end:
-                text = tf.where(places[:, None] == window - 1, tf.pad(text[:, 1:], [[0, 0], [0, 1]]), text)
+                text = tf.where(positions[:, None] == window - 1, tf.pad(text[:, 1:], [[0, 0], [0, 1]]), text)
             text = tf.ensure_shape(text, [None, window])
-            return done + 1, text, tokens == PADDING_ROW, written.write(done, tokens)
+            return done + 1, text, tokens == PADDING_ROW, generated.write(done, tokens)
 
-        *_, written = tf.while_loop(
-            lambda done, text, has_ended, written: (done < length) & ~tf.reduce_all(has_ended),
+        *_, generated = tf.while_loop(
+            lambda done, text, has_ended, generated: (done < length) & ~tf.reduce_all(has_ended),
             step,
             (
                 0,
@@ -73,24 +77,26 @@ class Graph:
             ),
         )
         return tf.cond(
-            written.size() > 0, lambda: tf.transpose(written.stack()), lambda: tf.zeros([rows, 0], tf.int32)
+            generated.size() > 0,
+            lambda: tf.transpose(generated.stack()),
+            lambda: tf.zeros([rows, 0], tf.int32),
         )
 
-    def _drawn(self, logits: Any, temperature: Any, top_k: Any, seed: list[Any]) -> Any:
+    def _sample(self, logits: Any, temperature: Any, top_k: Any, seed: list[Any]) -> Any:
         tokens = tf.range(logits.shape[1])
-        is_barred = (tokens == UNKNOWN_ROW) if self._texts_end else (tokens <= UNKNOWN_ROW)
-        logits = tf.where(is_barred, _NEVER, logits)
+        is_masked = (tokens == UNKNOWN_ROW) if self._texts_end else (tokens <= UNKNOWN_ROW)
+        logits = tf.where(is_masked, _MASKED, logits)
         best = tf.math.top_k(logits, tf.where(top_k > 0, tf.minimum(top_k, logits.shape[1]), logits.shape[1]))
         scaled = (best.values - best.values[:, :1]) / tf.maximum(temperature, 1e-30)
-        drawn = tf.random.stateless_categorical(scaled, 1, tf.stack(seed), tf.int32)[:, 0]
-        return tf.gather(best.indices, tf.where(temperature > 0, drawn, 0), batch_dims=1)
+        sampled = tf.random.stateless_categorical(scaled, 1, tf.stack(seed), tf.int32)[:, 0]
+        return tf.gather(best.indices, tf.where(temperature > 0, sampled, 0), batch_dims=1)
 
 
-def writing_function(graph: Graph, name: str, width: int) -> Any:
-    """`Graph.write` for the ids of one feature, traced once."""
+def trace_generate(graph: InferenceGraph, name: str, width: int) -> Any:
+    """Trace `InferenceGraph.generate` once, for the ids of one feature."""
     scalars = [tf.TensorSpec([], dtype) for dtype in (tf.int32, tf.float32, tf.int32, tf.int32)]
     return tf.function(
-        lambda ids, *settings: graph.write({name: ids}, *settings),
+        lambda ids, *settings: graph.generate({name: ids}, *settings),
         input_signature=[tf.TensorSpec([None, width], tf.int32), *scalars],
         autograph=False,
     )

@@ -1,18 +1,25 @@
 """The items that a two-tower model can recommend, with their vectors."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from evenkeel.jobs.data.artifacts.inputs import Input
+from evenkeel.jobs.data.artifacts.new_rows import NewRows
+from evenkeel.jobs.data.artifacts.read_options import has_column
+from evenkeel.jobs.data.cache.tables import source_column_names
+from evenkeel.jobs.data.catalogue import Catalogue, read_ids
 from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
-from evenkeel.jobs.inference.reading import header_of, rows_at_once
+from evenkeel.jobs.data.row_set import RowSet
+from evenkeel.jobs.inference.reading import find_inputs, open_rows, read_header, read_options, rows_at_once
 from evenkeel.jobs.inference.trained_run import TrainedRun
-from evenkeel.jobs.inference.training_log import Named, TrainingLog
-from evenkeel.jobs.spec.data import Source
-from evenkeel.jobs.spec.models import DssmSpec
+from evenkeel.jobs.inference.training_log import TrainingLog
+from evenkeel.jobs.inference.verbatim import read_names, read_verbatim
+from evenkeel.jobs.metrics.retrieval import is_usable_vector
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted
@@ -20,81 +27,90 @@ from evenkeel.monitor.common.formatting import counted
 
 @dataclass(frozen=True)
 class Items:
+    ids: Array
+    """As `read_ids` gives them."""
     names: pa.Array
-    """As `Named.names` spells them."""
-    shown: pa.Array
-    carried: dict[str, pa.Array]
+    kept: dict[str, pa.Array]
+    """The columns that `--keep` names."""
     vectors: Array
 
 
-def items_of(
-    run: TrainedRun, spec: DssmSpec, log: TrainingLog, source: Source | None, keep: Sequence[str] = ()
-) -> Items:
-    """From `source`, or else from the log. An item has the features of its last row."""
+def load_items(run: TrainedRun, log: TrainingLog, inputs: Sequence[Input], keep: Sequence[str] = ()) -> Items:
+    """Return the catalogue of `inputs`, or else of the job's files, without items whose vector is not finite."""
+    feature = run.towers["item"].key_features[0]
     with ExitStack() as stack:
-        named = _item_rows(run, spec, log, stack, source, keep)
-        latest = named.latest([spec.item_key_feature])
-        names, keys = latest["name"].combine_chunks(), latest["key"].to_numpy()
-        if not len(keys):
-            raise InputError(f"No usable row names an item by its {spec.item_key_feature}.")
-        carried = {name: named.cells(name, keys) for name in keep}
-        for name, cells in carried.items():
-            if cells is None:
-                raise InputError(
-                    f"--keep {name}: neither the items nor their side tables have such a column."
-                )
-        vectors = tower_vectors(run, "item", named, keys, log, [spec.item_key_feature])
-        if not (is_sound := np.isfinite(vectors).all(axis=1)).any():
-            raise InputError("The model gives NaN or infinity for every item.")
-        if broken := int((~is_sound).sum()):
-            run.say(f"The model gives NaN or infinity for {counted(broken, 'item')}, which are left out.")
-        return Items(
-            names.filter(is_sound),
-            named.shown(spec.item_key_feature, keys[is_sound]),
-            {name: cells.filter(is_sound) for name, cells in carried.items() if cells is not None},
-            vectors[is_sound] if broken else vectors,
-        )
+        if not (inputs or log.sources):
+            raise log.missing_error("The items come from it: restore it, or pass --items FILE.")
+        row_sets = [_open_items(run, inputs, keep, stack)] if inputs else log.row_sets
+        catalogue = Catalogue(run.layout, feature, row_sets)
+        if not (parts := catalogue.parts):
+            raise InputError(f"No usable row names an item by its {feature}.")
+        kept = {name: _read_kept(run, catalogue, name) for name in keep}
+        vectors = np.concatenate([tower_vectors(run, "item", rows, keys, log) for rows, keys in parts])
+        names = pa.concat_arrays([read_names(run, rows, feature, keys) for rows, keys in parts])
+    if not (is_usable := is_usable_vector(vectors)).any():
+        raise InputError("The model gives NaN or infinity for every item.")
+    if broken := int((~is_usable).sum()):
+        run.notify(f"The model gives NaN or infinity for {counted(broken, 'item')}, which are left out.")
+    kept = {name: cells.filter(is_usable) for name, cells in kept.items()}
+    return Items(
+        catalogue.ids[is_usable], names.filter(is_usable), kept, vectors[is_usable] if broken else vectors
+    )
 
 
-def tower_vectors(
-    run: TrainedRun, tower: str, named: Named, keys: Array, log: TrainingLog, naming: Sequence[str]
-) -> Array:
-    """Features without a column come from the log's last row of the same user or item, if there is one."""
-    absent, last_rows = named.rows.absent, None
-    if absent and not set(naming) & set(absent) and log.sources:
-        last_rows = log.last_rows(naming, named.names(naming, keys))
-        run.say(
-            f"Not given, and taken from each {tower}'s last row in the training log: {', '.join(absent)}."
+def find_tower_inputs(run: TrainedRun, tower: str, path: Path | None, settings: Sequence[str]) -> list[Input]:
+    """Return the files of `--users` or `--items`. Plain text has one id a line."""
+    column = run.features.columns[run.towers[tower].key_features[0]].name
+    return find_inputs(run, path, read_options(run, settings, column)) if path else []
+
+
+def open_tower_rows(
+    run: TrainedRun, tower: str, inputs: Sequence[Input], keep: Sequence[str] = ()
+) -> AbstractContextManager[NewRows]:
+    """Open rows that may have only some of a tower's features, and keep the cells to show them by."""
+    features, header = run.towers[tower].features, read_header(run, inputs[0])
+    shown = [*source_column_names(run.features.columns[name] for name in features), *keep]
+    keep = [name for name in dict.fromkeys(shown) if has_column(header, name)]
+    return open_rows(run, inputs, features=features, keep=keep, allow_absent=True)
+
+
+def tower_vectors(run: TrainedRun, name: str, rows: RowSet, keys: Array, log: TrainingLog) -> Array:
+    """Run a tower. Features without a column come from the log's last row of the same user or item, if any."""
+    tower, absent, last_rows = run.towers[name], rows.absent if isinstance(rows, NewRows) else [], None
+    if absent and not set(tower.key_features) & set(absent) and log.sources:
+        last_rows = log.last_rows(tower, read_ids(rows, run.layout, tower.key_features, keys))
+        run.notify(
+            f"Not given, and taken from each {name}'s last row in the training log: {', '.join(absent)}."
         )
     elif absent:
-        run.say(f"Not given, and read as missing: {', '.join(absent)}.")
+        run.notify(f"Not given, and read as missing: {', '.join(absent)}.")
     vectors, size = [], rows_at_once(run)
     for start in range(0, len(keys), size):
-        rows = named.rows.read(keys[start : start + size])
+        block = rows.read(keys[start : start + size])
         if last_rows is not None:
-            log.fill_in(rows, absent, last_rows[start : start + size])
-        vectors.append(run.model.vectors(tower, rows))
+            log_keys = last_rows[start : start + size]
+            logged = log.row_sets[0].read(log_keys[log_keys >= 0])
+            for feature in absent:
+                block.cells(run.layout, feature)[log_keys >= 0] = logged.cells(run.layout, feature)
+        vectors.append(run.model.vectors(name, block))
     return np.concatenate(vectors)
 
 
-def _item_rows(
-    run: TrainedRun,
-    spec: DssmSpec,
-    log: TrainingLog,
-    stack: ExitStack,
-    source: Source | None,
-    keep: Sequence[str],
-) -> Named:
-    if source is None and log.sources:
-        return log.named
-    if source is None:
-        raise log.gone("The items come from it: restore it, or pass --items FILE.")
-    column = run.features.columns[spec.item_key_feature].name
-    header = header_of(run, source)
-    named = Named.read(run, stack, source, header, list(spec.item), [column, *keep], allow_absent=True)
-    if spec.item_key_feature in named.rows.absent:
-        raise InputError(f"{source.files[0]} has no column {column}, which names the items.")
-    if flaws := list(named.rows.row_errors.values()):
-        heading = f"{counted(len(flaws), 'row')} of the items cannot be used:"
-        run.say("\n".join([heading, *describe_row_errors(flaws[:5], len(flaws))]))
-    return named
+def _open_items(run: TrainedRun, inputs: Sequence[Input], keep: Sequence[str], stack: ExitStack) -> RowSet:
+    rows = stack.enter_context(open_tower_rows(run, "item", inputs, keep))
+    if (feature := run.towers["item"].key_features[0]) in rows.absent:
+        column = run.features.columns[feature].name
+        raise InputError(f"{inputs[0].path} has no column {column}, which names the items.")
+    if errors := list(rows.row_errors.values()):
+        heading = f"{counted(len(errors), 'row')} of the items cannot be used:"
+        run.notify("\n".join([heading, *describe_row_errors(errors[:5], len(errors))]))
+    return rows
+
+
+def _read_kept(run: TrainedRun, catalogue: Catalogue, name: str) -> pa.Array:
+    found = [(read_verbatim(run, rows, name, keys), len(keys)) for rows, keys in catalogue.parts]
+    if all(cells is None for cells, _ in found):
+        raise InputError(f"--keep {name}: neither the items nor their side tables have such a column.")
+    return pa.concat_arrays(
+        [pa.nulls(size, pa.string()) if cells is None else cells for cells, size in found]
+    )

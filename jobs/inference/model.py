@@ -6,6 +6,7 @@ from functools import cached_property
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.features import Rows
@@ -23,7 +24,7 @@ from evenkeel.monitor.common.errors import InputError
 _TABLE = "weights/table/"
 
 
-class Model:
+class TrainedModel:
     """Unlike in training, the Keras variables hold the trained values too."""
 
     def __init__(self, job: Job, features: StoredFeatures, stored: Arrays) -> None:
@@ -34,7 +35,7 @@ class Model:
         self.bundle = build_model(job.model, features.layout, features.classes)
         self.tables = {name.removeprefix(_TABLE): stored[name] for name in stored if name.startswith(_TABLE)}
         self._weights = weights = Weights(self.bundle.model)
-        self._fill(weights.arrays(), {name: stored[name] for name in stored if not name.startswith(_TABLE)})
+        self._load(weights.arrays(), {name: stored[name] for name in stored if not name.startswith(_TABLE)})
         for flat, variables in ((weights.dense, weights.trainable), (weights.state, weights.fixed)):
             view = views(flat, variables)
             for variable in variables:
@@ -44,45 +45,57 @@ class Model:
     def predictor(self) -> Predictor:
         return Predictor(self.bundle, self._weights, self._layout, self._embeddings.look_up)
 
-    def predictions(self, rows: Rows) -> Iterator[Predictions]:
-        """For consecutive stretches of the rows. A row that gives NaN spoils no other."""
-        rows = replace(rows, labels=np.zeros_like(rows.labels))
-        for start in range(0, len(rows), self.predictor.rows):
-            yield from self._apart(rows[start : start + self.predictor.rows])
+    def predict(self, rows: Rows) -> Predictions:
+        """Return the objective's predictions. A row that gives NaN affects no other."""
+        rows, size = replace(rows, labels=np.zeros_like(rows.labels)), self.predictor.rows
+        batches = (rows[start : start + size] for start in range(0, len(rows), size))
+        parts = [part for batch in batches for part in self._predict_isolating_nans(batch)]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def columns(self, predictions: Predictions) -> Arrays:
+        """Return the columns that the model's kind declares for `evenkeel predict`."""
+        outputs = self.bundle.outputs.compute(
+            {name: tf.constant(array) for name, array in predictions.items()}
+        )
+        arrays = {name: outputs[name].numpy() for name in self.bundle.outputs.columns}
+        return {
+            name: np.char.decode(a.astype(bytes), "utf-8") if a.dtype == object else a
+            for name, a in arrays.items()
+        }
 
     def vectors(self, tower: str, rows: Rows) -> Array:
-        """Of a DSSM's `user` or `item` tower."""
-        return self._towers(rows)[tower]
+        """Return the vectors of the `user` or the `item` tower."""
+        return self._tower_predictor(rows)[tower]
 
-    def _apart(self, rows: Rows) -> Iterator[Predictions]:
+    def _predict_isolating_nans(self, rows: Rows) -> Iterator[Predictions]:
         found = self.predictor(rows)
-        # A user's model may mix its rows, or check its numbers and refuse the whole batch.
+        # A user's model may mix its rows, or fail a whole batch in `check_numerics`.
         if len(rows) == 1 or not self.bundle.source_file or np.isfinite(found["output"]).any():
             yield found
         else:
-            yield from self._apart(rows[: len(rows) // 2])
-            yield from self._apart(rows[len(rows) // 2 :])
+            yield from self._predict_isolating_nans(rows[: len(rows) // 2])
+            yield from self._predict_isolating_nans(rows[len(rows) // 2 :])
 
     @cached_property
-    def _towers(self) -> Predictor:
-        """The pass by hand gives no vectors."""
+    def _tower_predictor(self) -> Predictor:
+        """Runs the Keras model, since the NumPy pass gives no vectors."""
         bundle = replace(self.bundle, numpy_pass=None)
         return Predictor(bundle, self._weights, self._layout, self._embeddings.look_up)
 
     @cached_property
     def _embeddings(self) -> Embeddings:
         embeddings = Embeddings(self._layout, Optimizer(OptimizerSpec(kind="sgd")), 1, 1)
-        own = {name: array for name, array in embeddings.arrays().items() if name.startswith(_TABLE)}
-        self._fill(own, {_TABLE + name: table for name, table in self.tables.items()})
+        arrays = {name: array for name, array in embeddings.arrays().items() if name.startswith(_TABLE)}
+        self._load(arrays, {_TABLE + name: table for name, table in self.tables.items()})
         return embeddings
 
-    def _fill(self, own: Arrays, stored: Arrays) -> None:
-        for name in own | stored:
-            there, here = (arrays[name].shape if name in arrays else "absent" for arrays in (stored, own))
-            if there != here:
+    def _load(self, arrays: Arrays, stored: Arrays) -> None:
+        for name in arrays | stored:
+            stored_shape, model_shape = (a[name].shape if name in a else "absent" for a in (stored, arrays))
+            if stored_shape != model_shape:
                 file = self.bundle.source_file
-                advice = f" Restore {file} as it was in training, or pass that as --model-file." * bool(file)
-                raise InputError(
-                    f"The checkpoint holds another model: {name} is {there} there and {here} here.{advice}"
-                )
-            own[name][...] = stored[name]
+                message = f"The checkpoint holds another model: {name} is {stored_shape} there and {model_shape} here."
+                if file:
+                    message += f" Restore {file} as it was in training, or pass that as --model-file."
+                raise InputError(message)
+            arrays[name][...] = stored[name]

@@ -10,27 +10,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from evenkeel.jobs.inference.reading import TABLE_SUFFIXES, existing_files
+from evenkeel.jobs.data.artifacts.read_options import TABLE_SUFFIXES, existing_files
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.storage import atomic_write
 
 _PARQUET = (".parquet", ".pq")
-_NOT_WRITTEN = (TABLE_SUFFIXES | {".xls", ".gz", ".bz2", ".xz", ".zst", ".zip"}) - {".csv", ".tsv", *_PARQUET}
+_UNSUPPORTED = (TABLE_SUFFIXES | {".xls", ".gz", ".bz2", ".xz", ".zst", ".zip"}) - {".csv", ".tsv", *_PARQUET}
 _FORMULA = r"^[\t\r]|^[\s\pZ]*[-=+@\x{FF0B}\x{FF0D}\x{FF1D}\x{FF20}]"
 _NUMBER = r"^ *[-+][\d.,]*(\d[eE][-+]?\d+)?%? *$"
-_ROWS_A_GROUP = 1 << 17
+_ROWS_PER_GROUP = 1 << 17
 
 
-class Output:
-    """Standard output if `path` is None or `-`. Making one checks the path, before any work is done."""
+class TableWriter:
+    """Writes to `path`, or to standard output for None or `-`. It checks the path before any work is done."""
 
     def __init__(self, path: Path | None, run: TrainedRun, inputs: Iterable[Path] = ()) -> None:
         self.path = path = None if path == Path("-") else path
         self.rows = 0
         if path is None:
             return
-        if path.suffix.lower() in _NOT_WRITTEN:
+        if path.suffix.lower() in _UNSUPPORTED:
             raise InputError(f"{path}: the output can be .csv, .tsv or .parquet, and not {path.suffix}.")
         if path.is_dir():
             raise InputError(f"{path} is a folder. Name a file, such as {path / 'results.csv'}.")
@@ -41,27 +41,27 @@ class Output:
         if any(map(path.samefile, inputs)):
             raise InputError(f"{path} is the input. Write the results to another file.")
         data = run.job.data
-        sets = (own for sources in data.validation.sets.values() for own in sources)
-        owned = [*existing_files([*data.train, *data.join, *sets]), *filter(Path.exists, _records(run))]
+        sets = (source for sources in data.validation.sets.values() for source in sources)
+        owned = [*existing_files([*data.train, *data.join, *sets]), *filter(Path.exists, _run_files(run))]
         if any(map(path.samefile, owned)):
             raise InputError(f"{path} belongs to the run. Write the results to another file.")
 
     def write(self, tables: Iterable[pa.Table]) -> None:
-        """All have the same columns."""
+        """Write tables that all have the same columns."""
         suffix = self.path.suffix.lower() if self.path else ""
-        with self._opened() as file:
+        with self._open() as file:
             if suffix in _PARQUET:
-                write_parquet(self._counted(tables), file)
+                write_parquet(self._count_rows(tables), file)
             else:
-                _write_delimited(self._counted(tables), file, "\t" if suffix == ".tsv" else ",")
+                _write_delimited(self._count_rows(tables), file, "\t" if suffix == ".tsv" else ",")
 
-    def _counted(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    def _count_rows(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         for table in tables:
             self.rows += len(table)
             yield table
 
     @contextmanager
-    def _opened(self) -> Iterator[BinaryIO]:
+    def _open(self) -> Iterator[BinaryIO]:
         try:
             if self.path is None:
                 with _standard_output() as stream:
@@ -70,7 +70,7 @@ class Output:
                 with self.path.open("wb") as device:
                     yield device
             else:
-                with _replacing(self.path.resolve()) as file:
+                with atomic_write(self.path.resolve(), durable=True) as partial, partial.open("wb") as file:
                     yield file
         except BrokenPipeError:
             raise
@@ -78,39 +78,39 @@ class Output:
             raise InputError(f"{self.path or 'The output'} cannot be written: {error.strerror}.") from None
 
 
-def kept_columns(asked: Sequence[str], header: list[str]) -> list[str]:
-    """Each is a name, names with commas between them, or `*`."""
+def parse_keep(asked: Sequence[str], header: list[str]) -> list[str]:
+    """Return the columns of `--keep`. Each argument is a name, a list with commas, or `*`."""
     if "*" in asked:
         return [name for name in dict.fromkeys(header) if name.strip()]
     names = (name for each in asked for name in ([each] if each in header else each.split(",")))
     return list(dict.fromkeys(name.strip() for name in names if name.strip()))
 
 
-def with_carried(carried: dict[str, pa.Array], results: dict[str, pa.Array]) -> pa.Table:
-    """An input column that is named like a result becomes `input_NAME`."""
+def join_kept_columns(kept: dict[str, pa.Array], results: dict[str, pa.Array]) -> pa.Table:
+    """Put the kept columns before the results. One that is named like a result becomes `input_NAME`."""
     columns = {}
-    for name, cells in carried.items():
-        own = name
-        while own in results or (own != name and own in carried):
-            own = f"input_{own}"
-        columns[own] = cells
+    for name, cells in kept.items():
+        renamed = name
+        while renamed in results or (renamed != name and renamed in kept):
+            renamed = f"input_{renamed}"
+        columns[renamed] = cells
     return pa.table(columns | results)
 
 
 def write_parquet(tables: Iterable[pa.Table], file: BinaryIO) -> None:
     tables = iter(tables)
-    waiting = [next(tables)]
-    with pyarrow.parquet.ParquetWriter(file, waiting[0].schema) as writer:
+    pending = [next(tables)]
+    with pyarrow.parquet.ParquetWriter(file, pending[0].schema) as writer:
         for table in tables:
-            if sum(map(len, waiting)) >= _ROWS_A_GROUP:
-                writer.write_table(pa.concat_tables(waiting))
-                waiting = []
-            waiting.append(table)
-        writer.write_table(pa.concat_tables(waiting))
+            if sum(map(len, pending)) >= _ROWS_PER_GROUP:
+                writer.write_table(pa.concat_tables(pending))
+                pending = []
+            pending.append(table)
+        writer.write_table(pa.concat_tables(pending))
 
 
-def as_fields(cells: pa.Array) -> pa.Array:
-    """What a spreadsheet would run as a formula gets an apostrophe before it, which makes it text."""
+def to_csv_fields(cells: pa.Array) -> pa.Array:
+    """Quote cells as CSV fields. One that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = cells.cast(pa.string()).fill_null("")
     if not pa.types.is_string(cells.type):
         return text
@@ -122,8 +122,8 @@ def as_fields(cells: pa.Array) -> pa.Array:
 
 def _write_delimited(tables: Iterable[pa.Table], file: BinaryIO, delimiter: str) -> None:
     for number, table in enumerate(tables):
-        lines = [] if number else [delimiter.join(as_fields(pa.array(table.column_names)).to_pylist())]
-        fields = [as_fields(column.combine_chunks()) for column in table.columns]
+        lines = [] if number else [delimiter.join(to_csv_fields(pa.array(table.column_names)).to_pylist())]
+        fields = [to_csv_fields(column.combine_chunks()) for column in table.columns]
         lines += pc.binary_join_element_wise(*fields, delimiter).to_pylist()
         file.write("\n".join([*lines, ""]).encode())
 
@@ -139,12 +139,6 @@ def _standard_output() -> Iterator[BinaryIO]:
         sys.stdout = stream
 
 
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    with atomic_write(path, durable=True) as partial, partial.open("wb") as file:
-        yield file
-
-
-def _records(run: TrainedRun) -> list[Path]:
+def _run_files(run: TrainedRun) -> list[Path]:
     folder = run.folder
     return [folder.job, folder.ledger, *folder.features.iterdir(), *run.choice.path.iterdir()]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
-from evenkeel.jobs.data.sources.changes import FileRecord, recorded_files
+from evenkeel.jobs.models.bundle import Tower
 from evenkeel.jobs.process import gc_paused_for_imports
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import load_stored_job
@@ -22,16 +22,16 @@ from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.reader import read_state
 
 if TYPE_CHECKING:
-    from evenkeel.jobs.inference.model import Model
-
-Say = Callable[[str], None]
+    from evenkeel.jobs.inference.model import TrainedModel
 
 
 class TrainedRun:
-    """Reads the folder and never writes to it, so the run may still be training. `say` tells the user."""
+    """Reads the folder and never writes to it, so the run may still be training. `notify` shows a message."""
 
-    def __init__(self, path: Path, say: Say, *, best: bool = False, model_file: Path | None = None) -> None:
-        self.folder, self.say = RunFolder.existing(path), say
+    def __init__(
+        self, path: Path, notify: Callable[[str], None], *, best: bool = False, model_file: Path | None = None
+    ) -> None:
+        self.folder, self.notify = RunFolder.existing(path), notify
         if not self.folder.job.exists():
             raise InputError(
                 f"{path} is the run of a script, so only that script knows its model. "
@@ -39,30 +39,38 @@ class TrainedRun:
             )
         self.job = _with_model_file(load_stored_job(self.folder.job), model_file)
         self.state = read_state(self.folder).state
-        self.choice, self._weights = _chosen_weights(self.folder, best)
+        self.choice, self._weights = _load_weights(self.folder, best)
         self.features = StoredFeatures(self.folder.features)
         self.layout = self.features.layout
-        standing = {"finished": "", "running": ", which is still training"}
-        say(
-            f"Using {self.choice.phrase} of {path}{standing.get(self.state, f', whose state is {self.state}')}."
+        state_phrases = {"finished": "", "running": ", which is still training"}
+        notify(
+            f"Using {self.choice.phrase} of {path}{state_phrases.get(self.state, f', whose state is {self.state}')}."
         )
 
     @property
-    def inputs(self) -> list[str]:
+    def input_features(self) -> list[str]:
         """The features that the model reads, without those that only its loss does."""
         return [name for name in self.layout.features if name not in self.job.model.targets()]
 
-    @cached_property
-    def files(self) -> FileRecord:
-        """Those that the run began with. Its globs may match more by now."""
-        return recorded_files(self.folder)
+    @property
+    def prediction_features(self) -> list[str]:
+        """What a prediction needs. A model without labels gives the probability of its target, so that too."""
+        return list(self.layout.features) if self.job.model.labels() == "none" else self.input_features
+
+    @property
+    def towers(self) -> dict[str, Tower]:
+        if not self.model.bundle.towers:
+            raise InputError(
+                f"Only a two-tower model has items, and this is a {self.job.model.kind} model. Use `evenkeel predict`."
+            )
+        return self.model.bundle.towers
 
     @cached_property
-    def model(self) -> "Model":
+    def model(self) -> "TrainedModel":
         _import_tensorflow_quietly()
-        from evenkeel.jobs.inference.model import Model
+        from evenkeel.jobs.inference.model import TrainedModel
 
-        return Model(self.job, self.features, self._weights)
+        return TrainedModel(self.job, self.features, self._weights)
 
 
 def _with_model_file(job: Job, file: Path | None) -> Job:
@@ -77,7 +85,7 @@ def _with_model_file(job: Job, file: Path | None) -> Job:
     return job.model_copy(update={"model": job.model.model_copy(update={"file": str(path)})})
 
 
-def _chosen_weights(folder: RunFolder, best: bool) -> tuple[Choice, Arrays]:
+def _load_weights(folder: RunFolder, best: bool) -> tuple[Choice, Arrays]:
     while True:
         choice = choose_checkpoint(folder, best=best)
         try:
@@ -89,21 +97,21 @@ def _chosen_weights(folder: RunFolder, best: bool) -> tuple[Choice, Arrays]:
 
 
 def _import_tensorflow_quietly() -> None:
-    """Unless the user has set its log level. Some of its start-up lines heed no setting."""
+    """Hide TensorFlow's start-up lines, some of which ignore every setting, unless the user has set its log level."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "3" or "tensorflow" in sys.modules:
         return
-    terminal, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(nowhere, 2)
+    stderr, devnull = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(devnull, 2)
     try:
         with gc_paused_for_imports():
             import tensorflow as tf
 
         tf.config.list_logical_devices()
     finally:
-        os.dup2(terminal, 2)
-        os.close(terminal)
-        os.close(nowhere)
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        os.close(devnull)
     for name in ("absl", "tensorflow", "evenkeel"):
         logging.getLogger(name).setLevel(logging.ERROR)

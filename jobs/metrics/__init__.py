@@ -1,1 +1,1 @@
-"""Scores over the rows of all ranks. NumPy alone, on predictions that are known to be finite."""
+"""Metrics over the rows of all ranks. They are computed in NumPy, on predictions that are known to be finite."""

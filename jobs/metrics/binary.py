@@ -1,4 +1,4 @@
-"""Scores of a binary label."""
+"""Metrics of a binary label."""
 
 from collections.abc import Sequence
 
@@ -10,16 +10,16 @@ from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.auc import AucSketch
 
-LEAST_PROBABILITY = 1e-7
+MIN_PROBABILITY = 1e-7
 
 
-def probabilities_of(outputs: Array, are_logits: bool = True) -> Array:
+def to_probabilities(outputs: Array, are_logits: bool = True) -> Array:
     exact = outputs.astype(np.float64)
     return np.exp(-np.logaddexp(0, -exact)) if are_logits else exact
 
 
 class Auc(Metric):
-    """An optional one says nothing of rows that are all positive."""
+    """The area under the ROC curve. With `is_optional`, it is left out if all rows are positive."""
 
     def __init__(self, are_logits: bool = True, *, is_optional: bool = False) -> None:
         self._are_logits, self._is_optional = are_logits, is_optional
@@ -34,8 +34,8 @@ class Auc(Metric):
         negatives, positives = np.sum(comm.all_gather_object(self._counts), axis=0).tolist()
         if self._is_optional and positives and not negatives:
             return MetricResult()
-        scores = {"auc": ranking.auc(), "positives": positives, "negatives": negatives}
-        return MetricResult(scores, ranking.curve(0.0 if self._are_logits else 0.5))
+        values = {"auc": ranking.auc(), "positives": positives, "negatives": negatives}
+        return MetricResult(values, ranking.curve(0.0 if self._are_logits else 0.5))
 
 
 class LogLoss(SumMetric):
@@ -48,31 +48,31 @@ class LogLoss(SumMetric):
         if self._are_logits:
             losses = np.logaddexp(0, np.where(rows.labels > 0, -exact, exact))
         else:
-            losses = -np.log(np.maximum(np.where(rows.labels > 0, exact, 1 - exact), LEAST_PROBABILITY))
+            losses = -np.log(np.maximum(np.where(rows.labels > 0, exact, 1 - exact), MIN_PROBABILITY))
         self.sums += weights @ losses, weights.sum()
 
     def result_from_sums(self, sums: Array) -> MetricResult:
         return MetricResult({"logloss": ratio(*sums)})
 
 
-class Decisions(SumMetric):
-    """Calibration, and what follows from calling a row positive from a probability of one half up."""
+class BinaryAccuracy(SumMetric):
+    """Accuracy, precision, recall and the confusion matrix at a threshold of 0.5, and the calibration."""
 
     def __init__(self, are_logits: bool = True, classes: Sequence[str] = ("0", "1")) -> None:
         super().__init__(5)
         self._are_logits, self._classes = are_logits, list(classes)
 
     def update(self, rows: Rows, predictions: Predictions) -> None:
-        probabilities = probabilities_of(predictions["output"], self._are_logits)
+        probabilities = to_probabilities(predictions["output"], self._are_logits)
         cells = 2 * (rows.labels > 0) + (probabilities >= 0.5)
         self.sums += *np.bincount(cells, rows.weights, 4), probabilities @ rows.weights
 
     def result_from_sums(self, sums: Array) -> MetricResult:
         true_negatives, false_positives, false_negatives, true_positives, expected = sums
-        scores = {
+        values = {
             "calibration": ratio(expected, true_positives + false_negatives),
             "accuracy": ratio(true_positives + true_negatives, sums[:4].sum()),
             "precision": ratio(true_positives, true_positives + false_positives),
             "recall": ratio(true_positives, true_positives + false_negatives),
         }
-        return MetricResult(scores, classes=self._classes, confusion=sums[:4].reshape(2, 2).tolist())
+        return MetricResult(values, classes=self._classes, confusion=sums[:4].reshape(2, 2).tolist())

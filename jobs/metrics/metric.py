@@ -1,4 +1,4 @@
-"""What every metric is: something that adds up a rank's rows, and then the ranks."""
+"""The base classes of metrics, which accumulate a rank's rows and then combine the ranks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,12 +12,12 @@ from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.journal.events import Curve, Scores
 
 Predictions = dict[str, Array]
-"""`output`, `loss` and whatever else the objective gives, each with a row for each row."""
+"""`output`, `loss` and whatever else the objective gives, each with one entry a row."""
 
 
 @dataclass(frozen=True)
 class EvaluationContext:
-    """What one evaluation has at hand."""
+    """What the metrics of one evaluation can use."""
 
     layout: Layout
     validation: ValidationSet
@@ -39,7 +39,7 @@ class Metric:
         raise NotImplementedError
 
     def result(self, comm: Communicator) -> MetricResult:
-        """Collective. Equal on all ranks, and None for a score that no row defines."""
+        """Return the same values on all ranks, with None for one that no row defines. Collective."""
         raise NotImplementedError
 
 

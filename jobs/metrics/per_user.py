@@ -1,65 +1,67 @@
-"""How well each user's own rows are ordered. A user's rows may lie on any ranks."""
+"""Metrics of how well each user's own rows are ranked. A user's rows may lie on any ranks."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from evenkeel.jobs.data.catalogue import identities
+from evenkeel.jobs.data.catalogue import hash_features
 from evenkeel.jobs.data.features import UNKNOWN_ROW, Rows
 from evenkeel.jobs.data.order import hash_integers
 from evenkeel.jobs.metrics.metric import EvaluationContext, Metric, MetricResult, Predictions, ratio
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.distributed.communicator import Communicator
 
-# Every rank gathers these rows. Of a larger set, a fixed share of the users is scored.
-MOST_ROWS = 1_000_000
+# Every rank gathers these rows. Of a larger set, a fixed sample of the users is used.
+MAX_ROWS = 1_000_000
 
 
-class PerUser(Metric):
-    """Users count if they have rows of both classes: by their rows' weight in the AUC, and alike in the MRR."""
+class PerUserRanking(Metric):
+    """Uses the users who have rows of both classes. The AUC weights them by their rows, and the MRR equally."""
 
-    def __init__(self, scoring: EvaluationContext, names: Sequence[str]) -> None:
-        self._layout, self._names = scoring.layout, names
-        self._share = MOST_ROWS / max(scoring.validation.size, 1)
+    def __init__(self, context: EvaluationContext, names: Sequence[str]) -> None:
+        self._layout, self._names = context.layout, names
+        self._sample_share = MAX_ROWS / max(context.validation.size, 1)
         self._parts = [(np.empty(0, np.uint64), *[np.empty(0, np.float32)] * 3)]
 
     def update(self, rows: Rows, predictions: Predictions) -> None:
-        users = identities(rows, self._layout, self._names)
-        counts = (rows.weights > 0) & (hash_integers(users, 0) / 2.0**64 <= self._share)
+        users = hash_features(rows, self._layout, self._names)
+        is_used = (rows.weights > 0) & (hash_integers(users, 0) / 2.0**64 <= self._sample_share)
         if [self._layout.features[name].kind for name in self._names] == ["id"]:
             # Users that training never saw are not one user.
-            counts &= rows.cells(self._layout, self._names[0])[:, 0] != UNKNOWN_ROW
+            is_used &= rows.cells(self._layout, self._names[0])[:, 0] != UNKNOWN_ROW
         self._parts.append(
-            (users[counts], predictions["output"][counts], rows.labels[counts], rows.weights[counts])
+            (users[is_used], predictions["output"][is_used], rows.labels[is_used], rows.weights[is_used])
         )
 
     def result(self, comm: Communicator) -> MetricResult:
-        mine = [np.concatenate(column) for column in zip(*self._parts, strict=True)]
-        users, scores, labels, weights = map(np.concatenate, zip(*comm.all_gather_object(mine), strict=True))
+        local = [np.concatenate(column) for column in zip(*self._parts, strict=True)]
+        users, scores, labels, weights = map(np.concatenate, zip(*comm.all_gather_object(local), strict=True))
         if len(labels) and labels.all():
             return MetricResult()
-        auc, mrr = per_user(users, scores, labels, weights.astype(np.float64))
+        auc, mrr = user_auc_and_mrr(users, scores, labels, weights.astype(np.float64))
         return MetricResult({"user_auc": auc, "user_mrr": mrr})
 
 
-def per_user(users: Array, scores: Array, labels: Array, weights: Array) -> tuple[float | None, float | None]:
-    """In the AUC a tie counts half. In the reciprocal rank it counts against the positive row."""
+def user_auc_and_mrr(
+    users: Array, scores: Array, labels: Array, weights: Array
+) -> tuple[float | None, float | None]:
+    """Return the AUC and the MRR. In the AUC a tie counts half, and in the MRR it counts against the positive row."""
     if not len(users):
         return None, None
     order = np.lexsort((labels, -scores, users))
     users, scores, labels, weights = users[order], scores[order], labels[order], weights[order]
-    opens_user = np.append(True, users[1:] != users[:-1])
-    user_starts = np.flatnonzero(opens_user)
-    tie_starts = np.flatnonzero(opens_user | np.append(True, scores[1:] != scores[:-1]))
-    user_of_tie = np.cumsum(opens_user)[tie_starts] - 1
+    starts_user = np.append(True, users[1:] != users[:-1])
+    user_starts = np.flatnonzero(starts_user)
+    tie_starts = np.flatnonzero(starts_user | np.append(True, scores[1:] != scores[:-1]))
+    user_of_tie = np.cumsum(starts_user)[tie_starts] - 1
 
     positive, negative = (np.add.reduceat(weights * side, tie_starts) for side in (labels, 1 - labels))
     positives, negatives = (np.bincount(user_of_tie, side) for side in (positive, negative))
     above = np.cumsum(positive) - positive / 2 - (np.cumsum(positives) - positives)[user_of_tie]
-    counts = (positives > 0) & (negatives > 0)
-    aucs = np.bincount(user_of_tie, negative * above)[counts] / (positives * negatives)[counts]
-    sizes = (positives + negatives)[counts]
+    is_used = (positives > 0) & (negatives > 0)
+    aucs = np.bincount(user_of_tie, negative * above)[is_used] / (positives * negatives)[is_used]
+    sizes = (positives + negatives)[is_used]
 
     first_positive = np.minimum.reduceat(np.where(labels > 0, np.arange(len(users)), len(users)), user_starts)
-    reciprocals = 1 / (1 + first_positive - user_starts)[counts]
+    reciprocals = 1 / (1 + first_positive - user_starts)[is_used]
     return ratio(aucs @ sizes, sizes.sum()), ratio(reciprocals.sum(), len(reciprocals))

@@ -1,4 +1,4 @@
-"""Scores of a model that predicts each token from the true ones before it."""
+"""Metrics of a model that predicts each token from the true ones before it."""
 
 import math
 
@@ -8,27 +8,27 @@ from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.metrics.metric import MetricResult, Predictions, SumMetric, ratio
 from evenkeel.monitor.common.arrays import Array
 
-_MOST_NATS = 700
+_MAX_LOG_LOSS = 700
 
 
 class Perplexity(SumMetric):
-    """A row is `exact` if every token is the likeliest one, which is when greedy decoding writes it."""
+    """A row is `exact` if every token is the most likely one, which is when greedy decoding gives it."""
 
-    def __init__(self, *, scores_whole_rows: bool) -> None:
+    def __init__(self, *, with_exact_match: bool) -> None:
         super().__init__(5)
-        self._scores_whole_rows = scores_whole_rows
+        self._with_exact_match = with_exact_match
 
     def update(self, rows: Rows, predictions: Predictions) -> None:
-        tokens, right = predictions["tokens"], predictions["right_tokens"]
-        columns = tokens, tokens * predictions["loss"], right, np.ones(len(rows)), right == tokens
+        tokens, correct = predictions["tokens"], predictions["correct_tokens"]
+        columns = tokens, tokens * predictions["loss"], correct, np.ones(len(rows)), correct == tokens
         self.sums += np.stack(columns) @ rows.weights
 
     def result_from_sums(self, sums: Array) -> MetricResult:
-        tokens, nats, right, rows, exact = sums
-        loss = ratio(nats, tokens)
-        scores = {
-            "perplexity": None if loss is None else math.exp(min(loss, _MOST_NATS)),
+        tokens, total_loss, correct, rows, exact = sums
+        loss = ratio(total_loss, tokens)
+        values = {
+            "perplexity": None if loss is None else math.exp(min(loss, _MAX_LOG_LOSS)),
             "logloss": loss,
-            "accuracy": ratio(right, tokens),
+            "accuracy": ratio(correct, tokens),
         }
-        return MetricResult(scores | ({"exact": ratio(exact, rows)} if self._scores_whole_rows else {}))
+        return MetricResult(values | ({"exact": ratio(exact, rows)} if self._with_exact_match else {}))

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def build_model(
     spec: ModelSpec, layout: Layout, classes: Sequence[str], positive_share: float = 0.5
 ) -> "ModelBundle":
-    """`positive_share` only sets first weights."""
+    """Build the model of the spec's kind. `positive_share` affects only the initial weights."""
     module = import_module(f"{__name__}.{spec.kind}")
     bundle: ModelBundle = module.build(spec, layout, classes, positive_share)
     return bundle

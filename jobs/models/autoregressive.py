@@ -1,4 +1,4 @@
-"""What the models that write text share: each token is predicted from those before it."""
+"""What the text models share: each token is predicted from those before it."""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,67 +12,83 @@ from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.metrics.tokens import Perplexity
 from evenkeel.jobs.models.batches import Batch, Batcher
-from evenkeel.jobs.models.bundle import ModelBundle, Tensors
-from evenkeel.jobs.models.inputs import ids_of
-from evenkeel.jobs.models.layers import lengths_of
+from evenkeel.jobs.models.bundle import Generation, ModelBundle, Outputs, Tensors
+from evenkeel.jobs.models.inputs import ids_input_name
+from evenkeel.jobs.models.layers import sequence_lengths
 
 
-def delayed(embedded: Any) -> Any:
-    """Each position gets the embedding of the token before it, and the first gets zeros."""
+def shift_right(embedded: Any) -> Any:
+    """Give each position the embedding of the token before it, and the first one zeros."""
     return tf.pad(embedded[:, :-1], [[0, 0], [1, 0], [0, 0]])
 
 
 @dataclass(frozen=True)
-class _Writing:
-    """A row's loss is the mean over its tokens, and it weighs as many: so each token counts once, on any ranks."""
+class _NextTokenObjective:
+    """A row's loss is the mean over its tokens and its weight is their count, so that every token counts once."""
 
     model: Any
     target: str
-    ends: bool
-    """Whether the first padding after a text is a token to predict: its end."""
+    predicts_end: bool
+    """Whether the first padding after a text is a token to predict, which marks the text's end."""
 
     def train(self, inputs: Tensors, labels: Any, context: Any) -> tuple[Any, Any]:
-        scored = self._scored(inputs, training=True)
-        return scored["output"], scored["loss"]
+        results = self._forward(inputs, training=True)
+        return results["output"], results["loss"]
 
     def predict(self, inputs: Tensors, labels: Any) -> Tensors:
-        return self._scored(inputs, training=False)
+        return self._forward(inputs, training=False)
 
-    def _scored(self, inputs: Tensors, training: bool) -> Tensors:
-        logits, ids = self.model(inputs, training=training), inputs[ids_of(self.target)]
-        counts = tf.sequence_mask(lengths_of(ids) + int(self.ends), ids.shape[1], tf.float32)
-        tokens = tf.reduce_sum(counts, axis=1)
+    def _forward(self, inputs: Tensors, training: bool) -> Tensors:
+        logits, ids = self.model(inputs, training=training), inputs[ids_input_name(self.target)]
+        mask = tf.sequence_mask(sequence_lengths(ids) + int(self.predicts_end), ids.shape[1], tf.float32)
+        tokens = tf.reduce_sum(mask, axis=1)
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(ids, logits)
-        loss = tf.reduce_sum(counts * losses, axis=1) / tf.maximum(tokens, 1)
-        is_right = tf.argmax(logits, axis=2, output_type=tf.int32) == ids
+        loss = tf.reduce_sum(mask * losses, axis=1) / tf.maximum(tokens, 1)
+        is_correct = tf.argmax(logits, axis=2, output_type=tf.int32) == ids
         return {
-            # A logit that is not finite spoils the loss. The loss itself varies even once a model has collapsed.
+            # The loss shows any logit that is not finite. It cannot be the output, as it varies after a collapse too.
             "output": tf.where(tf.math.is_finite(loss), tf.reduce_mean(logits[:, :, 0], axis=1), math.nan),
             "loss": loss,
             "tokens": tokens,
-            "right_tokens": tf.reduce_sum(counts * tf.cast(is_right, tf.float32), axis=1),
+            "correct_tokens": tf.reduce_sum(mask * tf.cast(is_correct, tf.float32), axis=1),
         }
 
 
 class _TokenBatcher(Batcher):
-    def __init__(self, objective: _Writing, data: Dataset, capacity: int) -> None:
+    def __init__(self, objective: _NextTokenObjective, data: Dataset, capacity: int) -> None:
         super().__init__(data, capacity)
         self._objective = objective
 
     def make_batch(self, step: int, rows: Rows) -> Batch:
         ids = rows.cells(self.data.layout, self._objective.target)
-        tokens = np.minimum(np.count_nonzero(ids, axis=1) + self._objective.ends, ids.shape[1])
+        tokens = np.minimum(np.count_nonzero(ids, axis=1) + self._objective.predicts_end, ids.shape[1])
         return Batch.from_rows(replace(rows, weights=rows.weights * tokens.astype(np.float32)))
 
 
-def writer(model: Any, target: str, *, ends: bool) -> ModelBundle:
-    """For a model that gives logits shaped [rows, positions, tokens] for the feature `target`."""
+def _compute_outputs(predictions: Tensors) -> Tensors:
+    # The probability of a long text underflows in float32.
+    loss, tokens = (tf.cast(predictions[name], tf.float64) for name in ("loss", "tokens"))
+    return {
+        "probability": tf.exp(-loss * tokens),
+        "logloss": predictions["loss"],
+        "perplexity": tf.cast(tf.exp(loss), tf.float32),
+        "tokens": tf.cast(tokens, tf.int32),
+    }
+
+
+def text_model_bundle(model: Any, generation: Generation) -> ModelBundle:
+    """Bundle a model that returns logits shaped [rows, positions, tokens]."""
     model.build(None)
-    objective = _Writing(model, target, ends)
+    objective = _NextTokenObjective(model, generation.target, predicts_end=not generation.continues_prompt)
     return ModelBundle(
         model=model,
         objective=objective,
-        metrics=lambda scoring: [Perplexity(scores_whole_rows=ends)],
+        metrics=lambda context: [Perplexity(with_exact_match=objective.predicts_end)],
+        outputs=Outputs(
+            _compute_outputs,
+            ["probability", "logloss", "perplexity", "tokens"],
+            "`probability` is that of the whole text, and `logloss` and `perplexity` are for each token.",
+        ),
+        generation=generation,
         batcher=partial(_TokenBatcher, objective),
-        writes=target,
     )

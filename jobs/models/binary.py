@@ -1,13 +1,13 @@
-"""The objective of a model that gives one number a row for a binary label."""
+"""The objective and the outputs of a model that gives one number a row for a binary label."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
-from evenkeel.jobs.metrics.binary import LEAST_PROBABILITY
-from evenkeel.jobs.models.bundle import Tensors
+from evenkeel.jobs.metrics.binary import MIN_PROBABILITY
+from evenkeel.jobs.models.bundle import Outputs, Tensors
 
 
 def logit_loss(labels: Any, logits: Any) -> Any:
@@ -16,11 +16,23 @@ def logit_loss(labels: Any, logits: Any) -> Any:
 
 def probability_loss(labels: Any, probabilities: Any) -> Any:
     likelihoods = tf.where(labels > 0, probabilities, 1 - probabilities)
-    return -tf.math.log(tf.maximum(likelihoods, LEAST_PROBABILITY))
+    return -tf.math.log(tf.maximum(likelihoods, MIN_PROBABILITY))
+
+
+def binary_outputs(classes: Sequence[str], *, are_logits: bool = True) -> Outputs:
+    """Give the positive class's `probability`, and the logit as `score` if there is one."""
+
+    def compute(predictions: Tensors) -> Tensors:
+        output = predictions["output"]
+        if not are_logits:
+            return {"probability": output}
+        return {"probability": tf.cast(tf.sigmoid(tf.cast(output, tf.float64)), tf.float32), "score": output}
+
+    return Outputs(compute, ["probability"], f"`probability` is that of the class {classes[1]}.")
 
 
 @dataclass(frozen=True)
-class Binary:
+class BinaryObjective:
     forward: Callable[..., Any]
     """Takes the inputs and `training`."""
     loss: Callable[[Any, Any], Any] = logit_loss

@@ -1,6 +1,6 @@
-"""What a model kind hands to training, evaluation and export."""
+"""Everything that training, evaluation, inference and the export know of a model kind."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -14,14 +14,51 @@ Tensors = dict[str, Any]
 class Objective(Protocol):
     """Runs the model in TensorFlow, on `model_inputs`. Both methods give one output and one loss a row.
 
-    An output is not finite if anything that the model made of its row is not: the guard checks no more.
+    If anything that the model computed for a row is not finite, its output must not be: the guard checks no more.
     """
 
     def train(self, inputs: Tensors, labels: Any, context: Any) -> tuple[Any, Any]:
-        """The outputs and losses of a `Batch`."""
+        """Return the outputs and losses of a `Batch`."""
 
     def predict(self, inputs: Tensors, labels: Any) -> Tensors:
-        """`output`, `loss`, and whatever else the model's tallies read."""
+        """Return `output`, `loss`, and whatever else the model's metrics and `Outputs` read."""
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What `predict` writes, and what the export's default signature returns."""
+
+    compute: Callable[[Tensors], Tensors]
+    """Turns the result of `Objective.predict` into named tensors. The export returns all, float64 as float32."""
+    columns: Sequence[str]
+    """The names that `predict` writes, in order. Each has one value a row."""
+    description: str
+    """Tells the user of `predict` what the columns mean."""
+
+
+@dataclass(frozen=True)
+class Tower:
+    """One side of a retrieval model. The dot product of a user's and an item's vector is their score."""
+
+    features: list[str]
+    key_features: list[str]
+    """The features that tell users, or items, apart. Items have exactly one."""
+    vectors: Callable[[Tensors], Any]
+    has_id: bool = True
+    """Whether the key is an id, and not just all the features together."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    """Names the text features of a model whose call returns logits for the tokens of `target`."""
+
+    prompt: str
+    target: str
+
+    @property
+    def continues_prompt(self) -> bool:
+        """Whether the model extends its prompt without end. Otherwise it writes a text of its own, which ends."""
+        return self.prompt == self.target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,15 +67,18 @@ class ModelBundle:
     """The Keras model, which owns every dense weight."""
     objective: Objective
     metrics: Callable[[EvaluationContext], list[Metric]]
-    """Makes the metrics of one evaluation. Of two scores with one name, the first counts."""
+    """Makes the metrics of one evaluation. If two give a value of the same name, the first counts."""
+    outputs: Outputs
+    towers: dict[str, Tower] | None = None
+    """The `user` and `item` towers. They give `recommend`, two signatures and the export's item vectors."""
+    generation: Generation | None = None
+    """Gives `generate`, and the signature of that name."""
     batcher: Callable[[Dataset, int], Batcher] = Batcher
     output: Literal["logit", "probability", "other"] = "other"
-    """What an output says of a binary label."""
+    """How the objective's `output` relates to a binary label."""
     is_log_loss: bool = False
-    """Whether the loss is the log loss of that label, of which the detectors know more."""
+    """Whether the loss is the log loss of that label, which lets the detectors check more."""
     numpy_pass: Callable[..., Any] | None = None
     """Makes a faster forward and backward pass for the CPU, as `DssmPass` does."""
-    writes: str | None = None
-    """The text feature whose tokens the model predicts. Calling the model gives their logits."""
     source_file: str | None = None
-    """The user's file, whose lines errors and diagnoses point at."""
+    """The user's model file, whose lines errors and diagnoses point at."""

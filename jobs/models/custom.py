@@ -1,4 +1,4 @@
-"""The user's own Keras model, from a file with `build(features)`."""
+"""The user's spec_ Keras model, from a file with `build(features)`."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,10 +12,10 @@ import keras
 import tensorflow as tf
 
 from evenkeel.jobs.data.features import Feature, Layout
-from evenkeel.jobs.metrics.binary import Auc, Decisions, LogLoss
+from evenkeel.jobs.metrics.binary import Auc, BinaryAccuracy, LogLoss
 from evenkeel.jobs.metrics.keras_metrics import KerasMetrics
 from evenkeel.jobs.metrics.metric import EvaluationContext, MeanLoss, Metric
-from evenkeel.jobs.models.binary import Binary, logit_loss, probability_loss
+from evenkeel.jobs.models.binary import BinaryObjective, binary_outputs, logit_loss, probability_loss
 from evenkeel.jobs.models.bundle import ModelBundle, Tensors
 from evenkeel.jobs.spec.models import CustomSpec
 from evenkeel.jobs.user_errors import reporting_user_errors
@@ -26,7 +26,7 @@ _MODULE = "evenkeel_user_model"
 
 @dataclass(frozen=True, kw_only=True)
 class Input:
-    """What `build` is told of a feature. Fields can also be read as `feature["width"]`."""
+    """Describes a feature to the user's `build`. Fields can also be read as `feature["width"]`."""
 
     name: str
     kind: str
@@ -36,7 +36,7 @@ class Input:
     """Row 0 is padding and row 1 the unknown id. None for numbers."""
     dim: int | None
     shape: tuple[int, ...]
-    """Of one row of the tensor that the model gets."""
+    """The shape of one row of the tensor that the model gets."""
     dtype: str
 
     def __getitem__(self, field: str) -> Any:
@@ -45,47 +45,44 @@ class Input:
 
 def build(spec: CustomSpec, layout: Layout, classes: Sequence[str], positive_share: float) -> ModelBundle:
     with reporting_user_errors(spec.file):
-        module = _load(Path(spec.file))
+        module = _load_module(Path(spec.file))
         if not callable(getattr(module, "build", None)):
             raise InputError(f"{spec.file} has no function build(features).")
-        described = {name: _described(feature) for name, feature in layout.features.items()}
-        model = module.build(described)
+        inputs = {name: _describe_input(feature) for name, feature in layout.features.items()}
+        model = module.build(inputs)
         if not isinstance(model, keras.Layer):
             raise InputError(
                 f"{spec.file}: build returned {type(model).__name__}; it must return a keras.Model."
             )
         # A subclassed model makes its weights at the first call.
-        model({name: tf.ones((2, *own.shape), own.dtype) for name, own in described.items()})
-        own_loss, own_metrics = (
-            getattr(module, "loss", None),
-            _named_metrics(getattr(module, "metrics", None)),
-        )
+        model({name: tf.ones((2, *value.shape), value.dtype) for name, value in inputs.items()})
+        user_loss = getattr(module, "loss", None)
+        user_metrics = _named_metrics(getattr(module, "metrics", None))
     is_logit = spec.output == "logit"
 
-    def metrics(scoring: EvaluationContext) -> list[Metric]:
-        users = KerasMetrics(own_metrics, is_logit, spec.file)
-        own = [MeanLoss("loss")] * (own_loss is not None)
-        return [Auc(is_logit), LogLoss(is_logit), *own, users, Decisions(is_logit)]
+    def metrics(context: EvaluationContext) -> list[Metric]:
+        mean_loss = [] if user_loss is None else [MeanLoss("loss")]
+        keras_metrics = KerasMetrics(user_metrics, is_logit, spec.file)
+        return [Auc(is_logit), LogLoss(is_logit), *mean_loss, keras_metrics, BinaryAccuracy(is_logit)]
 
-    usual_loss = logit_loss if is_logit else probability_loss
+    default_loss = logit_loss if is_logit else probability_loss
     return ModelBundle(
         model=model,
-        objective=Binary(
-            partial(_outputs, model, list(described), spec.file),
-            usual_loss if own_loss is None else partial(_losses, own_loss, spec.file),
+        objective=BinaryObjective(
+            partial(_forward, model, list(inputs), spec.file),
+            default_loss if user_loss is None else partial(_losses, user_loss, spec.file),
         ),
         metrics=metrics,
+        outputs=binary_outputs(classes, are_logits=is_logit),
         output=spec.output,
-        is_log_loss=own_loss is None,
+        is_log_loss=user_loss is None,
         source_file=spec.file,
     )
 
 
-def _outputs(model: Any, names: list[str], file: str, inputs: Tensors, training: bool) -> Any:
-    outputs, rows = (
-        model({name: inputs[name] for name in names}, training=training),
-        inputs[names[0]].shape[0],
-    )
+def _forward(model: Any, names: list[str], file: str, inputs: Tensors, training: bool) -> Any:
+    outputs = model({name: inputs[name] for name in names}, training=training)
+    rows = inputs[names[0]].shape[0]
     if not tf.is_tensor(outputs) or not any(outputs.shape.is_compatible_with(s) for s in ([rows], [rows, 1])):
         found = f"shape {tuple(outputs.shape)}" if tf.is_tensor(outputs) else f"a {type(outputs).__name__}"
         raise InputError(f"{file}: the model must return one number a row. For {rows} rows it gave {found}.")
@@ -103,8 +100,8 @@ def _losses(loss: Any, file: str, labels: Any, outputs: Any) -> Any:
     return tf.reshape(losses, tf.shape(labels))
 
 
-def _load(path: Path) -> ModuleType:
-    # Last, so that the file can import its neighbours but they cannot shadow a library.
+def _load_module(path: Path) -> ModuleType:
+    # The folder goes last, so that the file can import its neighbours but they cannot shadow a library.
     sys.path.append(str(path.parent))
     module = sys.modules[_MODULE] = ModuleType(_MODULE)
     module.__file__ = str(path)
@@ -112,7 +109,7 @@ def _load(path: Path) -> ModuleType:
     return module
 
 
-def _described(feature: Feature) -> Input:
+def _describe_input(feature: Feature) -> Input:
     return Input(
         name=feature.name,
         kind=feature.kind,

@@ -1,4 +1,4 @@
-"""From a batch's matrices to the named tensors that a model takes."""
+"""Splits a batch's matrices into the named tensors that a model takes."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ import tensorflow as tf
 from evenkeel.jobs.data.features import Layout
 
 
-def ids_of(name: str) -> str:
-    """The input that holds the ids of a feature that arrives as a sequence of embeddings."""
+def ids_input_name(name: str) -> str:
+    """Name the input that holds the ids of a feature that arrives as a sequence of embeddings."""
     return f"{name} (ids)"
 
 
@@ -19,5 +19,5 @@ def model_inputs(layout: Layout, embedded: Any, ids: Any, numbers: Any) -> dict[
         span = (layout.embedded if feature.dim else layout.columns)[name]
         inputs[name] = tf.reshape(matrix[:, span], (-1, *feature.shape))
         if len(feature.shape) == 2:
-            inputs[ids_of(name)] = ids[:, layout.columns[name]]
+            inputs[ids_input_name(name)] = ids[:, layout.columns[name]]
     return inputs

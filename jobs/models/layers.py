@@ -7,11 +7,11 @@ import keras
 import tensorflow as tf
 
 from evenkeel.jobs.data.features import PADDING_ROW, Feature
-from evenkeel.jobs.models.inputs import ids_of
+from evenkeel.jobs.models.inputs import ids_input_name
 
 
 def recurrent(cell: str, units: int, input_width: int, name: str) -> Any:
-    """Gives an output for every position. Padding follows the tokens, so it needs no mask."""
+    """Build a layer that gives an output at every position. Padding follows the tokens, so it needs no mask."""
     kind = keras.layers.LSTM if cell == "lstm" else keras.layers.GRU
     # XLA cannot call cuDNN.
     layer = kind(units, return_sequences=True, use_cudnn=False, name=name)
@@ -25,12 +25,12 @@ def dense(units: int, input_width: int, name: str, **options: Any) -> Any:
     return layer
 
 
-def lengths_of(ids: Any) -> Any:
+def sequence_lengths(ids: Any) -> Any:
     return tf.reduce_sum(tf.cast(ids != PADDING_ROW, tf.int32), axis=1)
 
 
-def at_last_token(outputs: Any, lengths: Any) -> Any:
-    """Zeros for an empty sequence."""
+def last_output(outputs: Any, lengths: Any) -> Any:
+    """Return each sequence's output at its last token, or zeros for an empty one."""
     return tf.reduce_sum(outputs * tf.one_hot(lengths - 1, outputs.shape[1])[:, :, None], axis=1)
 
 
@@ -51,17 +51,19 @@ class Encoders(keras.layers.Layer):  # type: ignore[misc]
     def call(self, inputs: Mapping[str, Any]) -> list[Any]:
         columns = [inputs[name] for name in self.names]
         for n, reader in zip(self._sequences, self.readers, strict=True):
-            columns[n] = at_last_token(reader(columns[n]), lengths_of(inputs[ids_of(self.names[n])]))
+            columns[n] = last_output(
+                reader(columns[n]), sequence_lengths(inputs[ids_input_name(self.names[n])])
+            )
         return [column if column.shape.rank == 2 else column[:, None] for column in columns]
 
 
-class Hidden(keras.layers.Layer):  # type: ignore[misc]
-    """What follows a hidden dense layer: layer norm, the ReLU and dropout."""
+class HiddenActivation(keras.layers.Layer):  # type: ignore[misc]
+    """Applies layer norm, the ReLU and dropout after a hidden dense layer."""
 
     def __init__(self, dropout: float, layer_norm: bool, name: str) -> None:
         super().__init__(name=name)
         self.norm = keras.layers.LayerNormalization(name="norm") if layer_norm else None
-        self.drop = dropper(dropout)
+        self.drop = dropout_layer(dropout)
 
     def build(self, shape: Any) -> None:
         if self.norm:
@@ -71,5 +73,5 @@ class Hidden(keras.layers.Layer):  # type: ignore[misc]
         return self.drop(tf.nn.relu(self.norm(values) if self.norm else values), training=training)
 
 
-def dropper(share: float) -> Any:
-    return keras.layers.Dropout(share) if share else lambda values, training: values
+def dropout_layer(rate: float) -> Any:
+    return keras.layers.Dropout(rate) if rate else lambda values, training: values

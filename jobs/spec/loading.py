@@ -22,9 +22,9 @@ _Schema = TypeVar("_Schema", bound=BaseModel)
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
 
 
-def load_overrides(schema: type[_Schema], overrides: Sequence[str]) -> _Schema:
-    """Validate settings that come from `--set` alone."""
-    document = Document("--set", {}, {(): 1})
+def load_overrides(schema: type[_Schema], overrides: Sequence[str], flag: str = "--set") -> _Schema:
+    """Validate settings that come from the command line alone. Errors name `flag`."""
+    document = Document(flag, {}, {(): 1}, flag=flag)
     overridden = {apply_override(document, override) for override in overrides}
     try:
         return schema.model_validate(expand_variables(document, document.value, ()))
@@ -62,14 +62,14 @@ def apply_override(document: Document, override: str) -> KeyPath:
     name, equals, text = override.partition("=")
     keys = name.strip().split(".")
     if not equals or not all(keys):
-        raise InputError(f"--set {override}: write it as KEY=VALUE, such as train.epochs=2.")
-    value = yaml_parser.parse(text, f"--set {name}").value
+        raise InputError(f"{document.flag} {override}: write it as KEY=VALUE, such as train.epochs=2.")
+    value = yaml_parser.parse(text, f"{document.flag} {name}").value
     path: list[str | int] = []
     parent = document.value
     for depth, key in enumerate(keys):
         if isinstance(parent, list) and not (key.isdecimal() and int(key) < len(parent)):
             raise InputError(
-                f"--set {name}: {'.'.join(keys[:depth])} is a list; its items are 0 to {len(parent) - 1}."
+                f"{document.flag} {name}: {'.'.join(keys[:depth])} is a list; its items are 0 to {len(parent) - 1}."
             )
         step: Any = int(key) if isinstance(parent, list) else key
         path.append(step)
@@ -134,7 +134,9 @@ def expand_variables(document: Document, value: Any, path: KeyPath) -> Any:
         if variable[1]:
             return variable[0][1:]
         if variable[2] not in os.environ:
-            place = f"{document.where}, line {document.lines[path]}" if path in document.lines else "--set"
+            place = (
+                f"{document.where}, line {document.lines[path]}" if path in document.lines else document.flag
+            )
             raise InputError(f"{place}: {'.'.join(map(str, path))}: the variable {variable[2]} is not set.")
         return os.environ[variable[2]]
 

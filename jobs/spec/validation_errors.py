@@ -33,7 +33,7 @@ def format_validation_error(
             path[: len(key)] == key or (key[: len(path)] == path and path not in document.lines)
             for key in overridden
         ):
-            place = "--set"
+            place = document.flag
         else:
             known = next(path[:n] for n in range(len(path), -1, -1) if path[:n] in document.lines)
             place = f"{document.where}, line {document.lines[known]}"

@@ -32,6 +32,8 @@ class Document:
     where: str
     value: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
+    flag: str = "--set"
+    """The option of the command line that overrides come from."""
     _values: int = 0
 
     def _convert(self, node: yaml.Node, path: KeyPath) -> Any:

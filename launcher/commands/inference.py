@@ -18,7 +18,7 @@ Best = Annotated[bool, typer.Option("--best", help="Take the best model, not the
 ModelFile = Annotated[
     Path | None, typer.Option("--model-file", metavar="FILE", help="A custom model's file, if it has moved.")
 ]
-Reading = Annotated[
+ReadSettings = Annotated[
     list[str] | None,
     typer.Option(
         "--read",
@@ -26,14 +26,18 @@ Reading = Annotated[
         help="A key of a source, such as sheet=Test, for the input. May repeat.",
     ),
 ]
-Table = Annotated[
+OutputFile = Annotated[
     Path | None,
     typer.Option(
-        "-o", "--output", metavar="OUT.csv", help="A .csv, .tsv or .parquet file. Else standard output."
+        "-o",
+        "--output",
+        metavar="OUT.csv",
+        help="A .csv, .tsv or .parquet file. The default is standard output.",
     ),
 ]
 Items = Annotated[
-    Path | None, typer.Option("--items", metavar="FILE", help="An item on each row. Else the training log's.")
+    Path | None,
+    typer.Option("--items", metavar="FILE", help="An item on each row. The default is the job's items."),
 ]
 Keep = Annotated[
     list[str] | None,
@@ -48,18 +52,22 @@ def evaluate(
     files: Annotated[
         list[Path], typer.Argument(metavar="FILE...", help="Labelled rows.", show_default=False)
     ],
-    as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the metrics as JSON.")] = False,
     best: Best = False,
-    reading: Reading = None,
+    read_settings: ReadSettings = None,
     model_file: ModelFile = None,
 ) -> None:
-    """Score a run's model on labelled rows."""
+    """Compute a run's metrics on labelled rows."""
     from evenkeel.jobs.inference import evaluate
 
     # A user's model may print.
     with redirect_stdout(sys.stderr):
-        found = evaluate.evaluate(_opened(run, best, model_file), files, reading or ())
-    print(json.dumps(found, indent=1) if as_json else printable("\n".join(evaluate.in_words(found))))
+        evaluation = evaluate.evaluate(_open_run(run, best, model_file), files, read_settings or ())
+    print(
+        json.dumps(evaluation, indent=1)
+        if as_json
+        else printable("\n".join(evaluate.format_evaluation(evaluation)))
+    )
 
 
 def predict(
@@ -70,16 +78,16 @@ def predict(
             metavar="FILE", help="A file, a glob, or a folder of shards or of text files.", show_default=False
         ),
     ],
-    output: Table = None,
+    output: OutputFile = None,
     keep: Keep = None,
     best: Best = False,
-    reading: Reading = None,
+    read_settings: ReadSettings = None,
     model_file: ModelFile = None,
 ) -> None:
     """Write the model's prediction for each row of a file, in order."""
     from evenkeel.jobs.inference import predict
 
-    predict.predict(_opened(run, best, model_file), file, output, keep or (), reading or ())
+    predict.predict(_open_run(run, best, model_file), file, output, keep or (), read_settings or ())
 
 
 def recommend(
@@ -105,9 +113,9 @@ def recommend(
             "--keep", metavar="COLUMN,...", help="More columns to show of each item, such as a title."
         ),
     ] = None,
-    output: Table = None,
+    output: OutputFile = None,
     best: Best = False,
-    reading: Reading = None,
+    read_settings: ReadSettings = None,
 ) -> None:
     """List the best items for users or queries."""
     from evenkeel.jobs.inference import recommend
@@ -121,9 +129,9 @@ def recommend(
         k=k,
         exclude_seen=exclude_seen,
         keep=keep or (),
-        settings=reading or (),
+        settings=read_settings or (),
     )
-    recommend.recommend(_opened(run, best), request, output)
+    recommend.recommend(_open_run(run, best), request, output)
 
 
 def generate(
@@ -131,7 +139,7 @@ def generate(
     prompts: Annotated[
         list[str] | None,
         typer.Option(
-            "--prompt", metavar="TEXT", help="The text to go on from, or a seq2seq input. May repeat."
+            "--prompt", metavar="TEXT", help="The text to continue, or a seq2seq input. May repeat."
         ),
     ] = None,
     file: Annotated[
@@ -144,12 +152,14 @@ def generate(
             min=0,
             max=1e6,
             metavar="T",
-            help="0 takes the likeliest token. Else 1, and for seq2seq 0.",
+            help="0 is greedy decoding. The default is 1, and for seq2seq 0.",
         ),
     ] = None,
     top_k: Annotated[
         int | None,
-        typer.Option("--top-k", min=1, max=1 << 30, metavar="K", help="Draw among the K likeliest tokens."),
+        typer.Option(
+            "--top-k", min=1, max=1 << 30, metavar="K", help="Sample from the K most likely tokens."
+        ),
     ] = None,
     length: Annotated[
         int | None,
@@ -158,21 +168,22 @@ def generate(
             min=1,
             max=1_000_000,
             metavar="N",
-            help="Tokens to write. Else 200, and for seq2seq all.",
+            help="Tokens to generate. The default is 200, and for seq2seq all.",
         ),
     ] = None,
     seed: Annotated[
-        int | None, typer.Option("--seed", min=0, max=(1 << 31) - 1, metavar="N", help="Fixes the draws.")
+        int | None,
+        typer.Option("--seed", min=0, max=(1 << 31) - 1, metavar="N", help="Makes sampling repeatable."),
     ] = None,
-    output: Table = None,
+    output: OutputFile = None,
     best: Best = False,
-    reading: Reading = None,
+    read_settings: ReadSettings = None,
 ) -> None:
-    """Write text with a language model or a seq2seq model."""
+    """Generate text with a language model or a seq2seq model."""
     from evenkeel.jobs.inference import generate
 
     sampling = generate.Sampling(temperature=temperature, top_k=top_k, length=length, seed=seed)
-    generate.generate(_opened(run, best), prompts or (), file, sampling, output, reading or ())
+    generate.generate(_open_run(run, best), prompts or (), file, sampling, output, read_settings or ())
 
 
 def export(
@@ -183,21 +194,21 @@ def export(
     force: Annotated[bool, typer.Option("--force", help="Export a run that its gates rejected.")] = False,
     items: Items = None,
     best: Best = False,
-    reading: Reading = None,
+    read_settings: ReadSettings = None,
     model_file: ModelFile = None,
 ) -> None:
     """Write a SavedModel that takes raw features, and a two-tower model's item vectors."""
     from evenkeel.jobs.export import folder
 
-    opened = _opened(run, best, model_file)
-    print(printable(folder.export(opened, output, force=force, items=items, settings=reading or ())))
+    opened = _open_run(run, best, model_file)
+    print(printable(folder.export(opened, output, force=force, items=items, settings=read_settings or ())))
 
 
-def _opened(run: Path, best: bool, model_file: Path | None = None) -> "TrainedRun":
+def _open_run(run: Path, best: bool, model_file: Path | None = None) -> "TrainedRun":
     from evenkeel.jobs.inference.trained_run import TrainedRun
 
-    return TrainedRun(run, _say, best=best, model_file=model_file)
+    return TrainedRun(run, _notify, best=best, model_file=model_file)
 
 
-def _say(text: str) -> None:
+def _notify(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Small trained runs of every kind, which the tests of serving share, and the commands in this process."""
+"""Small trained runs of every kind, which the inference tests share, and the commands in this process."""
 
 import csv
 import io
@@ -48,7 +48,7 @@ def build(features):
 
 
 @dataclass
-class Done:
+class CommandResult:
     out: str
     err: str
 
@@ -74,7 +74,7 @@ def command(*arguments, status=0):
             code = ended.code
     out.flush()
     assert code == status, err.getvalue()
-    return Done(out.buffer.getvalue().decode(), err.getvalue())
+    return CommandResult(out.buffer.getvalue().decode(), err.getvalue())
 
 
 def write_rows(path, rows, header=True, **dialect):

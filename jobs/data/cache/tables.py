@@ -103,7 +103,14 @@ def weight_column(source: Source) -> Column | None:
     return Column(source.weight_column, "number") if source.weight_column else None
 
 
-def open_tables(job: Job, cache: Cache, on_file: Callable[[Path], None]) -> Tables:
+def open_tables(
+    job: Job,
+    cache: Cache,
+    on_file: Callable[[Path], None],
+    side_copies: dict[int, tuple[list[CachedFile], list[Column]]] | None = None,
+) -> Tables:
+    """Parse the job's files that the cache lacks. `side_copies` stand in for the joins of those numbers."""
+    copies = side_copies or {}
     data, windowed = job.data, job.model.windowed()
     strip_zeros = data.leading_zeros == "ignore"
     columns = {
@@ -122,14 +129,17 @@ def open_tables(job: Job, cache: Cache, on_file: Callable[[Path], None]) -> Tabl
         assigned = [columns, *({} for _ in data.join)]
     else:
         wanted = source_column_names([*columns.values(), *keys, *([label] if label else [])])
-        paths = [find_files(source)[0] for source in (data.train[0], *data.join)]
         constants = constant_columns(data.train[0], columns)
         wanted = [name for name in wanted if name not in constants]
-        headers = [
-            read_column_names(cache, path, source, wanted)
-            for path, source in zip(paths, (data.train[0], *data.join), strict=True)
-        ]
-        headers[0] += constants
+        paths = [find_files(data.train[0])[0]]
+        headers = [[*read_column_names(cache, paths[0], data.train[0], wanted), *constants]]
+        for n, join in enumerate(data.join):
+            if n in copies:
+                paths.append(copies[n][0][0].path)
+                headers.append(source_column_names(copies[n][1]))
+            else:
+                paths.append(find_files(join)[0])
+                headers.append(read_column_names(cache, paths[-1], join, wanted))
         assigned = assign_features(columns, headers, paths)
     own, *joined = assigned
 
@@ -157,7 +167,12 @@ def open_tables(job: Job, cache: Cache, on_file: Callable[[Path], None]) -> Tabl
         sets={
             name: table(f"set {name}", sources, own, keys) for name, sources in data.validation.sets.items()
         },
-        side_tables=[table(f"join {n}", [join], joined[n], [keys[n]]) for n, join in enumerate(data.join)],
+        side_tables=[
+            build_table(f"join {n}", copies[n][0], joined[n])
+            if n in copies
+            else table(f"join {n}", [join], joined[n], [keys[n]])
+            for n, join in enumerate(data.join)
+        ],
         keys=keys,
         label=label,
         split=split,

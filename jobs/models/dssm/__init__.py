@@ -1,48 +1,60 @@
 """The two-tower model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from evenkeel.jobs.data.features import Layout
-from evenkeel.jobs.metrics.binary import Auc, Decisions, LogLoss
+from evenkeel.jobs.metrics.binary import Auc, BinaryAccuracy, LogLoss
 from evenkeel.jobs.metrics.metric import EvaluationContext, Metric
-from evenkeel.jobs.metrics.per_user import PerUser
+from evenkeel.jobs.metrics.per_user import PerUserRanking
 from evenkeel.jobs.metrics.retrieval import Retrieval
 from evenkeel.jobs.models.batches import Batcher
-from evenkeel.jobs.models.bundle import ModelBundle
-from evenkeel.jobs.models.dssm.losses import Matching
+from evenkeel.jobs.models.binary import binary_outputs
+from evenkeel.jobs.models.bundle import ModelBundle, Tower
+from evenkeel.jobs.models.dssm.losses import DssmObjective
 from evenkeel.jobs.models.dssm.negatives import NegativesBatcher
 from evenkeel.jobs.models.dssm.numpy_pass import DssmPass
 from evenkeel.jobs.models.dssm.towers import Dssm
 from evenkeel.jobs.spec.models import DssmSpec
 
+_RANKING_DESCRIPTION = (
+    "This model was trained to rank items against negatives, so rank by `score`: "
+    "`probability` is only its sigmoid, and not the probability of a click."
+)
+
 
 def build(spec: DssmSpec, layout: Layout, classes: Sequence[str], positive_share: float) -> ModelBundle:
-    model = Dssm(spec, layout, 0.5 if spec.negative_sampling else positive_share)
+    has_negatives = spec.negative_sampling is not None
+    model = Dssm(spec, layout, 0.5 if has_negatives else positive_share)
     model.build(None)
+    outputs = binary_outputs(classes)
+    if has_negatives:
+        outputs = replace(outputs, columns=["probability", "score"], description=_RANKING_DESCRIPTION)
     has_sequences = any(len(feature.shape) == 2 for feature in layout.features.values())
-    has_extras = (
-        spec.negative_sampling or spec.top_k_cutoffs or spec.dropout or spec.layer_norm or spec.temperature
-    )
+    has_extras = has_negatives or spec.top_k_cutoffs or spec.dropout or spec.layer_norm or spec.temperature
+    has_user_id = bool(spec.user_id) or any(feature.kind == "id" for feature in spec.user.values())
     return ModelBundle(
         model=model,
-        objective=Matching(model, spec),
-        metrics=partial(_tallies, spec),
-        batcher=partial(NegativesBatcher, spec) if spec.negative_sampling else Batcher,
-        output="other" if spec.negative_sampling else "logit",
-        is_log_loss=not spec.negative_sampling,
+        objective=DssmObjective(model, spec),
+        metrics=partial(_build_metrics, spec),
+        outputs=outputs,
+        towers={
+            "user": Tower(list(spec.user), spec.user_key_features, model.user_vectors, has_user_id),
+            "item": Tower(list(spec.item), [spec.item_key_feature], model.item_vectors),
+        },
+        batcher=partial(NegativesBatcher, spec) if has_negatives else Batcher,
+        output="other" if has_negatives else "logit",
+        is_log_loss=not has_negatives,
         numpy_pass=DssmPass if spec.layers and not (has_extras or has_sequences) else None,
     )
 
 
-def _tallies(spec: DssmSpec, scoring: EvaluationContext) -> list[Metric]:
-    ranked = (
-        [Retrieval(scoring, list(spec.item), spec.top_k_cutoffs)]
-        if spec.top_k_cutoffs or spec.negative_sampling
-        else []
-    )
-    per_user = PerUser(scoring, spec.user_key_features)
-    if not spec.negative_sampling:
-        return [Auc(), LogLoss(), Decisions(), per_user, *ranked]
-    # Against drawn negatives a logit is no probability, so only its order is scored.
-    return [*ranked, Auc(is_optional=True), per_user]
+def _build_metrics(spec: DssmSpec, context: EvaluationContext) -> list[Metric]:
+    retrieval = Retrieval(context, spec.item_key_feature, spec.top_k_cutoffs)
+    per_user = PerUserRanking(context, spec.user_key_features)
+    if spec.negative_sampling:
+        # Against sampled negatives a logit gives no probability, so only metrics of its order apply.
+        return [retrieval, Auc(is_optional=True), per_user]
+    metrics = [Auc(), LogLoss(), BinaryAccuracy(), per_user]
+    return [*metrics, retrieval] if spec.top_k_cutoffs else metrics

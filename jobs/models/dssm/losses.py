@@ -8,29 +8,29 @@ import tensorflow as tf
 
 from evenkeel.jobs.models.binary import logit_loss
 from evenkeel.jobs.models.bundle import Tensors
-from evenkeel.jobs.models.dssm.negatives import ABSENT, ITEM, LOG_CHANCE
+from evenkeel.jobs.models.dssm.negatives import ABSENT, ITEM, LOG_Q
 from evenkeel.jobs.models.dssm.towers import Dssm
 from evenkeel.jobs.spec.models import DssmSpec
 
-# Finite, so that a row without any negative has a loss of zero and no NaN.
-_NEVER = -1e30
+# The mask is finite, so that a row without any negative has a loss of zero and not NaN.
+_MASKED = -1e30
 
 
 @dataclass(frozen=True)
 class _Negatives:
-    """Shaped [rows, negatives]."""
+    """Holds tensors shaped [rows, negatives]."""
 
     logits: Any
     log_weights: Any
-    """How many items of the catalogue each stands for."""
+    """The logQ correction: minus the log of the probability that the negative was sampled."""
 
     def mean(self, values: Any) -> Any:
-        shares = tf.nn.softmax(self.log_weights) * tf.cast(self.log_weights > _NEVER, tf.float32)
-        return tf.reduce_sum(shares * values, axis=1)
+        weights = tf.nn.softmax(self.log_weights) * tf.cast(self.log_weights > _MASKED, tf.float32)
+        return tf.reduce_sum(weights * values, axis=1)
 
 
 @dataclass(frozen=True)
-class Matching:
+class DssmObjective:
     model: Dssm
     spec: DssmSpec
 
@@ -39,13 +39,13 @@ class Matching:
             logits = self.model(inputs, training=True)
             return logits, logit_loss(labels, logits)
         rows = labels.shape[0]
-        users = self.model.user_vectors(self.model.user.own(inputs, slice(rows)), training=True)
+        users = self.model.user_vectors(self.model.user.select_inputs(inputs, slice(rows)), training=True)
         items = self.model.item_vectors(inputs, training=True)
         logits = tf.reduce_sum(users * items[:rows], axis=1)
         losses = self._losses(
             logits, labels, _negatives(users, items, context, self.spec.negative_sampling.file)
         )
-        # An item that overflows may spoil only other ranks' rows, so its own row must show it.
+        # An item that overflows may affect only other ranks' rows, so its own row must show it.
         return tf.where(tf.math.is_finite(tf.reduce_sum(items[:rows] ** 2, axis=1)), logits, math.nan), losses
 
     def predict(self, inputs: Tensors, labels: Any) -> Tensors:
@@ -55,26 +55,31 @@ class Matching:
 
     def _losses(self, logits: Any, labels: Any, groups: list[_Negatives]) -> Any:
         if self.spec.loss == "softmax":
-            every = tf.concat([logits[:, None], *(group.logits + group.log_weights for group in groups)], 1)
-            return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.zeros_like(logits, tf.int32), every)
+            all_logits = tf.concat(
+                [logits[:, None], *(group.logits + group.log_weights for group in groups)], 1
+            )
+            return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.zeros_like(logits, tf.int32), all_logits)
         if self.spec.loss == "pairwise":
             return sum(group.mean(tf.nn.softplus(group.logits - logits[:, None])) for group in groups)
         return logit_loss(labels, logits) + labels * sum(g.mean(tf.nn.softplus(g.logits)) for g in groups)
 
 
-def _negatives(users: Any, items: Any, context: Any, each: int) -> list[_Negatives]:
-    """A batch holds the rank's rows, then `each` negatives for each of them, then those that all rows share."""
+def _negatives(users: Any, items: Any, context: Any, per_row: int) -> list[_Negatives]:
+    """A batch holds the rank's rows, then `per_row` negatives for each of them, then those that all rows share."""
     rows = users.shape[0]
-    own, shared = slice(rows, rows * (1 + each)), slice(rows * (1 + each), None)
+    from_file, shared = slice(rows, rows * (1 + per_row)), slice(rows * (1 + per_row), None)
 
-    def group(logits: Any, theirs: Any) -> _Negatives:
-        counts = (theirs[..., ITEM] != ABSENT) & (theirs[..., ITEM] != context[:rows, None, ITEM])
-        return _Negatives(logits, tf.where(counts, -theirs[..., LOG_CHANCE], _NEVER))
+    def group(logits: Any, negatives_context: Any) -> _Negatives:
+        # Empty slots are masked, and so are accidental hits: negatives that are the row's own item.
+        is_valid = (negatives_context[..., ITEM] != ABSENT) & (
+            negatives_context[..., ITEM] != context[:rows, None, ITEM]
+        )
+        return _Negatives(logits, tf.where(is_valid, -negatives_context[..., LOG_Q], _MASKED))
 
     groups = []
-    if each:
-        logits = tf.reduce_sum(users[:, None] * tf.reshape(items[own], (rows, each, -1)), axis=2)
-        groups.append(group(logits, tf.reshape(context[own], (rows, each, -1))))
-    if items.shape[0] > own.stop:
+    if per_row:
+        logits = tf.reduce_sum(users[:, None] * tf.reshape(items[from_file], (rows, per_row, -1)), axis=2)
+        groups.append(group(logits, tf.reshape(context[from_file], (rows, per_row, -1))))
+    if items.shape[0] > from_file.stop:
         groups.append(group(tf.matmul(users, items[shared], transpose_b=True), context[None, shared]))
     return groups

@@ -8,31 +8,31 @@ import keras
 import tensorflow as tf
 
 from evenkeel.jobs.data.features import Feature, Layout
-from evenkeel.jobs.models.inputs import ids_of
-from evenkeel.jobs.models.layers import Encoders, Hidden, dense, dropper
+from evenkeel.jobs.models.inputs import ids_input_name
+from evenkeel.jobs.models.layers import Encoders, HiddenActivation, dense, dropout_layer
 from evenkeel.jobs.spec.models import DssmSpec
 from evenkeel.monitor.common.errors import InputError
 
-_FIRST_SCALE = 2.0
+_INITIAL_SCALE = 2.0
 
 
 class Tower(keras.layers.Layer):  # type: ignore[misc]
     # Added to the squared norm, so that an output of zero has a finite cosine and a bounded gradient.
-    softening = 1e-6
+    norm_epsilon = 1e-6
 
     def __init__(self, features: Sequence[Feature], spec: DssmSpec, name: str) -> None:
         super().__init__(name=name)
         self._spec = spec
         self.is_cosine = spec.similarity == "cosine"
         self.encoders = Encoders(features)
-        self.drop = dropper(spec.dropout)
+        self.drop = dropout_layer(spec.dropout)
 
     def build(self, shapes: Any) -> None:
         spec, widths = self._spec, [sum(self.encoders.widths), *self._spec.layers]
         self.encoders.build(None)
         self.stack = [dense(widths[n], widths[n - 1], f"dense_{n}") for n in range(1, len(widths))]
         self.hidden = [
-            Hidden(spec.dropout, spec.layer_norm, f"hidden_{n}") for n in range(1, len(widths) - 1)
+            HiddenActivation(spec.dropout, spec.layer_norm, f"hidden_{n}") for n in range(1, len(widths) - 1)
         ]
         for hidden, width in zip(self.hidden, spec.layers, strict=False):
             hidden.build((None, width))
@@ -41,12 +41,12 @@ class Tower(keras.layers.Layer):  # type: ignore[misc]
             dense(1, widths[0], "bias", use_bias=False, kernel_initializer="zeros") if spec.biases else None
         )
 
-    def own(self, inputs: Mapping[str, Any], rows: slice = slice(None)) -> dict[str, Any]:
-        names = [key for name in self.encoders.names for key in (name, ids_of(name))]
+    def select_inputs(self, inputs: Mapping[str, Any], rows: slice = slice(None)) -> dict[str, Any]:
+        names = [key for name in self.encoders.names for key in (name, ids_input_name(name))]
         return {name: inputs[name][rows] for name in names if name in inputs}
 
     def call(self, inputs: Mapping[str, Any], training: bool = False) -> tuple[Any, Any]:
-        """Each row's vector and bias."""
+        """Return each row's vector and bias."""
         columns = self.encoders(inputs)
         joined = tf.concat(columns, axis=1)
         vector = self.drop(joined if self.stack else tf.add_n(columns), training=training)
@@ -55,7 +55,7 @@ class Tower(keras.layers.Layer):  # type: ignore[misc]
                 self.hidden[n](layer(vector), training=training) if n < len(self.hidden) else layer(vector)
             )
         if self.is_cosine:
-            vector *= tf.math.rsqrt(tf.reduce_sum(vector * vector, axis=1, keepdims=True) + self.softening)
+            vector *= tf.math.rsqrt(tf.reduce_sum(vector * vector, axis=1, keepdims=True) + self.norm_epsilon)
         return vector, self.bias(joined)[:, 0] if self.bias else tf.zeros_like(vector[:, 0])
 
 
@@ -69,8 +69,8 @@ class Dssm(keras.Model):  # type: ignore[misc]
                 "model.layers is empty, so each tower sums its features. They must all be embeddings of one "
                 "width: give numbers `buckets`, or add a layer."
             )
-        first_scale = keras.initializers.Constant(_FIRST_SCALE)
-        self.scale = spec.fixed_scale or self.add_weight(shape=(), initializer=first_scale, name="scale")
+        initial_scale = keras.initializers.Constant(_INITIAL_SCALE)
+        self.scale = spec.fixed_scale or self.add_weight(shape=(), initializer=initial_scale, name="scale")
         share = min(max(positive_share, 1e-4), 1 - 1e-4)
         prior = keras.initializers.Constant(math.log(share / (1 - share)))
         self.offset = self.add_weight(shape=(), initializer=prior, name="offset")
@@ -80,15 +80,15 @@ class Dssm(keras.Model):  # type: ignore[misc]
         self.item.build(shapes)
 
     def call(self, inputs: Mapping[str, Any], training: bool = False) -> Any:
-        user, user_bias = self.user(self.user.own(inputs), training=training)
-        item, item_bias = self.item(self.item.own(inputs), training=training)
+        user, user_bias = self.user(self.user.select_inputs(inputs), training=training)
+        item, item_bias = self.item(self.item.select_inputs(inputs), training=training)
         return self.scale * tf.reduce_sum(user * item, axis=1) + user_bias + item_bias + self.offset
 
     def user_vectors(self, inputs: Mapping[str, Any], training: bool = False) -> Any:
-        """With scale and biases folded in, so that the dot product with an item's vector is the logit."""
-        vector, bias = self.user(self.user.own(inputs), training=training)
+        """Fold in the scale and the biases, so that the dot product with an item's vector is the logit."""
+        vector, bias = self.user(self.user.select_inputs(inputs), training=training)
         return tf.concat([self.scale * vector, tf.stack([bias + self.offset, tf.ones_like(bias)], 1)], 1)
 
     def item_vectors(self, inputs: Mapping[str, Any], training: bool = False) -> Any:
-        vector, bias = self.item(self.item.own(inputs), training=training)
+        vector, bias = self.item(self.item.select_inputs(inputs), training=training)
         return tf.concat([vector, tf.stack([tf.ones_like(bias), bias], 1)], 1)

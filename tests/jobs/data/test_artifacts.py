@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
-from evenkeel.jobs.data.artifacts.new_rows import new_rows
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import UNKNOWN_ROW
 from evenkeel.jobs.job_file import load_job
-from evenkeel.jobs.spec.data import Source
 from evenkeel.monitor.common.errors import InputError
 from support.data import (
     FEATURES,
@@ -25,6 +23,7 @@ from support.data import (
     training_rows,
     write_csv,
 )
+from support.new_rows import new_rows
 
 JOINED = FEATURES | {"title": "text", "code": {"kind": "id", "column": "item", "hash_buckets": 9}}
 
@@ -104,7 +103,7 @@ def test_files_without_a_header_are_read_as_in_training(tmp_path):
     for name in ("a.txt", "new.csv"):
         with new_rows(stored, job, tmp_path / name) as rows:
             assert cells(data, "text", whole(rows)) == cells(data, "text")[:2]
-    with new_rows(stored, job, Source(files=[str(tmp_path / "new.csv")], label="b"), labels=True) as rows:
+    with new_rows(stored, job, tmp_path / "new.csv", {"label": "b"}, labels=True) as rows:
         assert (stored.classes, whole(rows).labels.tolist(), rows.absent) == (["a", "b"], [1, 1], ["domain"])
 
 

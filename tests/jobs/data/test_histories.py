@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evenkeel.jobs.data.artifacts.new_rows import new_rows
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.preprocessing import histories
 from evenkeel.jobs.job_file import load_job
@@ -19,6 +18,7 @@ from support.data import (
     training_rows,
     write_csv,
 )
+from support.new_rows import new_rows
 
 
 def features(max_length=3, **options):

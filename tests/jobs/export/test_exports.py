@@ -11,7 +11,7 @@ from support.inference import JOBS, Runs, command, export_inputs
 
 
 @pytest.mark.long
-def test_exports_give_the_scores_of_predict_without_evenkeel(tmp_path):
+def test_exports_give_the_results_of_predict_without_evenkeel(tmp_path):
     (tmp_path / "runs").mkdir()
     runs = Runs(tmp_path / "runs")
     calls, names = {}, [name for name in JOBS if name not in ("retrieval", "faq")]

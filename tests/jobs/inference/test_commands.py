@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from evenkeel.jobs.inference import trained_run as opening
+from evenkeel.jobs.inference import trained_run
 from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.events import Ended, Launched
@@ -49,7 +49,7 @@ def note(run, event):
 
 
 @pytest.mark.parametrize("name", ["dssm", "retrieval", "topics", "binary", "language"])
-def test_evaluate_gives_the_scores_of_training(runs, name, tmp_path):
+def test_evaluate_gives_the_metrics_of_training(runs, name, tmp_path):
     # A copy, of which the job says nothing.
     file = shutil.copy(runs.folder / ("more.txt" if name == "language" else "held.csv"), tmp_path)
     found = json.loads(command("evaluate", runs[name], file, "--json").out)
@@ -155,7 +155,7 @@ def test_a_folder_of_text_files_and_a_file_of_lines(runs, tmp_path):
         ("c.png", ""),
         ("old/a", "-1"),
     ]
-    assert rows[1]["problem"].endswith("is not text")
+    assert "c.png is binary" in rows[1]["problem"]
     (tmp_path / "lines.txt").write_text("What a GOAL, team!\nrain and wind\n")
     lines = command("predict", runs["topics"], tmp_path / "lines.txt").rows
     assert [row["probability"] for row in lines] == [row["probability"] for row in rows[::2]]
@@ -191,25 +191,25 @@ def test_a_released_run_predicts_what_its_own_version_did(release, tmp_path):
 
 
 def test_a_live_run_may_prune_the_checkpoint_that_was_chosen(runs, moved, monkeypatch):
-    run, real = moved("topics"), opening.choose_checkpoint
-    shelf = CheckpointDirectory(run / "checkpoints")
+    run, real = moved("topics"), trained_run.choose_checkpoint
+    checkpoints = CheckpointDirectory(run / "checkpoints")
     note(run, Launched(name="topics", ranks=1, engine="mpi"))
-    (shelf.path(120) / "good").unlink()
+    (checkpoints.path(120) / "good").unlink()
 
     def choose_and_train_on(folder, best):
         choice = real(folder, best=best)
-        shelf.mark_good(120)
-        shelf.remove(80)
+        checkpoints.mark_good(120)
+        checkpoints.remove(80)
         return choice
 
-    monkeypatch.setattr(opening, "choose_checkpoint", choose_and_train_on)
+    monkeypatch.setattr(trained_run, "choose_checkpoint", choose_and_train_on)
     with RunFolder(run).held():
         done = command("predict", run, runs.folder / "odd.csv")
     assert f"(step 120) of {run}, which is still training" in done.err
     assert done.out == runs.predicted("topics").out
 
 
-def test_a_run_without_a_sound_model_is_refused(runs, moved):
+def test_a_run_without_an_intact_model_is_refused(runs, moved):
     run, odd = moved("topics"), runs.folder / "odd.csv"
     tensors = run / "checkpoints" / "step-00000120" / "state.safetensors"
     content = bytearray(tensors.read_bytes())

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evenkeel.jobs.data.cache.parsing import canonicalize_ids
-from evenkeel.jobs.inference.output import as_fields
-from evenkeel.jobs.inference.recommend import best_of
+from evenkeel.jobs.inference.output import to_csv_fields
+from evenkeel.jobs.inference.recommend import top_k
 
 
 def read_back(cell):
-    line = f"{as_fields(pa.array([cell], pa.string()))[0]},end\n"
+    line = f"{to_csv_fields(pa.array([cell], pa.string()))[0]},end\n"
     ((field, _),) = csv.reader(io.StringIO(line, newline=""))
     return field
 
@@ -39,7 +39,7 @@ def test_any_cell_survives_the_trip(cell):
 @given(st.lists(st.sampled_from([-np.inf, -1.0, 0.0, 0.5, 2.0]), min_size=1), st.integers(1, 12))
 def test_the_best_items_are_those_of_a_full_sort(scores, k):
     ranked = sorted((n for n, score in enumerate(scores) if score > -np.inf), key=lambda n: -scores[n])
-    assert best_of(np.array(scores), k).tolist() == ranked[:k]
+    assert top_k(np.array(scores), k).tolist() == ranked[:k]
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import yaml
 
 from evenkeel.jobs.examples import generated
 from evenkeel.jobs.examples.clicks import write_csv
-from evenkeel.jobs.models.classifier import reversal_strength, reversed_gradient
+from evenkeel.jobs.models.classifier import reversal_strength, reverse_gradient
 from evenkeel.jobs.spec.models.classifier import Adversary
 from evenkeel.monitor import InputError
 from support.common import EXAMPLES, brief, evenkeel, train_here
@@ -41,7 +41,7 @@ def test_reversal_leaves_values_alone_and_turns_the_gradient_round():
     values = tf.constant([[1.5, -2.0]])
     with tf.GradientTape() as tape:
         tape.watch(values)
-        passed = reversed_gradient(values, 0.25)
+        passed = reverse_gradient(values, 0.25)
         total = tf.reduce_sum(passed * [4.0, 8.0])
     assert passed.numpy().tolist() == [[1.5, -2.0]]
     assert tape.gradient(total, values).numpy().tolist() == [[-1.0, -2.0]]

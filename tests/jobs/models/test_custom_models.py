@@ -1,7 +1,7 @@
 import pytest
 
 from evenkeel.monitor import InputError
-from support.common import brief, custom_job, events_of, train_here
+from support.common import SMALL_LOG, brief, custom_job, events_of, train_here
 
 PRICE = {"price": "number"}
 
@@ -42,11 +42,11 @@ def test_stock_layers_with_own_loss_and_metrics_roll_back_and_resume_exactly(tmp
     features["history"] = {"kind": "ids", "table": "item", "pooling": "none"}
     job = custom_job(tmp_path, STOCK_LAYERS, features, output="probability")
     clean = train_here(job, tmp_path / "clean")
-    scores = clean["metrics"]["validation"]
-    assert scores["auc"] > 0.65
-    assert scores["keras_auc"] == pytest.approx(scores["auc"], abs=0.002)
-    assert 0.1 < scores["brier"] < 0.25
-    assert scores["loss"] > scores["logloss"]
+    metrics = clean["metrics"]["validation"]
+    assert metrics["auc"] > 0.65
+    assert metrics["keras_auc"] == pytest.approx(metrics["auc"], abs=0.002)
+    assert 0.1 < metrics["brier"] < 0.25
+    assert metrics["loss"] > metrics["logloss"]
 
     train_here(job, tmp_path / "run", "train.max_steps=33", inject=["nan-gradient@12"])
     disturbed = train_here(job, tmp_path / "run", inject=["nan-gradient@12", "nan-weight@47"])
@@ -85,20 +85,44 @@ def test_a_mistake_in_the_file_is_shown_with_the_users_line(tmp_path, source, me
 
 
 @pytest.mark.parametrize(
-    ("expression", "output", "told"),
+    ("expression", "output", "message"),
     [
         ("tf.math.log(-1 - self.dense(x) ** 2)", "logit", "the output of Log in layer model, at "),
         ("3 * self.dense(x)", "probability", "probabilities outside 0 to 1"),
     ],
 )
-def test_a_fault_of_the_model_stops_the_run_and_blames_no_row(tmp_path, expression, output, told):
+def test_a_fault_of_the_model_stops_the_run_and_blames_no_row(tmp_path, expression, output, message):
     summary = train_here(custom_job(tmp_path, model_with(expression), PRICE, output=output), tmp_path / "run")
     assert (summary["state"], brief(summary)) == ("diverged", [(1, "model", "stop")])
     (incident,) = summary["incidents"]
     assert incident["rows"] == []
-    assert told in incident["message"]
+    assert message in incident["message"]
     assert "fault is in the model" in incident["message"]
 
     (tmp_path / "model.py").write_text(model_with("keras.activations.sigmoid(self.dense(x))"))
-    mended = train_here(tmp_path / "job.yaml", tmp_path / "run")
-    assert (mended["state"], brief(mended)) == ("finished", [])
+    fixed = train_here(tmp_path / "job.yaml", tmp_path / "run")
+    assert (fixed["state"], brief(fixed)) == ("finished", [])
+
+
+def test_a_failed_check_numerics_is_a_bad_row_and_any_other_failed_op_is_an_error(tmp_path):
+    columns = SMALL_LOG.columns()
+    columns["price"][7] = -5
+    features = {"price": {"kind": "number", "normalize": "none"}}
+    data = {"train": "clicks.csv", "label": "clicked", "validation": 0, "order": "files"}
+    # XLA ignores checks, and a NumPy function keeps the model out of XLA.
+    root = "tf.ensure_shape(tf.numpy_function(np.sqrt, [x], tf.float32), x.shape)"
+    job = custom_job(
+        tmp_path,
+        model_with(f"self.dense(tf.debugging.check_numerics({root}, 'root'))"),
+        features,
+        columns,
+        data=data,
+    )
+    summary = train_here(job, tmp_path / "run", "train.max_steps=3")
+    assert (summary["state"], brief(summary)) == ("finished", [(1, "data", "quarantine")])
+
+    check = "tf.debugging.assert_non_negative(x, message='it had NaN')"
+    source = model_with(f"[{check}, self.dense({root})][1]")
+    job = custom_job(tmp_path / "other", source, features, columns, data=data)
+    with pytest.raises(InputError, match=r"(?s)line 8.*InvalidArgumentError.*assertion failed.*it had NaN"):
+        train_here(job, tmp_path / "other" / "run", "train.max_steps=3")

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -7,6 +9,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.models.batches import Batch
+from evenkeel.jobs.models.dssm.numpy_pass import DssmPass
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor.distributed.communicator import SingleProcess
 from support.common import SMALL_LOG, brief, events_of, small_job, train_here
@@ -59,7 +62,9 @@ def test_measuring_changes_nothing_and_padding_counts_for_nothing(trainer):
     "settings",
     [[], ["model.similarity=dot", "model.biases=false", "model.item.history={kind: ids, table: item}"]],
 )
-def test_the_pass_by_hand_equals_the_gradients_of_the_keras_model(tmp_path, settings):
+def test_the_numpy_pass_equals_the_gradients_of_the_keras_model(tmp_path, monkeypatch, settings):
+    # With a GPU, training would use the Keras model, which would be compared with itself.
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: [])
     job = load_job(small_job(tmp_path), settings)
     trainer = Trainer(job, Dataset(job), SingleProcess(), 64)
     trainer.reset()
@@ -76,12 +81,14 @@ def test_the_pass_by_hand_equals_the_gradients_of_the_keras_model(tmp_path, sett
         tables = trainer.embeddings.gradients(rows.ids, np.asarray(embedding_grads))
         return [outputs, loss, dense_grads, *(table.sums.copy() for table in tables)]
 
-    numpy_pass = with_merged_rows(*network.gradients(embedded, rows, 0))
+    with mock.patch.object(DssmPass, "__call__", autospec=True, side_effect=DssmPass.__call__) as ran:
+        numpy_pass = with_merged_rows(*network.gradients(embedded, rows, 0))
+    assert ran.call_count == 1
     for ours, theirs in zip(numpy_pass, with_merged_rows(*by_keras), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4)
 
 
-def test_the_scores_are_scikit_learns(trainer):
+def test_the_metrics_are_scikit_learns(trainer):
     validation = trainer.data.validation["validation"]
     rows = validation.rows.read(validation.keys(np.arange(validation.size)))
     logits = trainer.predict(rows)["output"]

@@ -1,4 +1,4 @@
-"""The DSSM against negatives: the losses, where the negatives come from, and who is guilty when one is bad."""
+"""The DSSM against negatives: the losses, where the negatives come from, and which row is blamed when one is bad."""
 
 import csv
 
@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from evenkeel.jobs.data.catalogue import identities
+from evenkeel.jobs.data.catalogue import hash_features
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.sources.exclusions import Exclusions
 from evenkeel.jobs.debug.replay import Replay
 from evenkeel.jobs.examples.clicks import write_csv
 from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.models.batches import NO_KEYS, concat_rows
-from evenkeel.jobs.models.dssm.losses import Matching
-from evenkeel.jobs.models.dssm.negatives import ABSENT, ITEM, LOG_CHANCE, NegativesBatcher
+from evenkeel.jobs.models.dssm.losses import DssmObjective
+from evenkeel.jobs.models.dssm.negatives import ABSENT, ITEM, LOG_Q, NegativesBatcher
 from evenkeel.monitor import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.recovery.incident_store import read_incident
@@ -33,7 +33,7 @@ class GivenVectors:
     """Stands for the towers."""
 
     class user:
-        own = staticmethod(lambda inputs, rows: inputs)
+        select_inputs = staticmethod(lambda inputs, rows: inputs)
 
     user_vectors = staticmethod(lambda inputs, training: tf.constant([[1.0], [2.0]]))
     item_vectors = staticmethod(
@@ -47,7 +47,7 @@ def softplus(x):
 
 # Two rows, with the items 0 and 1. They share the negatives 0, 1 and 2, and one slot is empty.
 CONTEXT = [[0, 0], [1, 0], [0, np.log(1 / 2)], [1, np.log(1 / 4)], [2, np.log(1 / 8)], [ABSENT, 0]]
-BY_HAND = {
+EXPECTED_LOSSES = {
     "softmax": [
         np.log(np.exp(3) + 4 * np.exp(1) + 8 * np.exp(0.5)) - 3,
         np.log(np.exp(2) + 2 * np.exp(6) + 8 * np.exp(1)) - 2,
@@ -63,12 +63,12 @@ BY_HAND = {
 }
 
 
-@pytest.mark.parametrize("loss", BY_HAND)
-def test_each_loss_masks_a_rows_own_item_and_corrects_for_the_chance_of_the_others(job, loss):
+@pytest.mark.parametrize("loss", EXPECTED_LOSSES)
+def test_each_loss_removes_accidental_hits_and_applies_the_logq_correction(job, loss):
     spec = load_job(job, [f"model.loss={loss}", "model.negatives.batch=true"]).model
-    logits, losses = Matching(GivenVectors, spec).train({}, tf.ones(2), tf.constant(CONTEXT, tf.float32))
+    logits, losses = DssmObjective(GivenVectors, spec).train({}, tf.ones(2), tf.constant(CONTEXT, tf.float32))
     assert logits.numpy().tolist() == [3, 2]
-    np.testing.assert_allclose(losses, BY_HAND[loss], rtol=1e-5)
+    np.testing.assert_allclose(losses, EXPECTED_LOSSES[loss], rtol=1e-5)
 
 
 def batcher_of(job, *overrides):
@@ -76,7 +76,7 @@ def batcher_of(job, *overrides):
     return NegativesBatcher(loaded.model, Dataset(loaded), loaded.train.batch_size)
 
 
-def test_the_stated_chance_of_a_negative_is_how_often_it_comes(job):
+def test_the_stated_probability_of_a_negative_is_how_often_it_is_sampled(job):
     batcher = batcher_of(job, "train.batch_size=8", "model.negatives={batch: true, sampled: 6}")
     item, seen, stated = batcher.data.layout.columns["item"].start, np.zeros(42), np.zeros(42)
     for step in range(1, 601):
@@ -84,7 +84,7 @@ def test_the_stated_chance_of_a_negative_is_how_often_it_comes(job):
         shared = 8 + np.flatnonzero(batch.context[8:, ITEM] != ABSENT)
         assert len(set(batch.ids[shared, item])) == len(shared)
         seen[batch.ids[shared, item]] += 1 / 600
-        stated[batch.ids[shared, item]] = np.exp(batch.context[shared, LOG_CHANCE])
+        stated[batch.ids[shared, item]] = np.exp(batch.context[shared, LOG_Q])
     assert seen[2:].min() > 0.2
     np.testing.assert_allclose(seen, stated, atol=0.06)
 
@@ -98,10 +98,12 @@ def test_negatives_from_the_file_are_the_same_users_negative_training_rows_and_n
         present = np.flatnonzero(batch.context[128:, ITEM] != ABSENT)
         return rows[present // 3], data.train.read(batch.keys[128 + present])
 
-    askers, negatives = drawn(NO_KEYS)
+    positives, negatives = drawn(NO_KEYS)
     assert len(negatives) == 3 * rows.labels.sum()
-    assert askers.labels.all() and not negatives.labels.any()
-    assert (identities(askers, data.layout, ["user"]) == identities(negatives, data.layout, ["user"])).all()
+    assert positives.labels.all() and not negatives.labels.any()
+    assert (
+        hash_features(positives, data.layout, ["user"]) == hash_features(negatives, data.layout, ["user"])
+    ).all()
     assert not np.isin(negatives.keys, data.order.split.held_rows(np.arange(1200))).any()
     left_out = np.unique(negatives.keys)[::2]
     assert set(drawn(left_out)[1].keys) == set(negatives.keys) - set(left_out)
@@ -165,7 +167,7 @@ def test_settings_that_cannot_work_are_refused_before_the_first_step(tmp_path):
         (3e38, "{sampled: 200}", (1, 0, "gradients")),
     ],
 )
-def test_one_bad_item_spoils_both_ranks_and_only_its_row_is_guilty(tmp_path, price, negatives, found):
+def test_one_bad_item_corrupts_both_ranks_and_only_its_row_is_blamed(tmp_path, price, negatives, found):
     settings = ["model.loss=softmax", f"model.negatives={negatives}", "model.similarity=dot"]
     settings += ["model.item.price.normalize=none", "train.max_steps=55"]
     columns = SMALL_LOG.columns()
@@ -205,7 +207,7 @@ def test_an_outlier_that_harms_only_as_a_files_negative_is_quarantined_once_for_
     assert [(row["line"], row["column"]) for row in summary["incidents"][0]["rows"]] == [(key + 2, "price")]
 
 
-def test_a_trial_of_more_rows_than_slots_keeps_the_sampled_items_as_negatives(job):
+def test_an_isolated_batch_of_more_rows_than_slots_keeps_the_sampled_items_as_negatives(job):
     batcher = batcher_of(job, "model.negatives={sampled: 5}")
     rows = rows_of_step(batcher, 1)[:100]
     sampled = batcher.extra_rows(1, rows, NO_KEYS, 0)

@@ -1,4 +1,4 @@
-"""Scores of a label with many classes, and of an adversary's guess at the domain."""
+"""Metrics of a label with many classes, and of an adversary's prediction of the domain."""
 
 from collections.abc import Sequence
 
@@ -11,25 +11,27 @@ from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.auc import AucSketch
 
 # A larger matrix would swell the journal at each evaluation.
-_MOST_CONFUSED_CLASSES = 100
+_MAX_CONFUSION_CLASSES = 100
 
 
-class Labelled(Metric):
-    """Passes over rows that have no label."""
+class LabelledRowsOnly(Metric):
+    """Wraps a metric so that it skips rows without a label."""
 
     def __init__(self, metric: Metric) -> None:
-        self._tally = metric
+        self._metric = metric
 
     def update(self, rows: Rows, predictions: Predictions) -> None:
         has_label = rows.labels >= 0
-        self._tally.update(rows[has_label], {name: values[has_label] for name, values in predictions.items()})
+        self._metric.update(
+            rows[has_label], {name: values[has_label] for name, values in predictions.items()}
+        )
 
     def result(self, comm: Communicator) -> MetricResult:
-        return self._tally.result(comm)
+        return self._metric.result(comm)
 
 
-class Classes(SumMetric):
-    """Precision and recall are means over the classes that the rows have or are given."""
+class MulticlassAccuracy(SumMetric):
+    """Accuracy, and macro-averaged precision and recall over the classes that are true or predicted."""
 
     def __init__(self, classes: Sequence[str]) -> None:
         super().__init__((len(classes), len(classes)))
@@ -41,20 +43,20 @@ class Classes(SumMetric):
         )
 
     def result_from_sums(self, sums: Array) -> MetricResult:
-        right, given, held = np.diag(sums), sums.sum(axis=0), sums.sum(axis=1)
-        met = int(np.count_nonzero(given + held))
-        scores = {
-            "accuracy": ratio(right.sum(), sums.sum()),
-            "precision": ratio((right[given > 0] / given[given > 0]).sum(), met),
-            "recall": ratio((right[held > 0] / held[held > 0]).sum(), met),
+        correct, predicted, actual = np.diag(sums), sums.sum(axis=0), sums.sum(axis=1)
+        present = int(np.count_nonzero(predicted + actual))
+        values = {
+            "accuracy": ratio(correct.sum(), sums.sum()),
+            "precision": ratio((correct[predicted > 0] / predicted[predicted > 0]).sum(), present),
+            "recall": ratio((correct[actual > 0] / actual[actual > 0]).sum(), present),
         }
-        if len(sums) > _MOST_CONFUSED_CLASSES:
-            return MetricResult(scores)
-        return MetricResult(scores, classes=self._classes, confusion=sums.tolist())
+        if len(sums) > _MAX_CONFUSION_CLASSES:
+            return MetricResult(values)
+        return MetricResult(values, classes=self._classes, confusion=sums.tolist())
 
 
-class Domains(Metric):
-    """The AUC of each domain against the others, as a mean. At 0.5 the adversary cannot tell them apart."""
+class DomainAuc(Metric):
+    """The mean one-versus-rest AUC of the domains. At 0.5 the adversary cannot tell them apart."""
 
     def __init__(self, layout: Layout, feature: str, domains: int) -> None:
         self._layout, self._feature = layout, feature
@@ -63,10 +65,12 @@ class Domains(Metric):
     def update(self, rows: Rows, predictions: Predictions) -> None:
         domains = rows.cells(self._layout, self._feature)[:, 0] - FIRST_ID_ROW
         logits = predictions["domain_logits"]
-        log_shares = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        log_probabilities = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
         for domain, sketch in enumerate(self._sketches):
             sketch.add(
-                log_shares[:, domain], (domains == domain).astype(np.float32), rows.weights * (domains >= 0)
+                log_probabilities[:, domain],
+                (domains == domain).astype(np.float32),
+                rows.weights * (domains >= 0),
             )
 
     def result(self, comm: Communicator) -> MetricResult:

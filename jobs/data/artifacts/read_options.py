@@ -1,0 +1,216 @@
+"""Decides how each file of a new input is read: as the job reads it, or else like the training files."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from evenkeel.jobs.data.cache.tables import DOMAIN
+from evenkeel.jobs.data.files import find_files
+from evenkeel.jobs.data.readers import delimited, detect_format, reader_for, text_file
+from evenkeel.jobs.data.readers.chunk import count_wanted_names, normalize_name
+from evenkeel.jobs.data.sources.listing import sources_by_table
+from evenkeel.jobs.spec.data import LISTING_KEYS, Files, Source
+from evenkeel.jobs.spec.job import Job
+from evenkeel.monitor.common.errors import InputError
+
+TABLE_SUFFIXES = frozenset(
+    ".csv .tsv .parquet .pq .jsonl .ndjson .json .tfrecord .tfrecords .h5 .hdf5 .xlsx".split()  # noqa: SIM905
+)
+_LABEL_KEYS = {"label", "labelled", "weight", "weight_column"}
+_SAMPLED_LINES, _SAMPLED_CHARACTERS = 30, 1 << 20
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Chooses a `Source` for each file. `overrides` are keys that the user has set, and always win."""
+
+    job: Job
+    wanted: Sequence[str]
+    """The columns that the model reads, which identify a header."""
+    overrides: Mapping[str, Any]
+    labels: bool = False
+    text_column: str | None = None
+    """If one column is enough, a plain text file gives that column, one row a line."""
+
+    def for_job_file(self, path: Path) -> Source | None:
+        """Return the options of the job's source that names this file, or None if no source does."""
+        keys = Source.model_fields.keys() - LISTING_KEYS - self._ignored_keys
+        choices = [source.model_dump(include=keys) for source in self._job_files.get(path.resolve(), ())]
+        if not choices:
+            return None
+        for key, value in self.overrides.items():
+            choices = [choice for choice in choices if choice.get(key) == value] or choices
+        sources = [self._source(path, choice) for choice in choices]
+        if differing := sorted(
+            key for key in keys if any(getattr(s, key) != getattr(sources[0], key) for s in sources)
+        ):
+            raise InputError(
+                f"The job reads {path} as {len(sources)} sources, which differ in {', '.join(differing)}. "
+                "Say which one you mean."
+            )
+        return self._as_lines(sources[0]) if self._is_language_model_text(path, sources[0]) else sources[0]
+
+    def for_new_file(self, path: Path) -> Source:
+        """Return those options of the training sources that fit this file. Labels and domains never carry over."""
+        source = self._source(path, {"encoding": self.encoding_for(path)})
+        if self.job.model.windowed():
+            return self._as_lines(source) if self._is_language_model_text(path, source) else source
+        if similar := [train for train in self.job.data.train if _first_file(train).suffix == path.suffix]:
+            source = self._inherit(source, similar, "quotes")
+            located = self._inherit(source, similar, "format", "delimiter", "sheet", "group")
+            with suppress(InputError):
+                if located != source and located.format != "text" and self._has_header(path, located):
+                    source = located
+            if reader_for(path, source) is not delimited:
+                source = self._inherit(source, similar, "columns")
+        if self._is_plain_text(path, source):
+            source = self._as_lines(source)
+        elif self._headerless and not source.columns and not self._has_header(path, source):
+            source = self._fit_columns(
+                path, self._inherit(source, [self._headerless], "format", "columns", "quotes")
+            )
+        with_decimal = self._inherit(source, similar, "decimal")
+        return (
+            with_decimal if with_decimal.decimal and self._has_same_layout(path, source, similar) else source
+        )
+
+    def encoding_for(self, path: Path) -> str | None:
+        """Return the training files' encoding, unless the file is evidently UTF-8, which that would garble."""
+        encoding = self._inherit(self._source(path, {}), self.job.data.train, "encoding").encoding
+        if encoding and "encoding" not in self.overrides:
+            with suppress(InputError), text_file.open_lines(path, "utf-8") as lines:
+                return encoding if lines.read_lines(_SAMPLED_CHARACTERS).isascii() else None
+        return encoding
+
+    @cached_property
+    def _ignored_keys(self) -> set[str]:
+        if self.labels:
+            return set()
+        is_domain_an_input = DOMAIN in self.job.model.inputs().keys() - self.job.model.targets()
+        return _LABEL_KEYS if is_domain_an_input else _LABEL_KEYS | {"domain"}
+
+    @cached_property
+    def _job_files(self) -> dict[Path, list[Files]]:
+        files: dict[Path, list[Files]] = {}
+        for sources in sources_by_table(self.job).values():
+            for source in sources:
+                for path in existing_files([source]):
+                    files.setdefault(path.resolve(), []).append(source)
+        return files
+
+    @cached_property
+    def _headerless(self) -> Source | None:
+        return next((train for train in self.job.data.train if train.columns or train.format == "text"), None)
+
+    def _source(self, path: Path, options: Mapping[str, Any]) -> Source:
+        options = {**options, **self.overrides}
+        if "label" in self.overrides or "labelled" in self.overrides:
+            options |= {
+                "label": self.overrides.get("label"),
+                "labelled": self.overrides.get("labelled", True),
+            }
+        return Source(
+            files=[str(path)],
+            **{key: value for key, value in options.items() if key not in self._ignored_keys},
+        )
+
+    def _inherit(self, source: Source, parents: Sequence[Source], *keys: str) -> Source:
+        """Copy each of these options on which all `parents` agree."""
+        values = {
+            key: [getattr(parent, key) for parent in parents] for key in keys if key not in self.overrides
+        }
+        agreed = {key: all_[0] for key, all_ in values.items() if all_ and all_.count(all_[0]) == len(all_)}
+        return source.model_copy(update=agreed)
+
+    def _as_lines(self, source: Source) -> Source:
+        return source.model_copy(update={"format": "text", "columns": [self.text_column]})
+
+    def _is_language_model_text(self, path: Path, source: Source) -> bool:
+        is_plain = source.format == "text" or not (source.format or has_table_suffix(path))
+        return bool(self.job.model.windowed() and self.text_column and is_plain)
+
+    def _is_plain_text(self, path: Path, source: Source) -> bool:
+        if not self.text_column or source.format == "text":
+            return bool(self.text_column)
+        if (
+            source.columns
+            or source.delimiter
+            or has_table_suffix(path)
+            or detect_format(path, source) != "csv"
+        ):
+            return False
+        first = next(iter(_first_lines(path, source)), "").strip()
+        names = (name.strip('"') for delimiter in ",;|\t" for name in first.split(delimiter))
+        train = self._headerless
+        is_training_row = train and len(train.columns or ()) > 1 and (train.delimiter or "\t") in first
+        return not (has_column(names, self.text_column) or is_training_row)
+
+    def _has_header(self, path: Path, source: Source) -> bool:
+        """A sentence with the word `text` in it is no header, so a line split at spaces needs several names."""
+        if reader_for(path, source) is not delimited:
+            return (
+                count_wanted_names(reader_for(path, source).columns(path, source, self.wanted), self.wanted)
+                > 0
+            )
+        header = delimited.find_header(path, source, self.wanted)
+        is_doubtful = header.lines > 1 or (header.delimiter == " " and len(header.names) > 1)
+        return count_wanted_names(header.names, self.wanted) > (1 if is_doubtful else 0)
+
+    def _fit_columns(self, path: Path, source: Source) -> Source:
+        """Check that the training files' columns fit, with or without the label. Otherwise cells would shift."""
+        if reader_for(path, source) is not delimited or not (self._headerless and source.columns):
+            return source
+        lines = _first_lines(path, source)
+        unlabelled = [name for name in source.columns if not has_column([name], self.job.data.label.column)]
+        # Text may split at its spaces into as many pieces by chance, so a space comes last.
+        for delimiter in filter(None, (source.delimiter, self._headerless.delimiter, *"\t,;|", "::", " ")):
+            for columns in filter(None, (source.columns, unlabelled)):
+                header = delimited.Header(columns, delimiter, source.quotes, 0)
+                fitting = sum(len(header.split(line)) == len(columns) for line in lines)
+                if 2 * fitting >= len(lines) and (len(columns) > 1 or len(source.columns) == 1):
+                    return source.model_copy(update={"columns": columns, "delimiter": delimiter})
+        raise InputError(
+            f"{path} has no header, and its lines do not have the training files' {len(source.columns)} columns. "
+            "Add a header, or name its columns with --read columns=A,B."
+        )
+
+    def _has_same_layout(self, path: Path, source: Source, similar: Sequence[Source]) -> bool:
+        """A file with another delimiter comes from another program, which may write numbers in another way."""
+        if not similar or reader_for(path, source) is not delimited:
+            return True
+        train, train_path = similar[0], _first_file(similar[0])
+        expected = train.delimiter
+        if not expected and train_path.is_file():
+            expected = delimited.find_header(train_path, train, self.wanted).delimiter
+        delimiter = delimited.find_header(path, source, self.wanted).delimiter
+        return delimiter == expected if expected else delimiter != train.decimal
+
+
+def has_table_suffix(path: Path) -> bool:
+    return bool(TABLE_SUFFIXES & set(map(str.lower, path.suffixes)))
+
+
+def has_column(header: Iterable[str], name: str) -> bool:
+    return normalize_name(name) in map(normalize_name, header)
+
+
+def existing_files(sources: Collection[Files]) -> list[Path]:
+    """Return the files of these sources, skipping any path or glob that matches nothing."""
+    found = []
+    for pattern in (pattern for source in sources for pattern in source.files):
+        with suppress(InputError):
+            found += find_files(Files(files=[pattern]))
+    return found
+
+
+def _first_file(source: Source) -> Path:
+    """Fall back on the pattern if the files are gone, since it still has their suffix."""
+    return next(iter(existing_files([source])), Path(source.files[0]))
+
+
+def _first_lines(path: Path, source: Source) -> list[str]:
+    with text_file.open_lines(path, source.encoding) as lines:
+        return [line for _ in range(_SAMPLED_LINES) if (line := lines.read_lines()).strip()]
