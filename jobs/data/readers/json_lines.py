@@ -27,7 +27,7 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
 def _parse_records(path: Path, options: Files) -> Iterator[records.Record]:
     with text_file.open_lines(path, options.encoding) as lines:
         is_first = True
-        for line in iter(lines.read_lines, ""):
+        for number, line in lines.numbered_lines():
             if not (stripped := line.strip("\x1e \t\n")):
                 continue
             if is_first and (stripped.startswith("[") or stripped == "{"):
@@ -37,8 +37,8 @@ def _parse_records(path: Path, options: Files) -> Iterator[records.Record]:
                 )
             is_first, fields = False, _parse_line(stripped)
             if isinstance(fields, str) and not line.endswith("\n"):
-                raise InputError(f"{path} looks cut off: its last line, line {lines.lines_read}, {fields}.")
-            yield lines.lines_read, fields
+                raise InputError(f"{path} looks cut off: its last line, line {number}, {fields}.")
+            yield number, fields
 
 
 def _parse_line(line: str) -> dict[str, Any] | str:

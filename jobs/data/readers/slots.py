@@ -29,15 +29,13 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
 
 def _parse_records(path: Path, options: Files) -> Iterator[records.Record]:
     with text_file.open_lines(path, options.encoding) as lines:
-        for line in iter(lines.read_lines, ""):
+        for number, line in lines.numbered_lines():
             if not (pairs := line.split()):
                 continue
             fields = _parse_pairs(pairs)
             if not line.endswith("\n") and (isinstance(fields, str) or pairs[-1].endswith(":")):
-                raise InputError(
-                    f"{path} looks cut off: it ends in line {lines.lines_read} with {pairs[-1]!r:.40}."
-                )
-            yield lines.lines_read, fields
+                raise InputError(f"{path} looks cut off: it ends in line {number} with {pairs[-1]!r:.40}.")
+            yield number, fields
 
 
 def _parse_pairs(pairs: list[str]) -> dict[str, list[str]] | str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import StringIO
 from pathlib import Path
 
 from evenkeel.jobs.data.readers.compression import open_decompressed
@@ -42,6 +43,10 @@ class LineReader:
             if not (text := self.read_lines(characters)):
                 return
             yield first, text
+
+    def numbered_lines(self) -> Iterator[tuple[int, str]]:
+        for first, block in self.numbered_blocks(1 << 16):
+            yield from enumerate(StringIO(block), first)
 
     def _refill(self, characters: int) -> None:
         pieces = [self._buffer[self._start :]]
