@@ -4,7 +4,7 @@ import codecs
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
@@ -40,7 +40,20 @@ LISTING_KEYS = {"files", "min_files", "marker"}
 CACHE_KEYS = {"cache", "cache_gigabytes"}
 
 
-class Files(Section):
+class ShorthandSection(Section):
+    # A section of this class may be written as the value of this key alone, as in `optimizer: adam`.
+    shorthand_key: ClassVar[str] = "kind"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_shorthand(cls, value: Any) -> Any:
+        # A column may be named by a number.
+        is_shorthand = isinstance(value, str) or (cls.shorthand_key == "column" and isinstance(value, int))
+        return {cls.shorthand_key: value} if is_shorthand else value
+
+
+class Files(ShorthandSection):
+    shorthand_key = "files"
     files: Annotated[list[JobPath], BeforeValidator(as_list), Field(min_length=1)]
     """A path or a glob, or a list of them. Matches are read in the order of their names."""
     format: Format | None = None
@@ -63,11 +76,6 @@ class Files(Section):
     """A run begins only if there are so many files that are not empty, such as 24 for a day of hours."""
     marker: str | None = Field(None, min_length=1, pattern="^[^\x00]*$")
     """A run begins only if each folder of the files holds a file of this name, such as `_SUCCESS`."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_path(cls, value: Any) -> Any:
-        return {"files": value} if isinstance(value, str) else value
 
     @field_validator("delimiter")
     @classmethod
@@ -147,18 +155,14 @@ class Validation(Section):
         return self
 
 
-class Label(Section):
+class Label(ShorthandSection):
+    shorthand_key = "column"
     column: str
     """Holds 0 and 1, -1 and 1, words such as `yes` and `false`, or for a classifier any classes."""
     at_least: float | None = None
     """Turns a rating into a label: this value and higher ones are positive."""
     positive: str | None = None
     """Turns class names into a label: this one is positive, and all others are negative."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"column": value} if isinstance(value, str | int) else value
 
     @model_validator(mode="after")
     def _check_one_rule(self) -> "Label":

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from evenkeel.jobs.spec.data import JobPath, Names
+from evenkeel.jobs.spec.data import JobPath, Names, ShorthandSection
 from evenkeel.monitor.common.settings import Section
 
 FeatureKind = Literal["id", "ids", "number", "numbers", "text"]
@@ -47,7 +47,7 @@ class History(Section):
     """Which rows enter the history."""
 
 
-class FeatureSpec(Section):
+class FeatureSpec(ShorthandSection):
     kind: FeatureKind
     """One id, a list of ids, one number, a list of numbers of a fixed length, or a text."""
     column: str | None = None
@@ -88,11 +88,6 @@ class FeatureSpec(Section):
     """What encodes a list or a text: `pooling`, or an LSTM, to which the order matters."""
     normalize: Literal["standard", "minmax", "log", "none"] = "standard"
     """`log` is a signed log, then `standard`. Statistics come from training rows alone."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_kind(cls, value: Any) -> Any:
-        return {"kind": value} if isinstance(value, str) else value
 
     @field_validator("buckets")
     @classmethod

@@ -1,23 +1,16 @@
 """The `train` section of the job file."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field, model_validator
 
-from evenkeel.jobs.spec.data import JobPath
+from evenkeel.jobs.spec.data import JobPath, ShorthandSection
 from evenkeel.monitor.common.settings import Section
 
 _DEFAULT_LEARNING_RATES = {"adam": 1e-3, "adagrad": 0.05, "sgd": 0.1}
 
 
-class _SectionWithKind(Section):
-    @model_validator(mode="before")
-    @classmethod
-    def _from_kind(cls, value: Any) -> Any:
-        return {"kind": value} if isinstance(value, str) else value
-
-
-class OptimizerSpec(_SectionWithKind):
+class OptimizerSpec(ShorthandSection):
     kind: Literal["adam", "adagrad", "sgd"] = "adam"
     """The optimizer. Each one updates only the embedding rows that the step uses."""
     learning_rate: float | None = Field(None, gt=0, le=1e30)
@@ -53,7 +46,7 @@ class OptimizerSpec(_SectionWithKind):
         return self
 
 
-class ScheduleSpec(_SectionWithKind):
+class ScheduleSpec(ShorthandSection):
     kind: Literal["constant", "exponential", "cosine", "plateau"] = "constant"
     """How the learning rate changes after the warm-up."""
     warmup_steps: int = Field(0, ge=0)

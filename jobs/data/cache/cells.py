@@ -77,11 +77,11 @@ class ListTooLong(Exception):
 
 
 def convert_column(
-    raw_columns: Mapping[str, pa.Array], column: Column, number_format: NumberFormat
+    raw_columns: Mapping[str, pa.Array], column: Column, notation: NumberFormat
 ) -> tuple[pa.Array, list[BadCells]]:
     """Return the typed column and its bad cells. Missing ids become null, and missing numbers NaN."""
     if column.gathered:
-        return _gather_columns(raw_columns, column, number_format)
+        return _gather_columns(raw_columns, column, notation)
     cells = raw_columns[column.name]
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
@@ -90,17 +90,17 @@ def convert_column(
     if column.tokens:
         return _convert_text(cells, column), []
     if column.kind in ("ids", "numbers"):
-        return _convert_lists(cells, column, number_format)
+        return _convert_lists(cells, column, notation)
     bad = []
     if is_list(cells.type):
         cells, is_long = _unwrap_scalars(cells)
         bad.append(BadCells(np.flatnonzero(is_long), column.name, "is a list, and one value is expected"))
-    values, others = _convert_items(cells, column, number_format)
+    values, others = _convert_items(cells, column, notation)
     return values, bad + others
 
 
 def _convert_items(
-    cells: pa.Array, column: Column, number_format: NumberFormat
+    cells: pa.Array, column: Column, notation: NumberFormat
 ) -> tuple[pa.Array, list[BadCells]]:
     if column.kind in ("id", "ids"):
         ids, rounded = _convert_ids(cells, column)
@@ -109,9 +109,9 @@ def _convert_items(
     if column.positive:
         return _convert_named_labels(cells, column), []
     if column.kind == "time":
-        parsed = parsing.parse_times(cells, number_format)
+        parsed = parsing.parse_times(cells, notation)
     else:
-        parsed = parsing.parse_numbers(cells, number_format, column.missing, is_label=column.kind == "label")
+        parsed = parsing.parse_numbers(cells, notation, column.missing, is_label=column.kind == "label")
     with np.errstate(over="ignore", invalid="ignore"):
         numbers = parsed.values.astype(np.float64 if column.kind == "time" else np.float32)
         for word in column.missing:
@@ -157,11 +157,11 @@ def _convert_named_labels(cells: pa.Array, column: Column) -> pa.Array:
 
 
 def _convert_lists(
-    cells: pa.Array, column: Column, number_format: NumberFormat
+    cells: pa.Array, column: Column, notation: NumberFormat
 ) -> tuple[pa.Array, list[BadCells]]:
-    keeps_commas = column.kind == "numbers" and (number_format.decimal == "," or number_format.suggests_comma)
+    keeps_commas = column.kind == "numbers" and (notation.decimal == "," or notation.suggests_comma)
     items, rows = _list_items(cells, column.separator, keeps_commas)
-    values, bad = _convert_items(items, column, number_format)
+    values, bad = _convert_items(items, column, notation)
     return _as_lists(values, rows, len(cells)), [
         error._replace(rows=np.unique(rows[error.rows])) for error in bad
     ]
@@ -195,11 +195,11 @@ def _positions_in_lists(rows: Array) -> Array:
 
 
 def _gather_columns(
-    raw_columns: Mapping[str, pa.Array], column: Column, number_format: NumberFormat
+    raw_columns: Mapping[str, pa.Array], column: Column, notation: NumberFormat
 ) -> tuple[pa.Array, list[BadCells]]:
     kind: FeatureKind = "id" if column.kind == "ids" else "number"
     converted = [
-        convert_column(raw_columns, replace(column, name=name, kind=kind, gathered=()), number_format)
+        convert_column(raw_columns, replace(column, name=name, kind=kind, gathered=()), notation)
         for name in column.gathered
     ]
     items = pa.concat_arrays(

@@ -88,15 +88,15 @@ def strip_leading_zeros(names: pa.Array) -> pa.Array:
 
 
 def parse_numbers(
-    cells: pa.Array, number_format: NumberFormat, missing: Sequence[str], *, is_label: bool
+    cells: pa.Array, notation: NumberFormat, missing: Sequence[str], *, is_label: bool
 ) -> ParsedNumbers:
     all_false = np.zeros(len(cells), bool)
     if is_numeric(cells.type):
         return ParsedNumbers(_to_floats(cells), all_false, all_false)
     if pa.types.is_decimal(cells.type):
-        number_format = NumberFormat(".")
+        notation = NumberFormat(".")
     text = cells.cast(pa.string())
-    if number_format.decimal != "," and not number_format.suggests_comma:
+    if notation.decimal != "," and not notation.suggests_comma:
         try:
             is_empty = pc.equal(pc.binary_length(text), pa.scalar(0, pa.int32()))
             return ParsedNumbers(
@@ -109,13 +109,13 @@ def parse_numbers(
     # Each distinct string is parsed once, since such columns often hold few.
     encoded = pc.dictionary_encode(text, null_encoding="encode")
     parsed, codes = (
-        _parse_formatted(encoded.dictionary, number_format, missing, is_label),
+        _parse_formatted(encoded.dictionary, notation, missing, is_label),
         encoded.indices.to_numpy(),
     )
     return ParsedNumbers(parsed.values[codes], parsed.is_bad[codes], parsed.is_ambiguous[codes])
 
 
-def parse_times(cells: pa.Array, number_format: NumberFormat) -> ParsedNumbers:
+def parse_times(cells: pa.Array, notation: NumberFormat) -> ParsedNumbers:
     """Parse numbers as they are, and dates as seconds since 1970. A date without a time zone is in UTC."""
     if pa.types.is_string(cells.type):
         for zone in (None, "UTC"):
@@ -125,7 +125,7 @@ def parse_times(cells: pa.Array, number_format: NumberFormat) -> ParsedNumbers:
     if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
         microseconds = cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
         cells = pc.divide(microseconds.cast(pa.float64(), safe=False), 1e6)
-    numbers = parse_numbers(cells, number_format, (), is_label=False)
+    numbers = parse_numbers(cells, notation, (), is_label=False)
     if not numbers.is_bad.any():
         return numbers
     encoded = pc.dictionary_encode(_null_if_missing(cells.cast(pa.string())), null_encoding="encode")
@@ -154,7 +154,7 @@ def _to_floats(cells: pa.Array) -> Array:
 
 
 def _parse_formatted(
-    cells: pa.Array, number_format: NumberFormat, missing: Sequence[str], is_label: bool
+    cells: pa.Array, notation: NumberFormat, missing: Sequence[str], is_label: bool
 ) -> ParsedNumbers:
     text = pc.replace_substring(_null_if_missing(cells, missing), "\N{MINUS SIGN}", "-")
     words = _LABEL_WORDS if is_label else _BOOLEANS
@@ -162,15 +162,13 @@ def _parse_formatted(
     text = pc.coalesce(written, text)
     is_present = to_mask(text.is_valid())
     with_point, with_comma = _parse_with_marks(text, ".", ","), _parse_with_marks(text, ",", ".")
-    if number_format.decimal:
+    if notation.decimal:
         values, is_ambiguous = (
-            with_point if number_format.decimal == "." else with_comma,
+            with_point if notation.decimal == "." else with_comma,
             np.zeros(len(text), bool),
         )
     else:
-        values, is_ambiguous = _choose_decimal_mark(
-            text, with_point, with_comma, number_format.suggests_comma
-        )
+        values, is_ambiguous = _choose_decimal_mark(text, with_point, with_comma, notation.suggests_comma)
     return ParsedNumbers(values, is_present & np.isnan(values), is_ambiguous)
 
 

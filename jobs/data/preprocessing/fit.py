@@ -43,25 +43,23 @@ def fit(folder: Path, tables: Tables, job: Job, parent: FittedFeatures | None) -
         name: most_common_length(table, table.columns[name]) if specs[name].kind == "numbers" else 1
         for name, table in table_of_feature.items()
     }
-    label_encoder = fit_label_encoder(tables, data.label.at_least, parent.label_encoder if parent else None)
+    encoder = fit_label_encoder(tables, data.label.at_least, parent.label_encoder if parent else None)
     if parent:
-        check_data_matches(parent, label_encoder, widths)
-    check_binary_corrections(data, label_encoder.classes)
-    remarks += describe_similar_classes(label_encoder.classes)
-    bad_rows = check_rows(tables, label_encoder, widths, remaps)
+        check_data_matches(parent, encoder, widths)
+    check_binary_corrections(data, encoder.classes)
+    remarks += describe_similar_classes(encoder.classes)
+    bad_rows = check_rows(tables, encoder, widths, remaps)
     for number, table in enumerate(tables.labelled):
         write_columns(folder / f"set-aside-{number}.arrow", {"row": pa.array(bad_rows[table.name].rows)})
 
-    masks = split_rows(folder, tables, data, job.seed, label_encoder, bad_rows["train"].rows)
+    masks = split_rows(folder, tables, data, job.seed, encoder, bad_rows["train"].rows)
     training = partial(_training_counts, tables.train, masks.is_trained)
-    weights = fit_row_weights(
-        tables, data, label_encoder, training, needs_negatives=job.model.labels() != "clicks"
-    )
-    if label_encoder.column and any(
-        source_of(p).reads_labels and not p.has(label_encoder.column) for p in tables.train.parts
+    weights = fit_row_weights(tables, data, encoder, training, needs_negatives=job.model.labels() != "clicks")
+    if encoder.column and any(
+        source_of(p).reads_labels and not p.has(encoder.column) for p in tables.train.parts
     ):
         remarks.append(
-            f"The training files have no column {label_encoder.column.name}, so every row counts as a click."
+            f"The training files have no column {encoder.column.name}, so every row counts as a click."
         )
     by_table: dict[str, RowCounts] = {"train": training}
     for number, side in enumerate(tables.side_tables):
@@ -75,9 +73,9 @@ def fit(folder: Path, tables: Tables, job: Job, parent: FittedFeatures | None) -
     }
     columns = {name: source.column for name, source in sources.items()}
     for name, history in tables.train.histories.items():
-        only_positive = history.rows == "positive" and len(label_encoder.classes) == 2
+        only_positive = history.rows == "positive" and len(encoder.classes) == 2
         row_counts = partial(
-            _history_counts, tables.train, masks.is_not_held_out, label_encoder if only_positive else None
+            _history_counts, tables.train, masks.is_not_held_out, encoder if only_positive else None
         )
         sources[name] = FeatureSource(history.of, row_counts)
         columns[name] = feature_column(name, specs[name], history.of.strip_zeros)
@@ -89,12 +87,8 @@ def fit(folder: Path, tables: Tables, job: Job, parent: FittedFeatures | None) -
         "vocabularies": fitter.vocabularies,
         "histories": fitter.histories,
         "pretrained": fitter.pretrained,
-        "label": {
-            "at_least": label_encoder.at_least,
-            "negative": label_encoder.negative,
-            "names": label_encoder.names,
-        },
-        "label_column": label_encoder.column and asdict(label_encoder.column),
+        "label": {"at_least": encoder.at_least, "negative": encoder.negative, "names": encoder.names},
+        "label_column": encoder.column and asdict(encoder.column),
         "weighing": asdict(weights.weighting),
         "class_rows": weights.rows,
         "unlabelled_rows": weights.unlabelled,
@@ -153,11 +147,11 @@ def _training_counts(table: Table, is_used: list[Array]) -> Iterator[tuple[Part,
 
 
 def _history_counts(
-    table: Table, is_used: list[Array], label_encoder: LabelEncoder | None
+    table: Table, is_used: list[Array], encoder: LabelEncoder | None
 ) -> Iterator[tuple[Part, Array]]:
     """Yield the counts of the rows that enter histories. With a label encoder, only positive rows do."""
     for part, counts in _training_counts(table, is_used):
-        yield part, counts * (label_encoder.encode(part) == 1) if label_encoder else counts
+        yield part, counts * (encoder.encode(part) == 1) if encoder else counts
 
 
 def _side_table_counts(side: Table, counts: Array) -> Iterator[tuple[Part, Array]]:

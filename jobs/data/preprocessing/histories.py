@@ -166,15 +166,11 @@ def _group_by_user(events: Callable[[], Iterator[_Events]], users: int, path: Pa
     grouped, next_free = np.memmap(path, _UNSORTED, "r+"), offsets[:-1].copy()
     for batch in events():
         order = np.argsort(batch.users, kind="stable")
-        sorted_users = batch.users[order]
-        positions = (
-            next_free[sorted_users]
-            + np.arange(len(sorted_users))
-            - np.searchsorted(sorted_users, sorted_users)
-        )
+        owners = batch.users[order]
+        positions = next_free[owners] + np.arange(len(owners)) - np.searchsorted(owners, owners)
         for field, values in zip(("time", "item", "origin"), batch[1:], strict=True):
             grouped[field][positions] = values[order]
-        np.add.at(next_free, sorted_users, 1)
+        np.add.at(next_free, owners, 1)
     return grouped, offsets
 
 
@@ -186,12 +182,10 @@ def _sort_and_deduplicate(events: Array, users: Array, max_inherited: int) -> Ar
     if not is_inherited.any():
         return np.asarray(order[is_kept[order]])
     # Logs overlap where a window of files moves on. A row that is read again is not inherited as well.
-    by_identity = np.lexsort((events["item"], events["time"], users))
-    differs = [np.diff(values[by_identity]) != 0 for values in (events["item"], events["time"], users)]
+    by_key = np.lexsort((events["item"], events["time"], users))
+    differs = [np.diff(values[by_key]) != 0 for values in (events["item"], events["time"], users)]
     group = np.concatenate([[0], np.cumsum(np.logical_or.reduce(differs))])
-    is_kept[by_identity] &= ~(
-        is_inherited[by_identity] & (np.bincount(group, ~is_inherited[by_identity]) > 0)[group]
-    )
+    is_kept[by_key] &= ~(is_inherited[by_key] & (np.bincount(group, ~is_inherited[by_key]) > 0)[group])
     old = order[(is_kept & is_inherited)[order]]
     later_ones = np.searchsorted(users[old], users[old], "right") - 1 - np.arange(len(old))
     is_kept[old[later_ones >= max_inherited]] = False

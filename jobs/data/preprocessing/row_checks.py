@@ -42,25 +42,18 @@ def most_common_length(table: Table, column: Column) -> int:
 
 
 def check_rows(
-    tables: Tables,
-    label_encoder: LabelEncoder,
-    widths: dict[str, int],
-    remaps: Remaps,
-    *,
-    is_training: bool = True,
+    tables: Tables, encoder: LabelEncoder, widths: dict[str, int], remaps: Remaps, *, is_training: bool = True
 ) -> dict[str, BadRows]:
     """Return the bad rows of each table.
 
     In training, this raises `InputError` if a table loses too many rows. Otherwise there is no limit, and every bad
     row is listed.
     """
-    sides = [
-        _check_table(side, tables, label_encoder, widths, [], is_training) for side in tables.side_tables
-    ]
+    sides = [_check_table(side, tables, encoder, widths, [], is_training) for side in tables.side_tables]
     found = {side.name: bad_rows for side, bad_rows in zip(tables.side_tables, sides, strict=True)}
     for table in tables.labelled:
         joins = [(key, remaps.of(table, n), sides[n]) for n, key in enumerate(tables.keys)]
-        found[table.name] = _check_table(table, tables, label_encoder, widths, joins, is_training)
+        found[table.name] = _check_table(table, tables, encoder, widths, joins, is_training)
     return found
 
 
@@ -74,7 +67,7 @@ def describe_row_errors(errors: list[RowError], total: int) -> list[str]:
 def _check_table(
     table: Table,
     tables: Tables,
-    label_encoder: LabelEncoder,
+    encoder: LabelEncoder,
     widths: dict[str, int],
     joins: list[tuple[Column, list[Array], BadRows]],
     is_training: bool,
@@ -84,7 +77,7 @@ def _check_table(
     set_aside = []
     for number, (part, span) in enumerate(table.spans()):
         is_bad = part.is_bad.copy()
-        checks = _check_part(table, part, tables, label_encoder, widths)
+        checks = _check_part(table, part, tables, encoder, widths)
         for history in table.histories.values() if is_training else ():
             checks.append((history.time, np.isnan(part.values(history.time)), "the time is missing"))
         for key, remap, side in joins:
@@ -109,14 +102,14 @@ def _check_table(
 
 
 def _check_part(
-    table: Table, part: Part, tables: Tables, label_encoder: LabelEncoder, widths: dict[str, int]
+    table: Table, part: Part, tables: Tables, encoder: LabelEncoder, widths: dict[str, int]
 ) -> list[RowCheck]:
     checks, source = [], part.file.options
     if table is tables.train and tables.split and tables.split.kind == "time":
         checks.append((tables.split, np.isnan(part.values(tables.split)), "the time is missing"))
     if isinstance(source, Source) and (weight := weight_column(source)):
         checks.append((weight, ~(part.values(weight) >= 0), "the weight is missing or negative"))
-    checks += label_encoder.checks(part)
+    checks += encoder.checks(part)
     for name, column in table.columns.items():
         if column.kind == "numbers":
             lengths = np.diff(part.offsets(column))

@@ -75,14 +75,9 @@ def check_binary_corrections(data: DataSpec, classes: list[str]) -> None:
 
 
 def fit_row_weights(
-    tables: Tables,
-    data: DataSpec,
-    label_encoder: LabelEncoder,
-    row_counts: RowCounts,
-    *,
-    needs_negatives: bool,
+    tables: Tables, data: DataSpec, encoder: LabelEncoder, row_counts: RowCounts, *, needs_negatives: bool
 ) -> WeightingResult:
-    classes = label_encoder.classes
+    classes = encoder.classes
     kept = (
         [data.downsample.negatives, data.downsample.positives] if len(classes) == 2 else [1.0] * len(classes)
     )
@@ -93,21 +88,21 @@ def fit_row_weights(
             for column in tables.reweighted
         }
         weighting = replace(weighting, reweighted_label=data.reweight.label, boundaries=boundaries)
-    rows, histograms = _count_by_class(weighting, label_encoder, row_counts)
+    rows, histograms = _count_by_class(weighting, encoder, row_counts)
     rows, unlabelled, totals = rows[:-1], int(rows[-1]), histograms[:-1].sum(axis=1)
     if not rows.any():
         raise InputError("No training row has a label. Remove `labelled: false` from a source.")
     if not totals.sum():
         raise InputError("All training rows have a weight of 0.")
-    if label_encoder.column is None:
+    if encoder.column is None:
         return WeightingResult(weighting, [], int(rows.sum()), 0.0, [])
     if len(classes) > 2 and not totals.all():
         remarks.append(
             f"No training row is of the class {classes[totals.argmin()]}, so it cannot be learned."
         )
     elif not totals.all():
-        absent = (label_encoder.names or _CLASSES)[int(totals.argmin())]
-        if data.balance or data.reweight or (label_encoder.column.positive and absent == "positive"):
+        absent = (encoder.names or _CLASSES)[int(totals.argmin())]
+        if data.balance or data.reweight or (encoder.column.positive and absent == "positive"):
             raise InputError(
                 f"No training row is {absent}. Check data.label against {tables.train.files[0].path}."
             )
@@ -145,15 +140,15 @@ def fit_row_weights(
 
 
 def _count_by_class(
-    weighting: RowWeighting, label_encoder: LabelEncoder, row_counts: RowCounts
+    weighting: RowWeighting, encoder: LabelEncoder, row_counts: RowCounts
 ) -> tuple[Array, Array]:
     """Return the row counts and weight histograms of each class, followed by those of the unlabelled rows."""
     size = int(np.prod([len(boundaries) + 2 for boundaries in weighting.boundaries.values()]))
-    groups = max(len(label_encoder.classes), 1) + 1
+    groups = max(len(encoder.classes), 1) + 1
     rows, weights = np.zeros(groups, np.int64), np.zeros(groups * size)
     for part, counts in row_counts():
         used_rows = np.flatnonzero(counts)
-        labels = label_encoder.encode(part, used_rows).astype(np.int64)
+        labels = encoder.encode(part, used_rows).astype(np.int64)
         group = np.where(labels == NO_LABEL, groups - 1, labels)
         rows += np.bincount(group, minlength=groups)
         weights += np.bincount(

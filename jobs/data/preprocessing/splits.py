@@ -64,7 +64,7 @@ def load_split(folder: Path, tables: Tables, data: DataSpec, seed: int) -> Split
 
 
 def split_rows(
-    folder: Path, tables: Tables, data: DataSpec, seed: int, label_encoder: LabelEncoder, set_aside: Array
+    folder: Path, tables: Tables, data: DataSpec, seed: int, encoder: LabelEncoder, set_aside: Array
 ) -> TrainingMasks:
     """Choose the training rows. If the split cannot be computed from the seed alone, list its rows in `folder`."""
     is_held = _held_out_predicate(tables, data, seed, set_aside)
@@ -78,7 +78,7 @@ def split_rows(
             masks.is_not_held_out.append(bits := np.packbits(is_kept))
             if keep_shares.min() < 1:
                 draws = _uniform(np.arange(span.start, span.stop), seed, _SAMPLING_STREAM)
-                is_kept &= draws < keep_shares[label_encoder.encode(part).astype(int)]
+                is_kept &= draws < keep_shares[encoder.encode(part).astype(int)]
                 bits = np.packbits(is_kept)
             if _needs_lists(data):
                 kept_file.write((span.start + np.flatnonzero(is_kept)).tobytes())

@@ -27,21 +27,21 @@ def check_features_match(parent: FittedFeatures, specs: dict[str, FeatureSpec]) 
     _raise_if_any(parent, differences)
 
 
-def check_data_matches(parent: FittedFeatures, label_encoder: LabelEncoder, widths: dict[str, int]) -> None:
+def check_data_matches(parent: FittedFeatures, encoder: LabelEncoder, widths: dict[str, int]) -> None:
     differences = [
         f"{name} had {feature.width:,} numbers a row, and now has {widths[name]:,}"
         for name, feature in parent.layout.features.items()
         if feature.kind == "numbers" and feature.width != widths[name]
     ]
-    if new := [name for name in label_encoder.classes if name not in parent.classes]:
+    if new := [name for name in encoder.classes if name not in parent.classes]:
         differences.append(
             f"the classes were {format_classes(parent.classes) or 'none'}, "
             f"and the labels now hold {format_classes(new)}"
         )
-    elif label_encoder.classes != parent.classes:
+    elif encoder.classes != parent.classes:
         differences.append(
             f"the classes were {format_classes(parent.classes)}, "
-            f"and are now {format_classes(label_encoder.classes) or 'none'}"
+            f"and are now {format_classes(encoder.classes) or 'none'}"
         )
     _raise_if_any(parent, differences)
 

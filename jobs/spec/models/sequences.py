@@ -1,9 +1,10 @@
 """The sections of the models that generate text."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt
 
+from evenkeel.jobs.spec.data import ShorthandSection
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.jobs.spec.models.base import Labels, ModelSection
 from evenkeel.monitor.common.settings import Section
@@ -24,16 +25,12 @@ class Tokens(Section):
         return FeatureSpec(kind="text", column=column, max_length=max_length, encoder="lstm", **options)
 
 
-class Sentences(Tokens):
+class Sentences(Tokens, ShorthandSection):
+    shorthand_key = "column"
     column: str
     """The column that holds the text."""
     max_length: int = Field(50, ge=1, le=2000)
     """A longer text keeps its first tokens."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"column": value} if isinstance(value, str | int) else value
 
 
 class _Recurrent(ModelSection):
