@@ -7,7 +7,6 @@ working directory has its own `jobs` and `monitor`. INSTALL_PYTHON names another
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import pytest
 
 from support.cluster import finish, running
 from support.common import ROOT, summary_of
+from support.install import run_pip, tracked_files
 from support.monitoring import get
 
 pytestmark = pytest.mark.long
@@ -27,20 +27,8 @@ NOBODY = 65534
 NOT_ROOT = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
 
 
-def pip(*arguments):
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    with running([sys.executable, "-m", "pip", *arguments], env=variables) as process:
-        output = process.communicate(timeout=1200)[0]
-    assert process.returncode == 0, output
-
-
-def tracked(*paths):
-    listed = subprocess.check_output(["git", "ls-files", "-z", *paths], cwd=ROOT, text=True)
-    return [name for name in listed.split("\0") if (ROOT / name).is_file()]
-
-
-def interpreter():
-    """Root's own may lie where no other user can reach it."""
+def find_interpreter():
+    """Return a Python that any user can run. Root's own may be in a private folder."""
     if named := os.environ.get("INSTALL_PYTHON"):
         return named
     for path in (sys._base_executable, "/usr/bin/python3"):
@@ -59,22 +47,13 @@ def place():
 
 
 @pytest.fixture(scope="module")
-def wheel(place):
-    # From a copy, since setuptools would add whatever an earlier build left in build/.
-    for name in tracked():
-        (place / "source" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(ROOT / name, place / "source" / name)
-    pip("wheel", "--no-deps", "--wheel-dir", place, place / "source")
-    shutil.rmtree(place / "source")
-    return next(place.glob("evenkeel-*.whl"))
-
-
-@pytest.fixture(scope="module")
 def start(place, wheel):
     """Return a function that starts the installed command as that user."""
     environment, home = place / "the environment", place / "my work"
-    subprocess.run([interpreter(), "-m", "venv", "--without-pip", environment], check=True)
-    pip("--python", environment / "bin/python", "install", "--constraint", ROOT / "constraints.txt", wheel)
+    subprocess.run([find_interpreter(), "-m", "venv", "--without-pip", environment], check=True)
+    run_pip(
+        "--python", environment / "bin/python", "install", "--constraint", ROOT / "constraints.txt", wheel
+    )
     subprocess.run(["chmod", "-R", "a+rX,a-w", environment], check=True)
     (home / "jobs").mkdir(parents=True)
     for name in ("jobs/__init__.py", "monitor.py", "launcher.py", "numpy.py"):
@@ -92,7 +71,7 @@ def output_of(command):
 
 def test_the_wheel_holds_every_file(wheel):
     packed = [name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name]
-    assert sorted(packed) == sorted(f"evenkeel/{name}" for name in tracked(*SHIPPED))
+    assert sorted(packed) == sorted(f"evenkeel/{name}" for name in tracked_files(*SHIPPED))
 
 
 def test_the_demo_rolls_back_and_has_a_live_page(start, place):

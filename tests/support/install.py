@@ -1,0 +1,20 @@
+"""pip and git, for the tests that install Evenkeel in a new environment."""
+
+import os
+import subprocess
+import sys
+
+from support.cluster import running
+from support.common import ROOT
+
+
+def run_pip(*arguments):
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    with running([sys.executable, "-m", "pip", *arguments], env=variables) as process:
+        output = process.communicate(timeout=1200)[0]
+    assert process.returncode == 0, output
+
+
+def tracked_files(*paths):
+    listed = subprocess.check_output(["git", "ls-files", "-z", *paths], cwd=ROOT, text=True)
+    return [name for name in listed.split("\0") if (ROOT / name).is_file()]
