@@ -25,9 +25,7 @@ class Dispatcher:
             return
         before, after = self._firing, find_firing_alerts(self._state, self._origin)
         self._firing = after
-        changes = [
-            replace(alert, resolved_at=event.time) for key, alert in before.items() if key not in after
-        ]
+        changes = [replace(before[key], resolved_at=event.time) for key in before if key not in after]
         # Every incident is sent, but a save that fails again is not.
         changes += [
             alert

@@ -5,7 +5,7 @@ from evenkeel.monitor.common.settings import AlertSettings
 
 WEBHOOK_FORMAT = 1
 
-_EARLIER_INCIDENT_FIELDS = {"number", "time", "step", "rank", "host", "restored_step"}
+_EARLIER_FIELDS = {"number", "time", "step", "rank", "host", "restored_step"}
 
 
 def render(alert: Alert, settings: AlertSettings) -> dict[str, object]:
@@ -20,9 +20,7 @@ def render(alert: Alert, settings: AlertSettings) -> dict[str, object]:
         "run_folder": alert.origin.folder,
         "labels": alert.origin.labels,
         "count": alert.count,
-        "earlier": [
-            incident.model_dump(mode="json", include=_EARLIER_INCIDENT_FIELDS) for incident in alert.earlier
-        ],
+        "earlier": [incident.model_dump(mode="json", include=_EARLIER_FIELDS) for incident in alert.earlier],
     }
 
 

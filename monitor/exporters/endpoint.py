@@ -6,7 +6,6 @@ import socket
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from ipaddress import ip_address
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from evenkeel.monitor.exporters.prometheus import CONTENT_TYPE, Exporter
@@ -24,18 +23,11 @@ class Endpoint:
         self._exporter = exporter
         self._page = page
         self._server = _bind(host, port)
+        self.address = self._server.address
         self._server.set_app(self._route)
         self._is_closing = False
         self._thread = threading.Thread(target=self._serve, name="evenkeel-endpoint", daemon=True)
         self._thread.start()
-
-    @property
-    def address(self) -> str:
-        """Return `host:port`, with the machine's host name if the endpoint listens on every interface."""
-        host, port = self._server.socket.getsockname()[:2]
-        if ip_address(host).is_unspecified:
-            return f"{socket.gethostname()}:{port}"
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
     def close(self) -> None:
         self._is_closing = True

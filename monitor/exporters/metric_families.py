@@ -29,14 +29,8 @@ class RunCollector:
     now: float
 
     def collect(self) -> Iterator[Metric]:
-        for group in (
-            self._run,
-            self._progress,
-            self._evaluation,
-            self._ranks,
-            self._faults,
-            self._checkpoints,
-        ):
+        groups = self._run, self._progress, self._evaluation, self._ranks, self._faults, self._checkpoints
+        for group in groups:
             yield from (family for family in group() if family.samples)
 
     def _run(self) -> Iterator[Metric]:
@@ -56,9 +50,7 @@ class RunCollector:
         state, window, age = self.state, self.state.window, self.liveness.progress_age
         yield self._gauge("step", "Updates that the weights hold. A rollback lowers it.", state.step)
         yield self._gauge("last_step", "The step at which training is to end.", state.last_step)
-        yield self._gauge(
-            "learning_rate", "The scheduled learning rate, after any cuts.", state.learning_rate
-        )
+        yield self._gauge("learning_rate", "The learning rate, after any cuts.", state.learning_rate)
         yield self._counter("examples", "Rows trained on, replayed ones included.", state.examples)
         yield self._gauge(
             "examples_per_second",

@@ -1,8 +1,5 @@
 """The server of `evenkeel watch`, which serves the page of a run folder that it does not write."""
 
-import socket
-from ipaddress import ip_address
-
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.exporters.wsgi_server import QuietServer
@@ -22,8 +19,4 @@ class PageServer(QuietServer):
                 f"Cannot listen on {host!r}, port {port}: {reason}. Pass another --host or --port."
             ) from None
         self.set_app(PageApp(JournalFollower(folder)))
-
-    @property
-    def url(self) -> str:
-        host = socket.gethostname() if ip_address(self.server_name).is_unspecified else self.server_name
-        return f"http://{f'[{host}]' if ':' in host else host}:{self.server_port}/"
+        self.url = f"http://{self.address}/"

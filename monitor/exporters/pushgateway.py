@@ -16,13 +16,8 @@ def push(url: str, labels: dict[str, str], exporter: Exporter) -> None:
     send(url, render_text(rest), CONTENT_TYPE, method="PUT", path=_group_path(group))
     # In a group of its own, the time of the last success outlives the next run of the same name.
     if success := [family for family in families if family.name == LAST_SUCCESS]:
-        send(
-            url,
-            render_text(success),
-            CONTENT_TYPE,
-            method="PUT",
-            path=_group_path(group | {"kept": "last_success"}),
-        )
+        group["kept"] = "last_success"
+        send(url, render_text(success), CONTENT_TYPE, method="PUT", path=_group_path(group))
 
 
 def _group_path(group: dict[str, str]) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import socket
+from ipaddress import ip_address
 from socketserver import TCPServer, ThreadingMixIn
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
@@ -29,6 +30,12 @@ class QuietServer(ThreadingMixIn, WSGIServer):
         # Given the choice, as for `localhost`, take IPv4: a Prometheus in a container often has no IPv6.
         self.address_family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         super().__init__((str(address[0]), port), _QuietHandler)
+
+    @property
+    def address(self) -> str:
+        """Return `host:port`, with the machine's host name if the server listens on every interface."""
+        host = socket.gethostname() if ip_address(self.server_name).is_unspecified else self.server_name
+        return f"[{host}]:{self.server_port}" if ":" in host else f"{host}:{self.server_port}"
 
     def server_bind(self) -> None:
         # The inherited method asks DNS for the host's full name, which can take seconds on a cluster.

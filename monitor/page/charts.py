@@ -49,12 +49,8 @@ def build_chart_data(history: History, state: RunState, requested_ranks: Sequenc
             for incident in state.incidents[-MAX_INCIDENTS:]
         ],
         "roc": [
-            {
-                "name": name,
-                "x": _rounded(curve.false_positive_rate),
-                "y": _rounded(curve.true_positive_rate),
-            }
-            for name, curve in (state.evaluation.curves if state.evaluation else {}).items()
+            {"name": name, "x": _rounded(roc.false_positive_rate), "y": _rounded(roc.true_positive_rate)}
+            for name, roc in (state.evaluation.curves if state.evaluation else {}).items()
         ],
     }
 
@@ -73,10 +69,7 @@ def _rank_charts(history: History, ranks: int, requested: Sequence[int]) -> Json
     others = [rank for rank in dict.fromkeys(requested) if 0 <= rank < ranks and rank not in outliers]
     drawn = sorted(outliers) + others[-_MAX_REQUESTED:]
     return {
-        chart: [
-            _aggregate_curve(series, ranks),
-            *(_curve(f"rank {rank}", series, rank) for rank in drawn),
-        ]
+        chart: [_aggregate_curve(series, ranks), *(_curve(f"rank {rank}", series, rank) for rank in drawn)]
         for chart, series in all_series.items()
     }
 

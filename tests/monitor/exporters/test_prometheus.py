@@ -1,4 +1,4 @@
-"""What /metrics says."""
+"""The content of /metrics."""
 
 import math
 import re
