@@ -6,7 +6,6 @@ pip needs its index for this. The oldest releases have wheels only for the oldes
 import json
 import shutil
 import subprocess
-import tomllib
 
 import pyarrow.csv
 import pytest
@@ -15,14 +14,13 @@ import yaml
 from packaging.requirements import Requirement
 
 from evenkeel.launcher.cli import app
-from support.common import ROOT, SMALL_JOB, SMALL_LOG, brief, summary_of
+from support.common import SMALL_JOB, SMALL_LOG, brief, summary_of
 from support.data import write_csv, write_excel, write_hdf5, write_parquet, write_tfrecord
-from support.install import run_pip
+from support.install import PROJECT, run_pip
 from support.monitoring import Samples
 
 pytestmark = pytest.mark.long
 
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 WRITERS = {
     "csv": write_csv,
     "xlsx": write_excel,

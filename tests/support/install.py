@@ -3,9 +3,12 @@
 import os
 import subprocess
 import sys
+import tomllib
 
 from support.cluster import running
 from support.common import ROOT
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
 def run_pip(*arguments):
@@ -13,6 +16,7 @@ def run_pip(*arguments):
     with running([sys.executable, "-m", "pip", *arguments], env=variables) as process:
         output = process.communicate(timeout=1200)[0]
     assert process.returncode == 0, output
+    return output
 
 
 def tracked_files(*paths):
