@@ -64,8 +64,7 @@ def _measure_the_writer(run: SimulatedRun, path: Path) -> RunFolder:
     megabytes, views, run_events = [], 0, run.events()
     with journal_at(path) as journal:
         journal.publish(next(run_events))
-        with closing(LivePage(journal)) as page:
-            journal.listeners.append(page.listen)
+        with closing(LivePage(journal)) as page, journal.subscribe(page.listen):
             for event in run_events:
                 journal.publish(event)
                 if 100 * journal.state.step // run.steps > views:

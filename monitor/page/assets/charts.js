@@ -46,8 +46,8 @@ function drawStepChart(id, charts, theme) {
 
 function drawRoc(charts, theme) {
   const sets = charts.curves.auc.map(({ name }) => name);
-  const all = charts.roc.map((curve) => ({ ...curve, color: colorAt(theme, Math.max(sets.lastIndexOf(curve.name), 0)) }));
-  const curves = selectVisibleCurves("roc", all);
+  const addColor = (curve) => ({ ...curve, color: colorAt(theme, Math.max(sets.lastIndexOf(curve.name), 0)) });
+  const curves = selectVisibleCurves("roc", charts.roc.map(addColor));
   const range = [-0.005, 1.005];
   if (curves) return chartsById.roc.draw({ theme, curves, xRange: range, yRange: range });
 }

@@ -58,14 +58,14 @@ class Chart {
     this.linearTicker = new Bokeh.BasicTicker({ desired_num_ticks });
     this.axes[0].ticker.setv({ desired_num_ticks, min_interval: this.isRoc ? 0 : 1 });
     this.axes[0].major_label_standoff = this.isMain ? 15 : 3;
-    const grids = (this.isRoc ? [1, 0] : [1]).map((dimension) => new Bokeh.Grid({ dimension, axis: this.axes[dimension] }));
+    const grids = this.axes.map((axis, dimension) => new Bokeh.Grid({ axis, dimension }));
     const plot = new Bokeh.Plot({
       sizing_mode: "stretch_both",
       x_range: new Bokeh.Range1d(),
       y_range: new Bokeh.Range1d(),
       below: [this.axes[0]],
       left: [this.axes[1]],
-      center: grids,
+      center: this.isRoc ? grids : [grids[1]],
       min_border_top: this.isMain ? 20 : 10,
       min_border_right: 17,
       min_border_left: 32,

@@ -50,7 +50,8 @@ function makeStepShapes(spec) {
   for (const { name, color, kept, is_aggregate } of curves) {
     const width = is_aggregate ? 2 : hasAggregate || curves.length > 4 ? 1 : 1.6;
     // The median of all ranks must show through the single ranks that are drawn over it.
-    lines.push({ name, ...makeLine(midpoints(kept), kept.mean, color, width, hasAggregate && !is_aggregate ? 0.6 : 1) });
+    const alpha = hasAggregate && !is_aggregate ? 0.6 : 1;
+    lines.push({ name, ...makeLine(midpoints(kept), kept.mean, color, width, alpha) });
     if (kept.mean.length <= MAX_POINTS_MARKED) points.push(...makePoints(midpoints(kept), kept.mean, color));
   }
   return { areas, lines, points };
@@ -61,6 +62,6 @@ function makeRocShapes({ curves, theme }) {
   return {
     areas: curves.map(({ x, y, color }) => ({ xs: [...x, 1], ys: withGaps([...y, 0]), color, fill: 0.08, outline: 0 })),
     lines: [diagonal, ...curves.map(({ name, x, y, color }) => ({ name, ...makeLine(x, y, color, 2) }))],
-    points: curves.filter(({ x }) => x.length <= MAX_POINTS_MARKED).flatMap(({ x, y, color }) => makePoints(x, y, color)),
+    points: curves.flatMap(({ x, y, color }) => (x.length <= MAX_POINTS_MARKED ? makePoints(x, y, color) : [])),
   };
 }

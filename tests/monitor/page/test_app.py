@@ -24,8 +24,8 @@ def journal(tmp_path):
 @pytest.fixture
 def page(journal):
     page = LivePage(journal)
-    journal.listeners.append(page.listen)
-    yield page
+    with journal.subscribe(page.listen):
+        yield page
     page.close()
 
 
