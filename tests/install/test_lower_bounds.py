@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 
 from evenkeel.launcher.cli import app
 from support.common import SMALL_JOB, SMALL_LOG, brief, summary_of
-from support.data import write_csv, write_excel, write_hdf5, write_parquet, write_tfrecord
+from support.data import csv_text, write_csv, write_excel, write_hdf5, write_parquet, write_tfrecord
 from support.install import PROJECT, run_pip
 from support.monitoring import Samples
 
@@ -120,9 +120,9 @@ def test_every_row_of_every_format_is_read(run, execute):
 
 
 def test_the_export_equals_predict_on_an_accented_id(run, folder, execute):
-    write_csv(
-        folder / "new.csv", {"user": USERS} | {name: [value] * len(USERS) for name, value in ITEM.items()}
-    )
+    columns = {"user": USERS} | {name: [value] * len(USERS) for name, value in ITEM.items()}
+    # The encoding is left to be detected.
+    (folder / "new.csv").write_text(csv_text(columns), encoding="utf-16")
     execute("evenkeel", "predict", "run", "new.csv", "-o", "predictions.csv")
     execute("evenkeel", "export", "run", "-o", "model")
     predicted = pyarrow.csv.read_csv(folder / "predictions.csv")["probability"].to_pylist()
