@@ -24,10 +24,8 @@ class Servable:
         self._graph = InferenceGraph(run.model, run.layout)
         self.raw = RawFeatures(run.features, run.prediction_features)
         self._root = root = tf.Module()
-        root.tables, root.vocabularies = (
-            list(self._graph.tables.values()),
-            list(self.raw.vocabularies.values()),
-        )
+        root.tables = list(self._graph.tables.values())
+        root.vocabularies = list(self.raw.vocabularies.values())
         root.dense = [variable.value for variable in self._bundle.model.variables]
         root.resources = _find_resources(self._bundle.model)
         with reporting_user_errors(self._bundle.source_file):

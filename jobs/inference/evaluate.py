@@ -9,11 +9,11 @@ from typing import Any
 from evenkeel.jobs.data.artifacts.inputs import Input
 from evenkeel.jobs.data.artifacts.read_options import ReadOptions, has_column
 from evenkeel.jobs.data.dataset import Dataset, ValidationSet
+from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
 from evenkeel.jobs.data.run_dataset import dataset_of_run
 from evenkeel.jobs.inference.reading import (
     READ_HINT,
     find_inputs,
-    format_row_error,
     open_rows,
     read_header,
     read_options,
@@ -33,21 +33,16 @@ def evaluate(run: TrainedRun, files: Sequence[Path], settings: Sequence[str] = (
     """Return what `--json` prints."""
     column = None if run.job.model.windowed() else single_column(run, run.layout.features)
     options = read_options(run, settings, column, labels=True)
-    inputs = [
-        _inherit_weights(run, each, options) for file in files for each in find_inputs(run, file, options)
-    ]
+    inputs = [each for file in files for each in find_inputs(run, file, options)]
+    inputs = [_inherit_weights(run, each, options) for each in inputs]
     with open_rows(run, inputs, labels=True) as rows:
         if unusable := len(rows.set_aside):
-            errors = [
-                format_row_error(rows.row_errors[key], with_file=True) for key in rows.set_aside[:5].tolist()
-            ]
-            details = [*list_rows(errors, unusable), READ_HINT]
+            details = [*describe_row_errors(list(rows.row_errors.values())[:5], unusable), READ_HINT]
             if unusable == rows.size:
                 raise InputError("\n".join(["No row can be used:", *details]))
-            run.notify(
-                "\n".join([f"{counted(unusable, 'row')} cannot be used, and count in no metric:", *details])
-            )
+            run.notify("\n".join([f"The metrics leave out {counted(unusable, 'unusable row')}:", *details]))
         predictor = run.model.predictor
+        # TensorFlow must not be imported before the run has loaded it quietly.
         from evenkeel.jobs.evaluation.evaluator import evaluate as evaluate_set
 
         validation = ValidationSet(rows, rows.size, lambda positions: positions)
@@ -56,9 +51,7 @@ def evaluate(run: TrainedRun, files: Sequence[Path], settings: Sequence[str] = (
             raise InputError(f"The model {report.fault.what}.")
         if left_out := int(report.values["left_out_rows"] or 0):
             places = ["{}, line {}".format(*rows.place(key)) for key in report.left_out_keys[:5]]
-            heading = (
-                f"The model gives NaN or infinity for {counted(left_out, 'row')}, which count in no metric:"
-            )
+            heading = f"The metrics leave out {counted(left_out, 'row')} whose prediction is not finite:"
             run.notify("\n".join([heading, *list_rows(places, left_out)]))
     return {
         "format": EVALUATION_FORMAT,
@@ -84,12 +77,9 @@ def format_evaluation(evaluation: dict[str, Any]) -> list[str]:
         return _align(metrics)
     if len(classes) > _MAX_SHOWN_CLASSES:
         return [*_align(metrics), "", f"For the confusion matrix of {len(classes)} classes, pass --json."]
-    number_format = (
-        ",.0f" if all(float(weight).is_integer() for row in confusion for weight in row) else ",.2f"
-    )
+    digits = 0 if all(float(weight).is_integer() for row in confusion for weight in row) else 2
     matrix = [
-        [name, *(format(weight, number_format) for weight in row)]
-        for name, row in zip(classes, confusion, strict=True)
+        [name, *(f"{n:,.{digits}f}" for n in row)] for name, row in zip(classes, confusion, strict=True)
     ]
     return [*_align(metrics), "", *_align([["true \\ predicted", *classes], *matrix])]
 
@@ -106,9 +96,7 @@ def _inherit_weights(run: TrainedRun, file: Input, options: ReadOptions) -> Inpu
     named = sorted({source.weight_column for source in run.job.data.train if source.weight_column})
     columns = [name for name in named if has_column(read_header(run, file), name)]
     if len(columns) > 1:
-        raise InputError(
-            f"{file.path} has the weights {' and '.join(columns)}. Pass --read weight_column=NAME."
-        )
+        raise InputError(f"{file.path} has several weight columns. Pass --read weight_column={columns[0]}.")
     if not columns:
         return file
     run.notify(f"The rows of {file.path} are weighted by their column {columns[0]}, as in training.")

@@ -15,7 +15,7 @@ import pyarrow as pa
 from evenkeel.jobs.data.artifacts.inputs import Input
 from evenkeel.jobs.data.features import UNKNOWN_ROW
 from evenkeel.jobs.inference.output import TableWriter
-from evenkeel.jobs.inference.reading import find_inputs, format_row_error, open_rows, read_options
+from evenkeel.jobs.inference.reading import find_inputs, open_rows, read_options
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.jobs.models.bundle import Generation
 from evenkeel.monitor.common.errors import InputError
@@ -76,18 +76,14 @@ def generate(
 
 def _generate_for_file(run: TrainedRun, generator: "_Generator", inputs: list[Input]) -> Iterator[pa.Table]:
     with open_rows(run, inputs, features=[], keep=[generator.column]) as rows:
-        cells = rows.verbatim(generator.column)
+        cells, errors = rows.verbatim(generator.column), rows.row_errors
         for keys in generator.batches(range(rows.size)):
             prompts = cells.slice(keys[0], len(keys)).fill_null("").to_pylist()
-            problems = [
-                format_row_error(rows.row_errors[key]) if key in rows.row_errors else None for key in keys
-            ]
+            problems = [errors[key].describe(with_file=False) if key in errors else None for key in keys]
             texts = pa.array(generator.texts(prompts), mask=np.array(problems, bool))
             yield pa.table({"prompt": prompts, "text": texts, "problem": pa.array(problems, pa.string())})
-        if rows.row_errors:
-            run.notify(
-                f"{counted(len(rows.row_errors), 'row')} could not be used. The column `problem` says why."
-            )
+        if errors:
+            run.notify(f"{counted(len(errors), 'row')} could not be used. The column `problem` says why.")
 
 
 class _Generator:
@@ -113,9 +109,8 @@ class _Generator:
             run.notify(f"To get the same text again, pass --seed {self._seed}.")
 
     def batches(self, values: Sequence[Any]) -> Iterator[Sequence[Any]]:
-        return (
-            values[start : start + self._rows_at_once] for start in range(0, len(values), self._rows_at_once)
-        )
+        size = self._rows_at_once
+        return (values[start : start + size] for start in range(0, len(values), size))
 
     def texts(self, prompts: Sequence[str]) -> list[str]:
         features, ids = self._run.features, np.zeros((len(prompts), self.width), np.int32)

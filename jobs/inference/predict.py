@@ -16,7 +16,6 @@ from evenkeel.jobs.inference.output import TableWriter, join_kept_columns, parse
 from evenkeel.jobs.inference.reading import (
     READ_HINT,
     find_inputs,
-    format_row_error,
     open_rows,
     read_header,
     read_options,
@@ -53,10 +52,10 @@ def predict(
     else:
         inputs = find_inputs(run, file, options)
         paths, keep = [each.path for each in inputs], parse_keep(keep, read_header(run, inputs[0]))
-        is_lines = column and run.job.model.windowed()
-        blocks = (
-            _line_blocks(run, inputs, str(column), keep) if is_lines else _table_blocks(run, inputs, keep)
-        )
+        if column and run.job.model.windowed():
+            blocks = _line_blocks(run, inputs, column, keep)
+        else:
+            blocks = _table_blocks(run, inputs, keep)
     writer, results = TableWriter(to, run, paths), _Results(run)
     writer.write(map(results.compute, blocks))
     results.summarize(writer)
@@ -64,34 +63,26 @@ def predict(
 
 def _table_blocks(run: TrainedRun, inputs: list[Input], keep: Sequence[str]) -> Iterator[_Block]:
     with open_rows(run, inputs, features=run.prediction_features, keep=keep) as rows:
-        kept = {name: rows.verbatim(name) for name in keep}
         for batch in rows.batches(rows_at_once(run)):
-            first = int(batch.keys[0])
-            unusable = rows.set_aside[slice(*np.searchsorted(rows.set_aside, [first, first + len(batch)]))]
-            problems = {
-                key - first: format_row_error(rows.row_errors[key], with_file=len(inputs) > 1)
-                for key in unusable.tolist()
-            }
-            yield _Block(
-                batch, {name: cells.slice(first, len(batch)) for name, cells in kept.items()}, problems
-            )
+            errors = {n: rows.row_errors[key] for n, key in enumerate(batch.keys) if key in rows.row_errors}
+            problems = {n: error.describe(with_file=len(inputs) > 1) for n, error in errors.items()}
+            kept = {name: rows.verbatim(name).slice(batch.keys[0], len(batch)) for name in keep}
+            yield _Block(batch, kept, problems)
 
 
 def _document_blocks(
     run: TrainedRun, folder: Path, paths: list[Path], column: str, options: ReadOptions
 ) -> Iterator[_Block]:
-    for documents in read_documents(folder, paths, options):
-        with open_rows(run, [memory_input({column: documents.texts})]) as rows:
-            yield _Block(
-                rows.read(np.arange(rows.size)), {"file": pa.array(documents.names)}, documents.problems
-            )
+    for block in read_documents(folder, paths, options):
+        with open_rows(run, [memory_input({column: block.texts})]) as rows:
+            yield _Block(rows.read(np.arange(rows.size)), {"file": pa.array(block.names)}, block.problems)
 
 
 def _line_blocks(run: TrainedRun, inputs: list[Input], column: str, keep: Sequence[str]) -> Iterator[_Block]:
     """Read one row a line for a language model, whose training cuts files into windows that cross lines."""
     with open_rows(run, inputs, features=[], keep=[column, *keep]) as lines:
         for error in lines.row_errors.values():
-            raise InputError(f"{format_row_error(error, with_file=True)}.")
+            raise InputError(f"{error.describe()}.")
         size = rows_at_once(run)
         for start in range(0, lines.size, size):
             texts = lines.verbatim(column).slice(start, size).combine_chunks()

@@ -8,7 +8,6 @@ from pathlib import Path
 from evenkeel.jobs.data.artifacts.inputs import Input, file_inputs
 from evenkeel.jobs.data.artifacts.new_rows import NewRows, model_columns, new_rows
 from evenkeel.jobs.data.artifacts.read_options import ReadOptions
-from evenkeel.jobs.data.cache.parts import RowError
 from evenkeel.jobs.data.cache.tables import source_column_names
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.jobs.spec.data import LISTING_KEYS, Source
@@ -32,13 +31,10 @@ def find_inputs(run: TrainedRun, pattern: Path, options: ReadOptions) -> list[In
     """Return the files of a path, a glob or a folder, and tell the user what they inherit from training."""
     with _with_read_hint():
         inputs = file_inputs(pattern, options)
-    for key in ("encoding", "decimal", "sheet", "group"):
-        values = {
-            getattr(file.options, key) for file in inputs if file.is_new and key not in options.overrides
-        }
-        for value in values - {None}:
+    for key in sorted({"encoding", "decimal", "sheet", "group"} - options.overrides.keys()):
+        for value in {getattr(file.options, key) for file in inputs if file.is_new} - {None}:
             run.notify(
-                f"Reading {pattern} with {key} {value!r}, as in training. To change that, pass --read {key}=..."
+                f"Reading {pattern} with {key} {value!r}, as in training. --read {key}=... changes that."
             )
     return inputs
 
@@ -79,11 +75,6 @@ def open_rows(
 def rows_at_once(run: TrainedRun) -> int:
     width = run.layout.id_width + run.layout.number_width + len(run.features.classes)
     return max(1, min(_MAX_ROWS_AT_ONCE, _CELLS_AT_ONCE // width))
-
-
-def format_row_error(error: RowError, *, with_file: bool = False) -> str:
-    place = f"{error.file}, line {error.line}" if with_file else f"line {error.line}"
-    return f"{place}, column {error.column}: {error.problem}" if error.column else f"{place} {error.problem}"
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from evenkeel.jobs.data.catalogue import read_ids
 from evenkeel.jobs.data.features import UNKNOWN_ROW
 from evenkeel.jobs.inference.items import Items, find_tower_inputs, load_items, open_tower_rows, tower_vectors
 from evenkeel.jobs.inference.output import TableWriter, join_kept_columns, parse_keep
-from evenkeel.jobs.inference.reading import format_row_error, read_header, rows_at_once
+from evenkeel.jobs.inference.reading import read_header, rows_at_once
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.jobs.inference.training_log import TrainingLog
 from evenkeel.jobs.inference.verbatim import read_names
@@ -134,7 +134,7 @@ def _user_notes(run: TrainedRun, users: NewRows, ids: Array, log: TrainingLog) -
         if feature.is_hashed and feature.kind == "id" and log.sources:
             notes[log.last_rows(tower, ids) < 0] = _UNKNOWN_USER
     for key, error in users.row_errors.items():
-        notes[key] = format_row_error(error)
+        notes[key] = error.describe(with_file=False)
     return notes
 
 

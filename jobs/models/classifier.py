@@ -43,14 +43,10 @@ class Classifier(keras.Model):  # type: ignore[misc]
         self.head = dense(1 if self._classes == 2 else self._classes, widths[-1], "head")
         if spec.adversary:
             widths = [widths[-1], *spec.adversary.layers, self._domains]
+            activations = ["relu" for _ in spec.adversary.layers] + [None]
             self.adversary = [
-                dense(
-                    widths[n],
-                    widths[n - 1],
-                    f"adversary_{n}",
-                    activation="relu" if n < len(widths) - 1 else None,
-                )
-                for n in range(1, len(widths))
+                dense(widths[n], widths[n - 1], f"adversary_{n}", activation=activation)
+                for n, activation in enumerate(activations, 1)
             ]
 
     def encode(self, inputs: Tensors, training: bool) -> Any:
@@ -165,15 +161,10 @@ def build(spec: ClassifierSpec, layout: Layout, classes: Sequence[str], positive
     model.build(None)
 
     def metrics(context: EvaluationContext) -> list[Metric]:
-        label_metrics: list[Metric] = (
-            [Auc(), LogLoss(), BinaryAccuracy(classes=classes)]
-            if is_binary
-            else [MulticlassAccuracy(classes), MeanLoss("logloss")]
-        )
-        return [
-            *map(LabelledRowsOnly, label_metrics),
-            *([DomainAuc(layout, DOMAIN, domains)] if domains else []),
-        ]
+        binary = [Auc(), LogLoss(), BinaryAccuracy(classes=classes)]
+        multiclass = [MulticlassAccuracy(classes), MeanLoss("logloss")]
+        domain_metrics = [DomainAuc(layout, DOMAIN, domains)] if domains else []
+        return [*map(LabelledRowsOnly, binary if is_binary else multiclass), *domain_metrics]
 
     return ModelBundle(
         model=model,

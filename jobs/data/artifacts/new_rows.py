@@ -178,11 +178,8 @@ class _Loader:
             (side, given) for side, given in zip(sides, joined, strict=True) if given or self.allow_absent
         ]
 
-        needed = [
-            *direct.values(),
-            *(side.key for side, _ in used),
-            *(Column(n, "verbatim") for n in self.keep),
-        ]
+        needed = [*direct.values(), *(side.key for side, _ in used)]
+        needed += [Column(name, "verbatim") for name in self.keep]
         needed += [history.by for history in histories.values()]
         needed += [history.time for history in histories.values() if has_column(header, history.time.name)]
         if (

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ from evenkeel.jobs.data.cache.tables import DOMAIN
 from evenkeel.jobs.data.files import find_files
 from evenkeel.jobs.data.readers import delimited, detect_format, reader_for, text_file
 from evenkeel.jobs.data.readers.chunk import count_wanted_names, normalize_name
-from evenkeel.jobs.data.sources.listing import sources_by_table
 from evenkeel.jobs.spec.data import LISTING_KEYS, Files, Source
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.common.errors import InputError
@@ -44,9 +44,8 @@ class ReadOptions:
         for key, value in self.overrides.items():
             choices = [choice for choice in choices if choice.get(key) == value] or choices
         sources = [self._source(path, choice) for choice in choices]
-        if differing := sorted(
-            key for key in keys if any(getattr(s, key) != getattr(sources[0], key) for s in sources)
-        ):
+        dumps = [source.model_dump() for source in sources]
+        if differing := sorted(key for key in keys if any(dump[key] != dumps[0][key] for dump in dumps)):
             raise InputError(
                 f"The job reads {path} as {len(sources)} sources, which differ in {', '.join(differing)}. "
                 "Say which one you mean."
@@ -58,7 +57,7 @@ class ReadOptions:
         source = self._source(path, {"encoding": self.encoding_for(path)})
         if self.job.model.windowed():
             return self._as_lines(source) if self._is_language_model_text(path, source) else source
-        if similar := [train for train in self.job.data.train if _first_file(train).suffix == path.suffix]:
+        if similar := [train for train, first in self._first_train_files if first.suffix == path.suffix]:
             source = self._inherit(source, similar, "quotes")
             located = self._inherit(source, similar, "format", "delimiter", "sheet", "group")
             with suppress(InputError):
@@ -69,13 +68,11 @@ class ReadOptions:
         if self._is_plain_text(path, source):
             source = self._as_lines(source)
         elif self._headerless and not source.columns and not self._has_header(path, source):
-            source = self._fit_columns(
-                path, self._inherit(source, [self._headerless], "format", "columns", "quotes")
-            )
-        with_decimal = self._inherit(source, similar, "decimal")
-        return (
-            with_decimal if with_decimal.decimal and self._has_same_layout(path, source, similar) else source
-        )
+            source = self._inherit(source, [self._headerless], "format", "columns", "quotes")
+            source = self._fit_columns(path, source)
+        if similar and similar[0].decimal and self._has_same_delimiter(path, source, similar[0]):
+            source = self._inherit(source, similar, "decimal")
+        return source
 
     def encoding_for(self, path: Path) -> str | None:
         """Return the training files' encoding, unless the file is evidently UTF-8, which that would garble."""
@@ -95,35 +92,30 @@ class ReadOptions:
     @cached_property
     def _job_files(self) -> dict[Path, list[Files]]:
         files: dict[Path, list[Files]] = {}
-        for sources in sources_by_table(self.job).values():
-            for source in sources:
-                for path in existing_files([source]):
-                    files.setdefault(path.resolve(), []).append(source)
+        for source in job_sources(self.job):
+            for path in existing_files([source]):
+                files.setdefault(path.resolve(), []).append(source)
         return files
+
+    @cached_property
+    def _first_train_files(self) -> list[tuple[Source, Path]]:
+        """If a source's files are gone, its pattern stands in, since that still has their suffix."""
+        return [(s, next(iter(existing_files([s])), Path(s.files[0]))) for s in self.job.data.train]
 
     @cached_property
     def _headerless(self) -> Source | None:
         return next((train for train in self.job.data.train if train.columns or train.format == "text"), None)
 
     def _source(self, path: Path, options: Mapping[str, Any]) -> Source:
+        if self.overrides.keys() & {"label", "labelled"}:
+            options = {**options, "label": None, "labelled": True}
         options = {**options, **self.overrides}
-        if "label" in self.overrides or "labelled" in self.overrides:
-            options |= {
-                "label": self.overrides.get("label"),
-                "labelled": self.overrides.get("labelled", True),
-            }
-        return Source(
-            files=[str(path)],
-            **{key: value for key, value in options.items() if key not in self._ignored_keys},
-        )
+        return Source(files=[str(path)], **{key: options[key] for key in options.keys() - self._ignored_keys})
 
     def _inherit(self, source: Source, parents: Sequence[Source], *keys: str) -> Source:
         """Copy each of these options on which all `parents` agree."""
-        values = {
-            key: [getattr(parent, key) for parent in parents] for key in keys if key not in self.overrides
-        }
-        agreed = {key: all_[0] for key, all_ in values.items() if all_ and all_.count(all_[0]) == len(all_)}
-        return source.model_copy(update=agreed)
+        agreed = {key for key in keys if all(getattr(p, key) == getattr(parents[0], key) for p in parents)}
+        return source.model_copy(update=parents[0].model_dump(include=agreed - self.overrides.keys()))
 
     def _as_lines(self, source: Source) -> Source:
         return source.model_copy(update={"format": "text", "columns": [self.text_column]})
@@ -135,12 +127,8 @@ class ReadOptions:
     def _is_plain_text(self, path: Path, source: Source) -> bool:
         if not self.text_column or source.format == "text":
             return bool(self.text_column)
-        if (
-            source.columns
-            or source.delimiter
-            or has_table_suffix(path)
-            or detect_format(path, source) != "csv"
-        ):
+        is_table = source.columns or source.delimiter or has_table_suffix(path)
+        if is_table or detect_format(path, source) != "csv":
             return False
         first = next(iter(_first_lines(path, source)), "").strip()
         names = (name.strip('"') for delimiter in ",;|\t" for name in first.split(delimiter))
@@ -150,11 +138,8 @@ class ReadOptions:
 
     def _has_header(self, path: Path, source: Source) -> bool:
         """A sentence with the word `text` in it is no header, so a line split at spaces needs several names."""
-        if reader_for(path, source) is not delimited:
-            return (
-                count_wanted_names(reader_for(path, source).columns(path, source, self.wanted), self.wanted)
-                > 0
-            )
+        if (reader := reader_for(path, source)) is not delimited:
+            return count_wanted_names(reader.columns(path, source, self.wanted), self.wanted) > 0
         header = delimited.find_header(path, source, self.wanted)
         is_doubtful = header.lines > 1 or (header.delimiter == " " and len(header.names) > 1)
         return count_wanted_names(header.names, self.wanted) > (1 if is_doubtful else 0)
@@ -177,12 +162,11 @@ class ReadOptions:
             "Add a header, or name its columns with --read columns=A,B."
         )
 
-    def _has_same_layout(self, path: Path, source: Source, similar: Sequence[Source]) -> bool:
+    def _has_same_delimiter(self, path: Path, source: Source, train: Source) -> bool:
         """A file with another delimiter comes from another program, which may write numbers in another way."""
-        if not similar or reader_for(path, source) is not delimited:
+        if reader_for(path, source) is not delimited:
             return True
-        train, train_path = similar[0], _first_file(similar[0])
-        expected = train.delimiter
+        expected, train_path = train.delimiter, next(p for s, p in self._first_train_files if s is train)
         if not expected and train_path.is_file():
             expected = delimited.find_header(train_path, train, self.wanted).delimiter
         delimiter = delimited.find_header(path, source, self.wanted).delimiter
@@ -197,6 +181,10 @@ def has_column(header: Iterable[str], name: str) -> bool:
     return normalize_name(name) in map(normalize_name, header)
 
 
+def job_sources(job: Job) -> list[Files]:
+    return [*job.data.train, *chain(*job.data.validation.sets.values()), *job.data.join]
+
+
 def existing_files(sources: Collection[Files]) -> list[Path]:
     """Return the files of these sources, skipping any path or glob that matches nothing."""
     found = []
@@ -204,11 +192,6 @@ def existing_files(sources: Collection[Files]) -> list[Path]:
         with suppress(InputError):
             found += find_files(Files(files=[pattern]))
     return found
-
-
-def _first_file(source: Source) -> Path:
-    """Fall back on the pattern if the files are gone, since it still has their suffix."""
-    return next(iter(existing_files([source])), Path(source.files[0]))
 
 
 def _first_lines(path: Path, source: Source) -> list[str]:

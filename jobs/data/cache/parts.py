@@ -39,6 +39,10 @@ class RowError(NamedTuple):
     column: str | None
     problem: str
 
+    def describe(self, *, with_file: bool = True) -> str:
+        place = f"{self.file}, line {self.line}" if with_file else f"line {self.line}"
+        return f"{place}, column {self.column}: {self.problem}" if self.column else f"{place} {self.problem}"
+
 
 class Part:
     """Consecutive rows of one file, memory-mapped from the cache."""

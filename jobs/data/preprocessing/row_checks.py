@@ -58,10 +58,7 @@ def check_rows(
 
 
 def describe_row_errors(errors: list[RowError], total: int) -> list[str]:
-    places = [
-        f"{f.file}, line {f.line}{f', column {f.column}:' if f.column else ''} {f.problem}" for f in errors
-    ]
-    return list_rows(places, total)
+    return list_rows([error.describe() for error in errors], total)
 
 
 def _check_table(

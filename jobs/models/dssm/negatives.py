@@ -139,9 +139,8 @@ class NegativesBatcher(Batcher):
         """Return the log of each item's probability of being among a step's shared negatives."""
         positions = find_positions(self._candidates.ids, items)
         shares = np.where(positions < 0, 1, self._candidates.counts[positions]) / self._candidate_rows
-        missed = (1 - shares) ** self._step_rows * (
-            1 - 1 / len(self._candidates.ids)
-        ) ** self._sampling.sampled
+        missed_by_sampling = (1 - 1 / len(self._candidates.ids)) ** self._sampling.sampled
+        missed = (1 - shares) ** self._step_rows * missed_by_sampling
         return np.asarray(np.log1p(-missed))
 
 
