@@ -105,7 +105,7 @@ class RunOpener:
 
     def _output_paths(self) -> list[Path]:
         folder = self.folder
-        of_script = [*folder.results, folder.snapshot, folder.history, folder.ledger, folder.events]
+        of_script = [*folder.results, folder.snapshot, folder.history, folder.recovery_state, folder.events]
         return of_script if self.engine == _SCRIPT else folder.own_files
 
     def _clear_untrained_run(self) -> None:
@@ -153,7 +153,7 @@ def read_exit_status(folder: RunFolder, journal: Journal | None = None) -> int:
 def _reset_recovery_budgets(folder: RunFolder, previous: RunState) -> list[str]:
     if previous.state != "diverged":
         return []
-    recovery = RecoveryState.load(folder.ledger)
+    recovery = RecoveryState.load(folder.recovery_state)
     recovery.rollbacks_spent = recovery.retries_spent = 0
-    recovery.save(folder.ledger)
+    recovery.save(folder.recovery_state)
     return ["The run had stopped on a fault. Its budgets of rollbacks and retries are full again."]

@@ -7,14 +7,14 @@ from evenkeel.jobs.data.sources.changes import recorded_files
 from evenkeel.jobs.data.sources.exclusions import Exclusions
 from evenkeel.jobs.data.sources.listing import as_recorded
 from evenkeel.jobs.spec.job import Job
-from evenkeel.monitor.checkpoints.parent import Inheritance
+from evenkeel.monitor.checkpoints.parent import ParentFiles
 from evenkeel.monitor.common.run_folder import RunFolder
 
 
 def dataset_of_run(job: Job, folder: RunFolder, inherit_from: Path | None = None) -> Dataset:
     """Return the dataset as the run's ranks had it, without files that have appeared since or were excluded."""
     if inherit_from is None and job.train.init_from:
-        inherit_from = Inheritance(folder).features
+        inherit_from = ParentFiles(folder).features
     data = Dataset(as_recorded(job, recorded_files(folder)), inherit_from=inherit_from)
     Exclusions.load(folder).apply_to(data)
     return data

@@ -17,7 +17,7 @@ from evenkeel.jobs.training.trial_run import TrialRun
 from evenkeel.monitor import Health, InputError
 from evenkeel.monitor.checkpoints import format as checkpoint_format
 from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
-from evenkeel.monitor.checkpoints.parent import Inheritance
+from evenkeel.monitor.checkpoints.parent import ParentFiles
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.distributed.communicator import SingleProcess
@@ -91,7 +91,7 @@ class Replay:
             )
         feed, state = Feed(data, 0, 1), RecoveryState.model_validate(self._record.context["ledger"])
         trainer = Trainer(self._job, data, SingleProcess(), feed.capacity)
-        if parent := Inheritance(folder).parent():
+        if parent := ParentFiles(folder).parent():
             trainer.parent_updates = parent.updates
         arrays = trainer.arrays()
         try:

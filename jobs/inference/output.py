@@ -139,4 +139,4 @@ def _standard_output() -> Iterator[BinaryIO]:
 
 def _run_files(run: TrainedRun) -> list[Path]:
     folder = run.folder
-    return [folder.job, folder.ledger, *folder.features.iterdir(), *run.choice.path.iterdir()]
+    return [folder.job, folder.recovery_state, *folder.features.iterdir(), *run.choice.path.iterdir()]

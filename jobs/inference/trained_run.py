@@ -15,7 +15,7 @@ from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import load_stored_job
 from evenkeel.jobs.spec.models import CustomSpec
 from evenkeel.monitor.checkpoints import format as checkpoint_format
-from evenkeel.monitor.checkpoints.selection import Choice, choose_checkpoint
+from evenkeel.monitor.checkpoints.selection import SelectedCheckpoint, choose_checkpoint
 from evenkeel.monitor.common.arrays import Arrays
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
@@ -85,7 +85,7 @@ def _with_model_file(job: Job, file: Path | None) -> Job:
     return job.model_copy(update={"model": job.model.model_copy(update={"file": str(path)})})
 
 
-def _load_weights(folder: RunFolder, best: bool) -> tuple[Choice, Arrays]:
+def _load_weights(folder: RunFolder, best: bool) -> tuple[SelectedCheckpoint, Arrays]:
     while True:
         choice = choose_checkpoint(folder, best=best)
         try:

@@ -8,7 +8,7 @@ import numpy as np
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.features import UNKNOWN_ROW, Layout
 from evenkeel.monitor.checkpoints import format as checkpoint_format
-from evenkeel.monitor.checkpoints.parent import Inheritance
+from evenkeel.monitor.checkpoints.parent import ParentFiles
 from evenkeel.monitor.common.arrays import Array, Arrays
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import list_rows
@@ -23,10 +23,10 @@ class WarmStart:
     """Gives a trainer its parent's weights in place of fresh ones. All methods are collective."""
 
     def __init__(self, folder: RunFolder, layout: Layout, comm: Communicator, status: RankStatus) -> None:
-        self._inheritance, self._layout, self._comm, self._status = Inheritance(folder), layout, comm, status
-        parent = from_rank_zero(comm, self._inheritance.parent)
+        self._parent_files, self._layout, self._comm, self._status = ParentFiles(folder), layout, comm, status
+        parent = from_rank_zero(comm, self._parent_files.parent)
         if parent is None:
-            raise InputError(f"{self._inheritance.path} is gone. Start a new run with another --run-dir.")
+            raise InputError(f"{self._parent_files.path} is gone. Start a new run with another --run-dir.")
         self.parent = parent
 
     def load_into(self, arrays: Arrays, *, new_ids_are_unknown: bool) -> None:
@@ -38,11 +38,11 @@ class WarmStart:
 
     def _copy_into(self, arrays: Arrays, new_ids_are_unknown: bool) -> None:
         try:
-            stored = checkpoint_format.read_mapped(self._inheritance.checkpoint)
+            stored = checkpoint_format.read_mapped(self._parent_files.checkpoint)
         except checkpoint_format.DamagedCheckpoint as error:
             raise InputError(
                 f"This run needs the weights of its parent {self.parent.run}, and its copy of them in "
-                f"{self._inheritance.checkpoint} is damaged: {error}. Start a new run with another --run-dir."
+                f"{self._parent_files.checkpoint} is damaged: {error}. Start a new run with another --run-dir."
             ) from None
         if mismatches := list(_mismatches(stored, arrays, self._growth())):
             heading = f"train.init_from: the model of {self.parent.run} does not fit this one:"
@@ -55,7 +55,7 @@ class WarmStart:
 
     def _growth(self) -> set[tuple[int, int]]:
         """Return the size of each vocabulary, in the parent and here."""
-        before = StoredFeatures(self._inheritance.features).layout.features
+        before = StoredFeatures(self._parent_files.features).layout.features
         return {
             (before[name].vocabulary_size or 0, feature.vocabulary_size)
             for name, feature in self._layout.features.items()

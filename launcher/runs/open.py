@@ -19,7 +19,7 @@ from evenkeel.launcher.runs.fingerprint import (
 from evenkeel.launcher.runs.gates import check_gates
 from evenkeel.launcher.runs.plan import Plan, plan_run
 from evenkeel.launcher.runs.rewind import Rewind, plan_rewind
-from evenkeel.monitor.checkpoints.parent import Inheritance
+from evenkeel.monitor.checkpoints.parent import ParentFiles
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted, list_rows
 from evenkeel.monitor.common.run_folder import RunFolder
@@ -109,18 +109,18 @@ class JobRunOpener(RunOpener):
 
     def _drop_outdated_learning_rate_cuts(self) -> list[str]:
         """A learning rate that the user has changed takes precedence over recovery's cuts of the old one."""
-        recovery, stored = RecoveryState.load(self.folder.ledger), read_fingerprint(self.folder)
+        recovery, stored = RecoveryState.load(self.folder.recovery_state), read_fingerprint(self.folder)
         if not recovery.cuts or stored["learning_rate"] == self._fingerprint["learning_rate"]:
             return []
         recovery.cuts, recovery.trouble = [], None
-        recovery.save(self.folder.ledger)
+        recovery.save(self.folder.recovery_state)
         return ["The job sets a new learning rate, so recovery's cuts of the old one no longer apply."]
 
 
 def _record_parent_and_exclusions(plan: Plan, journal: Journal) -> None:
     if plan.parent:
         parent, checkpoint = plan.parent
-        Inheritance(journal.folder).take(parent, checkpoint)
+        ParentFiles(journal.folder).take(parent, checkpoint)
         journal.publish(Inherited(run=parent.run, step=parent.step, checkpoint=parent.taken))
     if plan.unread:
         Exclusions(unread=plan.unread).save(journal.folder)

@@ -67,7 +67,7 @@ class Rewind:
 
     def _rewind_recovery_state(self, excluded_rows: Array) -> tuple[int, int]:
         """Drop what recovery did after the step. Return the numbers of rows no longer quarantined and skipped."""
-        before, step = RecoveryState.load(self.folder.ledger), self.step
+        before, step = RecoveryState.load(self.folder.recovery_state), self.step
         keys = np.array([key for key, since in before.quarantined.items() if since <= step], np.int64)
         kept = keys[~np.isin(keys, excluded_rows)].tolist()
         after = RecoveryState(
@@ -80,7 +80,7 @@ class Rewind:
             reported=before.reported,
             transients_by_host=before.transients_by_host,
         )
-        after.save(self.folder.ledger)
+        after.save(self.folder.recovery_state)
         steps = [skipped for step_range in before.skipped for skipped in step_range.steps if skipped > step]
         return len(before.quarantined) - len(after.quarantined), sum(map(self.data.order.rows_in, steps))
 

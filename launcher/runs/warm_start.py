@@ -7,7 +7,7 @@ from evenkeel.jobs.data.cache.store import digest
 from evenkeel.jobs.spec.job import Job
 from evenkeel.launcher.runs.fingerprint import changed_settings, model_settings, read_fingerprint
 from evenkeel.monitor.checkpoints import format as checkpoint_format
-from evenkeel.monitor.checkpoints.parent import Inheritance, Parent
+from evenkeel.monitor.checkpoints.parent import Parent, ParentFiles
 from evenkeel.monitor.checkpoints.selection import choose_checkpoint
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import list_rows
@@ -36,7 +36,7 @@ def resolve_parent(job: Job) -> tuple[Parent, Path]:
 
 def diff_parent(job: Job, folder: RunFolder) -> list[str]:
     """Say if a resume names another parent. The old one may have moved or gone, and a link may lead elsewhere."""
-    stored, named = Inheritance(folder).parent(), job.train.init_from
+    stored, named = ParentFiles(folder).parent(), job.train.init_from
     before = stored and stored.named_as
     if before == named:
         return []
@@ -50,7 +50,7 @@ def diff_parent(job: Job, folder: RunFolder) -> list[str]:
 
 
 def _describe_parent(folder: RunFolder, named_as: str) -> tuple[Parent, Path]:
-    choice, grandparent = choose_checkpoint(folder), Inheritance(folder).parent()
+    choice, grandparent = choose_checkpoint(folder), ParentFiles(folder).parent()
     try:
         checksums = checkpoint_format.read_manifest(choice.path)["checksums"]
     except checkpoint_format.DamagedCheckpoint as error:

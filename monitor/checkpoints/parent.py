@@ -14,19 +14,19 @@ PARENT_FORMAT = 1
 @dataclass(frozen=True, kw_only=True)
 class Parent:
     run: str
-    """Its folder, with links resolved."""
+    """The parent's run folder, with links resolved."""
     named_as: str
     """The value of `train.init_from`."""
     step: int
     taken: str
-    """Which checkpoint, in words."""
+    """Which of its checkpoints was taken, in words."""
     digest: str
     updates: int
-    """How many the weights have had, those of all earlier runs included."""
+    """How many updates the weights have had, in the parent and in all runs before it."""
 
 
-class Inheritance:
-    """Laid out like a run folder as far as `features` goes, so that it can stand in for the parent's."""
+class ParentFiles:
+    """The run's `inherited` folder. Its `features` lie as in a run folder, so that it can replace the parent's."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.path = folder.inherited

@@ -1,4 +1,4 @@
-"""Which of a run's saved models stands for the run, when another command or another run uses it."""
+"""Selects the checkpoint of a run that inference, an export or a warm start uses."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,23 +10,23 @@ from evenkeel.monitor.journal.reader import read_state
 
 
 @dataclass(frozen=True)
-class Choice:
+class SelectedCheckpoint:
     path: Path
     step: int
     phrase: str
-    """Says which was taken, such as `the last good checkpoint (step 300)`."""
+    """The checkpoint in words, such as `the last good checkpoint (step 300)`."""
 
 
-def choose_checkpoint(folder: RunFolder, *, best: bool = False) -> Choice:
-    """The last good checkpoint. The best model instead if asked for, or if the run stopped early."""
+def choose_checkpoint(folder: RunFolder, *, best: bool = False) -> SelectedCheckpoint:
+    """Return the last good checkpoint, or the best model if that is asked for or the run stopped early."""
     ending = read_state(folder).ending
     bests, checkpoints = CheckpointDirectory(folder.best), CheckpointDirectory(folder.checkpoints)
     if (best or (ending and ending.stopped_early)) and (steps := bests.steps()):
         why = "" if best else ", since the run stopped early"
-        return Choice(bests.path(steps[-1]), steps[-1], f"the best model (step {steps[-1]}{why})")
+        return SelectedCheckpoint(bests.path(steps[-1]), steps[-1], f"the best model (step {steps[-1]}{why})")
     if best:
         raise InputError(f"{folder.path} has no best model: no evaluation on validation rows has chosen one.")
     step = max(filter(checkpoints.is_good, checkpoints.steps()), default=0)
     if not step:
         raise InputError(f"{folder.path} has no trained model: no checkpoint after step 0 is good.")
-    return Choice(checkpoints.path(step), step, f"the last good checkpoint (step {step})")
+    return SelectedCheckpoint(checkpoints.path(step), step, f"the last good checkpoint (step {step})")

@@ -1,4 +1,4 @@
-"""What the names in an evaluation's scores mean."""
+"""The names of an evaluation's metrics: how each is displayed, and whether higher is better."""
 
 from collections.abc import Iterable, Mapping
 
@@ -10,7 +10,7 @@ _WORDS = {"auc": "AUC", "ndcg": "NDCG", "mrr": "MRR", "logloss": "log loss"}
 
 
 def merit(name: str, value: float) -> float:
-    """The value, turned so that higher is better."""
+    """Return the value with its sign chosen so that higher is better."""
     if name in _IDEALS:
         return -abs(value - _IDEALS[name])
     return -value if name.endswith(_BETTER_WHEN_LOWER) else value
@@ -21,11 +21,11 @@ def display_name(name: str) -> str:
 
 
 def as_stored(name: str, known: Iterable[str]) -> str:
-    """A score may be named as the terminal prints it, such as `recall@10` for `recall_at_10`."""
+    """Return a metric's stored name, such as `recall_at_10`, also for its displayed name, such as `recall@10`."""
     by_spelling = {spelling: own for own in known for spelling in (display_name(own).casefold(), own)}
     return by_spelling.get(name) or by_spelling.get(name.casefold(), name)
 
 
 def headline(scores: Mapping[str, float | None]) -> str:
-    """The score that stands for the model: each kind lists its own first."""
+    """Return the name of the model's main metric, which each kind lists first."""
     return next((name for name in scores if name not in COUNTS), "auc")

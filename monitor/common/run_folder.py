@@ -23,7 +23,7 @@ class RunFolder:
         self.events = path / "events.jsonl"
         self.snapshot = path / "snapshot.json"
         self.summary = path / "summary.json"
-        self.ledger = path / "recovery.json"
+        self.recovery_state = path / "recovery.json"
         self.injected = path / "injected.json"
         self.excluded = path / "excluded.json"
         self.inherited = path / "inherited"
@@ -58,7 +58,7 @@ class RunFolder:
     @property
     def own_files(self) -> list[Path]:
         """What the run of a job file writes over."""
-        records = [self.job, self.events, self.snapshot, self.history, self.ledger, self.injected]
+        records = [self.job, self.events, self.snapshot, self.history, self.recovery_state, self.injected]
         return [*records, *self.results, self.excluded, self.inherited, self.features, self.tensorboard]
 
     def rank_log(self, rank: int) -> Path:

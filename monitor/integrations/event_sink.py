@@ -23,7 +23,7 @@ from evenkeel.monitor.journal.writer import Journal
 LAUNCH_VARIABLE = "EVENKEEL_LAUNCH"
 
 
-def launch_orders() -> dict[str, Any] | None:
+def launcher_options() -> dict[str, Any] | None:
     text = os.environ.get(LAUNCH_VARIABLE)
     return dict(json.loads(text)) if text else None
 

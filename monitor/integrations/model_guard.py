@@ -71,15 +71,15 @@ class ModelGuard:
     ) -> None:
         self._model, self._optimizer = model, optimizer or getattr(model, "optimizer", None)
         self._steps = steps
-        self._orders = event_sink.launch_orders()
+        self._launch = event_sink.launcher_options()
         self._sections = {
             "checkpoint": checkpoint,
             "recovery": recovery,
             "metrics": metrics,
             "alerts": alerts,
         }
-        self._settings = event_sink.settings_from(self._sections, self._orders)
-        path = self._orders["run_dir"] if self._orders else run_dir or event_sink.default_run_dir(sys.argv[0])
+        self._settings = event_sink.settings_from(self._sections, self._launch)
+        path = self._launch["run_dir"] if self._launch else run_dir or event_sink.default_run_dir(sys.argv[0])
         self._folder = RunFolder(Path(path))
         self._stack = ExitStack()
         self._publish: Publish = lambda event: None
@@ -170,18 +170,18 @@ class ModelGuard:
         return self._started
 
     def _start(self) -> None:
-        if self._orders and self._orders.get("report_steps"):
+        if self._launch and self._launch.get("report_steps"):
             # The launcher only wants to know whether a finished run was made longer.
             send_reply(int(self._steps or 0))
             raise SystemExit(0)
-        if self._orders:
+        if self._launch:
             self._publish = event_sink.to_launcher(self._position)
-        self._comm = comm = ScriptCommunicator(None if self._orders else self._settings.recovery.hang_seconds)
+        self._comm = comm = ScriptCommunicator(None if self._launch else self._settings.recovery.hang_seconds)
         self._stack.callback(comm.close)
         self._state = KerasState(self._model, self._optimizer, comm)
         self._usage_checks = UsageChecks(self._state)
         self._stack.callback(self._state.restore_schedule)
-        if not self._orders and not from_rank_zero(comm, self._open_journal):
+        if not self._launch and not from_rank_zero(comm, self._open_journal):
             self._stack.close()
             raise SystemExit(0)
         size = RunSize(rows=None, steps=self._steps)
@@ -199,7 +199,7 @@ class ModelGuard:
             handler = signal.signal(signal.SIGUSR1, lambda number, frame: self._status.request_stop())
             self._stack.callback(signal.signal, signal.SIGUSR1, handler or signal.SIG_DFL)
         guard.start()
-        if self._orders and (self._sections["metrics"] or self._sections["alerts"]):
+        if self._launch and (self._sections["metrics"] or self._sections["alerts"]):
             guard.publish(
                 Notice(
                     message="The launcher serves metrics and sends alerts: give it those settings with --set."
@@ -277,7 +277,7 @@ class ModelGuard:
         crash = report_crash(self._comm.rank, error)
         status = EXIT_BAD_INPUT if crash.is_input_error else EXIT_STATUS["failed"]
         self._publish(crash)
-        self._end(None if self._orders else Ended(state="failed", exit_status=status, message=crash.summary))
+        self._end(None if self._launch else Ended(state="failed", exit_status=status, message=crash.summary))
         self._comm.abandon(status)
 
     def _end(self, ending: Ended | None) -> None:

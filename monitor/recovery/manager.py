@@ -52,7 +52,7 @@ class RecoveryManager:
         self._comm = comm
         self._folder, self._publish = folder, publish
         self.hosts = comm.all_gather_object(socket.gethostname())
-        self._set_state(from_rank_zero(comm, lambda: RecoveryState.load(folder.ledger)))
+        self._set_state(from_rank_zero(comm, lambda: RecoveryState.load(folder.recovery_state)))
 
     def quarantined(self, step: int) -> Array:
         """Return the keys of the rows that stay out of this step, sorted."""
@@ -108,9 +108,9 @@ class RecoveryManager:
         """Write `recovery.json` on rank 0. A full disk must not stop a recovery."""
         try:
             if self._comm.rank == 0:
-                self.state.save(self._folder.ledger)
+                self.state.save(self._folder.recovery_state)
         except OSError as error:
-            _log.warning("Could not write %s: %s", self._folder.ledger, error.strerror)
+            _log.warning("Could not write %s: %s", self._folder.recovery_state, error.strerror)
 
     def _with_searched_cut(self, decision: policy.Decision, failed_step: int) -> policy.Decision:
         """Find the cut by trials from fresh weights, and leave the weights fresh."""
