@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from evenkeel.jobs.data.artifacts.read_options import TABLE_SUFFIXES, existing_files, job_sources
+from evenkeel.jobs.data.artifacts.read_options import TABLE_SUFFIXES, existing_files
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.storage import atomic_write
@@ -40,7 +40,7 @@ class TableWriter:
             return
         if any(map(path.samefile, inputs)):
             raise InputError(f"{path} is the input. Write the results to another file.")
-        owned = [*existing_files(job_sources(run.job)), *filter(Path.exists, _run_files(run))]
+        owned = [*existing_files(run.job.data.all_sources), *filter(Path.exists, _run_files(run))]
         if any(map(path.samefile, owned)):
             raise InputError(f"{path} belongs to the run. Write the results to another file.")
 

@@ -3,12 +3,14 @@
 import codecs
 import os
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from evenkeel.monitor.common.settings import Section
+from evenkeel.monitor.common.text_decoding import LEGACY_ENCODING
 
 
 def expand_home(path: str) -> Path:
@@ -87,6 +89,8 @@ class Files(ShorthandSection):
     @field_validator("encoding")
     @classmethod
     def _check_encoding(cls, encoding: str | None) -> str | None:
+        if encoding == LEGACY_ENCODING:
+            return encoding
         try:
             "".encode(encoding or "utf-8")
             return encoding and codecs.lookup(encoding).name
@@ -224,6 +228,15 @@ class DataSpec(Section):
     """Where prepared data is kept. Else `$EVENKEEL_CACHE`, else `~/.cache/evenkeel`."""
     cache_gigabytes: float | None = Field(None, gt=0)
     """Above this size the cache evicts what was used longest ago, but nothing that a live run uses."""
+
+    @property
+    def labelled_sources(self) -> list[Source]:
+        """The sources of the training rows and of all validation sets."""
+        return [*self.train, *chain(*self.validation.sets.values())]
+
+    @property
+    def all_sources(self) -> list[Files]:
+        return [*self.labelled_sources, *self.join]
 
     @model_validator(mode="after")
     def _check_shuffle_window(self) -> "DataSpec":

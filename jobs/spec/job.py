@@ -1,5 +1,6 @@
 """The job file as a whole."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +12,7 @@ from evenkeel.jobs.spec.data import DataSpec
 from evenkeel.jobs.spec.models import ModelSpec
 from evenkeel.jobs.spec.train import TrainSpec
 from evenkeel.monitor.common.settings import MonitorSettings
+from evenkeel.monitor.common.text_decoding import LEGACY_ENCODING
 
 JOB_FORMAT = 1
 
@@ -64,6 +66,13 @@ class Job(MonitorSettings):
                 "accept.max_drop needs a parent in train.init_from; for a first run, --set accept.max_drop={}"
             )
         return self
+
+    def with_legacy_encoding(self) -> "Job":
+        """Return the same job, with the legacy encoding for each source that sets none."""
+        data = self.data.model_dump()
+        for source in chain(data["train"], data["join"], *data["validation"]["sets"].values()):
+            source["encoding"] = source["encoding"] or LEGACY_ENCODING
+        return self.model_copy(update={"data": DataSpec.model_validate(data)})
 
     def inheriting_from(self, folder: Path | None) -> "Job":
         """Return the same job, with its parent's `features` found in another folder."""

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +17,9 @@ from evenkeel.jobs.spec.validation_errors import format_validation_error
 from evenkeel.jobs.spec.yaml_parser import Document, KeyPath
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.common.storage import read_record
+
+IDENTITY_FORMAT = 1
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
 
@@ -48,7 +52,16 @@ def load_stored_job(path: Path) -> Job:
         job = Job.model_validate(document.value)
     except ValidationError as error:
         raise InputError(format_validation_error(error, Job, document, set())) from None
-    return job.inheriting_from(RunFolder(path.absolute().parent).inherited) if job.train.init_from else job
+    folder = RunFolder(path.absolute().parent)
+    job = job.with_legacy_encoding() if has_legacy_encoding(folder) else job
+    return job.inheriting_from(folder.inherited) if job.train.init_from else job
+
+
+def has_legacy_encoding(folder: RunFolder) -> bool:
+    """Return whether the run began before encodings were detected, so that its job needs `with_legacy_encoding`."""
+    with suppress(InputError):
+        return bool(read_record(folder.identity, IDENTITY_FORMAT).get("legacy_encoding", True))
+    return False
 
 
 class _Dumper(yaml.SafeDumper):

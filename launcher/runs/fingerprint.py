@@ -1,21 +1,25 @@
 """A run's fingerprint, stored as `identity.json`: the settings and files that a resume must not change."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.data.sources.changes import IDENTITY_FORMAT, changed_files, file_record
+from evenkeel.jobs.data.sources.changes import changed_files, file_record
 from evenkeel.jobs.spec.data import CACHE_KEYS, LISTING_KEYS, Files
 from evenkeel.jobs.spec.job import Job
-from evenkeel.jobs.spec.loading import load_stored_job
+from evenkeel.jobs.spec.loading import IDENTITY_FORMAT, load_stored_job
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import list_rows
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.storage import read_record
+from evenkeel.monitor.common.text_decoding import LEGACY_ENCODING
 
 Settings = dict[str, Any]
+
+_ENCODING_KEY = re.compile(r"data\..+\.\d+\.encoding$")
 
 
 def compute_fingerprint(job: Job, data: Dataset) -> dict[str, Any]:
@@ -30,14 +34,21 @@ def compute_fingerprint(job: Job, data: Dataset) -> dict[str, Any]:
         "the order of the features": list(data.layout.features),
         "the number of files of each source": counts,
     }
-    settings = _fixed_settings(job) | _flatten(found)
-    learning_rate = job.train.optimizer.base_learning_rate
-    return {"settings": settings, "files": file_record(data.tables), "learning_rate": learning_rate}
+    encodings = {source.encoding for source in job.data.all_sources}
+    return {
+        "settings": _fixed_settings(job) | _flatten(found),
+        "files": file_record(data.tables),
+        "learning_rate": job.train.optimizer.base_learning_rate,
+        "legacy_encoding": LEGACY_ENCODING in encodings and None not in encodings,
+    }
 
 
 def read_fingerprint(folder: RunFolder) -> dict[str, Any]:
     """Read the stored fingerprint. A setting that is newer than the run gets its default, as in the stored job."""
     fingerprint = read_record(folder.identity, IDENTITY_FORMAT)
+    if "legacy_encoding" not in fingerprint:
+        settings = fingerprint["settings"]
+        settings |= {key: settings[key] or LEGACY_ENCODING for key in settings if _ENCODING_KEY.match(key)}
     with suppress(InputError):
         with_defaults = _fixed_settings(load_stored_job(folder.job))
         # A source that was excluded whole shifts the numbers of the others, so those are left alone.

@@ -6,10 +6,9 @@ from pathlib import Path
 from evenkeel.jobs.data.artifacts.features import changed_vocabularies
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
-from evenkeel.jobs.data.sources.changes import IDENTITY_FORMAT
 from evenkeel.jobs.data.sources.exclusions import Exclusions
 from evenkeel.jobs.spec.job import Job
-from evenkeel.jobs.spec.loading import job_as_stored
+from evenkeel.jobs.spec.loading import IDENTITY_FORMAT, job_as_stored
 from evenkeel.launcher.runs.fingerprint import (
     compute_fingerprint,
     diff_fingerprints,

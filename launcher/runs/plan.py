@@ -13,6 +13,7 @@ from evenkeel.jobs.data.sources.exclusions import Exclusions
 from evenkeel.jobs.data.sources.listing import Listing, listing_of, paths_in, unrecorded, with_listed_files
 from evenkeel.jobs.spec.data import expand_home
 from evenkeel.jobs.spec.job import Job
+from evenkeel.jobs.spec.loading import has_legacy_encoding
 from evenkeel.launcher.runs.fingerprint import refuse_changes
 from evenkeel.launcher.runs.warm_start import diff_parent, resolve_parent
 from evenkeel.monitor.checkpoints.parent import Parent
@@ -48,10 +49,13 @@ class Plan:
 
 def plan_run(job: Job, folder: RunFolder | None, rewind: RewindOptions | None = None) -> Plan:
     """Plan a new run or a resume, and write nothing. Without a folder, the plan is for a new run."""
+    is_resume = folder and folder.identity.exists() and has_trained(folder)
+    if folder and is_resume and has_legacy_encoding(folder):
+        job = job.with_legacy_encoding()
     rewind, listing = rewind or RewindOptions(), listing_of(job)
     matched = {path for pattern in rewind.exclude for path in _match_pattern(pattern, listing)}
     unread = Exclusions.load(folder).unread if folder and folder.identity.exists() else []
-    if folder and folder.identity.exists() and has_trained(folder):
+    if folder and is_resume:
         return _plan_resume(job, folder, listing, rewind.from_step, matched, unread)
     if rewind.from_step:
         raise InputError(

@@ -2,12 +2,16 @@
 
 import codecs
 import io
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from evenkeel.monitor.common.errors import InputError
+
+# The `encoding` that reads a file as releases up to 0.2.0 did, so that their runs keep their rows.
+LEGACY_ENCODING = "legacy"
 
 _BLOCK_BYTES = 1 << 16
 _WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
@@ -17,7 +21,18 @@ _ACCEPTED = ("ascii", "utf-8", "utf-8-sig", "cp1252", *_WIDE)
 _REFUSED = ("gb18030", "cp932", "euc_jp", "big5hkscs", "cp949", "mac-cyrillic")
 # Byte-order marks and DOS end-of-file marks, which also end up in the middle of concatenated files.
 _MARKS = re.compile("^[\ufeff\x1a]+|\x1a+$", re.MULTILINE)
+# Nearly all bytes are valid Windows-1252, so its codec would turn lines of UTF-8 into garbage without an error.
 _UTF8_READ_AS_CP1252 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80\x82][\x80-\xbf]")
+_AS_CP1252 = "evenkeel-windows-1252"
+
+
+def _decode_byte_as_cp1252(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    byte = error.object[error.start : error.start + 1]
+    return byte.decode("cp1252", errors="ignore") or byte.decode("latin-1"), error.start + 1
+
+
+codecs.register_error(_AS_CP1252, _decode_byte_as_cp1252)
 
 
 def decode_stream(stream: BinaryIO, path: Path, encoding: str | None, advice: str) -> Iterator[str]:
@@ -25,10 +40,13 @@ def decode_stream(stream: BinaryIO, path: Path, encoding: str | None, advice: st
 
     Unless it is given, the encoding is detected at the first block that is not ASCII, however late that comes.
     """
-    current, line = encoding or "ascii", 1
-    decoder, newlines = codecs.getincrementaldecoder(current)(), io.IncrementalNewlineDecoder(None, True)
+    block, current, errors, line = stream.read(_BLOCK_BYTES), encoding or "ascii", "strict", 1
+    if encoding == LEGACY_ENCODING:
+        current = json.detect_encoding(block)
+        errors = "strict" if current in _WIDE else _AS_CP1252
+    decoder = codecs.getincrementaldecoder(current)(errors)
+    newlines = io.IncrementalNewlineDecoder(None, True)
     while True:
-        block = stream.read(_BLOCK_BYTES)
         may_be_wide = line == 1 and b"\0" in block
         if not encoding and current == "ascii" and (may_be_wide or not block.isascii()):
             block += stream.read(_BLOCK_BYTES)
@@ -36,9 +54,7 @@ def decode_stream(stream: BinaryIO, path: Path, encoding: str | None, advice: st
             decoder = codecs.getincrementaldecoder(current)()
         if not encoding and current == "cp1252" and (found := _UTF8_READ_AS_CP1252.search(block)):
             line += block.count(b"\n", 0, found.start())
-            raise InputError(
-                f"{path}, line {line}: this is UTF-8, and other lines are not. Save it all as UTF-8."
-            )
+            raise InputError(f"{path}, line {line}: this is UTF-8, and other lines are not. {advice}")
         try:
             text = newlines.decode(decoder.decode(block, not block), not block)
         except UnicodeError as error:
@@ -49,6 +65,7 @@ def decode_stream(stream: BinaryIO, path: Path, encoding: str | None, advice: st
         if not block:
             return
         line += text.count("\n")
+        block = stream.read(_BLOCK_BYTES)
 
 
 def strip_marks(lines: str) -> str:

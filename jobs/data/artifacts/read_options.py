@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from evenkeel.jobs.data.readers.chunk import count_wanted_names, normalize_name
 from evenkeel.jobs.spec.data import LISTING_KEYS, Files, Source
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.text_decoding import LEGACY_ENCODING
 
 TABLE_SUFFIXES = frozenset(
     ".csv .tsv .parquet .pq .jsonl .ndjson .json .tfrecord .tfrecords .h5 .hdf5 .xlsx".split()  # noqa: SIM905
@@ -78,6 +78,9 @@ class ReadOptions:
         """Return the training files' encoding, unless the file is evidently UTF-8, which that would garble."""
         encoding = self._inherit(self._source(path, {}), self.job.data.train, "encoding").encoding
         if encoding and "encoding" not in self.overrides:
+            # The legacy encoding accepts any bytes, so it would turn a new file into garbage without an error.
+            if encoding == LEGACY_ENCODING:
+                return None
             with suppress(InputError), text_file.open_lines(path, "utf-8") as lines:
                 return encoding if lines.read_lines(_SAMPLED_CHARACTERS).isascii() else None
         return encoding
@@ -92,7 +95,7 @@ class ReadOptions:
     @cached_property
     def _job_files(self) -> dict[Path, list[Files]]:
         files: dict[Path, list[Files]] = {}
-        for source in job_sources(self.job):
+        for source in self.job.data.all_sources:
             for path in existing_files([source]):
                 files.setdefault(path.resolve(), []).append(source)
         return files
@@ -179,10 +182,6 @@ def has_table_suffix(path: Path) -> bool:
 
 def has_column(header: Iterable[str], name: str) -> bool:
     return normalize_name(name) in map(normalize_name, header)
-
-
-def job_sources(job: Job) -> list[Files]:
-    return [*job.data.train, *chain(*job.data.validation.sets.values()), *job.data.join]
 
 
 def existing_files(sources: Collection[Files]) -> list[Path]:

@@ -22,9 +22,11 @@ from evenkeel.jobs.data.preprocessing.statistics import (
     fit_numbers,
     longest_list,
 )
+from evenkeel.jobs.spec.data import Files
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted
+from evenkeel.monitor.common.text_decoding import LEGACY_ENCODING
 
 
 class FeatureSource(NamedTuple):
@@ -147,7 +149,9 @@ class FeatureFitter:
     def _write_vectors(self, owner: str, path: Path, ids: pa.Array) -> None:
         if (dim := self._specs[owner].dim) is None:
             raise InputError(f"{owner} has pretrained vectors, so set its `dim` to their width.")
-        covered, vectors = read_vectors(path, ids, self._sources[owner].column, dim)
+        is_legacy = any(file.options.encoding == LEGACY_ENCODING for file in self._tables.train.files)
+        options = Files(files=[str(path)], encoding=LEGACY_ENCODING if is_legacy else None)
+        covered, vectors = read_vectors(options, ids, self._sources[owner].column, dim)
         if len(ids) and not len(covered):
             raise InputError(f"{path} has a vector for no id of {owner}, such as {ids[0]}.")
         self.pretrained[owner] = f"pretrained-{len(self.pretrained)}.arrow"

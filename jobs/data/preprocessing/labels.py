@@ -109,10 +109,7 @@ class LabelEncoder:
 def check_label_keys(job: Job) -> None:
     """Raise `InputError` for keys of the data section that this kind of model has no use for."""
     data, labels, kind = job.data, job.model.labels(), job.model.kind
-    sources = [
-        *data.train,
-        *(source for set_sources in data.validation.sets.values() for source in set_sources),
-    ]
+    sources = data.labelled_sources
     if labels == "none":
         given = {
             "data.balance": data.balance,

@@ -30,20 +30,21 @@ class _Block(NamedTuple):
     """The vectors are left unparsed, since most are not needed."""
 
 
-def read_vectors(path: Path, vocabulary: pa.Array, column: Column, dim: int) -> tuple[Array, Array]:
+def read_vectors(options: Files, vocabulary: pa.Array, column: Column, dim: int) -> tuple[Array, Array]:
     """Return the positions in the vocabulary that the file covers, and their vectors.
 
     Of several lines for one id the first counts. In lower case, `Paris` is used only if there is no `paris`.
     """
-    options = Files(files=[str(path)])
+    path = Path(options.files[0])
     if not path.is_file():
         raise InputError(f"{path} is not a regular file. `pretrained` names one file.")
     found = detect_format(path, options)
     if found != "parquet" and not READERS[found].FORMAT.is_text:
         raise InputError(f"{path} is neither text nor Parquet. If it is an archive, unpack it first.")
-    blocks = (
-        _read_parquet_blocks(path, options, column) if found == "parquet" else _read_text_blocks(path, dim)
-    )
+    if found == "parquet":
+        blocks = _read_parquet_blocks(path, options, column)
+    else:
+        blocks = _read_text_blocks(path, options.encoding, dim)
     index, matches = IdIndex(vocabulary), np.full(len(vocabulary), _UNMATCHED, np.int8)
     vectors = np.zeros((len(vocabulary), dim), np.float32)
     for block in blocks:
@@ -86,9 +87,9 @@ def _width_error(place: str, found: int, dim: int) -> InputError:
     return InputError(f"{place}: the vector has {found:,} numbers, and the feature's `dim` is {dim}.")
 
 
-def _read_text_blocks(path: Path, dim: int) -> Iterator[_Block]:
+def _read_text_blocks(path: Path, encoding: str | None, dim: int) -> Iterator[_Block]:
     is_first = True
-    with text_file.open_lines(path, None, "Save the vectors as UTF-8.") as lines:
+    with text_file.open_lines(path, encoding, "Save the vectors as UTF-8.") as lines:
         for first, block in lines.numbered_blocks(_BLOCK_CHARACTERS):
             if "\0" in block:
                 raise InputError(

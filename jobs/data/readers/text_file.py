@@ -11,7 +11,10 @@ from evenkeel.monitor.common.text_decoding import decode_stream, strip_marks
 
 MAX_LINE_CHARACTERS = 1 << 22
 
-_ADVICE = "Set the source's `encoding`, such as gbk, shift_jis, cp1251 or cp1252, or save the file as UTF-8."
+_ADVICE = (
+    "Set the source's `encoding`, such as gbk, shift_jis, cp1251 or cp1252, or save the file as UTF-8. "
+    "`encoding: legacy` reads it as Evenkeel 0.2.0 did: whatever is not UTF-8 as Windows-1252."
+)
 
 
 class LineReader:

@@ -1,12 +1,11 @@
 """Detects changes to a run's files. Files are identified by a hash of their content, so they may move."""
 
 from evenkeel.jobs.data.cache.tables import Tables
+from evenkeel.jobs.spec.loading import IDENTITY_FORMAT
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import list_rows
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.storage import read_record
-
-IDENTITY_FORMAT = 1
 
 # For each table, each file's path and fingerprint.
 FileRecord = dict[str, list[list[str]]]

@@ -1,6 +1,7 @@
 """Text is read right in every usual encoding, or refused. It never becomes garbage."""
 
 import gzip
+import json
 import unicodedata
 from typing import get_args
 
@@ -9,10 +10,13 @@ import pyarrow.compute as pc
 import pytest
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures, changed_vocabularies
+from evenkeel.jobs.data.artifacts.read_options import ReadOptions
 from evenkeel.jobs.data.cache import parsing
+from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.readers import READERS
 from evenkeel.jobs.spec import yaml_parser
 from evenkeel.jobs.spec.data import Format
+from evenkeel.jobs.spec.loading import load_stored_job
 from evenkeel.launcher.cluster.hosts import read_hostfile
 from evenkeel.monitor.common.errors import InputError
 from support.common import train_here
@@ -120,3 +124,36 @@ def test_a_resume_is_refused_if_ids_would_move_to_other_rows(tmp_path, monkeypat
         train_here(job_file(tmp_path, CITY, cache="old-cache"), tmp_path / "run", "train.max_steps=2")
     with pytest.raises(InputError, match="the ids of city were read differently"):
         train_here(job_file(tmp_path, CITY), tmp_path / "run", "train.max_steps=4")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_the_legacy_encoding_reads_the_usual_encodings(tmp_path, encoding):
+    assert cities(tmp_path, csv_of("café").encode(encoding), encoding="legacy") == {"paris", "café"}
+
+
+def test_a_run_from_before_detection_keeps_its_rows(tmp_path):
+    content = (
+        csv_of("café").encode() + "1,Müller\n".encode("cp1252") + "0,北京\n".encode("gbk") + b"0,a\x81\n"
+    )
+    (tmp_path / "rows.csv").write_bytes(content)
+    (tmp_path / "vectors.txt").write_bytes("北京 1 2 3 4\n".encode("gbk"))
+    features, run = {"city": {"kind": "id", "pretrained": "vectors.txt"}}, tmp_path / "run"
+    assert "`encoding: legacy`" in refusal(tmp_path, features)
+    legacy_job = job_file(tmp_path, features, {"files": "rows.csv", "encoding": "legacy"})
+    straight = train_here(legacy_job, tmp_path / "straight", "train.max_steps=6")
+    train_here(legacy_job, run, "train.max_steps=2")
+    # Release 0.2.0 stored no encoding, and no word of how it decodes.
+    identity = json.loads((run / "identity.json").read_text().replace('"legacy"', "null"))
+    del identity["legacy_encoding"]
+    (run / "identity.json").write_text(json.dumps(identity))
+    (run / "job.yaml").write_text((run / "job.yaml").read_text().replace("encoding: legacy", ""))
+
+    for steps in (4, 6):
+        ids = Dataset(load_stored_job(run / "job.yaml")).features.vocabulary("city").to_pylist()
+        assert set(ids) == {"paris", "café", "Müller", "±±¾©", "a\x81"}
+        resumed = train_here(job_file(tmp_path, features), run, f"train.max_steps={steps}")
+    assert resumed["weights_sha256"] == straight["weights_sha256"]
+
+    options = ReadOptions(load_stored_job(run / "job.yaml"), ["city"], {})
+    assert options.for_job_file(tmp_path / "rows.csv").encoding == "legacy"
+    assert options.encoding_for(tmp_path / "vectors.txt") is None
