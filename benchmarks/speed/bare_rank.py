@@ -33,7 +33,7 @@ def main() -> None:
         def _digest(self) -> int:
             return 0
 
-    assert all(hasattr(Trainer, name) for name in ("examine", "_digest")), "the checks have moved"
+    assert all(hasattr(Trainer, name) for name in ("measure_health", "_digest")), "the checks have moved"
     job, folder = load_job(Path(sys.argv[1]), []), Path(sys.argv[2])
     data = Dataset(job)
     feed = Feed(data, comm.rank, comm.world_size)
