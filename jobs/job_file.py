@@ -9,9 +9,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from evenkeel.jobs.spec import yaml_parser
+from evenkeel.jobs.spec.features import has_patterns
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import apply_override, expand_variables
-from evenkeel.jobs.spec.patterns import has_patterns
 from evenkeel.jobs.spec.validation_errors import closest_match, format_validation_error
 from evenkeel.jobs.spec.yaml_parser import Document
 from evenkeel.monitor.common.errors import InputError
@@ -27,9 +27,8 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
         # macOS keeps accents as separate characters, and one name must mean one run folder.
         document.value["name"] = unicodedata.normalize("NFC", name)
     try:
-        return _resolve_features(
-            Job.model_validate(document.value, context={"folder": path.absolute().parent})
-        )
+        job = Job.model_validate(document.value, context={"folder": path.absolute().parent})
+        return _resolve_features(job)
     except ValidationError as error:
         raise InputError(format_validation_error(error, Job, document, overridden)) from None
 
@@ -56,11 +55,8 @@ def _suggest_next_step(path: Path) -> str:
         names = sorted(entry.name for entry in folder.iterdir() if entry.suffix in _JOB_SUFFIXES)
     except OSError:
         return ""
-    if (
-        suggestion := next(iter(names), None)
-        if folder == path
-        else closest_match(path.name, set(names) - {path.name})
-    ):
+    others = set(names) - {path.name}
+    if suggestion := next(iter(names), None) if folder == path else closest_match(path.name, others):
         return f" Did you mean {folder / suggestion}?"
     return " To draft one: evenkeel init DATA_FILE"
 

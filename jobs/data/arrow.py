@@ -32,9 +32,8 @@ def map_non_ascii(texts: pa.Array, convert: Callable[[str], str]) -> pa.Array:
     if not is_ascii.false_count:
         return texts
     chosen = pc.invert(is_ascii)
-    return pc.replace_with_mask(
-        texts, chosen, pa.array(map(convert, texts.filter(chosen).to_pylist()), pa.string())
-    )
+    converted = pa.array(map(convert, texts.filter(chosen).to_pylist()), pa.string())
+    return pc.replace_with_mask(texts, chosen, converted)
 
 
 def compose_accents(texts: pa.Array) -> pa.Array:

@@ -90,23 +90,17 @@ class Dataset:
         self.set_aside: int = self._index["set_aside"]
         self.row_errors = [RowError(*error) for error in self._index["flaws"]]
 
-        context = RowSetContext(
-            tables,
-            self.layout,
-            Remaps(self._folder),
-            self.features.label_encoder,
-            self.features.history_indexes,
-        )
+        encoder, histories = self.features.label_encoder, self.features.history_indexes
+        context = RowSetContext(tables, self.layout, Remaps(self._folder), encoder, histories)
         held_out, *others = (
             RowSet(table, context, RowWeighting(), self._set_aside_rows(number))
             for number, table in enumerate(tables.labelled)
         )
-        self.train = RowSet(
-            tables.train, context, RowWeighting(**self._index["weighing"]), held_out.set_aside
-        )
-        self.validation = (
-            {"validation": ValidationSet(held_out, split.held, split.held_rows)} if split.held else {}
-        )
+        weighting = RowWeighting(**self._index["weighing"])
+        self.train = RowSet(tables.train, context, weighting, held_out.set_aside)
+        self.validation: dict[str, ValidationSet] = {}
+        if split.held:
+            self.validation["validation"] = ValidationSet(held_out, split.held, split.held_rows)
         for name, rows in zip(tables.sets, others, strict=True):
             self.validation[name] = ValidationSet(rows, rows.size, lambda positions: positions)
         if (cap := job.data.cache_gigabytes) and (size := cache.trim(cap * 1e9) / 1e9) > cap:

@@ -28,12 +28,10 @@ class Feed:
     def rows(self, step: int) -> Rows:
         if step not in self._current:
             block = self._block_of(step)
-            is_prefetched = self._prefetched is not None and self._prefetched[0] == block
-            self._current = (
-                self._prefetched[1].result()
-                if self._prefetched and is_prefetched
-                else self._read_block(block)
-            )
+            if self._prefetched and self._prefetched[0] == block:
+                self._current = self._prefetched[1].result()
+            else:
+                self._current = self._read_block(block)
             following = self._block_of(block.stop)
             self._prefetched = following, self._reader.submit(self._read_block, following)
         return self._current[step]

@@ -1,7 +1,6 @@
 """The validation split and the shuffled order of rows, computed from the seed in constant memory."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
@@ -51,9 +50,8 @@ def permute_in_windows(positions: Array, size: int, window: int, *keys: int) -> 
     result: Array = positions - within
     is_last = result + window > size
     for chosen, length in ((~is_last, window), (is_last, size % window)):
-        result[chosen] += permute(
-            within[chosen], length, *keys, variants=hash_integers(result[chosen], *keys)
-        )
+        variants = hash_integers(result[chosen], *keys)
+        result[chosen] += permute(within[chosen], length, *keys, variants=variants)
     return result
 
 
@@ -73,58 +71,55 @@ class Split:
         return self.rows - self.held
 
     def held_rows(self, indices: Array) -> Array:
-        start, stop = (
-            self._multiply_divide(indices, self.rows, self.held),
-            self._multiply_divide(indices + 1, self.rows, self.held),
-        )
-        rows: Array = start + (hash_integers(indices, self.seed, 1) >> np.uint64(1)).astype(np.int64) % (
-            stop - start
-        )
-        return rows
+        start = _multiply_divide(indices, self.rows, self.held)
+        stop = _multiply_divide(indices + 1, self.rows, self.held)
+        draws = (hash_integers(indices, self.seed, 1) >> np.uint64(1)).astype(np.int64)
+        return np.asarray(start + draws % (stop - start))
 
     def kept_rows(self, indices: Array) -> Array:
         if not self.held:
             return indices
-        interval = self._multiply_divide(indices + 1, self.held, self.kept, less=1)
+        interval = _multiply_divide(indices + 1, self.held, self.kept, less=1)
         rows: Array = indices + interval + (indices + interval >= self.held_rows(interval))
         return rows
 
     def is_held_in(self, span: slice) -> Array:
         is_held = np.zeros(span.stop - span.start, bool)
         if self.held:
-            first, last = self._multiply_divide(
+            first, last = _multiply_divide(
                 np.array([span.start + 1, span.stop]), self.held, self.rows, less=1
             )
             rows = self.held_rows(np.arange(first, last + 1))
             is_held[rows[(rows >= span.start) & (rows < span.stop)] - span.start] = True
         return is_held
 
-    @staticmethod
-    def _multiply_divide(values: Array, times: int, over: int, less: int = 0) -> Array:
-        """Return (values * times - less) // over. The product may pass 2**63, so a float estimate is corrected."""
-        estimate = (values * (times / over)).astype(np.int64)
-        error = (
-            values.astype(np.uint64) * np.uint64(times) - estimate.astype(np.uint64) * np.uint64(over)
-        ).view(np.int64)
-        scaled: Array = estimate + (error - less) // over
-        return scaled
+
+def _multiply_divide(values: Array, times: int, over: int, less: int = 0) -> Array:
+    """Return (values * times - less) // over. The product may pass 2**63, so a float estimate is corrected."""
+    estimate = (values * (times / over)).astype(np.int64)
+    error = values.astype(np.uint64) * np.uint64(times) - estimate.astype(np.uint64) * np.uint64(over)
+    return np.asarray(estimate + (error.view(np.int64) - less) // over)
 
 
-class TrainingRows(Protocol):
-    @property
-    def kept(self) -> int: ...
+class ListedSplit:
+    """A split whose training and validation rows are listed in memory-mapped files."""
 
-    @property
-    def seed(self) -> int: ...
+    def __init__(self, seed: int, kept: Array, held: Array) -> None:
+        self.seed, self.kept, self.held = seed, len(kept), len(held)
+        self._kept, self._held = kept, held
 
-    def kept_rows(self, indices: Array) -> Array: ...
+    def kept_rows(self, indices: Array) -> Array:
+        return np.asarray(self._kept[indices])
+
+    def held_rows(self, indices: Array) -> Array:
+        return np.asarray(self._held[indices])
 
 
 @dataclass(frozen=True)
 class Order:
     """The training rows of each step. Steps count from 1, and an epoch's last one may be short."""
 
-    split: TrainingRows
+    split: Split | ListedSplit
     batch_size: int
     shuffled: bool
     window: int | None = None

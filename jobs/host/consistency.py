@@ -23,9 +23,8 @@ _DIGITS = 12
 
 def fingerprint_job(job: Job, data: Dataset) -> Fingerprint:
     """Hash the job and its data. A file counts by its position and content, since a host may keep it elsewhere."""
-    settings = job.model_dump(
-        mode="json", include={"seed", "engine", "model", "train", "checkpoint", "recovery"}
-    )
+    shared = {"seed", "engine", "model", "train", "checkpoint", "recovery"}
+    settings = job.model_dump(mode="json", include=shared)
     settings["model"].pop("file", None)
     for section in job.model.feature_sections().keys() & settings["model"].keys():
         for feature in settings["model"][section].values():

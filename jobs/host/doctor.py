@@ -54,9 +54,8 @@ def _check_tensorflow(comm: Communicator) -> Finding:
     hosts, problem = comm.all_gather_object(socket.gethostname()), None
     if hosts.index(hosts[comm.rank]) == comm.rank:
         # The import runs in a subprocess, since it crashes on a processor that is too old.
-        done = subprocess.run(
-            [sys.executable, "-P", "-c", "import tensorflow"], capture_output=True, text=True
-        )
+        command = [sys.executable, "-P", "-c", "import tensorflow"]
+        done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             problem = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
     for host, found in zip(hosts, comm.all_gather_object(problem), strict=True):

@@ -7,10 +7,10 @@ from pathlib import Path
 import psutil
 
 from evenkeel.jobs.data.features import Layout
+from evenkeel.jobs.spec.train import OPTIMIZER_SLOTS
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted
 
-_OPTIMIZER_SLOTS = {"sgd": 0, "adagrad": 1, "adam": 2}
 # The state in use, and the copy that a checkpoint is written from.
 _COPIES = 2
 _FLOAT_BYTES = 4
@@ -18,7 +18,7 @@ _FLOAT_BYTES = 4
 
 def table_bytes(layout: Layout, optimizer: str) -> dict[str, int]:
     """Return the memory that each embedding table takes in one rank."""
-    each = _FLOAT_BYTES * _COPIES * (1 + _OPTIMIZER_SLOTS.get(optimizer, 0))
+    each = _FLOAT_BYTES * _COPIES * (1 + OPTIMIZER_SLOTS.get(optimizer, 0))
     return {
         feature.table: (feature.vocabulary_size or 0) * feature.dim * each
         for feature in layout.features.values()

@@ -1,6 +1,7 @@
 """The versions that must be the same on every host."""
 
 import platform
+from contextlib import suppress
 from importlib import metadata
 
 _PACKAGES = ("evenkeel", "tensorflow", "keras", "numpy", "numba", "pyarrow", "mpi4py")
@@ -14,8 +15,6 @@ def versions() -> dict[str, str]:
 
 def _version(package: str) -> str:
     for distribution in (package, f"{package}-cpu"):
-        try:
+        with suppress(metadata.PackageNotFoundError):
             return metadata.version(distribution)
-        except metadata.PackageNotFoundError:
-            continue
     return MISSING

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from evenkeel.jobs.data.artifacts.inputs import Input
-from evenkeel.jobs.data.artifacts.read_options import ReadOptions, has_column
+from evenkeel.jobs.data.artifacts.read_options import ReadOptions
 from evenkeel.jobs.data.dataset import Dataset, ValidationSet
 from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
+from evenkeel.jobs.data.readers.chunk import has_column
 from evenkeel.jobs.data.run_dataset import dataset_of_run
 from evenkeel.jobs.inference.reading import (
     READ_HINT,

@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from evenkeel.jobs.data.artifacts.inputs import Input
 from evenkeel.jobs.data.artifacts.new_rows import NewRows
-from evenkeel.jobs.data.artifacts.read_options import has_column
 from evenkeel.jobs.data.cache.tables import source_column_names
 from evenkeel.jobs.data.catalogue import Catalogue, read_ids
 from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
+from evenkeel.jobs.data.readers.chunk import has_column
 from evenkeel.jobs.data.row_set import RowSet
 from evenkeel.jobs.inference.reading import find_inputs, open_rows, read_header, read_options, rows_at_once
 from evenkeel.jobs.inference.trained_run import TrainedRun

@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 
 from evenkeel.jobs.data.artifacts.inputs import Input, memory_input
 from evenkeel.jobs.data.artifacts.new_rows import NewRows
-from evenkeel.jobs.data.artifacts.read_options import has_column
 from evenkeel.jobs.data.cache.tables import source_column_names
 from evenkeel.jobs.data.catalogue import read_ids
 from evenkeel.jobs.data.features import UNKNOWN_ROW
+from evenkeel.jobs.data.readers.chunk import has_column
 from evenkeel.jobs.inference.items import Items, find_tower_inputs, load_items, open_tower_rows, tower_vectors
 from evenkeel.jobs.inference.output import TableWriter, join_kept_columns, parse_keep
 from evenkeel.jobs.inference.reading import read_header, rows_at_once

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from evenkeel.jobs.data.artifacts.new_rows import NewRows
-from evenkeel.jobs.data.artifacts.read_options import has_column
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.parts import CachedFile, Part, cache_file
 from evenkeel.jobs.data.cache.store import Cache
 from evenkeel.jobs.data.cache.tables import Table, read_column_names, source_column_names
 from evenkeel.jobs.data.catalogue import find_positions, gather_text, read_canonical
+from evenkeel.jobs.data.readers.chunk import has_column
 from evenkeel.jobs.data.row_set import RowSet
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.monitor.common.arrays import Array

@@ -13,6 +13,8 @@ Tokens = Literal["words", "characters", "trigrams"]
 MAX_LIST_WIDTH = 10_000
 MAX_BUCKETS = 1000
 TEXT_VOCABULARY_SIZE = 30_000
+# In column patterns, `seen_*` matches by name, and `x1..x9` is a range of the header.
+WILDCARD, RANGE = "*", ".."
 
 _WITH_A_TABLE: tuple[FeatureKind, ...] = ("id", "ids", "text")
 _TABLE_OPTIONS = ("dim", "hash_buckets", "min_count", "vocabulary_size", "pretrained", "tokens", "lowercase")
@@ -140,6 +142,18 @@ class FeatureSpec(ShorthandSection):
 Features = Annotated[dict[str, FeatureSpec], Field(min_length=1)]
 
 
+def is_pattern(name: str) -> bool:
+    return WILDCARD in name or RANGE in name
+
+
+def declares_many(name: str, feature: FeatureSpec) -> bool:
+    return is_pattern(name) and not (feature.column or feature.columns)
+
+
+def has_patterns(name: str, feature: FeatureSpec) -> bool:
+    return declares_many(name, feature) or bool(feature.columns or feature.exclude)
+
+
 def fill_in_defaults(declared: dict[str, FeatureSpec], default_dim: int | None) -> dict[str, FeatureSpec]:
     filled = {}
     for name, feature in declared.items():
@@ -149,11 +163,8 @@ def fill_in_defaults(declared: dict[str, FeatureSpec], default_dim: int | None) 
             owner = declared.get(table, feature)
             update |= {"table": table, "dim": feature.dim or owner.dim or default_dim}
             if feature.kind == "text":
-                update |= {
-                    key: getattr(owner, key)
-                    for key in ("tokens", "lowercase")
-                    if owner.sets(key) and not feature.sets(key)
-                }
+                for key in ("tokens", "lowercase"):
+                    update[key] = getattr(feature if feature.sets(key) else owner, key)
         filled[name] = feature.model_copy(update=update)
     return filled
 

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from evenkeel.jobs.spec.data import JobPath, ShorthandSection
 from evenkeel.monitor.common.settings import Section
 
+OPTIMIZER_SLOTS = {"adam": 2, "adagrad": 1, "sgd": 0}
 _DEFAULT_LEARNING_RATES = {"adam": 1e-3, "adagrad": 0.05, "sgd": 0.1}
 
 

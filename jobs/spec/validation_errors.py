@@ -77,14 +77,10 @@ def _keys_at(root: type[BaseModel], location: KeyPath) -> list[str]:
     sections = [root]
     for step in location:
         fields = [section.model_fields[step] for section in sections if step in section.model_fields]
-        tagged = [
-            s
-            for s in sections
-            if "kind" in s.model_fields and get_args(s.model_fields["kind"].annotation) == (step,)
-        ]
-        sections = (
-            [inner for field in fields for inner in _sections_in(field.annotation)] or tagged or sections
-        )
+        kinds = [(s, s.model_fields.get("kind")) for s in sections]
+        tagged = [section for section, kind in kinds if kind and get_args(kind.annotation) == (step,)]
+        inner = [section for field in fields for section in _sections_in(field.annotation)]
+        sections = inner or tagged or sections
     return list(dict.fromkeys(key for section in sections for key in section.model_fields))
 
 
@@ -99,9 +95,8 @@ def _path_in_document(location: KeyPath, value: Any) -> KeyPath:
     """Drop the steps of a location that only the schema has: union tags, and what a shorthand stands for."""
     path: list[str | int] = []
     for step in location:
-        if (isinstance(value, dict) and step in value) or (
-            isinstance(value, list) and step in range(len(value))
-        ):
+        steps = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+        if step in steps:
             path.append(step)
-            value = value[step]  # type: ignore[index]
+            value = value[step]
     return tuple(path)

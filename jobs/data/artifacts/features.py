@@ -46,9 +46,7 @@ class StoredFeatures(FittedFeatures):
 
     def vocabulary(self, table: str) -> pa.Array:
         """Ids are composed here, because 0.2.0 stored them decomposed with PyArrow before 26. Tokens stay so."""
-        has_tokens = any(
-            feature.tokens for feature in self.layout.features.values() if feature.table == table
-        )
+        has_tokens = any(f.tokens for f in self.layout.features.values() if f.table == table)
         return super().vocabulary(table) if has_tokens else compose_accents(super().vocabulary(table))
 
     def side_copy(self, number: int, options: Files) -> tuple[list[CachedFile], list[Column]] | None:

@@ -11,11 +11,9 @@ import pyarrow as pa
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.artifacts.inputs import Input
-from evenkeel.jobs.data.artifacts.read_options import has_column
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.parts import CachedFile, RowError
 from evenkeel.jobs.data.cache.tables import (
-    DOMAIN,
     Table,
     Tables,
     assign_features,
@@ -33,9 +31,11 @@ from evenkeel.jobs.data.preprocessing.labels import NO_LABEL, check_source_label
 from evenkeel.jobs.data.preprocessing.remaps import Remaps
 from evenkeel.jobs.data.preprocessing.row_checks import check_rows
 from evenkeel.jobs.data.preprocessing.row_weights import RowWeighting
+from evenkeel.jobs.data.readers.chunk import has_column
 from evenkeel.jobs.data.row_set import RowSet, RowSetContext
 from evenkeel.jobs.spec.data import Source
 from evenkeel.jobs.spec.job import Job
+from evenkeel.jobs.spec.models.classifier import DOMAIN
 from evenkeel.monitor.common.errors import InputError
 
 
@@ -110,9 +110,8 @@ def apply_vocabularies(
     for table in tables.all:
         for name, column in table.columns.items():
             if column.kind in ("id", "ids"):
-                remaps.write(
-                    table, name, column, stored.lookup_for(stored.layout.features[name].table or name)
-                )
+                lookup = stored.lookup_for(stored.layout.features[name].table or name)
+                remaps.write(table, name, column, lookup)
         for name in table.histories:
             histories.match_users(table, name, stored.history_indexes[name].users, remaps)
     return RowSetContext(tables, stored.layout, remaps, encoder, stored.history_indexes), notices
@@ -129,10 +128,8 @@ class _SideTable:
     copy: list[CachedFile]
 
     def load(self, name: str, scratch: Path, columns: dict[str, Column]) -> Table:
-        wanted = [*columns.values(), self.key]
-        return build_table(
-            name, self.copy or [file.parse(scratch, wanted, {}) for file in self.inputs], columns
-        )
+        files = self.copy or [file.parse(scratch, [*columns.values(), self.key], {}) for file in self.inputs]
+        return build_table(name, files, columns)
 
 
 @dataclass(frozen=True)
@@ -182,16 +179,11 @@ class _Loader:
         needed += [Column(name, "verbatim") for name in self.keep]
         needed += [history.by for history in histories.values()]
         needed += [history.time for history in histories.values() if has_column(header, history.time.name)]
-        if (
-            label
-            and may_lack_labels(self.job)
-            and not any(has_column(f.header(wanted), label.name) for f in inputs)
-        ):
-            label = None
+        if label and may_lack_labels(self.job):
+            label = label if any(has_column(file.header(wanted), label.name) for file in inputs) else None
+        files = [self._parse(file, needed, direct, label) for file in inputs]
         tables = Tables(
-            train=build_table(
-                "input", [self._parse(f, needed, direct, label) for f in inputs], direct, histories
-            ),
+            train=build_table("input", files, direct, histories),
             sets={},
             side_tables=[side.load(f"join {n}", self.scratch, given) for n, (side, given) in enumerate(used)],
             keys=[side.key for side, _ in used],
@@ -224,6 +216,5 @@ class _Loader:
         self, file: Input, needed: list[Column], features: dict[str, Column], label: Column | None
     ) -> CachedFile:
         roles = [label if file.options.reads_labels else None, weight_column(file.options)]
-        return file.parse(
-            self.scratch, [*needed, *filter(None, roles)], constant_columns(file.options, features)
-        )
+        constants = constant_columns(file.options, features)
+        return file.parse(self.scratch, [*needed, *filter(None, roles)], constants)

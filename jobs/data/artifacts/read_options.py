@@ -1,18 +1,18 @@
 """Decides how each file of a new input is read: as the job reads it, or else like the training files."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from evenkeel.jobs.data.cache.tables import DOMAIN
 from evenkeel.jobs.data.files import find_files
 from evenkeel.jobs.data.readers import delimited, detect_format, reader_for, text_file
-from evenkeel.jobs.data.readers.chunk import count_wanted_names, normalize_name
+from evenkeel.jobs.data.readers.chunk import count_wanted_names, has_column
 from evenkeel.jobs.spec.data import LISTING_KEYS, Files, Source
 from evenkeel.jobs.spec.job import Job
+from evenkeel.jobs.spec.models.classifier import DOMAIN
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.text_decoding import LEGACY_ENCODING
 
@@ -178,10 +178,6 @@ class ReadOptions:
 
 def has_table_suffix(path: Path) -> bool:
     return bool(TABLE_SUFFIXES & set(map(str.lower, path.suffixes)))
-
-
-def has_column(header: Iterable[str], name: str) -> bool:
-    return normalize_name(name) in map(normalize_name, header)
 
 
 def existing_files(sources: Collection[Files]) -> list[Path]:

@@ -119,25 +119,19 @@ def _convert_items(
                 numbers[numbers == np.float32(word)] = np.nan
     is_bad = parsed.is_bad | np.isinf(numbers)
     numbers[is_bad] = np.nan
-    return pa.array(numbers), [
-        BadCells(
-            np.flatnonzero(parsed.is_ambiguous),
-            column.name,
-            "can be read in two ways; set the source's `decimal`",
-        ),
-        BadCells(
-            np.flatnonzero(is_bad), column.name, _PARSE_ERRORS.get(column.kind, "is not a finite number")
-        ),
-    ]
+    ambiguous = "can be read in two ways; set the source's `decimal`"
+    invalid = _PARSE_ERRORS.get(column.kind, "is not a finite number")
+    problems = [(parsed.is_ambiguous, ambiguous), (is_bad, invalid)]
+    return pa.array(numbers), [BadCells(np.flatnonzero(mask), column.name, text) for mask, text in problems]
 
 
 def _convert_ids(cells: pa.Array, column: Column) -> tuple[pa.DictionaryArray, Array]:
     """Return the dictionary-encoded canonical ids, and the rows whose id has lost digits."""
     if pa.types.is_float16(cells.type):
         cells = cells.cast(pa.float32())
-    encoded = pc.dictionary_encode(
-        cells if parsing.is_numeric(cells.type) else cells.cast(pa.string()), null_encoding="encode"
-    )
+    elif not parsing.is_numeric(cells.type):
+        cells = cells.cast(pa.string())
+    encoded = pc.dictionary_encode(cells, null_encoding="encode")
     names, is_rounded = parsing.canonicalize_ids(encoded.dictionary, strip_zeros=column.strip_zeros)
     if column.keeps_none and pa.types.is_string(encoded.dictionary.type):
         written = pc.utf8_trim_whitespace(encoded.dictionary)
@@ -162,9 +156,8 @@ def _convert_lists(
     keeps_commas = column.kind == "numbers" and (notation.decimal == "," or notation.suggests_comma)
     items, rows = _list_items(cells, column.separator, keeps_commas)
     values, bad = _convert_items(items, column, notation)
-    return _as_lists(values, rows, len(cells)), [
-        error._replace(rows=np.unique(rows[error.rows])) for error in bad
-    ]
+    bad = [error._replace(rows=np.unique(rows[error.rows])) for error in bad]
+    return _as_lists(values, rows, len(cells)), bad
 
 
 def _convert_text(cells: pa.Array, column: Column) -> pa.ListArray:
@@ -174,9 +167,8 @@ def _convert_text(cells: pa.Array, column: Column) -> pa.ListArray:
     else:
         texts = _as_text(cells, " ")
         if column.missing:
-            texts = pc.if_else(
-                pc.is_in(pc.utf8_trim_whitespace(texts), pa.array(column.missing)), None, texts
-            )
+            is_missing = pc.is_in(pc.utf8_trim_whitespace(texts), pa.array(column.missing))
+            texts = pc.if_else(is_missing, None, texts)
         tokens, rows = column.tokenizer.tokenize(texts)
         is_kept = _positions_in_lists(rows) < MAX_LIST_WIDTH
         tokens, rows = tokens.filter(is_kept), rows[is_kept]
@@ -198,20 +190,17 @@ def _gather_columns(
     raw_columns: Mapping[str, pa.Array], column: Column, notation: NumberFormat
 ) -> tuple[pa.Array, list[BadCells]]:
     kind: FeatureKind = "id" if column.kind == "ids" else "number"
-    converted = [
-        convert_column(raw_columns, replace(column, name=name, kind=kind, gathered=()), notation)
-        for name in column.gathered
-    ]
-    items = pa.concat_arrays(
-        [values.dictionary_decode() if kind == "id" else values for values, _ in converted]
-    )
-    width, size = len(converted), len(items) // len(converted)
+    arrays, bad = [], []
+    for name in column.gathered:
+        scalar = replace(column, name=name, kind=kind, gathered=())
+        values, errors = convert_column(raw_columns, scalar, notation)
+        arrays.append(values.dictionary_decode() if kind == "id" else values)
+        bad += errors
+    items, width, size = pa.concat_arrays(arrays), len(arrays), len(arrays[0])
     items = items.take(np.arange(width * size).reshape(width, size).T.ravel())
     if kind == "id":
         items = pc.dictionary_encode(items, null_encoding="encode")
-    return _as_lists(items, np.repeat(np.arange(size), width), size), [
-        error for _, bad in converted for error in bad
-    ]
+    return _as_lists(items, np.repeat(np.arange(size), width), size), bad
 
 
 def _as_lists(items: pa.Array, rows: Array, size: int) -> pa.ListArray:

@@ -97,21 +97,14 @@ def parse_numbers(
         notation = NumberFormat(".")
     text = cells.cast(pa.string())
     if notation.decimal != "," and not notation.suggests_comma:
-        try:
+        with suppress(pa.ArrowInvalid):
             is_empty = pc.equal(pc.binary_length(text), pa.scalar(0, pa.int32()))
-            return ParsedNumbers(
-                _to_floats(pc.if_else(is_empty, None, text) if is_empty.true_count else text),
-                all_false,
-                all_false,
-            )
-        except pa.ArrowInvalid:
-            pass
+            values = _to_floats(pc.if_else(is_empty, None, text) if is_empty.true_count else text)
+            return ParsedNumbers(values, all_false, all_false)
     # Each distinct string is parsed once, since such columns often hold few.
     encoded = pc.dictionary_encode(text, null_encoding="encode")
-    parsed, codes = (
-        _parse_formatted(encoded.dictionary, notation, missing, is_label),
-        encoded.indices.to_numpy(),
-    )
+    parsed = _parse_formatted(encoded.dictionary, notation, missing, is_label)
+    codes = encoded.indices.to_numpy()
     return ParsedNumbers(parsed.values[codes], parsed.is_bad[codes], parsed.is_ambiguous[codes])
 
 
@@ -129,9 +122,8 @@ def parse_times(cells: pa.Array, notation: NumberFormat) -> ParsedNumbers:
     if not numbers.is_bad.any():
         return numbers
     encoded = pc.dictionary_encode(_null_if_missing(cells.cast(pa.string())), null_encoding="encode")
-    seconds = np.array([_parse_date(text or "") for text in encoded.dictionary.to_pylist()])[
-        encoded.indices.to_numpy()
-    ]
+    distinct = np.array([_parse_date(text or "") for text in encoded.dictionary.to_pylist()])
+    seconds = distinct[encoded.indices.to_numpy()]
     values = np.where(numbers.is_bad, seconds, numbers.values)
     return ParsedNumbers(values, numbers.is_bad & np.isnan(seconds), numbers.is_ambiguous)
 
@@ -163,10 +155,8 @@ def _parse_formatted(
     is_present = to_mask(text.is_valid())
     with_point, with_comma = _parse_with_marks(text, ".", ","), _parse_with_marks(text, ",", ".")
     if notation.decimal:
-        values, is_ambiguous = (
-            with_point if notation.decimal == "." else with_comma,
-            np.zeros(len(text), bool),
-        )
+        values = with_point if notation.decimal == "." else with_comma
+        is_ambiguous = np.zeros(len(text), bool)
     else:
         values, is_ambiguous = _choose_decimal_mark(text, with_point, with_comma, notation.suggests_comma)
     return ParsedNumbers(values, is_present & np.isnan(values), is_ambiguous)
@@ -176,14 +166,11 @@ def _choose_decimal_mark(
     text: pa.Array, with_point: Array, with_comma: Array, suggests_comma: bool
 ) -> tuple[Array, Array]:
     """Choose the decimal mark that the column's other cells show. Also return the cells that stay ambiguous."""
-    only_point, only_comma = (
-        np.isnan(with_comma) & ~np.isnan(with_point),
-        np.isnan(with_point) & ~np.isnan(with_comma),
-    )
+    only_point = np.isnan(with_comma) & ~np.isnan(with_point)
+    only_comma = np.isnan(with_point) & ~np.isnan(with_comma)
     has_both_marks = to_mask(pc.and_(pc.match_substring(text, "."), pc.match_substring(text, ",")))
-    comma_cells, point_cells = (
-        to_mask(pc.match_substring_regex(text, _AMBIGUOUS_NUMBER % mark)) for mark in ",."
-    )
+    comma_cells = to_mask(pc.match_substring_regex(text, _AMBIGUOUS_NUMBER % ","))
+    point_cells = to_mask(pc.match_substring_regex(text, _AMBIGUOUS_NUMBER % "."))
     if only_comma.any() and not only_point.any():
         values, is_ambiguous = with_comma, point_cells & ~(only_comma & has_both_marks).any()
     else:

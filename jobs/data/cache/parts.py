@@ -1,5 +1,6 @@
 """Reads each input file once into memory-mapped parts, which depend on no vocabulary and no other file."""
 
+import hashlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -96,10 +97,8 @@ class Part:
             stored, offsets = self._batch[column.key], None
             if column.kind in ("ids", "numbers"):
                 stored, offsets = stored.values, stored.offsets.to_numpy()
-            self._arrays[column] = (
-                offsets,
-                (stored.indices if column.kind in ("id", "ids") else stored).to_numpy(),
-            )
+            values = stored.indices if column.kind in ("id", "ids") else stored
+            self._arrays[column] = offsets, values.to_numpy()
         return self._arrays[column]
 
 
@@ -141,9 +140,8 @@ def cache_file(
         before = file_key(path, options)
         with ThreadPoolExecutor(1, "evenkeel-hash") as pool:
             fingerprint = pool.submit(hash_file, path)
-            index = store_chunks(
-                folder, read_chunks(path, options, columns, constants), columns, path, options
-            )
+            chunks = read_chunks(path, options, columns, constants)
+            index = store_chunks(folder, chunks, columns, path, options)
         if file_key(path, options) != before:
             raise InputError(f"{path} changed while it was read. Wait until it is written whole.")
         return index | {"fingerprint": fingerprint.result()}
@@ -202,11 +200,10 @@ def _store_chunk(
     if not len(chunk.lines):
         return errors
     is_bad, stored = np.isin(chunk.lines, list(chunk.malformed)), {}
+    notation = NumberFormat(options.decimal, chunk.decimal_comma)
     for column in columns:
         try:
-            stored[column.key], bad = cells.convert_column(
-                chunk.columns, column, NumberFormat(options.decimal, chunk.decimal_comma)
-            )
+            stored[column.key], bad = cells.convert_column(chunk.columns, column, notation)
         except pa.ArrowException as error:
             found = chunk.columns[column.sources[0]].type
             raise InputError(
@@ -219,9 +216,8 @@ def _store_chunk(
             ) from None
         for rows, source, problem in bad:
             for row in rows[~is_bad[rows]][:max_errors].tolist():
-                errors.append(
-                    (int(chunk.lines[row]), source, f"{_format_cell(chunk.columns[source][row])} {problem}")
-                )
+                cell = _format_cell(chunk.columns[source][row])
+                errors.append((int(chunk.lines[row]), source, f"{cell} {problem}"))
             is_bad[rows] = True
     write_columns(target, {_LINE: pa.array(chunk.lines), _IS_BAD: pa.array(is_bad), **stored})
     return sorted(errors, key=lambda row_error: row_error[0])
@@ -236,8 +232,5 @@ def _format_cell(cell: pa.Scalar) -> str:
 
 
 def hash_file(path: Path) -> str:
-    content = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            content.update(block)
-    return content.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

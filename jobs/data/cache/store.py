@@ -85,9 +85,8 @@ def _build_entry(path: Path, build: Callable[[Path], dict[str, Any]]) -> dict[st
     with atomic_write(path, partial=path.with_suffix(".partial")) as partial:
         partial.mkdir()
         index = build(partial)
-        index["sizes"] = {
-            str(f.relative_to(partial)): f.stat().st_size for f in partial.rglob("*") if f.is_file()
-        }
+        files = filter(Path.is_file, partial.rglob("*"))
+        index["sizes"] = {str(file.relative_to(partial)): file.stat().st_size for file in files}
         text = json.dumps(index)
         (partial / _INDEX).write_text(text)
     stored: dict[str, Any] = json.loads(text)

@@ -13,15 +13,14 @@ from evenkeel.jobs.data.cache.parts import CachedFile, Part, cache_file
 from evenkeel.jobs.data.cache.store import Cache
 from evenkeel.jobs.data.files import file_key, find_files
 from evenkeel.jobs.data.readers import reader_for
-from evenkeel.jobs.data.readers.chunk import column_hint, normalize_name
+from evenkeel.jobs.data.readers.chunk import column_hint, has_column, normalize_name
 from evenkeel.jobs.spec.data import DataSpec, Files, Label, Source
 from evenkeel.jobs.spec.features import FeatureSpec, find_id_feature
 from evenkeel.jobs.spec.job import Job
+from evenkeel.jobs.spec.models.classifier import DOMAIN
 from evenkeel.jobs.spec.validation_errors import closest_match
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
-
-DOMAIN = "domain"
 
 
 @dataclass(frozen=True)
@@ -188,9 +187,7 @@ def build_table(
 ) -> Table:
     table = Table(name, files, columns, histories or {})
     if not table.rows:
-        first_error = "".join(
-            f" Line {row_error.line} {row_error.problem}." for row_error in files[0].row_errors[:1]
-        )
+        first_error = "".join(f" Line {error.line} {error.problem}." for error in files[0].row_errors[:1])
         raise InputError(f"{files[0].path} has no rows.{first_error}")
     return table
 
@@ -242,7 +239,7 @@ def _any_file_has(label: Column, sources: Sequence[Files], others: list[Column],
     """Return whether any file has the label, so that one shard without labels is an error and not a log of clicks."""
     wanted = source_column_names([*others, label])
     return any(
-        normalize_name(label.name) in map(normalize_name, read_column_names(cache, path, source, wanted))
+        has_column(read_column_names(cache, path, source, wanted), label.name)
         for source in sources
         if isinstance(source, Source) and source.reads_labels
         for path in find_files(source)
@@ -255,7 +252,7 @@ def _label_column(job: Job, features: dict[str, Column]) -> Column | None:
         return None
     if any(source.reads_labels for source in job.data.train):
         for name, column in features.items():
-            if normalize_name(label.column) in map(normalize_name, column.sources):
+            if has_column(column.sources, label.column):
                 raise InputError(
                     f"The feature {name} reads the label's column, {label.column}. Remove the feature."
                 )

@@ -12,7 +12,7 @@ import pyarrow as pa
 from evenkeel.jobs.data.cache.cells import Column, ListTooLong, convert_column
 from evenkeel.jobs.data.cache.parsing import NumberFormat
 from evenkeel.jobs.data.readers import delimited, reader_for, text_file
-from evenkeel.jobs.data.readers.chunk import column_hint, normalize_name
+from evenkeel.jobs.data.readers.chunk import column_hint, has_column, normalize_name
 from evenkeel.jobs.data.text.tokenizer import Tokenizer
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.arrays import Array
@@ -81,9 +81,8 @@ def _split_words(name: str) -> list[str]:
 def draft(files: list[Path], label: str | None) -> Draft:
     path = files[0]
     options = Files(files=[str(path)])
-    found = Draft(
-        source=_guess_text_options(path, options, label) if reader_for(path, options) is delimited else {}
-    )
+    is_delimited = reader_for(path, options) is delimited
+    found = Draft(source=_guess_text_options(path, options, label) if is_delimited else {})
     options = options.model_copy(update=found.source)
     reader = reader_for(path, options)
     names = reader.columns(path, options, [label] if label else [])
@@ -151,17 +150,9 @@ def _guess_text_options(path: Path, options: Files, label: str | None) -> dict[s
     names = [name.strip() for name in header.names]
     is_counting = names == [str(number) for number in range(len(names))]
     has_numbers = 3 * sum(bool(re.fullmatch(r"-?[\d.,]*\d", name)) for name in names) >= len(names)
-    recurs = any(
-        name and name == cell
-        for row in rows
-        if row != header.names
-        for name, cell in zip(names, row, strict=False)
-    )
-    if (
-        is_counting
-        or (label and normalize_name(label) in map(normalize_name, names))
-        or not (has_numbers or recurs)
-    ):
+    pairs = (pair for row in rows if row != header.names for pair in zip(names, row, strict=False))
+    recurs = any(name and name == cell for name, cell in pairs)
+    if is_counting or (label and has_column(names, label)) or not (has_numbers or recurs):
         return {}
     return {"columns": [f"c{number}" for number in range(1, len(names) + 1)], "delimiter": header.delimiter}
 
@@ -174,10 +165,9 @@ class _Sample:
 
     def read_as(self, kind: Any, separator: str = "") -> pa.Array | None:
         """Convert the cells to this kind, or return None if more than a few do not fit it."""
+        column = Column(self.name, kind, separator)
         try:
-            values, bad = convert_column(
-                {self.name: self.cells}, Column(self.name, kind, separator), self.number_format
-            )
+            values, bad = convert_column({self.name: self.cells}, column, self.number_format)
         except (pa.ArrowException, ListTooLong):
             return None
         rows = np.unique(np.concatenate([np.empty(0), *(error.rows for error in bad)]))
@@ -262,11 +252,8 @@ def _guess_feature(sample: _Sample) -> Guess:
     words, ids, numbers = set(_split_words(sample.name)), sample.ids(), sample.numbers()
     if ids is not None and len(ids) < 2:
         return Guess({}, "the same in all rows" if ids else "empty")
-    if (
-        ids
-        and sample.numbers("time") is not None
-        and (numbers is None or (words & _TIME_WORDS and numbers.min() > 1e7))
-    ):
+    may_be_time = ids and sample.numbers("time") is not None
+    if may_be_time and (numbers is None or (words & _TIME_WORDS and numbers.min() > 1e7)):
         return Guess({}, "a time", is_time=True)
     if numbers is not None and len(numbers):
         is_padded = any(re.fullmatch(r"0\d+", name) for name in ids or ())

@@ -7,7 +7,7 @@ from typing import Any
 
 from evenkeel.jobs.data.inspect.draft import Draft, Guess
 from evenkeel.jobs.data.sources.column_patterns import MAX_FEATURES
-from evenkeel.jobs.spec.patterns import is_pattern
+from evenkeel.jobs.spec.features import is_pattern
 
 _SMALL_TABLE_ROWS, _ENOUGH_STEPS = 10_000, 400
 _LAYERS = ["  embedding_dim: 16", "  layers: [64, 32]"]
@@ -21,6 +21,8 @@ _RANKING = [
 def render_job(draft: Draft, name: str, files: str) -> str:
     used = [column for column, guess in draft.columns.items() if guess.options][:MAX_FEATURES]
     time = next((column for column, guess in draft.columns.items() if guess.is_time), None)
+    by_time = {"share": 0.1, "by_time": time}
+    left_out = {column: guess.note for column, guess in draft.columns.items() if column not in used}
     lines = [
         "# Drafted by `evenkeel init` from the first rows of the data. These are guesses: read them over.",
         f"name: {_to_yaml(name)}",
@@ -31,20 +33,12 @@ def render_job(draft: Draft, name: str, files: str) -> str:
         *_data_lines(draft, files),
         "  # A random tenth is held out.",
         "  validation: 0.1",
-        *(
-            [f"  # Or the latest rows: validation: {_to_yaml({'share': 0.1, 'by_time': time})}"]
-            if time
-            else []
-        ),
+        *([f"  # Or the latest rows: validation: {_to_yaml(by_time)}"] if time else []),
         "",
         "model:",
         "  # Remove any column that is only known after the label is.",
         *(_dssm_lines(draft, used) if draft.user else _classifier_lines(draft, used)),
-        *(
-            f"  # Left out: {_to_yaml(column)} ({guess.note})"
-            for column, guess in draft.columns.items()
-            if column not in used
-        ),
+        *(f"  # Left out: {_to_yaml(column)} ({note})" for column, note in left_out.items()),
         *(_RANKING if draft.ranks_items else _LAYERS),
         "",
         "train:",
@@ -87,19 +81,14 @@ def _train_lines(draft: Draft) -> list[str]:
 
 
 def _classifier_lines(draft: Draft, used: list[str]) -> list[str]:
-    return [
-        "  kind: classifier",
-        "  features:",
-        *(_feature_line(column, draft.columns[column]) for column in used),
-    ]
+    features = [_feature_line(column, draft.columns[column]) for column in used]
+    return ["  kind: classifier", "  features:", *features]
 
 
 def _dssm_lines(draft: Draft, used: list[str]) -> list[str]:
     user = [column for column in draft.user if column in used]
     # A tower's first id names its items, so a category must not come before the item itself.
-    item = sorted(
-        (column for column in used if column not in user), key=lambda name: -draft.columns[name].ids
-    )
+    item = sorted((name for name in used if name not in user), key=lambda name: -draft.columns[name].ids)
     return [
         "  # Two towers. One describes the user or query, the other the item: move the features to where they belong.",
         "  kind: dssm",
@@ -112,11 +101,9 @@ def _dssm_lines(draft: Draft, used: list[str]) -> list[str]:
 
 def _data_lines(draft: Draft, files: str) -> list[str]:
     source = {"files": files, **draft.source}
-    lines = (
-        ["  # The file seems to have no header, so its columns are named here."]
-        if "columns" in source
-        else []
-    )
+    lines = []
+    if "columns" in source:
+        lines.append("  # The file seems to have no header, so its columns are named here.")
     train = f"  train: {_to_yaml(source if draft.source else files)}"
     if draft.ranks_items and not draft.label:
         return [*lines, "  # No column looks like a label, so every row counts as a click.", train]
@@ -128,15 +115,9 @@ def _data_lines(draft: Draft, files: str) -> list[str]:
             f"    - {_to_yaml(source | {'label': 1})}",
             f"    # - {_to_yaml(source | {'files': 'NEGATIVES', 'label': 0})}",
         ]
-    return [
-        *lines,
-        train,
-        "  # What the model predicts."
-        + (
-            "" if draft.has_many_classes else " `at_least` or `positive` says which values count as positive."
-        ),
-        f"  label: {_to_yaml(draft.label if len(draft.label) > 1 else draft.label['column'])}",
-    ]
+    hint = "" if draft.has_many_classes else " `at_least` or `positive` says which values count as positive."
+    label = draft.label if len(draft.label) > 1 else draft.label["column"]
+    return [*lines, train, f"  # What the model predicts.{hint}", f"  label: {_to_yaml(label)}"]
 
 
 def _feature_line(column: str, guess: Guess) -> str:
@@ -158,11 +139,8 @@ def _to_yaml(value: Any) -> str:
 
 
 def _quote(text: str) -> str:
-    if re.fullmatch(r"(\.\./|[A-Za-z_/])[\w./-]*", text, re.ASCII) and text.lower() not in (
-        "null",
-        "true",
-        "false",
-    ):
+    is_keyword = text.lower() in ("null", "true", "false")
+    if re.fullmatch(r"(\.\./|[A-Za-z_/])[\w./-]*", text, re.ASCII) and not is_keyword:
         return text
     quoted = json.dumps(text, ensure_ascii=False)
     return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in quoted)

@@ -7,11 +7,11 @@ from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, 
 from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.models import DssmSpec
+from evenkeel.jobs.spec.train import OPTIMIZER_SLOTS
 from evenkeel.monitor.common.formatting import counted
 
 _CELLS_PER_READ = 1 << 21
 _LISTED_CLASSES = 6
-_OPTIMIZER_SLOTS = {"adam": 2, "adagrad": 1, "sgd": 0}
 # TensorFlow itself, and a checkpoint's copy of the state beside the state.
 _RANK_BYTES, _STATE_COPIES = 1e9, 2.2
 
@@ -33,10 +33,8 @@ def profile(job: Job, data: Dataset) -> list[str]:
         kind = "number" if feature.boundaries is not None else "text" if feature.tokens else feature.kind
         lines.append(f"  {name:{width}}  {kind:7}  {_describe_feature(feature)}{empty}")
     if data.set_aside:
-        lines += [
-            f"set aside: {counted(data.set_aside, 'row')}",
-            *describe_row_errors(data.row_errors, data.set_aside),
-        ]
+        lines.append(f"set aside: {counted(data.set_aside, 'row')}")
+        lines += describe_row_errors(data.row_errors, data.set_aside)
     return [*lines, _estimate_memory(job, data), *data.remarks]
 
 
@@ -87,13 +85,9 @@ def _describe_feature(feature: Feature) -> str:
         if feature.kind == "numbers":
             return f"{feature.width} a row"
         return f"mean {feature.mean[0]:.4g}{' as a log' if feature.signed_log else ''}"
-    noun = (
-        "hash bucket"
-        if feature.is_hashed
-        else _unit_name(feature)
-        if feature.boundaries is None
-        else "bucket"
-    )
+    noun = _unit_name(feature)
+    if feature.is_hashed or feature.boundaries is not None:
+        noun = "hash bucket" if feature.is_hashed else "bucket"
     shared = f" shared with {feature.table}" if feature.table != feature.name else ""
     listed = f", up to {feature.width} a row" if feature.kind == "ids" else ""
     return counted(feature.vocabulary_size - FIRST_ID_ROW, noun) + shared + listed
@@ -102,7 +96,7 @@ def _describe_feature(feature: Feature) -> str:
 def _estimate_memory(job: Job, data: Dataset) -> str:
     owners = [feature for feature in data.layout.features.values() if feature.table == feature.name]
     values = sum((feature.vocabulary_size or 0) * (feature.dim or 0) for feature in owners)
-    state = 4 * values * (1 + _OPTIMIZER_SLOTS[job.train.optimizer.kind])
+    state = 4 * values * (1 + OPTIMIZER_SLOTS[job.train.optimizer.kind])
     return (
         f"memory: up to {_format_bytes(_RANK_BYTES + _STATE_COPIES * state)} a rank, "
         f"for {_format_bytes(state)} of embeddings and optimizer slots, layers aside; "

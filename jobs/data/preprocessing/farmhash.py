@@ -19,9 +19,8 @@ def fingerprint64(ids: pa.Array) -> Array:
     hashes = np.full(len(ids), _K2)
     for first in range(0, len(ids), _BATCH_IDS):
         batch = ids[first : first + _BATCH_IDS].fill_null("")
-        offsets = np.frombuffer(batch.buffers()[1], np.int32, len(batch) + 1, 4 * batch.offset).astype(
-            np.int64
-        )
+        stored = np.frombuffer(batch.buffers()[1], np.int32, len(batch) + 1, 4 * batch.offset)
+        offsets = stored.astype(np.int64)
         data, lengths = np.frombuffer(batch.buffers()[2] or b"", np.uint8), np.diff(offsets)
         for shortest, longest, formula in _LENGTH_CLASSES:
             if len(rows := np.flatnonzero((lengths >= shortest) & (lengths <= longest))):
@@ -102,13 +101,8 @@ def _absorb(state: Array, words: Array, multiplier: Array, factor: int) -> list[
     x = (_rotate(x + y + v0 + words[1], 37) * multiplier) ^ (w1 * factor)
     y = _rotate(y + v1 + words[6], 42) * multiplier + v0 * factor + words[5]
     z = _rotate(z + w0, 33) * multiplier
-    return [
-        z,
-        y,
-        x,
-        *_weak_hash(words[:4], v1 * multiplier, x + w0),
-        *_weak_hash(words[4:], z + w1, y + words[2]),
-    ]
+    v, w = _weak_hash(words[:4], v1 * multiplier, x + w0), _weak_hash(words[4:], z + w1, y + words[2])
+    return [z, y, x, *v, *w]
 
 
 def _weak_hash(words: Array, a: Array, b: Array) -> tuple[Array, Array]:

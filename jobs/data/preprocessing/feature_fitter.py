@@ -10,18 +10,12 @@ from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.store import write_columns
 from evenkeel.jobs.data.cache.tables import Tables
 from evenkeel.jobs.data.features import FIRST_ID_ROW, UNKNOWN_ROW, Feature
+from evenkeel.jobs.data.preprocessing import statistics
 from evenkeel.jobs.data.preprocessing.fitted_features import FittedFeatures
 from evenkeel.jobs.data.preprocessing.histories import HistoryIndex, write_history_index
 from evenkeel.jobs.data.preprocessing.pretrained import read_vectors
 from evenkeel.jobs.data.preprocessing.remaps import Remaps, hash_lookup, vocabulary_lookup
-from evenkeel.jobs.data.preprocessing.statistics import (
-    RowCounts,
-    VocabularyBuilder,
-    count_missing_cells,
-    fit_buckets,
-    fit_numbers,
-    longest_list,
-)
+from evenkeel.jobs.data.preprocessing.statistics import RowCounts, VocabularyBuilder
 from evenkeel.jobs.spec.data import Files
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.monitor.common.errors import InputError
@@ -59,12 +53,12 @@ class FeatureFitter:
         spec, (column, row_counts) = self._specs[name], self._sources[name]
         inherited = self._parent.layout.features[name] if self._parent else None
         self.missing[name], self.first_missing[name] = (
-            (0, "") if spec.history else count_missing_cells(column, width, row_counts)
+            (0, "") if spec.history else statistics.count_missing_cells(column, width, row_counts)
         )
         if spec.buckets:
-            return inherited or fit_buckets(name, spec, column, row_counts)
+            return inherited or statistics.fit_buckets(name, spec, column, row_counts)
         if spec.table is None:
-            return inherited or fit_numbers(name, spec, column, width, row_counts)
+            return inherited or statistics.fit_numbers(name, spec, column, width, row_counts)
         if spec.table not in self._sizes:
             self._sizes[spec.table] = self._write_table(spec.table)
         if spec.history:
@@ -84,7 +78,7 @@ class FeatureFitter:
         )
 
     def _list_width(self, name: str) -> int:
-        longest = longest_list(*self._sources[name])
+        longest = statistics.longest_list(*self._sources[name])
         if longest > (width := min(longest, self._specs[name].max_length)):
             self.remarks.append(
                 f"{name} has texts of up to {longest:,} tokens; each keeps its first {width:,}."
@@ -97,13 +91,9 @@ class FeatureFitter:
         """Write the feature's history index, and return the width of its lists."""
         stem, max_length = f"history-{len(self.histories)}", self._specs[name].max_length
         self.histories[name] = asdict(self._tables.train.histories[name]) | {"files": stem}
-        index, inherited = (
-            HistoryIndex(self._folder, stem),
-            self._parent.history_indexes[name] if self._parent else None,
-        )
-        write_history_index(
-            index, name, self._tables, self._sources[name].row_counts, self._remaps, inherited, max_length
-        )
+        index, row_counts = HistoryIndex(self._folder, stem), self._sources[name].row_counts
+        inherited = self._parent.history_indexes[name] if self._parent else None
+        write_history_index(index, name, self._tables, row_counts, self._remaps, inherited, max_length)
         if not index.longest:
             self.remarks.append(f"No training row counts for {name}, so every history is empty.")
         return min(index.longest, max_length)

@@ -31,14 +31,12 @@ from evenkeel.monitor.common.formatting import counted
 
 def fit(folder: Path, tables: Tables, job: Job, parent: FittedFeatures | None) -> dict[str, Any]:
     """Write vocabularies, remaps, histories and lists of rows into the folder, and return its index."""
-    specs, data = job.model.inputs(), job.data
+    specs, data, train = job.model.inputs(), job.data, tables.train
     if data.leading_zeros is None:
         _check_leading_zeros(tables, specs)
     remaps = Remaps(folder)
     remarks = _describe_leaked_files(tables) + joins.write_joins(tables, remaps)
-    table_of_feature = {
-        name: table for table in (tables.train, *tables.side_tables) for name in table.columns
-    }
+    table_of_feature = {name: table for table in (train, *tables.side_tables) for name in table.columns}
     widths = {
         name: most_common_length(table, table.columns[name]) if specs[name].kind == "numbers" else 1
         for name, table in table_of_feature.items()
@@ -53,14 +51,10 @@ def fit(folder: Path, tables: Tables, job: Job, parent: FittedFeatures | None) -
         write_columns(folder / f"set-aside-{number}.arrow", {"row": pa.array(bad_rows[table.name].rows)})
 
     masks = split_rows(folder, tables, data, job.seed, encoder, bad_rows["train"].rows)
-    training = partial(_training_counts, tables.train, masks.is_trained)
+    training = partial(_training_counts, train, masks.is_trained)
     weights = fit_row_weights(tables, data, encoder, training, needs_negatives=job.model.labels() != "clicks")
-    if encoder.column and any(
-        source_of(p).reads_labels and not p.has(encoder.column) for p in tables.train.parts
-    ):
-        remarks.append(
-            f"The training files have no column {encoder.column.name}, so every row counts as a click."
-        )
+    if (label := encoder.column) and any(source_of(p).reads_labels and not p.has(label) for p in train.parts):
+        remarks.append(f"The training files have no column {label.name}, so every row counts as a click.")
     by_table: dict[str, RowCounts] = {"train": training}
     for number, side in enumerate(tables.side_tables):
         counts, unmatched = joins.count_joined_rows(tables, number, remaps, training)
@@ -72,15 +66,16 @@ def fit(folder: Path, tables: Tables, job: Job, parent: FittedFeatures | None) -
         for name, table in table_of_feature.items()
     }
     columns = {name: source.column for name, source in sources.items()}
-    for name, history in tables.train.histories.items():
+    for name, history in train.histories.items():
         only_positive = history.rows == "positive" and len(encoder.classes) == 2
         row_counts = partial(
-            _history_counts, tables.train, masks.is_not_held_out, encoder if only_positive else None
+            _history_counts, train, masks.is_not_held_out, encoder if only_positive else None
         )
         sources[name] = FeatureSource(history.of, row_counts)
         columns[name] = feature_column(name, specs[name], history.of.strip_zeros)
     fitter = FeatureFitter(folder, tables, specs, sources, parent)
     features = [fitter.feature(name, widths.get(name, 1)) for name in specs]
+    remarks += weights.remarks + fitter.remarks + _describe_imputation(features, fitter.missing)
     return {
         "features": [asdict(feature) for feature in features],
         "columns": {name: asdict(columns[name]) for name in specs},
@@ -97,10 +92,7 @@ def fit(folder: Path, tables: Tables, job: Job, parent: FittedFeatures | None) -
         "first_missing": fitter.first_missing,
         "set_aside": sum(bad.count for bad in bad_rows.values()),
         "flaws": [error for bad in bad_rows.values() for error in bad.row_errors],
-        "remarks": remarks
-        + weights.remarks
-        + fitter.remarks
-        + _describe_imputation(features, fitter.missing),
+        "remarks": remarks,
     }
 
 
@@ -133,12 +125,9 @@ def _describe_imputation(features: list[Feature], missing: dict[str, int]) -> li
     names = [feature.name for feature in features if missing[feature.name] and not feature.has_ids]
     if not names:
         return []
-    subject = (
-        f"{names[0]} has"
-        if len(names) == 1
-        else f"{names[0]} and {counted(len(names) - 1, 'more feature')} have"
-    )
-    return [f"{subject} {counted(sum(missing[name] for name in names), 'empty cell')}; the mean is imputed."]
+    subject = f"and {counted(len(names) - 1, 'more feature')} have" if len(names) > 1 else "has"
+    cells = counted(sum(missing[name] for name in names), "empty cell")
+    return [f"{names[0]} {subject} {cells}; the mean is imputed."]
 
 
 def _training_counts(table: Table, is_used: list[Array]) -> Iterator[tuple[Part, Array]]:

@@ -65,9 +65,8 @@ class HistoryIndex:
 
 
 def match_users(table: Table, name: str, users: pa.Array, remaps: Remaps) -> None:
-    remaps.write(
-        table, _user_remap_name(name), table.histories[name].by, vocabulary_lookup(users, 0, NO_USER)
-    )
+    lookup = vocabulary_lookup(users, 0, NO_USER)
+    remaps.write(table, _user_remap_name(name), table.histories[name].by, lookup)
 
 
 def read_users_and_times(
@@ -104,17 +103,11 @@ def write_history_index(
         match_users(table, name, users, remaps)
 
     def read_events(table: Table, number: int, part: Part, counts: Array) -> _Events:
-        event_users, event_times = read_users_and_times(table, name, number, slice(None), remaps)
+        owners, times = read_users_and_times(table, name, number, slice(None), remaps)
         items = remaps.of(table, name)[number][part.values(columns.of)]
-        rows = (
-            (event_users != NO_USER)
-            & (items >= FIRST_ID_ROW)
-            & ~np.isnan(event_times)
-            & ((counts > 0) | bool(inherited))
-        )
-        return _Events(
-            event_users[rows], event_times[rows], items[rows], np.where(counts[rows], _COUNTED, _UNCOUNTED)
-        )
+        is_complete = (owners != NO_USER) & (items >= FIRST_ID_ROW) & ~np.isnan(times)
+        rows = is_complete & ((counts > 0) | bool(inherited))
+        return _Events(owners[rows], times[rows], items[rows], np.where(counts[rows], _COUNTED, _UNCOUNTED))
 
     def events() -> Iterator[_Events]:
         yield from _inherited_events(inherited) if inherited else ()
@@ -129,9 +122,8 @@ def write_history_index(
     lengths, first = np.zeros(len(users), np.int64), 0
     with index.files[1].open("wb") as file:
         while first < len(users):
-            stop = max(
-                first + 1, int(np.searchsorted(offsets, offsets[first] + _EVENTS_PER_SORT, "right")) - 1
-            )
+            fitting = int(np.searchsorted(offsets, offsets[first] + _EVENTS_PER_SORT, "right")) - 1
+            stop = max(first + 1, fitting)
             block = np.array(grouped[offsets[first] : offsets[stop]])
             event_users = np.repeat(np.arange(stop - first), np.diff(offsets[first : stop + 1]))
             kept = _sort_and_deduplicate(block, event_users, max_length)

@@ -14,9 +14,10 @@ from evenkeel.jobs.data.cache import parsing
 from evenkeel.jobs.data.cache.cells import Column, convert_column
 from evenkeel.jobs.data.cache.parsing import NumberFormat
 from evenkeel.jobs.data.cache.parts import MAX_SET_ASIDE_SHARE, Part
-from evenkeel.jobs.data.cache.tables import DOMAIN, Table, Tables, source_of
+from evenkeel.jobs.data.cache.tables import Table, Tables, source_of
 from evenkeel.jobs.spec.data import Source
 from evenkeel.jobs.spec.job import Job
+from evenkeel.jobs.spec.models.classifier import DOMAIN
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted
@@ -58,7 +59,8 @@ class LabelEncoder:
         if source.label is None:
             return self.absent if source.labelled else NO_LABEL
         if self.names:
-            return self._class_numbers.get(_class_name(source.label), np.nan)
+            name = _class_name(source.label)
+            return self.names.index(name) if name in self.names else np.nan
         if source.label in (0, 1, "0", "1"):
             return float(source.label)
         as_cell = Column("", "label", positive=self.column.positive)
@@ -92,18 +94,13 @@ class LabelEncoder:
             names = part.dictionary(self.column)
             known = pa.array(self.names, pa.string())
             numbers = pc.index_in(names, known).to_numpy(False) if self.names else _parse_as_numbers(names)
-            self._numbers_by_part[part] = np.where(
-                np.isnan(numbers) & to_mask(names.is_valid()), np.inf, numbers
-            )
+            is_unknown = np.isnan(numbers) & to_mask(names.is_valid())
+            self._numbers_by_part[part] = np.where(is_unknown, np.inf, numbers)
         return np.asarray(self._numbers_by_part[part][values])
 
     @cached_property
     def _numbers_by_part(self) -> dict[Part, Array]:
         return {}
-
-    @cached_property
-    def _class_numbers(self) -> dict[str, float]:
-        return {name: float(number) for number, name in enumerate(self.names)}
 
 
 def check_label_keys(job: Job) -> None:
@@ -193,14 +190,11 @@ def _fit_classes(table: Table, column: Column, inherited: tuple[str, ...]) -> La
     if inherited and counts.keys() <= set(inherited):
         return LabelEncoder(column, names=inherited)
     names = sorted(counts)
-    numbers, rows = (
-        _parse_as_numbers(pa.array(names, pa.string())),
-        np.array([counts[name] for name in names]),
-    )
+    numbers = _parse_as_numbers(pa.array(names, pa.string()))
+    rows = np.array([counts[name] for name in names])
     found = set(numbers[~np.isnan(numbers)].tolist())
-    if rows[np.isnan(numbers)].sum() <= MAX_SET_ASIDE_SHARE * rows.sum() and (
-        found <= {0, 1} or found <= {-1, 1}
-    ):
+    is_binary = found <= {0, 1} or found <= {-1, 1}
+    if is_binary and rows[np.isnan(numbers)].sum() <= MAX_SET_ASIDE_SHARE * rows.sum():
         return LabelEncoder(column, negative=-1.0 if -1 in found else 0.0)
     if len(names) < 2:
         raise InputError(f"All training rows are of the class {names[0]}. Add rows of another.")

@@ -26,11 +26,7 @@ def check_consistent(id_columns: Sequence[tuple[CachedFile, Column]]) -> None:
     for (file, column), found in zip(id_columns, unpadded, strict=True):
         if len(found):
             long = written[pc.index(stripped, found[0]).as_py()]
-            other = next(
-                f
-                for (f, _), padded_ids in zip(id_columns, padded, strict=True)
-                if pc.index(padded_ids, long).as_py() >= 0
-            )
+            other = next(f for (f, _), ids in zip(id_columns, padded, strict=True) if long in ids)
             raise InputError(
                 f"{column.name} is {found[0]} in {file.path}, and {long} in {other.path}. "
                 "Set data.leading_zeros to `ignore` if those are one id, or to `keep` if they are two."

@@ -13,7 +13,7 @@ from evenkeel.jobs.data.cache.cells import Column, convert_column
 from evenkeel.jobs.data.cache.parsing import NumberFormat
 from evenkeel.jobs.data.preprocessing.id_sets import IdIndex
 from evenkeel.jobs.data.readers import READERS, detect_format, parquet, text_file
-from evenkeel.jobs.data.readers.chunk import normalize_name
+from evenkeel.jobs.data.readers.chunk import has_column, normalize_name
 from evenkeel.jobs.data.text.tokenizer import Tokenizer
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.arrays import Array
@@ -135,8 +135,6 @@ def _read_parquet_blocks(path: Path, options: Files, column: Column) -> Iterator
             f"{path} needs a column `id`, and a column `vector` with a list of numbers in each row."
         )
     vector = next((name for name in lists if normalize_name(name) == "vector"), lists[0])
-    key = next(
-        (name for name in others if normalize_name(name) in ("id", normalize_name(column.name))), others[0]
-    )
+    key = next((name for name in others if has_column(["id", column.name], name)), others[0])
     for chunk in parquet.read(path, options, [key, vector]):
         yield _Block(chunk.columns[key], chunk.lines, chunk.columns[vector])

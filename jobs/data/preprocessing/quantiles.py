@@ -36,9 +36,8 @@ def quantiles(
             if not (total := histogram.sum()):
                 return np.empty(0, dtype)
             ranks = np.minimum(np.floor(np.asarray(shares) * total + 1e-6), total - 1)
-        own_histograms = histogram.reshape(len(distinct_prefixes), -1)[
-            np.searchsorted(distinct_prefixes, prefixes)
-        ]
+        by_prefix = histogram.reshape(len(distinct_prefixes), -1)
+        own_histograms = by_prefix[np.searchsorted(distinct_prefixes, prefixes)]
         is_below = own_histograms.cumsum(axis=1) <= ranks[:, None]
         ranks = ranks - (own_histograms * is_below).sum(axis=1)
         prefixes = (prefixes << bits) | is_below.sum(axis=1).astype(unsigned)

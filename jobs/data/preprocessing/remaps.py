@@ -52,10 +52,8 @@ class Remaps:
         self._mapped: dict[tuple[str, str | int], list[Array]] = {}
 
     def write(self, table: Table, purpose: str | int, column: Column, lookup: Lookup) -> None:
-        with (
-            pa.OSFile(str(self._path(table, purpose)), "wb") as file,
-            pa.ipc.new_file(file, _SCHEMA) as writer,
-        ):
+        path = str(self._path(table, purpose))
+        with pa.OSFile(path, "wb") as file, pa.ipc.new_file(file, _SCHEMA) as writer:
             for group in _batch_dictionaries([part.dictionary(column) for part in table.parts], lookup.cost):
                 rows = pa.array(lookup.rows(pa.concat_arrays(group)), pa.int32())
                 for dictionary in group:

@@ -110,7 +110,6 @@ def _check_part(
     for name, column in table.columns.items():
         if column.kind == "numbers":
             lengths = np.diff(part.offsets(column))
-            checks.append(
-                (column, (lengths > 0) & (lengths != widths[name]), f"is not {widths[name]} numbers long")
-            )
+            is_wrong = (lengths > 0) & (lengths != widths[name])
+            checks.append((column, is_wrong, f"is not {widths[name]} numbers long"))
     return checks

@@ -44,9 +44,8 @@ class RowWeighting:
         cells = 0
         for name, boundaries in self.boundaries.items():
             values = part.values(Column(name, "number"))[rows]
-            bins = np.where(
-                np.isnan(values), len(boundaries) + 1, np.searchsorted(boundaries, values, "right")
-            )
+            bins = np.searchsorted(boundaries, values, "right")
+            bins[np.isnan(values)] = len(boundaries) + 1
             cells = cells * (len(boundaries) + 2) + bins  # type: ignore[assignment]
         return np.asarray(cells)
 
@@ -77,10 +76,8 @@ def check_binary_corrections(data: DataSpec, classes: list[str]) -> None:
 def fit_row_weights(
     tables: Tables, data: DataSpec, encoder: LabelEncoder, row_counts: RowCounts, *, needs_negatives: bool
 ) -> WeightingResult:
-    classes = encoder.classes
-    kept = (
-        [data.downsample.negatives, data.downsample.positives] if len(classes) == 2 else [1.0] * len(classes)
-    )
+    classes, downsample = encoder.classes, data.downsample
+    kept = [downsample.negatives, downsample.positives] if len(classes) == 2 else [1.0] * len(classes)
     weighting, remarks = RowWeighting([1 / share for share in kept]), []
     if data.reweight:
         boundaries = {
@@ -117,12 +114,8 @@ def fit_row_weights(
             raise InputError(
                 "data.reweight: the classes share no cell of the histogram. Use fewer bins or columns."
             )
-        by_cell = np.divide(
-            target / covered * reweighted.sum(),
-            reweighted,
-            out=np.zeros(len(reweighted)),
-            where=reweighted > 0,
-        )
+        wanted = target / covered * reweighted.sum()
+        by_cell = np.divide(wanted, reweighted, out=np.zeros(len(reweighted)), where=reweighted > 0)
         weighting = replace(weighting, by_cell=round_statistics(by_cell))
         if (uncovered := 1 - covered / target.sum()) > 0.001:
             other = _CLASSES[1 - data.reweight.label]
@@ -134,9 +127,8 @@ def fit_row_weights(
         factors = mean_total / np.where(totals > 0, totals, mean_total)
         weighting = replace(weighting, by_class=round_statistics(factors * weighting.by_class))
         totals = np.sign(totals)
-    return WeightingResult(
-        weighting, rows.tolist(), unlabelled, round_statistics(totals / totals.sum())[-1], remarks
-    )
+    positive_share = round_statistics(totals / totals.sum())[-1]
+    return WeightingResult(weighting, rows.tolist(), unlabelled, positive_share, remarks)
 
 
 def _count_by_class(
@@ -151,9 +143,6 @@ def _count_by_class(
         labels = encoder.encode(part, used_rows).astype(np.int64)
         group = np.where(labels == NO_LABEL, groups - 1, labels)
         rows += np.bincount(group, minlength=groups)
-        weights += np.bincount(
-            group * size + weighting.cells(part, used_rows),
-            weighting.weights(part, used_rows, labels),
-            groups * size,
-        )
+        cells = group * size + weighting.cells(part, used_rows)
+        weights += np.bincount(cells, weighting.weights(part, used_rows, labels), groups * size)
     return rows, weights.reshape(groups, size)

@@ -1,7 +1,6 @@
 """Splits the rows into training and validation rows, also by time or group, and applies downsampling."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from evenkeel.jobs.data.cache.parts import Part
 from evenkeel.jobs.data.cache.tables import Tables
-from evenkeel.jobs.data.order import Split, hash_integers
+from evenkeel.jobs.data.order import ListedSplit, Split, hash_integers
 from evenkeel.jobs.data.preprocessing.farmhash import fingerprint64
 from evenkeel.jobs.data.preprocessing.labels import LabelEncoder
 from evenkeel.jobs.data.preprocessing.quantiles import quantiles
@@ -19,29 +18,6 @@ from evenkeel.monitor.common.errors import InputError
 
 _KEPT, _HELD = "kept-rows.int64", "held-rows.int64"
 _GROUP_STREAM, _SAMPLING_STREAM = 3, 4
-
-
-@dataclass(frozen=True)
-class ListedSplit:
-    """A split whose training and validation rows are listed in memory-mapped files."""
-
-    seed: int
-    _kept: Array
-    _held: Array
-
-    @property
-    def kept(self) -> int:
-        return len(self._kept)
-
-    @property
-    def held(self) -> int:
-        return len(self._held)
-
-    def kept_rows(self, indices: Array) -> Array:
-        return np.asarray(self._kept[indices])
-
-    def held_rows(self, indices: Array) -> Array:
-        return np.asarray(self._held[indices])
 
 
 class TrainingMasks(NamedTuple):
@@ -86,11 +62,8 @@ def split_rows(
             masks.is_trained.append(bits)
             kept, held = kept + int(is_kept.sum()), held + int(is_validation.sum())
     if not kept:
-        cause = (
-            "data.validation holds out"
-            if held == tables.train.rows
-            else "data.downsample and data.validation drop"
-        )
+        is_all_held = held == tables.train.rows
+        cause = "data.validation holds out" if is_all_held else "data.downsample and data.validation drop"
         raise InputError(f"{cause} all {tables.train.rows:,} rows, and leaves none to train on.")
     if tables.split and data.validation.share and not held:
         raise InputError(

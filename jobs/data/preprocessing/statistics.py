@@ -1,7 +1,6 @@
 """Fits vocabularies and normalisation statistics, from the training rows alone."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -61,9 +60,8 @@ class VocabularyBuilder:
             is_new &= id_sets.IdIndex(inherited).find(ids) < 0
         ids, counts = ids.filter(is_new), counts[is_new]
         if max_size is not None and len(ids) > (room := max(max_size - len(inherited), 0)):
-            ranked = pc.sort_indices(
-                pa.table({"count": counts, "id": ids}), [("count", "descending"), ("id", "ascending")]
-            )
+            table = pa.table({"count": counts, "id": ids})
+            ranked = pc.sort_indices(table, [("count", "descending"), ("id", "ascending")])
             ids = ids.take(ranked[:room])
         return pa.concat_arrays([inherited, id_sets.sort_ids(ids)])
 
@@ -113,13 +111,10 @@ def counted_values(column: Column, row_counts: RowCounts) -> Iterator[tuple[Arra
     return ((part.values(column), counts) for part, counts in row_counts())
 
 
-@dataclass
 class _Moments:
-    count: Array
-    mean: Array
-    squares: Array
-    low: Array
-    high: Array
+    def __init__(self, width: int) -> None:
+        self.count, self.mean, self.squares = np.zeros((3, width))
+        self.low, self.high = np.full(width, np.inf), np.full(width, -np.inf)
 
     def add(self, values: Array, counts: Array) -> None:
         weights = np.where(np.isnan(values), 0.0, counts[:, None])
@@ -127,9 +122,8 @@ class _Moments:
         count = weights.sum(axis=0)
         mean = (values * weights).sum(axis=0) / np.maximum(count, 1)
         total = np.maximum(self.count + count, 1)
-        self.squares += (weights * (values - mean) ** 2).sum(axis=0) + (
-            mean - self.mean
-        ) ** 2 * self.count * count / total
+        between = (mean - self.mean) ** 2 * self.count * count / total
+        self.squares += (weights * (values - mean) ** 2).sum(axis=0) + between
         self.mean += (mean - self.mean) * count / total
         self.count += count
         self.low = np.minimum(self.low, values.min(axis=0, where=weights > 0, initial=np.inf))
@@ -137,24 +131,18 @@ class _Moments:
 
 
 def fit_numbers(name: str, spec: FeatureSpec, column: Column, width: int, row_counts: RowCounts) -> Feature:
-    moments = _Moments(
-        np.zeros(width), np.zeros(width), np.zeros(width), np.full(width, np.inf), np.full(width, -np.inf)
-    )
+    moments = _Moments(width)
     for part, counts in row_counts():
         raw = read_numbers(part, column, width, slice(None))
         moments.add(signed_log(raw) if spec.normalize == "log" else raw.astype(np.float64), counts)
     varies = moments.high > moments.low
     center, scale = np.zeros(width), np.ones(width)
     if spec.normalize == "minmax":
-        center, scale = (
-            np.where(moments.count > 0, moments.low, 0),
-            np.where(varies, moments.high - moments.low, 1),
-        )
+        center = np.where(moments.count > 0, moments.low, 0)
+        scale = np.where(varies, moments.high - moments.low, 1)
     elif spec.normalize != "none":
-        center, scale = (
-            moments.mean,
-            np.where(varies, np.sqrt(moments.squares / np.maximum(moments.count, 1)), 1),
-        )
+        center = moments.mean
+        scale = np.where(varies, np.sqrt(moments.squares / np.maximum(moments.count, 1)), 1)
     return Feature(
         name=name,
         kind=spec.kind,

@@ -33,16 +33,10 @@ def check_data_matches(parent: FittedFeatures, encoder: LabelEncoder, widths: di
         for name, feature in parent.layout.features.items()
         if feature.kind == "numbers" and feature.width != widths[name]
     ]
-    if new := [name for name in encoder.classes if name not in parent.classes]:
-        differences.append(
-            f"the classes were {format_classes(parent.classes) or 'none'}, "
-            f"and the labels now hold {format_classes(new)}"
-        )
-    elif encoder.classes != parent.classes:
-        differences.append(
-            f"the classes were {format_classes(parent.classes)}, "
-            f"and are now {format_classes(encoder.classes) or 'none'}"
-        )
+    if encoder.classes != parent.classes:
+        new = format_classes([name for name in encoder.classes if name not in parent.classes])
+        now = f"the labels now hold {new}" if new else f"are now {format_classes(encoder.classes) or 'none'}"
+        differences.append(f"the classes were {format_classes(parent.classes) or 'none'}, and {now}")
     _raise_if_any(parent, differences)
 
 

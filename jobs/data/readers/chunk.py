@@ -1,7 +1,7 @@
 """What every reader declares and yields, and how column names are matched."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -50,6 +50,14 @@ def normalize_name(name: str) -> str:
 
 def count_wanted_names(names: Sequence[str], wanted: Sequence[str]) -> int:
     return len(set(map(normalize_name, wanted)) & set(map(normalize_name, names)))
+
+
+def has_column(header: Iterable[str], name: str) -> bool:
+    return normalize_name(name) in map(normalize_name, header)
+
+
+def are_same_names(first: Sequence[str], second: Sequence[str]) -> bool:
+    return list(map(normalize_name, first)) == list(map(normalize_name, second))
 
 
 def find_columns(wanted: Sequence[str], names: Sequence[str], path: Path) -> dict[str, int]:

@@ -18,15 +18,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from evenkeel.jobs.data.readers import text_file
-from evenkeel.jobs.data.readers.chunk import (
-    MAX_LINES_ABOVE_HEADER,
-    Chunk,
-    FileFormat,
-    count_wanted_names,
-    find_columns,
-    normalize_name,
-)
+from evenkeel.jobs.data.readers import chunk, text_file
+from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat, count_wanted_names, find_columns
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 
@@ -38,6 +31,7 @@ _DELIMITERS = (",", "\t", ";", "|", "::", " ")
 _UNIT_SEPARATOR = "\x1f"
 _DECIMAL_COMMA = re.compile(r"""(?:^|;)[ "]*-?[\d.]+,\d+(?:[eE][-+]?\d+)?[ "]*(?:;|$)""", re.MULTILINE)
 _SAMPLE_CHARACTERS = 1 << 16
+_TOP_LINES = chunk.MAX_LINES_ABOVE_HEADER + 10
 
 
 @dataclass(frozen=True)
@@ -81,15 +75,15 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
             if header.delimiter == ";" and not decimal_comma:
                 decimal_comma = bool(_DECIMAL_COMMA.search(block, 0, _SAMPLE_CHARACTERS))
             block = header.normalize(block)
-            chunk = _read_regular(block, range(first, lines.lines_read + 1), header, positions)
-            chunk = chunk or _read_irregular(block, first, header, positions, lines)
-            yield replace(chunk, decimal_comma=decimal_comma)
+            rows = _read_regular(block, range(first, lines.lines_read + 1), header, positions)
+            rows = rows or _read_irregular(block, first, header, positions, lines)
+            yield replace(rows, decimal_comma=decimal_comma)
 
 
 def find_header(path: Path, options: Files, wanted: Sequence[str]) -> Header:
     """Choose the line and delimiter that give the most wanted names, or else that best fit the lines below."""
     with text_file.open_lines(path, options.encoding) as lines:
-        top = {n: line for n in range(1, MAX_LINES_ABOVE_HEADER + 11) if (line := lines.read_lines()).strip()}
+        top = {n: line for n in range(1, _TOP_LINES + 1) if (line := lines.read_lines()).strip()}
     if not top:
         raise InputError(f"{path} is empty.")
     if "\0" in next(iter(top.values())):
@@ -101,28 +95,19 @@ def find_header(path: Path, options: Files, wanted: Sequence[str]) -> Header:
         splits = [replace(splitter, names=splitter.split(line), lines=n) for n, line in top.items()]
         widths = Counter(len(split.names) for split in splits)
         if options.columns:
-            is_header = list(map(normalize_name, splits[0].names)) == list(
-                map(normalize_name, options.columns)
-            )
+            is_header = chunk.are_same_names(splits[0].names, options.columns)
             named = replace(splitter, names=options.columns, lines=splits[0].lines if is_header else 0)
             candidates.append(((widths[len(options.columns)],), named))
             continue
         for split in splits:
             width, filled = len(split.names), sum(bool(name.strip()) for name in split.names)
             is_plausible = filled > 1 and filled * 2 > width
-            is_usual = widths[width] == max(widths.values())
-            shape = (
-                is_plausible,
-                delimiter != " ",
-                is_usual,
-                widths[width] if is_usual else 0,
-                -split.lines,
-                width,
-            )
+            usual_lines = widths[width] if widths[width] == max(widths.values()) else 0
             found = count_wanted_names(split.names, wanted)
-            candidates.append(
-                ((found, delimiter != " ", -split.lines, width) if found else (0, *shape), split)
+            evidence = (
+                (found, delimiter != " ") if found else (0, is_plausible, delimiter != " ", usual_lines)
             )
+            candidates.append(((*evidence, -split.lines, width), split))
     return max(candidates, key=lambda candidate: candidate[0])[1]
 
 
@@ -214,9 +199,8 @@ def _parse_records(
             # Text after a closing quote, as in "Weird Al" Yankovic.
             fields = header.split(block_lines[done])
         if reader.line_num > done + 1 and _look_like_rows(block_lines[done : reader.line_num], header):
-            raise _stray_quote_error(
-                rest.path, first + done, f"takes in the rows up to line {first + reader.line_num - 1}"
-            )
+            last = first + reader.line_num - 1
+            raise _stray_quote_error(rest.path, first + done, f"takes in the rows up to line {last}")
         yield first + done, fields
 
 

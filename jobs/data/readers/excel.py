@@ -8,15 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.readers.chunk import (
-    MAX_LINES_ABOVE_HEADER,
-    Chunk,
-    FileFormat,
-    count_wanted_names,
-    find_columns,
-    normalize_name,
-    rows_per_chunk,
-)
+from evenkeel.jobs.data.readers import chunk
+from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat, count_wanted_names, normalize_name
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 
@@ -41,11 +34,11 @@ def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
 
 def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
     sheet = _choose_sheet(path, options, wanted)
-    positions = find_columns(wanted, sheet.names, path)
+    positions = chunk.find_columns(wanted, sheet.names, path)
     filled = [
         n for n in range(sheet.lines, len(sheet.rows)) if any(str(cell).strip() for cell in sheet.rows[n])
     ]
-    step = rows_per_chunk(len(wanted))
+    step = chunk.rows_per_chunk(len(wanted))
     for start in range(0, len(filled), step):
         numbers = filled[start : start + step]
         rows = [sheet.rows[number] for number in numbers]
@@ -59,26 +52,22 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
 
 
 def _choose_sheet(path: Path, options: Files, wanted: Sequence[str]) -> _Sheet:
-    sheets = [
-        _find_header(name, rows, options, wanted) for name, rows in _load_sheets(path, options.sheet) if rows
-    ]
+    loaded = _load_sheets(path, options.sheet)
+    sheets = [_find_header(name, rows, options, wanted) for name, rows in loaded if rows]
     if not sheets:
         raise InputError(f"{path} is empty.")
-    match_counts = [count_wanted_names(sheet.names, wanted) for sheet in sheets]
-    best = [
-        sheet for sheet, matches in zip(sheets, match_counts, strict=True) if matches == max(match_counts)
-    ]
-    if len(best) > 1 and max(match_counts):
+    most = max(count_wanted_names(sheet.names, wanted) for sheet in sheets)
+    best = [sheet for sheet in sheets if count_wanted_names(sheet.names, wanted) == most]
+    if len(best) > 1 and most:
         listed = ", ".join(sheet.name for sheet in best)
         raise InputError(f"{path} has the columns on several sheets: {listed}. Set the source's `sheet`.")
     return max(best, key=lambda sheet: len(sheet.rows))
 
 
 def _find_header(name: str, rows: list[list[Any]], options: Files, wanted: Sequence[str]) -> _Sheet:
-    top = [[_cell_to_text(cell) for cell in row] for row in rows[: MAX_LINES_ABOVE_HEADER + 1]]
+    top = [[_cell_to_text(cell) for cell in row] for row in rows[: chunk.MAX_LINES_ABOVE_HEADER + 1]]
     if options.columns:
-        is_header = list(map(normalize_name, top[0])) == list(map(normalize_name, options.columns))
-        return _Sheet(name, rows, options.columns, int(is_header))
+        return _Sheet(name, rows, options.columns, int(chunk.are_same_names(top[0], options.columns)))
     filled = [sum(bool(cell.strip()) for cell in row) for row in top]
     position = max(
         range(len(top)), key=lambda n: (count_wanted_names(top[n], wanted), filled[n] * 2 > max(filled), -n)
@@ -91,16 +80,13 @@ def _load_sheets(path: Path, sheet: str | None) -> list[tuple[str, list[list[Any
 
     try:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-            names = [
-                name
-                for name in book.sheet_names
-                if sheet is None or normalize_name(name) == normalize_name(sheet)
+            names = book.sheet_names
+            chosen = [
+                name for name in names if sheet is None or normalize_name(name) == normalize_name(sheet)
             ]
-            if not names:
-                raise InputError(
-                    f"{path} has no sheet {sheet}. Its sheets are {', '.join(book.sheet_names)}."
-                )
-            return [(name, book.get_sheet_by_name(name).to_python(skip_empty_area=False)) for name in names]
+            if not chosen:
+                raise InputError(f"{path} has no sheet {sheet}. Its sheets are {', '.join(names)}.")
+            return [(name, book.get_sheet_by_name(name).to_python(skip_empty_area=False)) for name in chosen]
     except (CalamineError, OSError) as error:
         raise InputError(
             f"{path} is cut off, damaged or not a workbook: {error}. If it is a zip archive, unpack it."

@@ -8,18 +8,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.readers.chunk import (
-    Chunk,
-    FileFormat,
-    count_wanted_names,
-    find_columns,
-    rows_per_chunk,
-)
+from evenkeel.jobs.data.readers import chunk
+from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat, count_wanted_names, find_columns
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 
 FORMAT = FileFormat(("hdf5",), (".h5", ".hdf5"), (b"\x89HDF",), is_text=False)
+
+_READ_ERRORS = (OSError, KeyError, ValueError, TypeError, RuntimeError, AttributeError, pa.ArrowException)
 
 
 def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
@@ -37,15 +34,13 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
             listed = ", ".join(f"{name} has {rows:,}" for rows, name in lengths.items())
             raise InputError(f"{path}: the columns differ in their number of rows: {listed}.")
         rows = max(lengths, default=0)
-        step = rows_per_chunk(sum(int(np.prod(group[name].shape[1:])) for name in stored.values()))
+        step = chunk.rows_per_chunk(sum(int(np.prod(group[name].shape[1:])) for name in stored.values()))
         for start in range(0, rows, step):
             span = slice(start, min(start + step, rows))
-            found = {
-                name: _to_arrow(
-                    group[column][span, column] if group[column].dtype.names else group[column][span]
-                )
-                for name, column in stored.items()
-            }
+            found = {}
+            for name, column in stored.items():
+                dataset = group[column]
+                found[name] = _to_arrow(dataset[span, column] if dataset.dtype.names else dataset[span])
             yield Chunk(np.arange(span.start, span.stop) + 1, found)
 
 
@@ -87,19 +82,15 @@ def _format_groups(groups: list[str]) -> str:
 
 def _to_arrow(values: Array) -> pa.Array:
     if values.ndim > 1:
-        width = values[0].size
-        return pa.ListArray.from_arrays(
-            np.arange(len(values) + 1, dtype=np.int32) * width, _to_arrow(values.ravel())
-        )
+        offsets = np.arange(len(values) + 1, dtype=np.int32) * values[0].size
+        return pa.ListArray.from_arrays(offsets, _to_arrow(values.ravel()))
     if values.dtype.kind == "O" and len(values) and isinstance(values[0], np.ndarray):
         offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
         return pa.ListArray.from_arrays(offsets, _to_arrow(np.concatenate(list(values))))
     if values.dtype.kind in "OS":
         return pa.array([value.decode(errors="backslashreplace") for value in values.tolist()], pa.string())
-    native = (
-        np.float32 if values.dtype.kind == "f" and values.itemsize < 4 else values.dtype.newbyteorder("=")
-    )
-    return pa.array(np.ascontiguousarray(values, native))
+    is_half = values.dtype.kind == "f" and values.itemsize < 4
+    return pa.array(np.ascontiguousarray(values, np.float32 if is_half else values.dtype.newbyteorder("=")))
 
 
 @contextmanager
@@ -109,13 +100,5 @@ def _open_file(path: Path) -> Iterator[Any]:
     try:
         with h5py.File(path, "r", locking=False) as file:
             yield file
-    except (
-        OSError,
-        KeyError,
-        ValueError,
-        TypeError,
-        RuntimeError,
-        AttributeError,
-        pa.ArrowException,
-    ) as error:
+    except _READ_ERRORS as error:
         raise InputError(f"{path} is cut off, damaged or not a table in HDF5: {error}") from None

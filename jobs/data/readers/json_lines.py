@@ -60,11 +60,10 @@ def _flatten(value: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, item in value.items():
         if isinstance(item, dict):
             yield from _flatten(item, f"{prefix}{key}.")
+        elif isinstance(item, list):
+            yield prefix + key, [_to_text(inner) for inner in item]
         else:
-            yield (
-                prefix + key,
-                [_to_text(inner) for inner in item] if isinstance(item, list) else _to_text(item),
-            )
+            yield prefix + key, _to_text(item)
 
 
 def _to_text(value: Any) -> str | None:

@@ -64,7 +64,6 @@ class _FieldMatcher:
     """Tracks the fields seen so far, and which of them differ from a wanted name only in case or padding."""
 
     def __init__(self, wanted: Sequence[str]) -> None:
-        self._wanted = wanted
         self._seen: dict[str, None] = {}
         self._aliases: dict[str, list[str]] = {name: [] for name in wanted}
         self._by_normalized = {normalize_name(name): name for name in wanted}
@@ -73,12 +72,9 @@ class _FieldMatcher:
         if fields.keys() <= self._seen.keys():
             return
         for field in fields:
-            if (
-                field not in self._seen
-                and field not in self._aliases
-                and normalize_name(field) in self._by_normalized
-            ):
-                self._aliases[self._by_normalized[normalize_name(field)]].append(field)
+            name = self._by_normalized.get(normalize_name(field))
+            if name is not None and field not in self._seen and field not in self._aliases:
+                self._aliases[name].append(field)
             self._seen[field] = None
 
     def lookup_for(self, name: str, fields: dict[str, Any]) -> Any:
@@ -87,8 +83,8 @@ class _FieldMatcher:
 
     def check_all_seen(self, path: Path, options: Files) -> None:
         optional = set(map(normalize_name, options.columns or ()))
-        for name in self._wanted:
-            if name not in self._seen and not self._aliases[name] and normalize_name(name) not in optional:
+        for name, aliases in self._aliases.items():
+            if name not in self._seen and not aliases and normalize_name(name) not in optional:
                 raise InputError(
                     f"{path} has no column {name} in any record. {column_hint(name, list(self._seen), header=False)} "
                     "If a whole file may lack it, list it in the source's `columns`."

@@ -113,12 +113,9 @@ def _example_class() -> Any:
     for name, fields in messages.items():
         message = schema.message_type.add(name=name)
         for number, (key, label, kind) in enumerate(fields, 1):
-            if isinstance(kind, str):
-                message.field.add(
-                    name=key, number=number, label=label, type=field.TYPE_MESSAGE, type_name=f".{kind}"
-                )
-            else:
-                message.field.add(name=key, number=number, label=label, type=kind)
+            is_message = isinstance(kind, str)
+            typed = {"type": field.TYPE_MESSAGE, "type_name": f".{kind}"} if is_message else {"type": kind}
+            message.field.add(name=key, number=number, label=label, **typed)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(schema)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

@@ -6,9 +6,8 @@ from evenkeel.jobs.data.cache.store import Cache
 from evenkeel.jobs.data.cache.tables import read_column_names
 from evenkeel.jobs.data.files import find_files
 from evenkeel.jobs.data.readers.chunk import column_hint, normalize_name
-from evenkeel.jobs.spec.features import FeatureSpec
+from evenkeel.jobs.spec.features import RANGE, WILDCARD, FeatureSpec, declares_many, is_pattern
 from evenkeel.jobs.spec.job import Job
-from evenkeel.jobs.spec.patterns import RANGE, WILDCARD, declares_many, is_pattern
 from evenkeel.monitor.common.errors import InputError
 
 MAX_FEATURES = 2000
@@ -28,11 +27,8 @@ def resolve_patterns(job: Job) -> dict[str, dict[str, FeatureSpec]]:
     names = list(dict.fromkeys(name.strip() for header in headers for name in header if name.strip()))
 
     def select_columns(patterns: list[str], feature: FeatureSpec) -> list[str]:
-        left_out = {
-            normalize_name(name)
-            for pattern in feature.exclude or ()
-            for name in _match_columns(pattern, names)
-        }
+        excluded = (name for pattern in feature.exclude or () for name in _match_columns(pattern, names))
+        left_out = set(map(normalize_name, excluded))
         skipped = left_out | set(map(normalize_name, taken))
         found = [
             name
@@ -56,9 +52,8 @@ def resolve_patterns(job: Job) -> dict[str, dict[str, FeatureSpec]]:
                 for column in select_columns([name], feature):
                     resolved.setdefault(column, FeatureSpec(**options))
             elif feature.columns:
-                resolved[name] = FeatureSpec(
-                    **options | {"columns": select_columns(feature.columns, feature)}
-                )
+                options["columns"] = select_columns(feature.columns, feature)
+                resolved[name] = FeatureSpec(**options)
             elif feature.exclude:
                 raise InputError(
                     f"model.{section}.{name}: `exclude` needs a pattern or a range to exclude from."

@@ -13,14 +13,9 @@ def refuse_incomplete(source: Files, paths: list[Path]) -> None:
     patterns = ", ".join(source.files)
     if source.marker:
         # A folder with no file yet is found by the pattern alone. `**` also passes through folders of folders.
-        parents = [
-            Path(pattern).parent
-            for pattern in source.files
-            if not Path(pattern).exists() and "**" not in pattern
-        ]
-        folders = {path.parent for path in paths} | {
-            f for pattern in parents for f in expand_glob(pattern) if f.is_dir()
-        }
+        globs = [Path(text) for text in source.files if not Path(text).exists() and "**" not in text]
+        folders = {path.parent for path in paths}
+        folders |= {found for pattern in globs for found in expand_glob(pattern.parent) if found.is_dir()}
         if unmarked := sorted(str(folder) for folder in folders if not (folder / source.marker).exists()):
             heading = f"{patterns} is not complete. There is no {source.marker} in:"
             raise InputError(

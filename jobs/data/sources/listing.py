@@ -13,17 +13,12 @@ from evenkeel.jobs.spec.job import Job
 Listing = dict[str, list[tuple[Files, list[Path]]]]
 
 
-def sources_by_table(job: Job) -> dict[str, Sequence[Files]]:
+def listing_of(job: Job) -> Listing:
     data = job.data
     sets = {f"set {name}": sources for name, sources in data.validation.sets.items()}
-    return {"train": data.train, **sets, **{f"join {n}": [join] for n, join in enumerate(data.join)}}
-
-
-def listing_of(job: Job) -> Listing:
-    return {
-        table: [(source, find_files(source)) for source in sources]
-        for table, sources in sources_by_table(job).items()
-    }
+    joins = {f"join {n}": [join] for n, join in enumerate(data.join)}
+    tables: dict[str, Sequence[Files]] = {"train": data.train, **sets, **joins}
+    return {table: [(source, find_files(source)) for source in sources] for table, sources in tables.items()}
 
 
 def paths_in(listing: Listing, table: str) -> list[Path]:
