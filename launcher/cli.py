@@ -8,20 +8,17 @@ from typing import Annotated
 import typer
 
 from evenkeel.launcher.commands import (
-    check,
-    demo,
+    data,
     doctor,
     drill,
     examples,
     horovod,
     incidents,
     inference,
-    init,
     page,
     rank,
     run,
     status,
-    stop,
     submit,
 )
 from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError
@@ -34,13 +31,13 @@ app = typer.Typer(
 for command in (
     run.run,
     rank.rank,
-    demo.demo,
+    examples.demo,
     examples.examples,
-    init.init,
-    check.check,
+    data.init,
+    data.check,
     doctor.doctor,
     submit.submit,
-    stop.stop,
+    status.stop,
     status.status,
     incidents.incidents,
     incidents.replay,

@@ -37,6 +37,7 @@ _PATCHES = {
     # No debug symbols: they only slow the build.
     "CMakeLists.txt": ('"-O2" "-O3" CMAKE_CXX_FLAGS', '"-O2 -g" "-O3" CMAKE_CXX_FLAGS'),
 }
+_PIP = ("-P", "-m", "pip", "--no-input")
 _BYTES_PER_JOB = 2 << 30
 _MAX_JOBS = 8
 _LINES_SHOWN = 12
@@ -110,7 +111,7 @@ class Build:
         self._pip(f"fetching Horovod {VERSION}", download, variables)
         source = unpack(folder / f"horovod-{VERSION}.tar.gz", folder)
         wheel = ["wheel", "-v", *no_isolation, "--wheel-dir", str(folder), str(source)]
-        self._pip("compiling", wheel, variables, self._python_without_spaces())
+        self.run("compiling", [self._python_without_spaces(), *_PIP, *wheel], variables)
         return next(folder.glob("horovod-*.whl"))
 
     def install(self, wheel: Path) -> None:
@@ -149,14 +150,8 @@ class Build:
         if process.returncode:
             raise InputError(self._describe_failure(stage, lines))
 
-    def _pip(
-        self,
-        stage: str,
-        arguments: Sequence[str],
-        variables: Mapping[str, str] = {},
-        python: str = sys.executable,
-    ) -> None:
-        self.run(stage, [python, "-P", "-m", "pip", "--no-input", *arguments], variables)
+    def _pip(self, stage: str, arguments: Sequence[str], variables: Mapping[str, str] = {}) -> None:
+        self.run(stage, [sys.executable, *_PIP, *arguments], variables)
 
     def _python_without_spaces(self) -> str:
         """Horovod splits TensorFlow's compiler flags at spaces, so the build sees the environment through a link."""
@@ -182,14 +177,9 @@ class Build:
         )
         shown = lines[-_LINES_SHOWN:] if first is None else lines[first : first + _LINES_SHOWN]
         hints = [hint for pattern, hint in _HINTS.items() if any(pattern in line for line in lines)]
-        return "\n".join(
-            [
-                f"Building Horovod failed while {stage}:",
-                *(f"  {line.strip()[:300]}" for line in shown),
-                *hints,
-                f"The whole output is in {self.log}.",
-            ]
-        )
+        quoted = [f"  {line.strip()[:300]}" for line in shown]
+        heading = f"Building Horovod failed while {stage}:"
+        return "\n".join([heading, *quoted, *hints, f"The whole output is in {self.log}."])
 
 
 def _mpi_options(mpicxx: Path) -> list[str]:

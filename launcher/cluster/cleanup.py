@@ -28,7 +28,7 @@ def clean_up_after(mpirun: int) -> Iterator[None]:
         while not prefixes and not has_ended.wait(_MIN_POLL_SECONDS + (time.monotonic() - began) / 10):
             prefixes.update(_find_segment_prefixes(mpirun))
 
-    watcher = threading.Thread(target=watch, name="evenkeel-leftovers", daemon=True)
+    watcher = threading.Thread(target=watch, name="evenkeel-cleanup", daemon=True)
     watcher.start()
     try:
         yield

@@ -1,6 +1,7 @@
 """A job as an MPIJob of Kubeflow's MPI operator, `kubeflow.org/v2beta1`."""
 
 import json
+import math
 import re
 from typing import Any
 
@@ -17,7 +18,7 @@ _HOSTFILE = "/etc/mpi/hostfile"
 _JOB_ANNOTATION = "evenkeel/job"
 _METRICS_PORT = 9464
 _SAVE_SECONDS = 120
-# A worker's host name is the job's with `-worker-N`, in at most 63 letters.
+# A worker's host name is the job's with `-worker-N`, in at most 63 characters.
 _MAX_NAME_LENGTH = 48
 
 
@@ -37,12 +38,10 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 def render(submission: Submission) -> str:
     spec, name = submission.job.cluster.kubernetes, object_name(submission.job.name)
     ranks = submission.ranks or spec.ranks_per_pod
-    for key, meaning in (
-        ("image", "see deploy/Dockerfile"),
-        ("volume_claim", "it holds the data and the run"),
-    ):
-        if getattr(spec, key) is None:
-            raise InputError(f"cluster.kubernetes.{key} is not set; {meaning}.")
+    if spec.image is None:
+        raise InputError("cluster.kubernetes.image is not set; see deploy/Dockerfile.")
+    if spec.volume_claim is None:
+        raise InputError("cluster.kubernetes.volume_claim is not set; it holds the data and the run.")
     manifest = {
         "apiVersion": "kubeflow.org/v2beta1",
         "kind": "MPIJob",
@@ -54,16 +53,8 @@ def render(submission: Submission) -> str:
             # A launcher that is evicted comes back, and resumes.
             "runPolicy": {"cleanPodPolicy": "Running", "backoffLimit": 3},
             "mpiReplicaSpecs": {
-                "Launcher": {
-                    "replicas": 1,
-                    "restartPolicy": "OnFailure",
-                    "template": _launcher_pod(submission, ranks),
-                },
-                "Worker": {
-                    "replicas": -(-ranks // spec.ranks_per_pod),
-                    "restartPolicy": "OnFailure",
-                    "template": _worker_pod(spec),
-                },
+                "Launcher": _replica_spec(1, _launcher_pod(submission, ranks)),
+                "Worker": _replica_spec(math.ceil(ranks / spec.ranks_per_pod), _worker_pod(spec)),
             },
         },
     }
@@ -93,6 +84,10 @@ def submit(submission: Submission, terminal: Terminal, *, wait: bool) -> int:
 def object_name(job_name: str) -> str:
     name = re.sub(r"[^a-z0-9]+", "-", job_name.lower()).strip("-")
     return (name if name[:1].isalpha() else f"job-{name}")[:_MAX_NAME_LENGTH].rstrip("-")
+
+
+def _replica_spec(replicas: int, pod: dict[str, Any]) -> dict[str, Any]:
+    return {"replicas": replicas, "restartPolicy": "OnFailure", "template": pod}
 
 
 def _launcher_pod(submission: Submission, ranks: int) -> dict[str, Any]:

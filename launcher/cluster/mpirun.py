@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from evenkeel.jobs.host import mpich_link
 from evenkeel.jobs.spec.cluster import ClusterSpec
@@ -25,10 +25,10 @@ def mpirun_command(mpi: Mpi, spec: ClusterSpec, placement: Placement, program: S
     return [mpi.mpirun, "-n", str(placement.ranks), *flags, *spec.mpirun_args, *program]
 
 
-def _forwarded_variables(spec: ClusterSpec, environment: Mapping[str, str]) -> list[str]:
-    if unset := [name for name in spec.forward if name not in environment]:
+def _forwarded_variables(spec: ClusterSpec) -> list[str]:
+    if unset := [name for name in spec.forward if name not in os.environ]:
         raise InputError(f"cluster.forward: the variable {unset[0]} is not set.")
-    defaults = (name for name in environment if name in _FORWARDED or _FORWARDED_PREFIXES.match(name))
+    defaults = (name for name in os.environ if name in _FORWARDED or _FORWARDED_PREFIXES.match(name))
     return sorted({*defaults, *spec.forward})
 
 
@@ -62,7 +62,7 @@ def _open_mpi_flags(mpi: Mpi, spec: ClusterSpec, placement: Placement) -> list[s
         if value and name not in given:
             flags += [option, name, value]
     # Variables go by name only, so that no value shows in a list of processes.
-    variables = _forwarded_variables(spec, os.environ) if placement.remote_hosts else []
+    variables = _forwarded_variables(spec) if placement.remote_hosts else []
     if mpi.library:
         variables.append(f"MPI4PY_LIBMPI={mpi.library}")
     for variable in variables:

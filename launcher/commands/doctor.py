@@ -11,8 +11,7 @@ from evenkeel.monitor.common.errors import EXIT_STATUS
 
 def doctor(
     job_file: Annotated[
-        Path | None,
-        typer.Argument(metavar="[JOB.yaml]", help="Test this job's hosts and data.", show_default=False),
+        Path | None, typer.Argument(metavar="[JOB.yaml]", help="Test this job's hosts and data.")
     ] = None,
     ranks: options.Ranks = None,
     hosts: options.Hosts = None,

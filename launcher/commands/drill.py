@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from evenkeel.launcher.commands.options import Texts, repeatable
 from evenkeel.monitor.common.errors import EXIT_STATUS, InputError
 
 
@@ -20,9 +21,7 @@ def drill(
     rounds: Annotated[
         int, typer.Option(min=1, help="How often each kind is injected, at another step and rank.")
     ] = 1,
-    only: Annotated[
-        list[str] | None, typer.Option(metavar="KIND", help="Just this kind. May repeat.")
-    ] = None,
+    only: Annotated[Texts, repeatable("--only", "KIND", "Just this kind.")] = None,
     keep: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep the run folders in this new folder.")
     ] = None,
@@ -44,10 +43,8 @@ def drill(
         runner = Runner(folder, seed=seed, ranks=ranks)
         clean_auc = scorecard.final_auc(runner.clean)
         if clean_auc is None or runner.clean.incidents:
-            typer.echo(
-                "The run without a fault failed or had an incident. To see why: evenkeel drill --keep DIR",
-                err=True,
-            )
+            problem = "The run without a fault failed or had an incident."
+            typer.echo(f"{problem} To see why: evenkeel drill --keep DIR", err=True)
             raise typer.Exit(EXIT_STATUS["failed"])
         steps = runner.clean.step
         say(f"Without a fault: AUC {clean_auc:.4f} after {steps} steps, on a generated click log.\n")

@@ -1,24 +1,52 @@
-"""`evenkeel examples`."""
+"""`evenkeel demo` and `evenkeel examples`, which use the example jobs of the package."""
 
 import shlex
 import shutil
+from itertools import count
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from evenkeel.launcher.commands import options
 from evenkeel.monitor.common.errors import InputError, writing_to
+from evenkeel.monitor.common.run_folder import RunFolder
 
 # The installed package has the layout of the repository, so the paths that the manual gives hold in the copy.
 _PACKAGE = Path(__file__).resolve().parents[2]
 _FOLDERS = ("jobs/examples", "deploy", "docs")
 _LEFT_OUT = ("__pycache__", "__init__.py", "job_file_page.py", "ml-latest-small")
+_DEFAULT_FOLDER = Path("evenkeel-examples")
+_DEMO_FAULT = "nan-prediction@130:1"
+
+
+def demo(run_dir: options.RunDir = None, overrides: options.Overrides = None) -> None:
+    """Train on a generated click log with two ranks, survive a NaN, and show the diagnosis."""
+    from evenkeel.jobs.debug.injections import Injection
+    from evenkeel.jobs.examples.clicks import ClickLog, write_csv
+    from evenkeel.jobs.job_file import load_job
+    from evenkeel.launcher.console.progress import Terminal
+    from evenkeel.launcher.launch import launch
+
+    names = (Path("runs") / ("demo" if n == 1 else f"demo-{n}") for n in count(1))
+    folder = RunFolder(run_dir or next(path for path in names if not path.exists()))
+    inputs, log = folder.path / "generated", ClickLog()
+    with writing_to(inputs):
+        inputs.mkdir(parents=True, exist_ok=True)
+        write_csv(log.columns(), inputs / "clicks.csv")
+        shutil.copyfile(_PACKAGE / "jobs/examples/clicks.yaml", inputs / "clicks.yaml")
+
+    terminal = Terminal()
+    terminal.say(f"Generated a click log of {log.rows:,} rows in {inputs}. The demo is:")
+    terminal.say(f"  evenkeel run {inputs / 'clicks.yaml'} --inject {_DEMO_FAULT}\n")
+    job = load_job(inputs / "clicks.yaml", overrides or ())
+    data = job.data.model_copy(update={"cache": str((inputs / "cache").absolute())})
+    job = job.model_copy(update={"data": data})
+    raise typer.Exit(launch(job, folder, [Injection.parse(_DEMO_FAULT)], terminal))
 
 
 def examples(
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="A new or empty folder.")] = Path(
-        "evenkeel-examples"
-    ),
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="A new or empty folder.")] = _DEFAULT_FOLDER,
 ) -> None:
     """Copy out the example jobs and scripts, the deploy/ files and the manual."""
     from evenkeel.jobs.examples.clicks import ClickLog, write_csv

@@ -27,7 +27,7 @@ def incidents(run: options.Run) -> None:
 
 def replay(
     run: options.Run,
-    number: Annotated[int, typer.Argument(metavar="N", help="The incident's number.", show_default=False)],
+    number: Annotated[int, typer.Argument(metavar="N", help="The incident's number.")],
     debug: Annotated[bool, typer.Option("--debug", help="Run the step op by op under pdb.")] = False,
 ) -> None:
     """Run an incident's failing step again, in this process and without MPI."""

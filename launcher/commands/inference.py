@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from evenkeel.launcher.commands import options
+from evenkeel.launcher.commands.options import Run, Texts, repeatable
 from evenkeel.monitor.common.formatting import printable
 
 if TYPE_CHECKING:
@@ -19,12 +19,7 @@ ModelFile = Annotated[
     Path | None, typer.Option("--model-file", metavar="FILE", help="A custom model's file, if it has moved.")
 ]
 ReadSettings = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--read",
-        metavar="KEY=VALUE",
-        help="A key of a source, such as sheet=Test, for the input. May repeat.",
-    ),
+    Texts, repeatable("--read", "KEY=VALUE", "A key of a source, such as sheet=Test, for the input.")
 ]
 OutputFile = Annotated[
     Path | None,
@@ -40,7 +35,7 @@ Items = Annotated[
     typer.Option("--items", metavar="FILE", help="An item on each row. The default is the job's items."),
 ]
 Keep = Annotated[
-    list[str] | None,
+    Texts,
     typer.Option(
         "--keep", metavar="COLUMN,...", help="Columns of the input to copy to the output, or * for all."
     ),
@@ -48,10 +43,8 @@ Keep = Annotated[
 
 
 def evaluate(
-    run: options.Run,
-    files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="Labelled rows.", show_default=False)
-    ],
+    run: Run,
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Labelled rows.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print the metrics as JSON.")] = False,
     best: Best = False,
     read_settings: ReadSettings = None,
@@ -63,20 +56,14 @@ def evaluate(
     # A user's model may print.
     with redirect_stdout(sys.stderr):
         evaluation = evaluate.evaluate(_open_run(run, best, model_file), files, read_settings or ())
-    print(
-        json.dumps(evaluation, indent=1)
-        if as_json
-        else printable("\n".join(evaluate.format_evaluation(evaluation)))
-    )
+    lines = evaluate.format_evaluation(evaluation)
+    print(json.dumps(evaluation, indent=1) if as_json else printable("\n".join(lines)))
 
 
 def predict(
-    run: options.Run,
+    run: Run,
     file: Annotated[
-        Path,
-        typer.Argument(
-            metavar="FILE", help="A file, a glob, or a folder of shards or of text files.", show_default=False
-        ),
+        Path, typer.Argument(metavar="FILE", help="A file, a glob, or a folder of shards or of text files.")
     ],
     output: OutputFile = None,
     keep: Keep = None,
@@ -91,16 +78,13 @@ def predict(
 
 
 def recommend(
-    run: options.Run,
-    ids: Annotated[list[str] | None, typer.Option("--user", metavar="ID", help="A user. May repeat.")] = None,
-    queries: Annotated[
-        list[str] | None, typer.Option("--query", metavar="TEXT", help="The user tower's text. May repeat.")
-    ] = None,
+    run: Run,
+    ids: Annotated[Texts, repeatable("--user", "ID", "A user.")] = None,
+    queries: Annotated[Texts, repeatable("--query", "TEXT", "The user tower's text.")] = None,
     features: Annotated[
-        list[str] | None,
-        typer.Option("--feature", metavar="NAME=VALUE", help="Any feature of the user tower. May repeat."),
+        Texts, repeatable("--feature", "NAME=VALUE", "Any feature of the user tower.")
     ] = None,
-    users: Annotated[Path | None, typer.Option("--users", metavar="FILE", help="A user on each row.")] = None,
+    users: Annotated[Path | None, typer.Option(metavar="FILE", help="A user on each row.")] = None,
     k: Annotated[int, typer.Option("-k", min=1, metavar="K", help="How many items for each user.")] = 10,
     exclude_seen: Annotated[
         bool,
@@ -108,7 +92,7 @@ def recommend(
     ] = False,
     items: Items = None,
     keep: Annotated[
-        list[str] | None,
+        Texts,
         typer.Option(
             "--keep", metavar="COLUMN,...", help="More columns to show of each item, such as a title."
         ),
@@ -135,12 +119,9 @@ def recommend(
 
 
 def generate(
-    run: options.Run,
+    run: Run,
     prompts: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--prompt", metavar="TEXT", help="The text to continue, or a seq2seq input. May repeat."
-        ),
+        Texts, repeatable("--prompt", "TEXT", "The text to continue, or a seq2seq input.")
     ] = None,
     file: Annotated[
         Path | None, typer.Option("--prompts", metavar="FILE", help="A prompt on each row.")
@@ -148,23 +129,16 @@ def generate(
     temperature: Annotated[
         float | None,
         typer.Option(
-            "--temperature",
-            min=0,
-            max=1e6,
-            metavar="T",
-            help="0 is greedy decoding. The default is 1, and for seq2seq 0.",
+            min=0, max=1e6, metavar="T", help="0 is greedy decoding. The default is 1, and for seq2seq 0."
         ),
     ] = None,
     top_k: Annotated[
         int | None,
-        typer.Option(
-            "--top-k", min=1, max=1 << 30, metavar="K", help="Sample from the K most likely tokens."
-        ),
+        typer.Option(min=1, max=1 << 30, metavar="K", help="Sample from the K most likely tokens."),
     ] = None,
     length: Annotated[
         int | None,
         typer.Option(
-            "--length",
             min=1,
             max=1_000_000,
             metavar="N",
@@ -173,7 +147,7 @@ def generate(
     ] = None,
     seed: Annotated[
         int | None,
-        typer.Option("--seed", min=0, max=(1 << 31) - 1, metavar="N", help="Makes sampling repeatable."),
+        typer.Option(min=0, max=(1 << 31) - 1, metavar="N", help="Makes sampling repeatable."),
     ] = None,
     output: OutputFile = None,
     best: Best = False,
@@ -187,7 +161,7 @@ def generate(
 
 
 def export(
-    run: options.Run,
+    run: Run,
     output: Annotated[
         Path, typer.Option("-o", "--output", metavar="DIR", help="A new folder, or an earlier export.")
     ],

@@ -2,44 +2,42 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from evenkeel.monitor.common.errors import InputError
 
-JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="The job file.", show_default=False)]
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)]
+Texts = list[str] | None
+
+
+def repeatable(flag: str, metavar: str, help: str) -> Any:
+    """Declare an option that may be given several times. Its type is `Texts`."""
+    return typer.Option(flag, metavar=metavar, help=f"{help} May repeat.")
+
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="The job file.")]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 RunDir = Annotated[
     Path | None, typer.Option("--run-dir", metavar="DIR", help="The run folder. Else runs/NAME.")
 ]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the job file. May repeat."),
-]
+Overrides = Annotated[Texts, repeatable("--set", "KEY=VALUE", "Override a key of the job file.")]
 Ranks = Annotated[
     int | None, typer.Option("-n", "--ranks", min=1, metavar="RANKS", help="How many processes train.")
 ]
 Engine = Annotated[str | None, typer.Option("--engine", metavar="NAME", help="Either mpi or horovod.")]
 Hosts = Annotated[
-    list[str] | None,
-    typer.Option("-H", "--hosts", metavar="HOST[:SLOTS],...", help="The hosts that the ranks run on."),
+    Texts, typer.Option("-H", "--hosts", metavar="HOST[:SLOTS],...", help="The hosts that the ranks run on.")
 ]
 Hostfile = Annotated[
     Path | None, typer.Option("--hostfile", metavar="FILE", help="A file that lists the hosts.")
 ]
-Injections = Annotated[
-    list[str] | None,
-    typer.Option("--inject", metavar="KIND@STEP[:RANK]", help="Inject a fault. May repeat."),
-]
+Injections = Annotated[Texts, repeatable("--inject", "KIND@STEP[:RANK]", "Inject a fault.")]
 FromStep = Annotated[
     int | None,
     typer.Option("--from-step", min=0, metavar="N", help="Rewind to checkpoint N or 0, deleting later ones."),
 ]
-Exclude = Annotated[
-    list[str] | None,
-    typer.Option("--exclude", metavar="GLOB", help="Leave files out for the rest of the run. May repeat."),
-]
+Exclude = Annotated[Texts, repeatable("--exclude", "GLOB", "Leave files out for the rest of the run.")]
 
 
 def with_flags(overrides: list[str] | None, **flags: object) -> list[str]:

@@ -50,13 +50,9 @@ def report(
     except OSError as error:
         raise InputError(f"{error.filename or run} cannot be read: {error.strerror}.") from None
     with writing_to(output):
-        _write(output, document)
+        if output.exists() and not output.is_file():
+            # A pipe or a device must not be replaced by a file.
+            output.write_text(document, encoding="utf-8")
+        else:
+            write_text_atomically(output.resolve(), document)
     print(f"Wrote {output}")
-
-
-def _write(output: Path, document: str) -> None:
-    if output.exists() and not output.is_file():
-        # A pipe or a device must not be replaced by a file.
-        output.write_text(document, encoding="utf-8")
-    else:
-        write_text_atomically(output.resolve(), document)

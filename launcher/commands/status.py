@@ -1,11 +1,18 @@
-"""`evenkeel status`."""
+"""`evenkeel status` and `evenkeel stop`."""
 
 import json
+import time
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 from evenkeel.launcher.commands import options
+from evenkeel.monitor.common.errors import writing_to
+from evenkeel.monitor.common.formatting import printable
+from evenkeel.monitor.common.run_folder import RunFolder
+
+_POLL_SECONDS = 0.1
 
 
 def status(
@@ -14,8 +21,6 @@ def status(
 ) -> None:
     """Show where a run stands, live or ended."""
     from evenkeel.launcher.console import status_text
-    from evenkeel.monitor.common.formatting import printable
-    from evenkeel.monitor.common.run_folder import RunFolder
     from evenkeel.monitor.journal.reader import read_state
 
     state = read_state(RunFolder.existing(run))
@@ -25,3 +30,29 @@ def status(
     first, *rest = status_text.format_summary(state)
     pace = "  ".join(status_text.format_progress(state))
     print(printable("\n".join([first, f"  {pace}", *rest] if pace else [first, *rest])))
+
+
+def stop(
+    run: options.Run,
+    wait: Annotated[bool, typer.Option("--wait/--no-wait", help="Wait until the run has saved.")] = True,
+) -> None:
+    """Have a run save at the next step and stop. The command that started it resumes it."""
+    from evenkeel.launcher.console import status_text
+    from evenkeel.monitor.common.stop_requests import stop_file
+    from evenkeel.monitor.journal.reader import read_state
+
+    folder = RunFolder.existing(run)
+    request = stop_file(folder)
+    if read_state(folder).state != "running":
+        print(printable(f"{run} is not running."))
+    while read_state(folder).state == "running":
+        with writing_to(request):
+            # The request is repeated, since a launcher that is just starting clears old requests away.
+            request.touch()
+        if not wait:
+            print(printable(f"Asked {run} to stop."))
+            return
+        time.sleep(_POLL_SECONDS)
+    with suppress(OSError):
+        request.unlink()
+    print(printable("\n".join(status_text.format_summary(read_state(folder)))))

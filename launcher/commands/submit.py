@@ -19,7 +19,7 @@ class Scheduler(StrEnum):
 
 def submit(
     job_file: options.JobFile,
-    to: Annotated[Scheduler, typer.Option("--to", help="The scheduler.", show_default=False)],
+    to: Annotated[Scheduler, typer.Option("--to", help="The scheduler.")],
     ranks: options.Ranks = None,
     run_dir: options.RunDir = None,
     overrides: options.Overrides = None,

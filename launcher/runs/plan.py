@@ -54,9 +54,9 @@ def plan_run(job: Job, folder: RunFolder | None, rewind: RewindOptions | None = 
         job = job.with_legacy_encoding()
     rewind, listing = rewind or RewindOptions(), listing_of(job)
     matched = {path for pattern in rewind.exclude for path in _match_pattern(pattern, listing)}
-    unread = Exclusions.load(folder).unread if folder and folder.identity.exists() else []
     if folder and is_resume:
-        return _plan_resume(job, folder, listing, rewind.from_step, matched, unread)
+        return _plan_resume(job, folder, listing, rewind.from_step, matched)
+    unread = Exclusions.load(folder).unread if folder and folder.identity.exists() else []
     if rewind.from_step:
         raise InputError(
             f"--from-step {rewind.from_step}: {folder and folder.path} holds no run that has taken a step. "
@@ -84,15 +84,10 @@ def refuse_empty_tables(files: dict[str, list[Path]], left_out: set[Path]) -> No
 
 
 def _plan_resume(
-    job: Job,
-    folder: RunFolder,
-    listing: Listing,
-    from_step: int | None,
-    matched: set[Path],
-    unread: list[str],
+    job: Job, folder: RunFolder, listing: Listing, from_step: int | None, matched: set[Path]
 ) -> Plan:
     refuse_changes(folder, diff_parent(job, folder))
-    others = unrecorded(listing, recorded_files(folder))
+    unread, others = Exclusions.load(folder).unread, unrecorded(listing, recorded_files(folder))
     excluded, new_files = matched | set(map(Path, unread)), []
     for table, sources in listing.items():
         for source, paths in sources:

@@ -53,10 +53,8 @@ class RankOutput:
     def _log(self, line: bytes) -> None:
         """Ranks that print at once may share a line, each piece with its own tag."""
         own, *tagged = RANK_TAG.split(line + b"\n")
-        pieces = [
-            (self._folder.rank_log(int(rank)), text)
-            for rank, text in zip(tagged[::2], tagged[1::2], strict=True)
-        ]
+        logs = [self._folder.rank_log(int(rank)) for rank in tagged[::2]]
+        pieces = list(zip(logs, tagged[1::2], strict=True))
         if own.strip():
             self.mpirun_messages.append(own.decode(errors="replace").rstrip())
             pieces.append((self._folder.launch_log, own))

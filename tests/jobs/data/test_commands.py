@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.job_file import load_job
-from evenkeel.launcher.commands.check import check
-from evenkeel.launcher.commands.init import init
+from evenkeel.launcher.commands.data import check, init
 from evenkeel.monitor.common.errors import InputError
 from support.common import evenkeel, movielens
 from support.data import WRITERS, csv_text, job_file, table, write_csv

@@ -13,7 +13,7 @@ from evenkeel.jobs.data.inspect.profile import profile
 from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.spec.accept import AcceptSpec
 from evenkeel.launcher.cli import main
-from evenkeel.launcher.commands.init import init
+from evenkeel.launcher.commands.data import init
 from evenkeel.launcher.runs.gates import _check_metric_gates
 from evenkeel.monitor.common.errors import InputError
 from support.common import ROOT, evenkeel

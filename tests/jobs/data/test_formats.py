@@ -60,7 +60,7 @@ def test_no_format_needs_tensorflow(tmp_path):
         write(tmp_path / name, TABLE)
     job = job_file(tmp_path, {"user": {"kind": "id", "hash_buckets": 5}}, list(WRITERS))
     script = (
-        "import sys, pathlib; from evenkeel.launcher.commands.check import check; "
+        "import sys, pathlib; from evenkeel.launcher.commands.data import check; "
         "check(pathlib.Path(sys.argv[1])); sys.exit('tensorflow' in sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", script, job], capture_output=True, text=True, check=True)

@@ -6,7 +6,7 @@ import pytest
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.spec.loading import job_as_stored, load_stored_job
-from evenkeel.launcher.commands.check import check
+from evenkeel.launcher.commands.data import check
 from support.data import cells, classifier, job_file, prepared, refusal, training_rows, write_csv
 
 MODEL = classifier({"x": "number"})

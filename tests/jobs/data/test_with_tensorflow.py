@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from evenkeel.jobs.data.features import FIRST_ID_ROW
-from evenkeel.launcher.commands.init import init
+from evenkeel.launcher.commands.data import init
 from evenkeel.monitor.common.errors import InputError
 from support.common import train_here
 from support.data import WRITERS, cells, contents, job_file, prepared, records_of, table, write_csv

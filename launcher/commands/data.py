@@ -1,4 +1,4 @@
-"""`evenkeel init`."""
+"""`evenkeel init` and `evenkeel check`, which inspect the data before any run."""
 
 import os
 import shlex
@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from evenkeel.launcher.commands import options
 from evenkeel.monitor.common.errors import InputError, writing_to
 
 
@@ -16,7 +17,7 @@ def init(
         Path, typer.Option("-o", "--output", metavar="JOB.yaml", help="The job file to write.")
     ] = Path("job.yaml"),
     label: Annotated[
-        str | None, typer.Option("--label", metavar="COLUMN", help="The column to predict. Else guessed.")
+        str | None, typer.Option(metavar="COLUMN", help="The column to predict. Else guessed.")
     ] = None,
 ) -> None:
     """Draft a commented job file from data."""
@@ -40,3 +41,14 @@ def init(
         f"Wrote {output}: {describe_draft(drafted)}\n"
         f"Read it over, then:\n  evenkeel check {quoted}\n  evenkeel run {quoted}"
     )
+
+
+def check(job_file: options.JobFile, overrides: options.Overrides = None) -> None:
+    """Validate a job and its data, and print what a run would train on."""
+    from evenkeel.jobs.data.inspect.profile import profile
+    from evenkeel.jobs.job_file import load_job
+    from evenkeel.launcher.console.progress import Terminal
+    from evenkeel.launcher.launch import prepare
+
+    job, terminal = load_job(job_file, overrides or ()), Terminal()
+    terminal.say("\n".join([*profile(job, prepare(job, (), terminal)), f"{job_file} is ready to run."]))
