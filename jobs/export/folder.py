@@ -1,17 +1,18 @@
 """The folder of an export, which appears whole or not at all."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
+import pyarrow.parquet
 
 from evenkeel.jobs.inference.items import Items, find_tower_inputs, load_items
-from evenkeel.jobs.inference.output import write_parquet
+from evenkeel.jobs.inference.output import ROWS_PER_GROUP
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.jobs.inference.training_log import TrainingLog
-from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.errors import InputError, writing_to
 from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.common.storage import atomic_write, write_record
 
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 EXPORT_FORMAT = 1
 DESCRIPTION, ITEMS = "evenkeel.json", "items.parquet"
 _EXPORT_FILES = {DESCRIPTION, ITEMS, "saved_model.pb", "fingerprint.pb", "variables", "assets", ".DS_Store"}
-_ITEMS_AT_ONCE = 1 << 16
 
 
 def export(
@@ -39,11 +39,13 @@ def export(
     from evenkeel.jobs.export.saved_model import Servable
 
     servable = Servable(run)
-    with _replacing(to) as folder:
+    with writing_to(to), atomic_write(to.resolve(), durable=True) as folder:
+        folder.mkdir(parents=True)
         servable.save(folder)
         if catalogue:
             _write_items(catalogue, folder / ITEMS)
         write_record(folder / DESCRIPTION, EXPORT_FORMAT, _describe_export(run, servable, catalogue))
+        _check_replaceable(to)
     vectors = f", and the vectors of {counted(len(catalogue.names), 'item')}" if catalogue else ""
     return f"Wrote {to}: a SavedModel ({', '.join(servable.signatures)}){vectors}. {DESCRIPTION} lists its inputs."
 
@@ -63,11 +65,8 @@ def _load_items(run: TrainedRun, file: Path | None, settings: Sequence[str]) -> 
 
 def _write_items(items: Items, path: Path) -> None:
     vectors = pa.FixedSizeListArray.from_arrays(items.vectors.reshape(-1), items.vectors.shape[1])
-    table = pa.table({"id": items.names, "vector": vectors})
     with path.open("wb") as file:
-        write_parquet(
-            (table.slice(start, _ITEMS_AT_ONCE) for start in range(0, len(table), _ITEMS_AT_ONCE)), file
-        )
+        pyarrow.parquet.write_table(pa.table({"id": items.names, "vector": vectors}), file, ROWS_PER_GROUP)
 
 
 def _describe_export(run: TrainedRun, servable: "Servable", items: Items | None) -> dict[str, Any]:
@@ -125,15 +124,3 @@ def _check_replaceable(to: Path) -> None:
         raise InputError(
             f"{to} is the working directory, and an export replaces its folder. Name a folder in it."
         )
-
-
-@contextmanager
-def _replacing(to: Path) -> Iterator[Path]:
-    """Yield an empty folder that replaces `to` once it is complete."""
-    try:
-        with atomic_write(to.resolve(), durable=True) as partial:
-            partial.mkdir(parents=True)
-            yield partial
-            _check_replaceable(to)
-    except OSError as error:
-        raise InputError(f"{to} cannot be written: {error.strerror or error}.") from None

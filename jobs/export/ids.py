@@ -11,7 +11,7 @@ from evenkeel.jobs.data.text.tokenizer import normalization_table
 
 _SPACES = r"[\t-\r\x1c-\x1f\x85\pZ]+"
 _CODE_POINTS = 1 << 21
-# No character is made of more than a letter and so many marks.
+# The most combining marks that one composed character holds.
 _MAX_MARKS = 3
 
 
@@ -38,10 +38,6 @@ def build_id_canonicalizer() -> Any:
     return tf.function(canonical, input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
 
 
-def strip_leading_zeros(ids: Any) -> Any:
-    return tf.strings.regex_replace(ids, r"^0+(\d+)$", r"\1")
-
-
 def _compose_accents(ids: Any) -> Any:
     """Apply Unicode's NFC, for which TensorFlow has no op. Unlike NFC, this never sorts the marks of one letter."""
     singles, pairs = _compositions()
@@ -55,10 +51,8 @@ def _compose_accents(ids: Any) -> Any:
         is_pair, joined = _look_up(pairs, wide * _CODE_POINTS + tf.roll(wide, -1, 0))
         is_pair &= rows == tf.concat([rows[1:], [-1]], 0)
         is_kept = ~tf.roll(is_pair, 1, 0)
-        values, rows = (
-            tf.boolean_mask(tf.where(is_pair, joined, values), is_kept),
-            tf.boolean_mask(rows, is_kept),
-        )
+        values = tf.boolean_mask(tf.where(is_pair, joined, values), is_kept)
+        rows = tf.boolean_mask(rows, is_kept)
     return tf.strings.unicode_encode(tf.RaggedTensor.from_value_rowids(values, rows, codes.nrows()), "UTF-8")
 
 

@@ -15,7 +15,7 @@ from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.parsing import canonicalize_ids
 from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, Feature
 from evenkeel.jobs.data.text.tf_tokenizer import tokenize
-from evenkeel.jobs.export.ids import build_id_canonicalizer, is_among, strip_leading_zeros, trim_whitespace
+from evenkeel.jobs.export.ids import build_id_canonicalizer, is_among, trim_whitespace
 
 _IDS_PER_INSERT = 1 << 18
 
@@ -48,9 +48,8 @@ class RawFeatures:
         feature, column = self._stored.layout.features[name], self._stored.columns[name]
         is_list = column.kind == "ids" and not column.tokens
         shape = [None, feature.width] if column.kind == "numbers" else [None, None] if is_list else [None]
-        return tf.TensorSpec(
-            shape, tf.string if column.kind in ("id", "ids") else tf.float32, self.names[name]
-        )
+        dtype = tf.string if column.kind in ("id", "ids") else tf.float32
+        return tf.TensorSpec(shape, dtype, self.names[name])
 
     def cells(self, raw: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
         return {name: self._cells(name, raw[self.names[name]]) for name in names}
@@ -86,7 +85,9 @@ class RawFeatures:
         return tf.RaggedTensor.from_value_rowids(self._look_up(name, ids), rows, size, validate=False)
 
     def _canonical(self, ids: Any, column: Column) -> Any:
-        ids = strip_leading_zeros(self._canonicalize(ids)) if column.strip_zeros else self._canonicalize(ids)
+        ids = self._canonicalize(ids)
+        if column.strip_zeros:
+            ids = tf.strings.regex_replace(ids, r"^0+(\d+)$", r"\1")
         if not column.missing:
             return ids
         missing, _ = canonicalize_ids(pa.array(column.missing), strip_zeros=column.strip_zeros)

@@ -9,13 +9,11 @@ import tensorflow as tf
 
 from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW
 from evenkeel.jobs.export.raw_features import RawFeatures, pad_last
-from evenkeel.jobs.inference.graph import InferenceGraph
+from evenkeel.jobs.inference.graph import SAMPLING_SPECS, InferenceGraph
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.jobs.models.bundle import Generation, Tensors, Tower
 from evenkeel.jobs.user_errors import reporting_user_errors
 from evenkeel.monitor.common.errors import InputError
-
-_SAMPLING = {"length": tf.int32, "temperature": tf.float32, "top_k": tf.int32, "seed": tf.int32}
 
 
 class Servable:
@@ -35,10 +33,8 @@ class Servable:
         if generation := self._bundle.generation:
             tokens = [""] * FIRST_ID_ROW + run.features.vocabulary(generation.target).to_pylist()
             root.tokens = tf.Variable(tokens, trainable=False)
-            sampling = [tf.TensorSpec([], dtype, name) for name, dtype in _SAMPLING.items()]
-            self.signatures["generate"] = self._trace(
-                partial(self._generate, generation), run.input_features, sampling
-            )
+            generate = partial(self._generate, generation)
+            self.signatures["generate"] = self._trace(generate, run.input_features, SAMPLING_SPECS)
 
     def save(self, folder: Path) -> None:
         file = self._bundle.source_file
@@ -61,9 +57,8 @@ class Servable:
     def _predict(self, raw: Tensors) -> Tensors:
         cells = self.raw.cells(raw, self._run.prediction_features)
         labels = tf.zeros(tf.shape(next(iter(cells.values())))[:1])
-        outputs = self._bundle.outputs.compute(
-            self._bundle.objective.predict(self._graph.inputs(cells), labels)
-        )
+        predictions = self._bundle.objective.predict(self._graph.inputs(cells), labels)
+        outputs = self._bundle.outputs.compute(predictions)
         return {name: tf.cast(t, tf.float32) if t.dtype == tf.float64 else t for name, t in outputs.items()}
 
     def _embed(self, tower: Tower, raw: Tensors) -> Tensors:
@@ -76,7 +71,7 @@ class Servable:
             cells = {prompt: pad_last(self.raw.tokens(prompt, raw[prompt]), window - 1, window)}
         else:
             cells = self.raw.cells(raw, [prompt])
-        ids = self._graph.generate(cells, *(raw[setting] for setting in _SAMPLING))
+        ids = self._graph.generate(cells, *(raw[spec.name] for spec in SAMPLING_SPECS))
         tokens = tf.gather(self._root.tokens, ids)
         separator = " " if self._run.features.columns[generation.target].tokens == "words" else ""
         text = tf.strings.reduce_join(

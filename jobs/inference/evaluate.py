@@ -12,14 +12,7 @@ from evenkeel.jobs.data.dataset import Dataset, ValidationSet
 from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
 from evenkeel.jobs.data.readers.chunk import has_column
 from evenkeel.jobs.data.run_dataset import dataset_of_run
-from evenkeel.jobs.inference.reading import (
-    READ_HINT,
-    find_inputs,
-    open_rows,
-    read_header,
-    read_options,
-    single_column,
-)
+from evenkeel.jobs.inference import reading
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted, list_rows
@@ -32,13 +25,13 @@ _MAX_SHOWN_CLASSES = 30
 
 def evaluate(run: TrainedRun, files: Sequence[Path], settings: Sequence[str] = ()) -> dict[str, Any]:
     """Return what `--json` prints."""
-    column = None if run.job.model.windowed() else single_column(run, run.layout.features)
-    options = read_options(run, settings, column, labels=True)
-    inputs = [each for file in files for each in find_inputs(run, file, options)]
+    column = None if run.job.model.windowed() else reading.single_column(run, run.layout.features)
+    options = reading.read_options(run, settings, column, labels=True)
+    inputs = [each for file in files for each in reading.find_inputs(run, file, options)]
     inputs = [_inherit_weights(run, each, options) for each in inputs]
-    with open_rows(run, inputs, labels=True) as rows:
+    with reading.open_rows(run, inputs, labels=True) as rows:
         if unusable := len(rows.set_aside):
-            details = [*describe_row_errors(list(rows.row_errors.values())[:5], unusable), READ_HINT]
+            details = [*describe_row_errors(list(rows.row_errors.values())[:5], unusable), reading.READ_HINT]
             if unusable == rows.size:
                 raise InputError("\n".join(["No row can be used:", *details]))
             run.notify("\n".join([f"The metrics leave out {counted(unusable, 'unusable row')}:", *details]))
@@ -95,7 +88,7 @@ def _inherit_weights(run: TrainedRun, file: Input, options: ReadOptions) -> Inpu
     if not file.is_new or "weight_column" in options.overrides or run.job.model.windowed():
         return file
     named = sorted({source.weight_column for source in run.job.data.train if source.weight_column})
-    columns = [name for name in named if has_column(read_header(run, file), name)]
+    columns = [name for name in named if has_column(reading.read_header(run, file), name)]
     if len(columns) > 1:
         raise InputError(f"{file.path} has several weight columns. Pass --read weight_column={columns[0]}.")
     if not columns:

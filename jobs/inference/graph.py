@@ -12,6 +12,8 @@ from evenkeel.jobs.models.inputs import ids_input_name
 from evenkeel.jobs.models.layers import sequence_lengths
 
 _MASKED = float("-inf")
+_SAMPLING = {"length": tf.int32, "temperature": tf.float32, "top_k": tf.int32, "seed": tf.int32}
+SAMPLING_SPECS = [tf.TensorSpec([], dtype, name) for name, dtype in _SAMPLING.items()]
 
 
 class InferenceGraph:
@@ -94,9 +96,8 @@ class InferenceGraph:
 
 def trace_generate(graph: InferenceGraph, name: str, width: int) -> Any:
     """Trace `InferenceGraph.generate` once, for the ids of one feature."""
-    scalars = [tf.TensorSpec([], dtype) for dtype in (tf.int32, tf.float32, tf.int32, tf.int32)]
     return tf.function(
         lambda ids, *settings: graph.generate({name: ids}, *settings),
-        input_signature=[tf.TensorSpec([None, width], tf.int32), *scalars],
+        input_signature=[tf.TensorSpec([None, width], tf.int32), *SAMPLING_SPECS],
         autograph=False,
     )

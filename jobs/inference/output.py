@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,7 +19,7 @@ _PARQUET = (".parquet", ".pq")
 _UNSUPPORTED = (TABLE_SUFFIXES | {".xls", ".gz", ".bz2", ".xz", ".zst", ".zip"}) - {".csv", ".tsv", *_PARQUET}
 _FORMULA = r"^[\t\r]|^[\s\pZ]*[-=+@\x{FF0B}\x{FF0D}\x{FF1D}\x{FF20}]"
 _NUMBER = r"^ *[-+][\d.,]*(\d[eE][-+]?\d+)?%? *$"
-_ROWS_PER_GROUP = 1 << 17
+ROWS_PER_GROUP = 1 << 17
 
 
 class TableWriter:
@@ -40,7 +40,9 @@ class TableWriter:
             return
         if any(map(path.samefile, inputs)):
             raise InputError(f"{path} is the input. Write the results to another file.")
-        owned = [*existing_files(run.job.data.all_sources), *filter(Path.exists, _run_files(run))]
+        folder = run.folder
+        stored = [folder.job, folder.recovery_state, *folder.features.iterdir(), *run.choice.path.iterdir()]
+        owned = [*existing_files(run.job.data.all_sources), *filter(Path.exists, stored)]
         if any(map(path.samefile, owned)):
             raise InputError(f"{path} belongs to the run. Write the results to another file.")
 
@@ -49,7 +51,7 @@ class TableWriter:
         suffix = self.path.suffix.lower() if self.path else ""
         with self._open() as file:
             if suffix in _PARQUET:
-                write_parquet(self._count_rows(tables), file)
+                _write_parquet(self._count_rows(tables), file)
             else:
                 _write_delimited(self._count_rows(tables), file, "\t" if suffix == ".tsv" else ",")
 
@@ -62,8 +64,11 @@ class TableWriter:
     def _open(self) -> Iterator[BinaryIO]:
         try:
             if self.path is None:
-                with _standard_output() as stream:
+                # What a user's model prints meanwhile goes to standard error, and not among the rows.
+                stream = sys.stdout.buffer
+                with redirect_stdout(sys.stderr):
                     yield stream
+                stream.flush()
             elif self.path.exists() and not self.path.is_file():
                 with self.path.open("wb") as device:
                     yield device
@@ -95,12 +100,12 @@ def join_kept_columns(kept: dict[str, pa.Array], results: dict[str, pa.Array]) -
     return pa.table(columns | results)
 
 
-def write_parquet(tables: Iterable[pa.Table], file: BinaryIO) -> None:
+def _write_parquet(tables: Iterable[pa.Table], file: BinaryIO) -> None:
     tables = iter(tables)
     pending = [next(tables)]
     with pyarrow.parquet.ParquetWriter(file, pending[0].schema) as writer:
         for table in tables:
-            if sum(map(len, pending)) >= _ROWS_PER_GROUP:
+            if sum(map(len, pending)) >= ROWS_PER_GROUP:
                 writer.write_table(pa.concat_tables(pending))
                 pending = []
             pending.append(table)
@@ -124,19 +129,3 @@ def _write_delimited(tables: Iterable[pa.Table], file: BinaryIO, delimiter: str)
         fields = [to_csv_fields(column.combine_chunks()) for column in table.columns]
         lines += pc.binary_join_element_wise(*fields, delimiter).to_pylist()
         file.write("\n".join([*lines, ""]).encode())
-
-
-@contextmanager
-def _standard_output() -> Iterator[BinaryIO]:
-    """What a user's model prints meanwhile goes to standard error, and not among the rows."""
-    stream, sys.stdout = sys.stdout, sys.stderr
-    try:
-        yield stream.buffer
-        stream.buffer.flush()
-    finally:
-        sys.stdout = stream
-
-
-def _run_files(run: TrainedRun) -> list[Path]:
-    folder = run.folder
-    return [folder.job, folder.recovery_state, *folder.features.iterdir(), *run.choice.path.iterdir()]

@@ -11,17 +11,9 @@ import pyarrow as pa
 from evenkeel.jobs.data.artifacts.inputs import Input, memory_input
 from evenkeel.jobs.data.artifacts.read_options import ReadOptions
 from evenkeel.jobs.data.features import UNKNOWN_ROW, Rows
+from evenkeel.jobs.inference import reading
 from evenkeel.jobs.inference.documents import find_documents, read_documents
 from evenkeel.jobs.inference.output import TableWriter, join_kept_columns, parse_keep
-from evenkeel.jobs.inference.reading import (
-    READ_HINT,
-    find_inputs,
-    open_rows,
-    read_header,
-    read_options,
-    rows_at_once,
-    single_column,
-)
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
@@ -42,16 +34,16 @@ class _Block:
 def predict(
     run: TrainedRun, file: Path, to: Path | None, keep: Sequence[str] = (), settings: Sequence[str] = ()
 ) -> None:
-    column = single_column(run, run.prediction_features)
-    options = read_options(run, settings, column)
+    column = reading.single_column(run, run.prediction_features)
+    options = reading.read_options(run, settings, column)
     takes_text = all(run.layout.features[name].tokens for name in run.prediction_features)
     if column and takes_text and file.is_dir() and (paths := find_documents(file)):
         if keep:
             raise InputError(f"Remove --keep: the text files in {file} have no columns.")
         blocks = _document_blocks(run, file, paths, column, options)
     else:
-        inputs = find_inputs(run, file, options)
-        paths, keep = [each.path for each in inputs], parse_keep(keep, read_header(run, inputs[0]))
+        inputs = reading.find_inputs(run, file, options)
+        paths, keep = [each.path for each in inputs], parse_keep(keep, reading.read_header(run, inputs[0]))
         if column and run.job.model.windowed():
             blocks = _line_blocks(run, inputs, column, keep)
         else:
@@ -62,8 +54,8 @@ def predict(
 
 
 def _table_blocks(run: TrainedRun, inputs: list[Input], keep: Sequence[str]) -> Iterator[_Block]:
-    with open_rows(run, inputs, features=run.prediction_features, keep=keep) as rows:
-        for batch in rows.batches(rows_at_once(run)):
+    with reading.open_rows(run, inputs, features=run.prediction_features, keep=keep) as rows:
+        for batch in rows.batches(reading.rows_at_once(run)):
             errors = {n: rows.row_errors[key] for n, key in enumerate(batch.keys) if key in rows.row_errors}
             problems = {n: error.describe(with_file=len(inputs) > 1) for n, error in errors.items()}
             kept = {name: rows.verbatim(name).slice(batch.keys[0], len(batch)) for name in keep}
@@ -74,21 +66,21 @@ def _document_blocks(
     run: TrainedRun, folder: Path, paths: list[Path], column: str, options: ReadOptions
 ) -> Iterator[_Block]:
     for block in read_documents(folder, paths, options):
-        with open_rows(run, [memory_input({column: block.texts})]) as rows:
+        with reading.open_rows(run, [memory_input({column: block.texts})]) as rows:
             yield _Block(rows.read(np.arange(rows.size)), {"file": pa.array(block.names)}, block.problems)
 
 
 def _line_blocks(run: TrainedRun, inputs: list[Input], column: str, keep: Sequence[str]) -> Iterator[_Block]:
     """Read one row a line for a language model, whose training cuts files into windows that cross lines."""
-    with open_rows(run, inputs, features=[], keep=[column, *keep]) as lines:
+    with reading.open_rows(run, inputs, features=[], keep=[column, *keep]) as lines:
         for error in lines.row_errors.values():
             raise InputError(f"{error.describe()}.")
-        size = rows_at_once(run)
+        size = reading.rows_at_once(run)
         for start in range(0, lines.size, size):
             texts = lines.verbatim(column).slice(start, size).combine_chunks()
             kept = {"line": pa.array([lines.place(key)[1] for key in range(start, start + len(texts))])}
             kept |= {name: lines.verbatim(name).slice(start, size) for name in keep}
-            with open_rows(run, [memory_input({column: texts})]) as rows:
+            with reading.open_rows(run, [memory_input({column: texts})]) as rows:
                 yield _Block(rows.read(np.arange(rows.size)), kept, {})
 
 
@@ -122,7 +114,7 @@ class _Results:
             notify(f"In {counted(rows, 'row')}, {name} is missing or an id that the model does not know.")
         if self._unusable:
             heading = f"{counted(self._unusable, 'row')} could not be used. The column `problem` says why:"
-            notify("\n".join([heading, *list_rows(self._first_problems, self._unusable), READ_HINT]))
+            notify("\n".join([heading, *list_rows(self._first_problems, self._unusable), reading.READ_HINT]))
 
     def _count(self, usable: Rows, problems: Array) -> None:
         self._unusable += len(problems)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from evenkeel.jobs.data.artifacts.inputs import Input, file_inputs
 from evenkeel.jobs.data.artifacts.new_rows import NewRows, model_columns, new_rows
@@ -51,22 +52,11 @@ def read_header(run: TrainedRun, file: Input) -> list[str]:
 
 
 @contextmanager
-def open_rows(
-    run: TrainedRun,
-    inputs: Sequence[Input],
-    *,
-    features: Collection[str] | None = None,
-    labels: bool = False,
-    keep: Sequence[str] = (),
-    allow_absent: bool = False,
-) -> Iterator[NewRows]:
-    """Open `new_rows` for the run, and show its notices to the user."""
-    opener = new_rows(
-        run.features, run.job, inputs, features=features, labels=labels, keep=keep, allow_absent=allow_absent
-    )
+def open_rows(run: TrainedRun, inputs: Sequence[Input], **options: Any) -> Iterator[NewRows]:
+    """Open `new_rows` for the run with these options, and show its notices to the user."""
     with ExitStack() as stack:
         with _with_read_hint():
-            rows = stack.enter_context(opener)
+            rows = stack.enter_context(new_rows(run.features, run.job, inputs, **options))
         for notice in rows.notices:
             run.notify(notice)
         yield rows

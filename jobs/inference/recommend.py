@@ -21,6 +21,7 @@ from evenkeel.jobs.inference.reading import read_header, rows_at_once
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.jobs.inference.training_log import TrainingLog
 from evenkeel.jobs.inference.verbatim import read_names
+from evenkeel.jobs.models.batches import NO_KEYS
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted, list_rows
@@ -75,9 +76,7 @@ def _rank_items(
     ids = read_ids(users, run.layout, run.towers["user"].key_features, keys)
     names, notes = _user_names(run, users), _user_notes(run, users, ids, log)
     distinct_ids, user_numbers = np.unique(ids, return_inverse=True)
-    seen = (
-        log.seen_pairs(run.towers, distinct_ids, items.ids) if request.exclude_seen else np.empty(0, np.int64)
-    )
+    seen = log.seen_pairs(run.towers, distinct_ids, items.ids) if request.exclude_seen else NO_KEYS
     size = max(1, min(_PAIRS_AT_ONCE // count, rows_at_once(run)))
     for start in range(0, len(keys), size):
         with np.errstate(all="ignore"):
@@ -103,10 +102,9 @@ def _rank_items(
             "score": pa.array(scores[user, item], mask=is_empty),
             "note": pa.array(notes[start + user], pa.string()),
         }
-        table = join_kept_columns(
-            {name: cells.take(positions) for name, cells in items.kept.items()}, results
-        )
-        yield table.select(["user", "rank", "item", *table.column_names[: len(items.kept)], "score", "note"])
+        kept = {name: cells.take(positions) for name, cells in items.kept.items()}
+        table = join_kept_columns(kept, results)
+        yield table.select(["user", "rank", "item", *table.column_names[: len(kept)], "score", "note"])
     _summarize_notes(run, names, notes)
 
 

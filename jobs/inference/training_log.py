@@ -41,10 +41,6 @@ class TrainingLog:
         return InputError(f"The training log {self._run.job.data.train[0].files[0]} is gone. {advice}")
 
     @cached_property
-    def cache(self) -> Cache:
-        return Cache(self._run.job.data.cache)
-
-    @cached_property
     def row_sets(self) -> list[RowSet]:
         """The training files' rows, held-out ones included, and then those of each validation set."""
         run, data = self._run, self._run.job.data
@@ -56,7 +52,8 @@ class TrainingLog:
             for number, join in enumerate(data.join)
             if not existing_files([join]) and (copy := run.features.side_copy(number, join))
         }
-        tables = open_tables(run.job.model_copy(update={"data": data}), self.cache, lambda path: None, copies)
+        job = run.job.model_copy(update={"data": data})
+        tables = open_tables(job, Cache(data.cache), lambda path: None, copies)
         scratch = Path(self._stack.enter_context(TemporaryDirectory(prefix="evenkeel-rows-")))
         context, _ = apply_vocabularies(run.features, tables, scratch, labels=True)
         widths = {name: feature.width for name, feature in run.layout.features.items()}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from evenkeel.jobs.data.features import Rows
-from evenkeel.jobs.metrics.metric import Metric, MetricResult, Predictions, SumMetric, ratio
+from evenkeel.jobs.metrics.metric import MeanLoss, Metric, MetricResult, Predictions, SumMetric, ratio
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.auc import AucSketch
@@ -38,21 +38,18 @@ class Auc(Metric):
         return MetricResult(values, ranking.curve(0.0 if self._are_logits else 0.5))
 
 
-class LogLoss(SumMetric):
+class LogLoss(MeanLoss):
     def __init__(self, are_logits: bool = True) -> None:
-        super().__init__(2)
+        super().__init__("logloss")
         self._are_logits = are_logits
 
     def update(self, rows: Rows, predictions: Predictions) -> None:
-        exact, weights = predictions["output"].astype(np.float64), rows.weights.astype(np.float64)
+        exact = predictions["output"].astype(np.float64)
         if self._are_logits:
             losses = np.logaddexp(0, np.where(rows.labels > 0, -exact, exact))
         else:
             losses = -np.log(np.maximum(np.where(rows.labels > 0, exact, 1 - exact), MIN_PROBABILITY))
-        self.sums += weights @ losses, weights.sum()
-
-    def result_from_sums(self, sums: Array) -> MetricResult:
-        return MetricResult({"logloss": ratio(*sums)})
+        super().update(rows, {"loss": losses})
 
 
 class BinaryAccuracy(SumMetric):

@@ -38,9 +38,8 @@ class MulticlassAccuracy(SumMetric):
         self._classes = list(classes)
 
     def update(self, rows: Rows, predictions: Predictions) -> None:
-        np.add.at(
-            self.sums, (rows.labels.astype(np.int64), predictions["logits"].argmax(axis=1)), rows.weights
-        )
+        predicted = predictions["logits"].argmax(axis=1)
+        np.add.at(self.sums, (rows.labels.astype(np.int64), predicted), rows.weights)
 
     def result_from_sums(self, sums: Array) -> MetricResult:
         correct, predicted, actual = np.diag(sums), sums.sum(axis=0), sums.sum(axis=1)
@@ -67,11 +66,8 @@ class DomainAuc(Metric):
         logits = predictions["domain_logits"]
         log_probabilities = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
         for domain, sketch in enumerate(self._sketches):
-            sketch.add(
-                log_probabilities[:, domain],
-                (domains == domain).astype(np.float32),
-                rows.weights * (domains >= 0),
-            )
+            labels = (domains == domain).astype(np.float32)
+            sketch.add(log_probabilities[:, domain], labels, rows.weights * (domains >= 0))
 
     def result(self, comm: Communicator) -> MetricResult:
         aucs = [auc for sketch in self._sketches if (auc := sketch.over_ranks(comm).auc()) is not None]

@@ -109,9 +109,8 @@ def _class_losses(classes: Any, logits: Any) -> Any:
 
 def reversal_strength(spec: Adversary, step: int, last_step: int) -> float:
     progress = min(1, (step - 1) / (spec.ramp_steps or last_step))
-    return (
-        spec.strength * {"sigmoid": math.tanh(5 * progress), "linear": progress, "constant": 1}[spec.schedule]
-    )
+    ramps = {"sigmoid": math.tanh(5 * progress), "linear": progress, "constant": 1}
+    return spec.strength * ramps[spec.schedule]
 
 
 class _ClassBatcher(Batcher):

@@ -1,4 +1,4 @@
-"""The user's spec_ Keras model, from a file with `build(features)`."""
+"""The user's own Keras model, from a file with `build(features)`."""
 
 import sys
 from collections.abc import Mapping, Sequence

@@ -71,9 +71,8 @@ def _negatives(users: Any, items: Any, context: Any, per_row: int) -> list[_Nega
 
     def group(logits: Any, negatives_context: Any) -> _Negatives:
         # Empty slots are masked, and so are accidental hits: negatives that are the row's own item.
-        is_valid = (negatives_context[..., ITEM] != ABSENT) & (
-            negatives_context[..., ITEM] != context[:rows, None, ITEM]
-        )
+        negative_items = negatives_context[..., ITEM]
+        is_valid = (negative_items != ABSENT) & (negative_items != context[:rows, None, ITEM])
         return _Negatives(logits, tf.where(is_valid, -negatives_context[..., LOG_Q], _MASKED))
 
     groups = []

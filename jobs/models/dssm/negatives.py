@@ -29,6 +29,7 @@ class NegativesBatcher(Batcher):
         super().__init__(data, capacity)
         assert spec.negative_sampling
         self._spec, self._sampling = spec, spec.negative_sampling
+        self._seed = data.order.split.seed
         self._candidates = count_candidates(data, list(spec.item))
         self._candidate_rows = int(self._candidates.counts.sum())
         self._step_rows = data.order.rows_in(1) if self._sampling.batch else 0
@@ -84,19 +85,16 @@ class NegativesBatcher(Batcher):
         return self.data.order.shares(range(step, step + 1), 0, 1)[0]
 
     def _sampled_keys(self, step: int) -> Array:
-        draws = hash_integers(
-            np.arange(self._sampling.sampled), self.data.order.split.seed, _SAMPLING_STREAM, step
-        )
+        draws = hash_integers(np.arange(self._sampling.sampled), self._seed, _SAMPLING_STREAM, step)
         return np.asarray(self._candidates.keys[draws % np.uint64(len(self._candidates.ids))])
 
     def _file_negative_keys(self, step: int, rows: Rows) -> Array:
         """Return the keys of each row's negatives: consecutive negative rows of its user, from a random start."""
         if self._negative_rows is None:
-            return np.empty(0, np.int64)
-        first, count = self._negative_rows.spans(
-            hash_features(rows, self.data.layout, self._spec.user_key_features)
-        )
-        start = hash_integers(rows.keys, self.data.order.split.seed, _FILE_STREAM, step) >> np.uint64(2)
+            return NO_KEYS
+        users = hash_features(rows, self.data.layout, self._spec.user_key_features)
+        first, count = self._negative_rows.spans(users)
+        start = hash_integers(rows.keys, self._seed, _FILE_STREAM, step) >> np.uint64(2)
         nth = np.arange(self._sampling.file)
         positions = first[:, None] + (start.astype(np.int64)[:, None] + nth) % np.maximum(count, 1)[:, None]
         is_drawn = (nth < count[:, None]) & (rows.labels > 0)[:, None]
