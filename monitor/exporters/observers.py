@@ -1,6 +1,5 @@
 """Starts and stops everything that watches a run's journal."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,9 +10,9 @@ from evenkeel.monitor.alerts.dispatcher import Dispatcher
 from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.exporters.discovery import DiscoveryTarget
 from evenkeel.monitor.exporters.endpoint import Endpoint
-from evenkeel.monitor.exporters.periodic_task import PeriodicTask
 from evenkeel.monitor.exporters.prometheus import Exporter
 from evenkeel.monitor.exporters.pushgateway import push
+from evenkeel.monitor.exporters.tasks import PeriodicTask, warn_on_failure
 from evenkeel.monitor.exporters.tensorboard_writer import TensorBoardWriter
 from evenkeel.monitor.exporters.textfile import textfile_name, write_textfile
 from evenkeel.monitor.journal.events import Publish
@@ -21,7 +20,6 @@ from evenkeel.monitor.journal.writer import Journal
 from evenkeel.monitor.page.live import LivePage
 
 _LAST_WRITE_SECONDS = 5.0
-_log = logging.getLogger("evenkeel")
 
 
 @contextmanager
@@ -51,11 +49,11 @@ class _Observers(ExitStack):
     def start_endpoint(self) -> str | None:
         journal, metrics = self._journal, self._settings.metrics
         page = None
-        with _warn_on_failure("start the live page"):
+        with warn_on_failure("start the live page"):
             page = LivePage(journal)
             self._listen(page.listen)
         endpoint = None
-        with _warn_on_failure(f"serve metrics on {metrics.host} (metrics.host)"):
+        with warn_on_failure(f"serve metrics on {metrics.host} (metrics.host)"):
             endpoint = Endpoint(metrics.host, metrics.port, self._exporter, page.app if page else None)
             self.callback(endpoint.close)
         if page:
@@ -65,8 +63,8 @@ class _Observers(ExitStack):
         target = DiscoveryTarget(
             journal.folder, journal.state.name, endpoint.address, metrics.targets_directory
         )
-        with _warn_on_failure("tell Prometheus of the endpoint"):
-            self.callback(_warn_on_failure("tell Prometheus that the endpoint is closed")(target.withdraw))
+        with warn_on_failure("tell Prometheus of the endpoint"):
+            self.callback(warn_on_failure("tell Prometheus that the endpoint is closed")(target.withdraw))
             target.announce()
         self._close_within(metrics.last_scrape_seconds, partial(self._await_scrape, endpoint))
         return f"http://{endpoint.address}"
@@ -88,9 +86,8 @@ class _Observers(ExitStack):
 
     def start_alerts(self, page_url: str | None) -> None:
         journal, settings = self._journal, self._settings
-        origin = Origin(
-            journal.state.name, str(journal.folder.path.resolve()), settings.metrics.labels, page_url
-        )
+        folder = str(journal.folder.path.resolve())
+        origin = Origin(journal.state.name, folder, settings.metrics.labels, page_url)
         with journal.lock:
             dispatcher = Dispatcher(journal.state, origin, settings.alerts)
             self._listen(dispatcher.listen)
@@ -105,11 +102,3 @@ class _Observers(ExitStack):
 
     def _close_within(self, seconds: float, close: Callable[[float], None]) -> None:
         self.push(lambda kind, error, trace: close(0 if isinstance(error, KeyboardInterrupt) else seconds))
-
-
-@contextmanager
-def _warn_on_failure(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        _log.warning("Could not %s: %s. Training goes on.", what, error)

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from prometheus_client.exposition import generate_latest
@@ -63,13 +63,5 @@ class Exporter:
             )
 
 
-@dataclass(frozen=True)
-class _StaticCollector:
-    families: Iterable[Metric]
-
-    def collect(self) -> Iterable[Metric]:
-        return self.families
-
-
 def render_text(families: Iterable[Metric]) -> bytes:
-    return generate_latest(_StaticCollector(families))
+    return generate_latest(SimpleNamespace(collect=lambda: families))

@@ -30,17 +30,13 @@ class ScrapeTracker:
 
     def next_scrape_timeout(self) -> float:
         """Return how long the next scrape may take to come, or 0 if nobody scrapes any more."""
-        return self._prometheus_timeout() or self._estimate_timeout(
-            list(self._other_times), default_interval=0.0
-        )
+        return self._prometheus_timeout() or self._estimate_timeout(list(self._other_times), 0.0)
 
     def wait_for_last(self, timeout: float) -> None:
         self._final_scrape_done.wait(min(timeout, self.next_scrape_timeout()))
 
     def _prometheus_timeout(self) -> float:
-        return self._estimate_timeout(
-            list(self._prometheus_times), default_interval=_DEFAULT_INTERVAL_SECONDS
-        )
+        return self._estimate_timeout(list(self._prometheus_times), _DEFAULT_INTERVAL_SECONDS)
 
     def _estimate_timeout(self, times: list[float], default_interval: float) -> float:
         if not times:

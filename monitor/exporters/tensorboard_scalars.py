@@ -42,13 +42,3 @@ def _window_scalars(window: events.Steps) -> dict[str, float | None]:
     if len(window.loss_mean) <= _MAX_RANK_CHARTS:
         found |= {f"loss_by_rank/{rank}": loss for rank, loss in enumerate(window.loss_mean)}
     return found
-
-
-def restored_step(event: Event) -> int | None:
-    """Return the step from which training resumes, if the event discards the steps after it."""
-    match event:
-        case events.Training():
-            return event.step
-        case events.Incident():
-            return event.restored_step
-    return None

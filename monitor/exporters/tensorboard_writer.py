@@ -1,6 +1,5 @@
 """Writes a run's scalars as TensorBoard event files, without TensorFlow."""
 
-import logging
 import threading
 import time
 from importlib import import_module
@@ -8,11 +7,11 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import BinaryIO
 
-from evenkeel.monitor.exporters.tensorboard_scalars import extract_scalars, restored_step
-from evenkeel.monitor.journal.events import Event
+from evenkeel.monitor.exporters.tasks import warn_on_failure
+from evenkeel.monitor.exporters.tensorboard_scalars import extract_scalars
+from evenkeel.monitor.journal.events import Event, Incident, Training
 
 _MAX_QUEUED = 10_000
-_log = logging.getLogger("evenkeel")
 
 # An entry is a time, a step and its scalars. Scalars of None mean that training restarts at that step.
 _Entry = tuple[float, int, dict[str, float] | None]
@@ -30,8 +29,10 @@ class TensorBoardWriter:
     def listen(self, event: Event) -> None:
         if not self._thread.is_alive():
             return
-        if (step := restored_step(event)) is not None:
-            self._entries.put((event.time, step + 1, None))
+        if isinstance(event, Training):
+            self._entries.put((event.time, event.step + 1, None))
+        elif isinstance(event, Incident) and event.restored_step is not None:
+            self._entries.put((event.time, event.restored_step + 1, None))
         elif (found := extract_scalars(event)) and self._entries.qsize() < _MAX_QUEUED:
             self._entries.put((event.time, *found))
 
@@ -39,13 +40,8 @@ class TensorBoardWriter:
         self._entries.put(None)
         self._thread.join(timeout)
 
+    @warn_on_failure("write TensorBoard scalars")
     def _run(self) -> None:
-        try:
-            self._write_all()
-        except Exception as error:
-            _log.warning("Could not write TensorBoard scalars: %s. Training goes on.", error)
-
-    def _write_all(self) -> None:
         entry = self._entries.get()
         if entry is None:
             return
@@ -55,9 +51,8 @@ class TensorBoardWriter:
 
         with self._new_file() as file:
             records = record_writer.RecordWriter(file)
-            records.write(
-                event_pb2.Event(wall_time=entry[0], file_version="brain.Event:2").SerializeToString()
-            )
+            header = event_pb2.Event(wall_time=entry[0], file_version="brain.Event:2")
+            records.write(header.SerializeToString())
             while entry:
                 wall_time, step, values = entry
                 record = event_pb2.Event(wall_time=wall_time, step=step)

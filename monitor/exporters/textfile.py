@@ -26,9 +26,8 @@ def write_textfile(path: Path, exporter: Exporter) -> None:
         # A run replaces the file of an earlier run of its name, but keeps that run's time of success.
         state = collector.state.model_copy(update={"succeeded_at": _read_last_success(path)})
         collector = replace(collector, state=state)
-    write_text_atomically(
-        path, f"# evenkeel format {TEXTFILE_FORMAT}\n{render_text(collector.collect()).decode()}"
-    )
+    text = render_text(collector.collect()).decode()
+    write_text_atomically(path, f"# evenkeel format {TEXTFILE_FORMAT}\n{text}")
 
 
 def _read_last_success(path: Path) -> float | None:

@@ -54,10 +54,13 @@ def read_snapshot(folder: RunFolder) -> Snapshot:
     return snapshot
 
 
+def mark_if_abandoned(state: RunState, has_writer: bool) -> RunState:
+    """Return the state as failed if it says "running" but no process writes the journal any more."""
+    is_abandoned = state.state == "running" and not has_writer
+    return state.model_copy(update={"state": "failed"}) if is_abandoned else state
+
+
 def read_state(folder: RunFolder) -> RunState:
     """Return the run's state for a reader. A run whose writer has died without an ending is `failed`."""
     alive = folder.has_writer()
-    state = read_snapshot(folder).state
-    if state.state == "running" and not alive:
-        state.state = "failed"
-    return state
+    return mark_if_abandoned(read_snapshot(folder).state, alive)

@@ -6,11 +6,12 @@ from urllib.parse import parse_qs
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.journal.reader import mark_if_abandoned
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.page import document
 from evenkeel.monitor.page.charts import Json, build_chart_data
 from evenkeel.monitor.page.journal_follower import JournalFollower
-from evenkeel.monitor.page.view import build_view, mark_if_abandoned
+from evenkeel.monitor.page.view import build_view
 
 # A long journal with no stored history is read in slices, and the curves fill in as it goes.
 _READING_SECONDS = 0.5
@@ -46,17 +47,14 @@ class PageApp:
         if path == "view.json":
             query = parse_qs(environ.get("QUERY_STRING", ""))
             ranks = [int(rank) for rank in query.get("rank", []) if rank.isdecimal() and len(rank) < 10]
-            view = self._view_or_problem(query.get("after", [""])[0], ranks)
+            try:
+                view = self._view(query.get("after", [""])[0], ranks)
+            except OSError as error:
+                view = {"problem": f"The run's journal cannot be read: {error.strerror}."}
+            except InputError as error:
+                view = {"problem": str(error)}
             return "200 OK", "application/json", json.dumps(view, separators=(",", ":")).encode()
         return "404 Not Found", _TEXT, b"Nothing is here. The page is at /.\n"
-
-    def _view_or_problem(self, known_version: str, ranks: list[int]) -> Json:
-        try:
-            return self._view(known_version, ranks)
-        except OSError as error:
-            return {"problem": f"The run's journal cannot be read: {error.strerror}."}
-        except InputError as error:
-            return {"problem": str(error)}
 
     def _view(self, known_version: str, ranks: list[int]) -> Json:
         follower = self._follower

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.journal.reader import mark_if_abandoned
 from evenkeel.monitor.page.charts import Json
 from evenkeel.monitor.page.journal_follower import JournalFollower
-from evenkeel.monitor.page.view import ASSETS, build_view, mark_if_abandoned, templates
+from evenkeel.monitor.page.view import ASSETS, TEMPLATES, build_view
 
 _OWN_SCRIPTS = ("scales.js", "shapes.js", "overlays.js", "plot.js", "charts.js", "page.js")
 
@@ -48,5 +49,4 @@ def _render_page(view: Json | None) -> str:
         "img-src": "data:",
         "connect-src": "'none'" if view else "'self'",
     }
-    page = templates().get_template("page.html")
-    return page.render(view=view, scripts=scripts, policy=policy)
+    return TEMPLATES.get_template("page.html").render(view=view, scripts=scripts, policy=policy)

@@ -34,11 +34,9 @@ class LivePage:
         self._journal = journal
         self._follower = JournalFollower(journal.folder)
         self._page = PageApp(self._follower, self._state)
-        self._has_new_events, self._closing, self._ending_seen = (
-            threading.Event(),
-            threading.Event(),
-            threading.Event(),
-        )
+        self._has_new_events = threading.Event()
+        self._closing = threading.Event()
+        self._ending_seen = threading.Event()
         self._viewed_at = -math.inf
         self._has_warned = False
         self._has_new_events.set()

@@ -1,7 +1,6 @@
 """A snapshot of a run for the page: its text as HTML panels, escaped by Jinja2, and its charts as numbers."""
 
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -32,25 +31,15 @@ _FILTERS = (
     display_name,
 )
 
-
-@cache
-def templates() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(ASSETS),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        auto_reload=False,
-    )
-    environment.filters.update({formatter.__name__: formatter for formatter in _FILTERS})
-    return environment
-
-
-def mark_if_abandoned(state: RunState, has_writer: bool) -> RunState:
-    """Return the state as failed if it says "running" but no process writes the journal any more."""
-    is_abandoned = state.state == "running" and not has_writer
-    return state.model_copy(update={"state": "failed"}) if is_abandoned else state
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(ASSETS),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+TEMPLATES.filters.update({formatter.__name__: formatter for formatter in _FILTERS})
 
 
 def _confusion_matrices(evaluation: Evaluated) -> dict[str, Confusion]:
@@ -85,6 +74,6 @@ def build_view(history: History, state: RunState, requested_ranks: Sequence[int]
         "title": f"{state.name or 'Run'} \N{MIDDLE DOT} {state.state}",
         "state": state.state,
         "last_event_at": history.last_event_at,
-        "panels": {name: templates().get_template(f"{name}.html").render(context) for name in _PANELS},
+        "panels": {name: TEMPLATES.get_template(f"{name}.html").render(context) for name in _PANELS},
         "charts": build_chart_data(history, state, requested_ranks),
     }

@@ -1,17 +1,27 @@
-"""A thread that runs a task at intervals, and once more when the run has ended."""
+"""Runs the work of observers so that a failure is logged, and never stops training."""
 
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 _RETRY_SECONDS = 0.5
 _FINAL_ATTEMPTS = 3
 _log = logging.getLogger("evenkeel")
 
 
+@contextmanager
+def warn_on_failure(what: str) -> Iterator[None]:
+    """Log any exception of the block, and go on. `what` completes "Could not ..."."""
+    try:
+        yield
+    except Exception as error:
+        _log.warning("Could not %s: %s. Training goes on.", what, error)
+
+
 class PeriodicTask:
-    """`what` completes "Could not ...". A failure is logged once, and again only after a success."""
+    """Runs `work` at intervals, and once more at `close`. A failure is logged once, and again only after a success."""
 
     def __init__(self, what: str, work: Callable[[], None], seconds: float) -> None:
         self._what = what
