@@ -151,7 +151,7 @@ def test_settings_that_cannot_work_are_refused_before_the_first_step(tmp_path):
         (["model.negatives.file=4"], "trains on the file's negative rows anyway"),
         (["model.loss=softmax", "model.layers=[]"], "give numbers `buckets`, or add a layer"),
         (["model.loss=softmax", "train.best_by=recall_at_7"], "metrics are: recall_at_10, recall_at_100"),
-        (["model.loss=softmax", "accept.at_least={NDCG@10: 0, mmr: 0}"], "accept names the score mmr, and"),
+        (["model.loss=softmax", "accept.at_least={NDCG@10: 0, mmr: 0}"], "accept names the metric mmr, and"),
         (["model.user_id=item"], "the user tower has: user, history"),
     ]:
         with pytest.raises(InputError, match=message):
