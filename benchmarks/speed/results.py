@@ -49,7 +49,7 @@ class Table:
     failed: bool = False
 
     def markdown(self, middle: Middle = statistics.median, heading: str = "Median") -> str:
-        rows = [["", heading, "Range", "Target"], ["---", "---:", "---:", "---"]] * bool(self.figures)
+        rows = [["", heading, "Range", "Target"], ["---", "---:", "---:", "---"]] if self.figures else []
         rows += [figure.cells(middle) for figure in self.figures]
         table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
         return "\n\n".join(filter(None, [f"### {self.title}", table, *self.notes])) + "\n"

@@ -20,8 +20,8 @@ BAD_LINES = (2, 5, 7)
 _VERSION = 1
 _CATEGORIES, _HISTORY, _NUMBERS, _ZIPF = 100, 20, 8, 1.2
 _CHUNK_ROWS = 1 << 18
-# The roster must lie beyond the last step that is measured, so the log comes this often before it.
-_PASSES_BEFORE_THE_ROSTER = 6
+# The list of all ids must lie beyond the last step that is measured, so the log comes this often before it.
+_PASSES_BEFORE_THE_ID_LIST = 6
 
 
 def home() -> Path:
@@ -48,13 +48,13 @@ class Workload:
         return self._job("bad-rows", [self._log(), self._file("bad-rows.parquet", self._write_bad_rows)])
 
     def job_with_tables_times(self, times: float) -> Path:
-        """The same number of rows, drawn from larger tables. A roster, never reached, names every id."""
+        """The same number of rows, drawn from larger tables. A last file, never reached, names every id."""
         large = Workload(round(self.users * times), round(self.items * times), self.rows)
-        roster = large._file("roster.parquet", large._write_roster)
-        return large._job("in-order", [*[large._log()] * _PASSES_BEFORE_THE_ROSTER, roster], order="files")
+        id_list = large._file("ids.parquet", large._write_id_list)
+        return large._job("in-order", [*[large._log()] * _PASSES_BEFORE_THE_ID_LIST, id_list], order="files")
 
-    def steps_before_the_roster(self, batch_size: int) -> int:
-        return self.rows * _PASSES_BEFORE_THE_ROSTER // batch_size
+    def steps_before_the_id_list(self, batch_size: int) -> int:
+        return self.rows * _PASSES_BEFORE_THE_ID_LIST // batch_size
 
     def _job(self, name: str, files: list[Path], order: str = "shuffled") -> Path:
         job: dict[str, Any] = {
@@ -109,7 +109,7 @@ class Workload:
         columns["numbers"][np.array(BAD_LINES) - 1] = 3e38
         pq.write_table(_table(**columns), path)
 
-    def _write_roster(self, path: Path) -> None:
+    def _write_id_list(self, path: Path) -> None:
         schema = _table(**self._columns(1)).schema
         with pq.ParquetWriter(path, schema) as writer:
             for start in range(0, self.users, _CHUNK_ROWS):

@@ -3,12 +3,15 @@
 import codecs
 import io
 import json
+import logging
 import re
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
 from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import printable
 
 # The `encoding` that reads a file as releases up to 0.2.0 did, so that their runs keep their rows.
 LEGACY_ENCODING = "legacy"
@@ -16,13 +19,15 @@ LEGACY_ENCODING = "legacy"
 _BLOCK_BYTES = 1 << 16
 _WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _ACCEPTED = ("ascii", "utf-8", "utf-8-sig", "cp1252", *_WIDE)
-# A file that fits one of these better is refused, since a few words do not tell which of them it is. The last one
-# stands for all non-Latin alphabets. With other Latin code pages here, chardet misses many Windows-1252 files.
-_REFUSED = ("gb18030", "cp932", "euc_jp", "big5hkscs", "cp949", "mac-cyrillic")
+# A file that fits one of these better is refused, since a few words do not tell which of them it is. With more
+# candidates, or below this confidence, chardet takes ordinary Windows-1252 files for one of them.
+_REFUSED, _MIN_CONFIDENCE = ("gb18030", "cp932"), 0.005
 # Byte-order marks and DOS end-of-file marks, which also end up in the middle of concatenated files.
 _MARKS = re.compile("^[\ufeff\x1a]+|\x1a+$", re.MULTILINE)
 # Nearly all bytes are valid Windows-1252, so its codec would turn lines of UTF-8 into garbage without an error.
 _UTF8_READ_AS_CP1252 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80\x82][\x80-\xbf]")
+_NON_ASCII_WORD = re.compile(rb"\w{0,20}[\x80-\xff][\w\x80-\xff]{0,20}")
+_UNKNOWN = "does not look like UTF-8, UTF-16 or Windows-1252 text"
 _AS_CP1252 = "evenkeel-windows-1252"
 
 
@@ -50,10 +55,14 @@ def decode_stream(stream: BinaryIO, path: Path, encoding: str | None, advice: st
         may_be_wide = line == 1 and b"\0" in block
         if not encoding and current == "ascii" and (may_be_wide or not block.isascii()):
             block += stream.read(_BLOCK_BYTES)
-            current = _detect_encoding(block if may_be_wide else _non_ascii_words(block), path, advice)
+            if not (found := detect_encoding(block)):
+                kind = "is binary, and in no format that Evenkeel reads" if b"\0" in block else _UNKNOWN
+                raise InputError(f"{path} {kind}. {advice}")
+            if (current := found) == "cp1252" and (word := _NON_ASCII_WORD.search(block)):
+                _warn_of_guess(path, word[0].decode(current, "replace"), advice)
             decoder = codecs.getincrementaldecoder(current)()
-        if not encoding and current == "cp1252" and (found := _UTF8_READ_AS_CP1252.search(block)):
-            line += block.count(b"\n", 0, found.start())
+        if not encoding and current == "cp1252" and (mixed := _UTF8_READ_AS_CP1252.search(block)):
+            line += block.count(b"\n", 0, mixed.start())
             raise InputError(f"{path}, line {line}: this is UTF-8, and other lines are not. {advice}")
         try:
             text = newlines.decode(decoder.decode(block, not block), not block)
@@ -85,23 +94,22 @@ def read_small_file(path: Path, kind: str, max_bytes: int) -> str:
     return strip_marks("".join(decode_stream(io.BytesIO(raw), path, None, f"Save the {kind} as UTF-8.")))
 
 
-def _detect_encoding(sample: bytes, path: Path, advice: str) -> str:
+def detect_encoding(sample: bytes) -> str | None:
+    """Return the encoding of some bytes, or None if it is none that is read without being named."""
     import chardet
 
     found = chardet.detect(
         sample, include_encodings=_ACCEPTED + _REFUSED, compat_names=False, no_match_encoding=None
-    )["encoding"]
-    if found not in _ACCEPTED and b"\0" in sample:
-        raise InputError(f"{path} is binary, and in no format that Evenkeel reads. Save it as text in UTF-8.")
-    if found not in _ACCEPTED:
-        raise InputError(f"{path} does not look like UTF-8, UTF-16 or Windows-1252 text. {advice}")
-    return found
-
-
-def _non_ascii_words(block: bytes) -> bytes:
-    """Return the distinct words that are not ASCII, each after an article, since chardet's models are of prose."""
-    # A word that the block cuts short gets no space, so that chardet allows for half a character.
-    words = re.findall(
-        rb"[\x40-\xff]+(?:\Z|[^\x40-\xff])", block + b" " if len(block) < 2 * _BLOCK_BYTES else block
     )
-    return b"".join(dict.fromkeys(b" the " + word for word in words if not word.isascii()))
+    if found["encoding"] in _REFUSED and found["confidence"] < _MIN_CONFIDENCE:
+        return "cp1252"
+    return found["encoding"] if found["encoding"] in _ACCEPTED else None
+
+
+@cache
+def _warn_of_guess(path: Path, word: str, advice: str) -> None:
+    """Nearly any bytes are valid Windows-1252, so only the user can tell whether that guess is right."""
+    message = f"{path} is not UTF-8, so it is read as Windows-1252, with words such as {word!r}."
+    logging.getLogger("evenkeel").warning(
+        "%s", f"{printable(message)} If that is garbled, its encoding is another. {advice}"
+    )

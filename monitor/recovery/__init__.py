@@ -1,1 +1,1 @@
-"""From a fault to its cause and its cure."""
+"""Diagnosis of a fault, and the recovery action that follows."""

@@ -10,17 +10,18 @@ from typing import Any
 from evenkeel.jobs.data.files import find_files
 from evenkeel.jobs.data.readers import delimited, detect_format, reader_for, text_file
 from evenkeel.jobs.data.readers.chunk import count_wanted_names, has_column
+from evenkeel.jobs.data.readers.compression import open_decompressed
 from evenkeel.jobs.spec.data import LISTING_KEYS, Files, Source
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.models.classifier import DOMAIN
 from evenkeel.monitor.common.errors import InputError
-from evenkeel.monitor.common.text_decoding import LEGACY_ENCODING
+from evenkeel.monitor.common.text_decoding import LEGACY_ENCODING, detect_encoding
 
 TABLE_SUFFIXES = frozenset(
     ".csv .tsv .parquet .pq .jsonl .ndjson .json .tfrecord .tfrecords .h5 .hdf5 .xlsx".split()  # noqa: SIM905
 )
 _LABEL_KEYS = {"label", "labelled", "weight", "weight_column"}
-_SAMPLED_LINES, _SAMPLED_CHARACTERS = 30, 1 << 20
+_SAMPLED_LINES, _SAMPLED_BYTES = 30, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -75,14 +76,16 @@ class ReadOptions:
         return source
 
     def encoding_for(self, path: Path) -> str | None:
-        """Return the training files' encoding, unless the file is evidently UTF-8, which that would garble."""
+        """Return the training files' encoding, unless the file is evidently Unicode or cannot be in it."""
         encoding = self._inherit(self._source(path, {}), self.job.data.train, "encoding").encoding
         if encoding and "encoding" not in self.overrides:
             # The legacy encoding accepts any bytes, so it would turn a new file into garbage without an error.
             if encoding == LEGACY_ENCODING:
                 return None
-            with suppress(InputError), text_file.open_lines(path, "utf-8") as lines:
-                return encoding if lines.read_lines(_SAMPLED_CHARACTERS).isascii() else None
+            with suppress(InputError), open_decompressed(path) as stream:
+                found = detect_encoding(stream.read(_SAMPLED_BYTES)) or ""
+                if found.startswith("utf") or encoding.startswith(("utf-16", "utf-32")):
+                    return None
         return encoding
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Text is read right in every usual encoding, or refused. It never becomes garbage."""
+"""Text is read right in every usual encoding, or refused or remarked on. It never becomes garbage unnoticed."""
 
 import gzip
 import json
@@ -14,6 +14,7 @@ from evenkeel.jobs.data.artifacts.read_options import ReadOptions
 from evenkeel.jobs.data.cache import parsing
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.readers import READERS
+from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.spec import yaml_parser
 from evenkeel.jobs.spec.data import Format
 from evenkeel.jobs.spec.loading import load_stored_job
@@ -24,11 +25,13 @@ from support.data import job_file, prepared, refusal, stored_run
 
 CITY = {"city": "id"}
 WESTERN = ["café", "Müller Straße", "niño José", "São ação", "blåbær Malmö", "€5", "“film” it\u2019s", "20°C"]
+WESTERN += ["à emporter", "Thé à la menthe", "è", "Ñandú", "Größe Äpfel Öl"]
 OTHERS = [
     ("gbk", "北京"),
     ("gbk", "上海 这个产品非常好"),
     ("shift_jis", "東京"),
     ("shift_jis", "これは良い映画です"),
+    ("shift_jis", "100円"),
     ("big5", "台北 電腦"),
     ("euc_kr", "서울"),
     ("cp1251", "Москва"),
@@ -67,10 +70,46 @@ def test_a_character_may_straddle_the_sample(tmp_path, padding):
 
 @pytest.mark.parametrize("ascii_rows", [2, 30_000])
 @pytest.mark.parametrize(("encoding", "words"), OTHERS)
-def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding, words, ascii_rows):
+def test_another_encoding_is_refused_or_remarked_until_it_is_named(
+    tmp_path, caplog, encoding, words, ascii_rows
+):
     content = csv_of(words, ascii_rows).encode(encoding)
     assert cities(tmp_path, content, encoding=encoding) == {"paris", *words.split()}
+    assert not caplog.text
+    try:
+        cities(tmp_path, content)
+    except InputError as error:
+        assert "Set the source's `encoding`" in str(error)
+    else:
+        assert "rows.csv is not UTF-8" in caplog.text and "Set the source's `encoding`" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "shift_jis"])
+def test_running_text_in_another_encoding_is_refused(tmp_path, encoding):
+    words = (
+        "这个产品非常好 我们今天去北京 价格有点贵"
+        if encoding == "gbk"
+        else "これは良い映画です 東京へ行きます"
+    )
+    (tmp_path / "rows.csv").write_bytes(csv_of(" ".join([words] * 50)).encode(encoding))
     assert "Set the source's `encoding`" in refusal(tmp_path, CITY)
+
+
+@pytest.mark.parametrize(
+    ("trained", "new", "word", "expected"),
+    [
+        ("gbk", "gbk", "北京", "gbk"),
+        ("gbk", "ascii", "paris", "gbk"),
+        ("gbk", "utf-8", "北京", None),
+        ("cp1252", "utf-16", "café", None),
+        ("utf-16", "ascii", "paris", None),
+    ],
+)
+def test_a_new_file_inherits_the_encoding_only_where_it_can_fit(tmp_path, trained, new, word, expected):
+    (tmp_path / "rows.csv").write_bytes(csv_of("rome").encode(trained))
+    (tmp_path / "new.csv").write_bytes(csv_of(word).encode(new))
+    job = load_job(job_file(tmp_path, CITY, {"files": "rows.csv", "encoding": trained}), [])
+    assert ReadOptions(job, ["city"], {}).encoding_for(tmp_path / "new.csv") == expected
 
 
 @pytest.mark.parametrize("encodings", [("utf-8", "cp1252"), ("cp1252", "utf-8")])
@@ -87,7 +126,7 @@ def test_marks_of_concatenated_files_are_no_part_of_an_id(tmp_path):
 
 @pytest.mark.parametrize("read", [yaml_parser.read, read_hostfile])
 def test_job_files_and_hostfiles_in_another_encoding_are_refused(tmp_path, read):
-    (tmp_path / "file").write_bytes("node1 # 北京机房\n".encode("gbk"))
+    (tmp_path / "file").write_bytes("node1 # 这是北京机房的第一台机器\n".encode("gbk"))
     with pytest.raises(InputError, match=r"Save the .* as UTF-8"):
         read(tmp_path / "file")
 

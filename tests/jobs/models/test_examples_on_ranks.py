@@ -45,7 +45,7 @@ def test_an_example_learns_through_a_nan(tmp_path, example, steps, score, bounds
         generated.digits(tmp_path)
     if example == "shifted":
         generated.shifted(tmp_path)
-    settings = ["--set", "recovery.mode=rollback", *["--set", f"train.max_steps={steps}"] * bool(steps)]
+    settings = ["--set", "recovery.mode=rollback", *(["--set", f"train.max_steps={steps}"] if steps else [])]
     variables = os.environ | {name: str(path) for name, path in places.items()}
     evenkeel(
         "run", job, "--run-dir", tmp_path / "run", "--inject", "nan-prediction@7:1", *settings, env=variables

@@ -44,12 +44,12 @@ class Watch:
 
 
 @given(st.integers(2, 8), st.integers(0, 7), st.sampled_from(["training", "evaluating", "saving"]))
-def test_the_rank_furthest_behind_is_named_wherever_the_others_wait(ranks, culprit, phase):
-    culprit %= ranks
-    positions = [("training", 40) if rank == culprit else (phase, 41) for rank in range(ranks)]
+def test_the_rank_furthest_behind_is_named_wherever_the_others_wait(ranks, suspect, phase):
+    suspect %= ranks
+    positions = [("training", 40) if rank == suspect else (phase, 41) for rank in range(ranks)]
     watch = Watch(ranks)
     assert watch.spend(10, *positions) is None
-    assert watch.spend(2, *positions).ranks == [culprit]
+    assert watch.spend(2, *positions).ranks == [suspect]
 
 
 @pytest.mark.parametrize("phase", ["saving", "evaluating"])
