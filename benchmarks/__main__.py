@@ -24,6 +24,7 @@ PARTS = {
     "small-batch": throughput.small_batch,
     "movielens": movielens.time_to_auc,
     "guard": overheads.guard,
+    "watches": overheads.watches,
     "checkpoints": overheads.checkpoints,
     "start-up": overheads.start_up,
     "rollback": faults.rollback,

@@ -1,7 +1,7 @@
 """The guard, which a training loop calls around each step."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import psutil
 
@@ -14,14 +14,21 @@ from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.checker import HealthChecker
 from evenkeel.monitor.health.faults import Fault
+from evenkeel.monitor.health.resync import resync
 from evenkeel.monitor.health.step_stats import SLOT_WIDTH, Health, Slot
 from evenkeel.monitor.health.step_windows import StepWindows
 from evenkeel.monitor.journal.events import Event, Incident, Notice, Publish, Training
 from evenkeel.monitor.recovery.manager import RecoveryManager
 from evenkeel.monitor.recovery.policy import RunSize
 from evenkeel.monitor.recovery.protocols import ReplayableStep, TrainState, TrialSteps
+from evenkeel.monitor.recovery.spot_checks import Mismatch, SpotChecker
+from evenkeel.monitor.recovery.weight_loader import WeightLoader
+
+T = TypeVar("T")
 
 _STEPS_BETWEEN_MEMORY_READINGS = 64
+_STEPS_BETWEEN_UPDATE_RATIOS, _EARLY_UPDATE_RATIOS = 200, (1, 10, 50)
+_MISMATCH = Fault(kind="mismatch", tensor="gradients", what="gave a wrong result in a spot check")
 
 
 class Seconds(NamedTuple):
@@ -63,6 +70,7 @@ class Guard:
         publish: Publish,
         trials: TrialSteps | None = None,
         status: RankStatus | None = None,
+        spot_checks: bool = True,
     ) -> None:
         self._status = status or RankStatus()
         self._status.step = 1
@@ -70,8 +78,10 @@ class Guard:
         self._size = size
         self._comm = comm
         self._publish = publish if comm.rank == 0 else _drop
-        self._checker = HealthChecker(settings.recovery.detectors, self._publish)
+        self._checker = HealthChecker(settings.recovery.detectors, self._publish, self._resync)
+        self._spot_checker = SpotChecker(settings.recovery.spot_check_steps if spot_checks else 0, comm)
         self._checkpoints = CheckpointManager(folder, settings.checkpoint, comm, self._publish)
+        self._weights = WeightLoader(self._checkpoints, train_state)
         self._recovery = RecoveryManager(
             folder,
             settings.recovery,
@@ -79,6 +89,9 @@ class Guard:
             trials=trials,
             size=size,
             checker=self._checker,
+            spot_checker=self._spot_checker,
+            weights=self._weights,
+            roll_back=self._roll_back,
             comm=comm,
             publish=publish,
         )
@@ -89,6 +102,8 @@ class Guard:
         self._memory_bytes = 0
         self._checkpointed_step = 0
         self._slots: Array
+        self._replayable: ReplayableStep | None = None
+        self._update_ratios: Callable[[], dict[str, float]] | None = None
 
     @property
     def step(self) -> int:
@@ -152,17 +167,27 @@ class Guard:
         fault = self._checker.verdict(self.step, self._slots)
         if fault is None and self._checkpoints.pending_step is not None and slots[:, Slot.SAVE_CHECKED].all():
             fault = self._pending_save_fault()
-        if fault:
+        mismatch = None if fault or attempt is None else self._spot_check(attempt)
+        if fault or mismatch:
             if undo:
                 undo()
-            self.recover(fault, attempt)
-        return fault is None
+            self._recover(fault or _MISMATCH, attempt, mismatch)
+            return False
+        self._replayable, step = attempt, self.step
+        if self._windows and (step % _STEPS_BETWEEN_UPDATE_RATIOS == 0 or step in _EARLY_UPDATE_RATIOS):
+            self._update_ratios = self._train_state.watch_update()
+        return True
 
     def applied(self) -> None:
         """Record that the update is done. An evaluation may follow, then `end_step`."""
         self._checker.learn()
+        if self._replayable and self._checker.stats.weight:
+            self._recovery.recent.append(self._replayable)
         if self._windows:
+            if self._update_ratios:
+                self._windows.note_update_ratios(self._update_ratios())
             self._windows.add(self.step, self._slots, self.learning_rate)
+        self._update_ratios = None
 
     def end_step(self, *, is_best: bool = False) -> None:
         """Save if a save is due, or if the model is the best so far, and go on to the next step."""
@@ -175,7 +200,7 @@ class Guard:
         if wants_stop:
             if not self._make_durable():
                 return
-            raise RunEnded("stopped", f"stopped on request after step {step}; the same command resumes")
+            raise RunEnded("stopped", f"stopped on request after step {step}; the same command resumes", step)
         self._checkpoints.note_healthy(step)
         self._recovery.note_progress(step)
         self._status.step += 1
@@ -198,11 +223,18 @@ class Guard:
 
     def recover(self, fault: Fault, attempt: ReplayableStep | None = None) -> None:
         """Act on a fault that all ranks agree on, such as one that an evaluation found."""
-        self._flush()
-        # A fault that shows only in the check after the last update belongs to the last step.
-        step = self.step - (self.step - 1 == self._size.steps)
-        with self._status.in_phase("recovering"):
-            self._recovery.recover(step, fault, attempt, self._roll_back)
+        self._recover(fault, attempt, None)
+
+    def on_fresh_weights(self, experiment: Callable[[], T]) -> T | None:
+        """Run an experiment on the weights from before the first step, and put the present ones back. Collective.
+
+        Return None if the pending save turns out to be faulty, and recovery has run instead.
+        """
+        if not self._finish_save():
+            return None
+        with self._status.in_phase("recovering"), self._weights.experiments():
+            self._weights.load_checkpoint(0)
+            return experiment()
 
     def unreported(self, rows_of: str, keys: list[int]) -> list[int]:
         """Return those rows of a validation set that no incident has named yet."""
@@ -227,6 +259,35 @@ class Guard:
         self._flush()
         with self._status.in_phase("saving"):
             self._checkpoints.close()
+
+    def _recover(self, fault: Fault, attempt: ReplayableStep | None, mismatch: Mismatch | None) -> None:
+        self._flush()
+        # The pending save is finished first, so that where the run lands does not depend on the disk's speed.
+        self._pending_save_fault()
+        self._checkpoints.note_healthy(self.step - 1)
+        # A fault that shows only in the check after the last update belongs to the last step.
+        step = self.step - (self.step - 1 == self._size.steps)
+        with self._status.in_phase("recovering"):
+            self._recovery.recover(step, self.step - 1, fault, attempt, mismatch)
+
+    def _spot_check(self, attempt: ReplayableStep) -> Mismatch | None:
+        """Check the ranks against each other if that is due, as it is on the weights of each new checkpoint."""
+        if not self._spot_checker.is_on:
+            return None
+        checkpoint = self._checkpointed_step if self._checkpointed_step == self.step - 1 else None
+        owner = self._spot_checker.due_owner(self._checker.healths, follows_checkpoint=checkpoint is not None)
+        if owner is None:
+            return None
+        original = attempt.fingerprint() if owner == self._comm.rank else None
+        return self._spot_checker.check(self.step, attempt, owner, original, checkpoint=checkpoint)
+
+    def _resync(self) -> float | None:
+        arrays = self._train_state.arrays()
+        with self._status.in_phase("saving"):
+            difference = resync(arrays, self._comm)
+        if difference is not None:
+            self._train_state.restore(arrays, self._train_state.notes())
+        return difference
 
     def _pending_save_fault(self) -> Fault | None:
         with self._status.in_phase("saving"):
@@ -256,6 +317,11 @@ class Guard:
 
     def _make_durable(self) -> bool:
         self._flush()
+        # No later step will check the ranks that computed the weights which this launch leaves behind.
+        if self._spot_checker.is_on and self._recovery.recent:
+            step = self._recovery.recent[-1]
+            if mismatch := self._spot_checker.check(self.step, step, 0, None):
+                self._recover(_MISMATCH, step, mismatch)
         if not self._finish_save():
             return False
         with self._status.in_phase("saving"):
@@ -265,9 +331,8 @@ class Guard:
         return True
 
     def _roll_back(self, up_to: int) -> int:
-        # A pending save is finished first, so that where the run lands does not depend on the disk's speed.
-        self._pending_save_fault()
-        self._checkpoints.note_healthy(self.step - 1)
+        self._recovery.recent.clear()
+        self._status.rollbacks += 1
         return self._restore(up_to)
 
     def _restore(self, good_up_to: int | None) -> int:

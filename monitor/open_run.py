@@ -155,5 +155,6 @@ def _reset_recovery_budgets(folder: RunFolder, previous: RunState) -> list[str]:
         return []
     recovery = RecoveryState.load(folder.recovery_state)
     recovery.rollbacks_spent = recovery.retries_spent = 0
+    recovery.hardware_restarts = []
     recovery.save(folder.recovery_state)
     return ["The run had stopped on a fault. Its budgets of rollbacks and retries are full again."]

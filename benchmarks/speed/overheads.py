@@ -1,5 +1,6 @@
 """What the guard, the checkpoints and the launcher cost."""
 
+import os
 import signal
 import statistics
 import subprocess
@@ -42,6 +43,26 @@ def guard(options: Options) -> Table:
             Figure("Cost of guard and exporter", cost, "{:.1%}", at_most=0.02),
         ],
     )
+
+
+def watches(options: Options) -> Table:
+    """1% is far below the noise between two runs, so the time inside the watches is measured within one run."""
+    figures, job = [], options.workload.job()
+    runs.prepare(job)
+    for rows_a_rank, steps in ((1024, 1500), (128, 6000)):
+        settings, shares = [f"train.batch_size={2 * rows_a_rank}", f"train.max_steps={steps}"], []
+        for _ in range(options.repeats):
+            with runs.scratch() as folder:
+                command = runs.mpirun(2, "benchmarks.speed.watched_rank", job, folder, *settings)
+                environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+                done = subprocess.run(command, cwd=runs.ROOT, env=environment, capture_output=True, text=True)
+            if done.returncode:
+                raise runs.Failed(done.stderr[-3000:])
+            shares.append(float(done.stdout.split()[-1]))
+        figures.append(
+            Figure(f"{steps:,} steps of {rows_a_rank:,} rows a rank", shares, "{:.1%}", at_most=0.02)
+        )
+    return Table("Spot checks, update ratios and moving variances", figures)
 
 
 def _turn(run: runs.Run, seconds: float) -> float:

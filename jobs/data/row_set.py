@@ -84,6 +84,20 @@ class RowSet:
         part = self._table.parts[number]
         return str(part.file.path), int(part.lines[row])
 
+    def first_keys_of_files(self) -> Array:
+        table = self._table
+        is_first = [
+            not number or part.file is not table.parts[number - 1].file
+            for number, part in enumerate(table.parts)
+        ]
+        return np.asarray(table.starts[:-1][is_first])
+
+    def keys_of_file(self, key: int) -> range:
+        """Return the keys of all rows in the same file as this one."""
+        starts = np.append(self.first_keys_of_files(), self.size)
+        number = int(np.searchsorted(starts, key, side="right"))
+        return range(int(starts[number - 1]), int(starts[number]))
+
     def cell(self, key: int, feature: str) -> tuple[str, str]:
         """Return the name of the feature's column, and the row's value there as text for a message."""
         table = self._table

@@ -51,6 +51,7 @@ class FaultInjectingTrainer(Trainer):
         self._pending_values: set[str] = set()
         self._surge = range(0)
         self._slow_steps = 0
+        self._is_wrong = False
 
     def compute(self, step: int, rows: Rows, left_out: Array = NO_KEYS) -> Health:
         for injection in self._take_due(step, len(rows)):
@@ -63,8 +64,12 @@ class FaultInjectingTrainer(Trainer):
             time.sleep(_SLOW_SECONDS)
         return super().compute(step, rows, left_out)
 
-    def forward_backward(self, step: int, batch: Batch) -> PassResult:
-        result = super().forward_backward(step, batch)
+    def forward_backward(self, step: int, batch: Batch, rank: int | None = None) -> PassResult:
+        result = super().forward_backward(step, batch, rank)
+        if self._is_wrong:
+            # The loss and the gradient's norm stay right, so only another rank can tell.
+            for values in (result.dense_grads, result.embedding_grads):
+                values *= -1
         gradients = result.dense_grads if len(result.dense_grads) else result.embedding_grads[0]
         while self._pending_values:
             kind = self._pending_values.pop()
@@ -92,6 +97,8 @@ class FaultInjectingTrainer(Trainer):
         elif kind == "hang":
             while True:
                 time.sleep(1)
+        elif kind == "wrong-rank":
+            self._is_wrong = True
         elif kind == "slow":
             self._slow_steps = _SLOW_STEPS
         else:

@@ -25,6 +25,7 @@ from evenkeel.monitor.health.checker import HealthChecker
 from evenkeel.monitor.health.faults import Fault
 from evenkeel.monitor.recovery.incident_store import IncidentRecord
 from evenkeel.monitor.recovery.state import RecoveryState
+from evenkeel.monitor.recovery.trials import Trials
 
 _SHAPE_CHANGED = "The model or the data has changed shape since the incident, so its weights do not fit."
 
@@ -67,7 +68,7 @@ class Replay:
             result, self._batch, int(np.count_nonzero(self._batch.weights))
         )[0]
         health = health._replace(nonfinite_weights=int(np.count_nonzero(~np.isfinite(network.weights.dense))))
-        checker = HealthChecker(self._job.recovery.detectors, lambda event: None)
+        checker = HealthChecker(self._job.recovery.detectors, lambda event: None, lambda: None)
         checker.detectors.restore(self._record.context["detectors"])
         fault = checker.check_rerun([health])
         is_nonfinite = fault is not None and fault.kind == "nonfinite"
@@ -100,14 +101,7 @@ class Replay:
             raise InputError(
                 f"This replay needs {directory.path(start)}, which is damaged: {error}."
             ) from None
-        trial = TrialRun(trainer, feed)
-        for earlier in range(start + 1, step):
-            if not state.is_skipped(earlier):
-                trial.measure(
-                    earlier,
-                    np.array(sorted(k for k, since in state.quarantined.items() if since <= earlier)),
-                )
-                trial.apply(earlier, trainer.learning_rate(earlier) * state.rate_factor(earlier))
+        Trials(TrialRun(trainer, feed), trainer, state).train(range(start + 1, step))
         feed.close()
         embedded = trainer.embeddings.look_up(self._batch.ids)
         return {"dense": trainer.weights.dense, "state": trainer.weights.state, "embedded": embedded}

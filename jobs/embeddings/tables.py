@@ -108,6 +108,12 @@ class Embeddings:
                 table.own.add(ids, first, width, pooling, embedding_grads, column)
         return [table.own.result() for table in self._tables]
 
+    def touched(self, gradients: list[SparseGradient]) -> list[tuple[str, Array, Array]]:
+        """Return the name and the weights of each table, with the rows that have a gradient."""
+        return [
+            (table.name, table.weights, own.rows) for table, own in zip(self._tables, gradients, strict=False)
+        ]
+
     def merged(self, by_rank: list[list[SparseGradient]]) -> list[SparseGradient]:
         if len(by_rank) == 1:
             return by_rank[0]

@@ -55,7 +55,11 @@ class _Tracer:
         return f"the gradient of {op}" + next((self._places[key] for key in keys if key in self._places), "")
 
     def _place(self, frames: list[FrameType]) -> str:
-        owners = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "call")
+        owners = (
+            frame.f_locals.get(frame.f_code.co_varnames[0])
+            for frame in frames
+            if frame.f_code.co_name == "call" and frame.f_code.co_argcount
+        )
         layer = next((owner for owner in owners if isinstance(owner, keras.Layer)), None)
         place = f" in layer {layer.path or layer.name}" if layer is not None else " in the loss"
         for frame in frames:

@@ -14,6 +14,7 @@ from evenkeel.jobs.models.bundle import ModelBundle
 from evenkeel.jobs.models.inputs import model_inputs
 from evenkeel.jobs.user_errors import reporting_user_errors
 from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.health.step_stats import VARIANCE_EPSILON
 
 
 class PassResult(NamedTuple):
@@ -43,11 +44,21 @@ class Network:
                 self._compiled = Compiled(self.forward_backward, self.arguments(embedded, example, 0))
         self.moving = weights.positions_in_state(self._moving)
         """The positions in the weights' `state` that a step changes."""
+        variances = [number for number in self._moving if "variance" in weights.fixed[number].name]
+        self._variances = np.flatnonzero(np.isin(self.moving, weights.positions_in_state(variances)))
 
     @property
     def runs_as_graph(self) -> bool:
         """Whether the model runs as a plain graph because XLA cannot compile it."""
         return not self._numpy_pass and not self._compiled.uses_xla
+
+    def variance_growth(self, moved: Array) -> float:
+        """Return the most by which a pass would raise a moving variance, as a share of its present value."""
+        if not len(self._variances):
+            return 0.0
+        old = self.weights.state[self.moving[self._variances]]
+        with np.errstate(all="ignore"):
+            return max(0.0, float(((moved[self._variances] - old) / (old + VARIANCE_EPSILON)).max()))
 
     def arguments(self, embedded: Array, batch: Batch, seed: int) -> list[Array]:
         own = batch.ids, batch.numbers, batch.labels, batch.weights, batch.context

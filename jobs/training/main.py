@@ -69,7 +69,7 @@ def train(
                 state=ended.state,
                 exit_status=ended.exit_status,
                 message=str(ended),
-                step=guard.step if stopped else guard.step - 1,
+                step=ended.step if stopped else guard.step - 1,
                 weights_sha256=trainer.weights_sha256() if stopped and comm.rank == 0 else None,
             )
     stopped_early = guard.step <= data.last_step

@@ -8,11 +8,13 @@ import numpy as np
 
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.execution.nan_origin import first_nonfinite
+from evenkeel.jobs.execution.network import PassResult
 from evenkeel.jobs.models.batches import Batch, concat_rows
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor import Health
 from evenkeel.monitor.common.arrays import Array, Arrays
-from evenkeel.monitor.recovery.protocols import BadRow, IsFaulty
+from evenkeel.monitor.recovery.protocols import BadRow, Fingerprint, IsFaulty
+from evenkeel.monitor.recovery.spot_checks import fingerprint_of
 
 # Trying every column costs a run each, so later rows try only the columns that earlier ones blamed.
 _ROWS_THAT_TRY_EVERY_COLUMN = 4
@@ -25,6 +27,8 @@ class TrainingStep:
     step: int
     own: Rows
     left_out: Array
+    reads_other_rows: bool = True
+    """False for rows that were picked for an experiment, and are no step of the run."""
 
     @cached_property
     def rows(self) -> Rows:
@@ -32,7 +36,7 @@ class TrainingStep:
         rank, own = self.trainer.comm.rank, self.own
         return (
             concat_rows(own, self.trainer.batcher.extra_rows(self.step, own, self.left_out, rank))
-            if len(own)
+            if len(own) and self.reads_other_rows
             else own
         )
 
@@ -47,6 +51,9 @@ class TrainingStep:
         """Run the rows in as many batches as they need, and return the worst result."""
         turns = np.array_split(rows, max(1, -(-len(rows) // self.trainer.capacity)))
         return _worst([self._measure(self.rows[turn], self.rows[filler]) for turn in turns])
+
+    def numbers(self) -> Array:
+        return self.rows.numbers
 
     def describe_rows(self, rows: Array, healthy: Array, is_faulty: IsFaulty) -> list[BadRow]:
         data, bad_rows = self.trainer.data, []
@@ -83,6 +90,27 @@ class TrainingStep:
             | {"embedded": trainer.embeddings.look_up(batch.ids)},
         }
 
+    def fingerprint(self) -> Fingerprint:
+        assert self.trainer.last_result
+        return _fingerprint(self.trainer.last_result)
+
+    def share(self) -> tuple[int, int, Batch | None]:
+        return self.step, self.trainer.comm.rank, self._batch() if len(self.own) else None
+
+    def compute_share(self, share: tuple[int, int, Batch | None]) -> Fingerprint:
+        step, rank, batch = share
+        return (
+            Fingerprint(0, 0, 0)
+            if batch is None
+            else _fingerprint(self.trainer.forward_backward(step, batch, rank))
+        )
+
+    def with_feature(self, row: int, lender: int, feature: str) -> Rows:
+        """Return a copy of a row in which one feature has another row's value."""
+        layout, mixed = self.trainer.data.layout, self.rows[np.array([row])]
+        mixed.cells(layout, feature)[0] = self.rows.cells(layout, feature)[lender]
+        return mixed
+
     def _batch(self) -> Batch:
         return self.trainer.batcher.batch(self.step, self.own, self.left_out)
 
@@ -99,12 +127,10 @@ class TrainingStep:
         self, row: int, features: list[str], healthy: Array, is_faulty: IsFaulty
     ) -> str | None:
         """Return the one feature whose healthy value fixes the row, or whose value breaks a healthy row."""
-        layout, filler = self.trainer.data.layout, self.rows[healthy]
+        filler = self.rows[healthy]
 
         def fails_with(base: int, lender: int, feature: str) -> bool:
-            mixed = self.rows[np.array([base])]
-            mixed.cells(layout, feature)[0] = self.rows.cells(layout, feature)[lender]
-            return is_faulty(self._measure(mixed, filler))
+            return is_faulty(self._measure(self.with_feature(base, lender, feature), filler))
 
         donor = int(healthy[0])
         suspects = [feature for feature in features if not fails_with(row, donor, feature)]
@@ -113,9 +139,21 @@ class TrainingStep:
         return suspects[0] if len(suspects) == 1 else None
 
 
+def _fingerprint(result: PassResult) -> Fingerprint:
+    # An output that is not finite need not show in the loss.
+    loss = float(result.loss) if np.isfinite(result.outputs).all() else math.nan
+    return fingerprint_of(loss, [result.dense_grads, result.embedding_grads])
+
+
 def _worst(healths: list[Health]) -> Health:
     for health in healths:
-        if health.nonfinite_predictions or not math.isfinite(health.loss + health.gradient_norm):
+        if (
+            health.nonfinite_predictions
+            or not math.isfinite(health.loss + health.gradient_norm)
+            or health.nonfinite_state
+        ):
             return health
     steepest = max(health.gradient_norm for health in healths)
-    return max(healths, key=lambda health: health.loss)._replace(gradient_norm=steepest)
+    return max(healths, key=lambda health: health.loss)._replace(
+        gradient_norm=steepest, statistics_growth=max(health.statistics_growth for health in healths)
+    )

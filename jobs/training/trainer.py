@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Callable
 from dataclasses import asdict
 
 import keras
@@ -15,7 +16,7 @@ from evenkeel.jobs.embeddings.tables import Embeddings, SparseGradient
 from evenkeel.jobs.evaluation.evaluator import Report, evaluate
 from evenkeel.jobs.evaluation.predictor import Predictor
 from evenkeel.jobs.execution.network import Network, PassResult
-from evenkeel.jobs.execution.weights import Weights
+from evenkeel.jobs.execution.weights import Weights, views
 from evenkeel.jobs.models import build_model
 from evenkeel.jobs.models.batches import NO_KEYS, Batch, with_dummy_features
 from evenkeel.jobs.optim.optimizer import Optimizer
@@ -29,6 +30,7 @@ from evenkeel.monitor.common.arrays import Array, Arrays
 from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.collapse import MIN_SPREAD
 from evenkeel.monitor.health.step_stats import MIN_ROWS_FOR_SPREAD, Slot
+from evenkeel.monitor.health.update_ratio import layer_of, update_ratios
 
 
 class Trainer:
@@ -73,6 +75,7 @@ class Trainer:
         """How many updates the optimizer's slots saw before this run, for Adam's bias correction."""
         self.outputs: Array = np.empty(0, np.float32)
         """The model's outputs for the rows of the last `compute`."""
+        self.last_result: PassResult | None = None
         self._sparse: list[SparseGradient] = []
         self._broken_values = self._expected_digest = 0
 
@@ -88,7 +91,7 @@ class Trainer:
         exchange = self._exchange
         if len(rows):
             batch = self.batcher.batch(step, rows, left_out)
-            result = self.forward_backward(step, batch)
+            result = self.last_result = self.forward_backward(step, batch)
             health, self._sparse = self.measure_health(result, batch, len(rows))
             self.outputs = result.outputs[: len(rows)]
             exchange.dense[:] = result.dense_grads
@@ -107,9 +110,10 @@ class Trainer:
             weights_digest=digest,
         )
 
-    def forward_backward(self, step: int, batch: Batch) -> PassResult:
+    def forward_backward(self, step: int, batch: Batch, rank: int | None = None) -> PassResult:
+        """Run a batch with the random numbers that `rank`, or else this rank, has in the step."""
         embedded = self.embeddings.look_up(batch.ids)
-        result = self.network.gradients(embedded, batch, self.seed_of(step))
+        result = self.network.gradients(embedded, batch, self.seed_of(step, rank))
         if l2 := self.job.train.optimizer.embedding_l2:
             result.embedding_grads[: len(batch)] += 2 * l2 * batch.weights[:, None] * embedded[: len(batch)]
         return result
@@ -142,6 +146,7 @@ class Trainer:
             prediction_spread=spread if has_spread else math.inf,
             positives=positives if is_log_loss else math.nan,
             expected_loss=expected,
+            statistics_growth=self.network.variance_growth(result.moved),
         )
         return health, sparse
 
@@ -167,12 +172,32 @@ class Trainer:
             self.weights.state[self.network.moving] += exchange.moves / weight
         self._expected_digest = self._digest()
 
+    def watch_update(self) -> Callable[[], dict[str, float]]:
+        dense = self.weights.dense.copy()
+        tables = [
+            (name, table, rows.copy(), table[rows])
+            for name, table, rows in self.embeddings.touched(self._sparse)
+        ]
+
+        def ratios() -> dict[str, float]:
+            variables = self.weights.trainable
+            before, after = views(dense, variables), views(self.weights.dense, variables)
+            return update_ratios(
+                [
+                    *((layer_of(own.path), before(own), after(own)) for own in variables),
+                    *((f"table/{name}", old, table[rows]) for name, table, rows, old in tables),
+                ]
+            )
+
+        return ratios
+
     def evaluate(self, validation: ValidationSet) -> Report:
         """Compute the metrics of a validation set with the current weights. Collective."""
         return evaluate(self.predict, validation, self.comm, lambda: self.data)
 
-    def seed_of(self, step: int) -> int:
-        return xxhash.xxh32_intdigest(b"%d %d" % (step, self.comm.rank), self.job.seed) >> 1
+    def seed_of(self, step: int, rank: int | None = None) -> int:
+        rank = self.comm.rank if rank is None else rank
+        return xxhash.xxh32_intdigest(b"%d %d" % (step, rank), self.job.seed) >> 1
 
     def weights_sha256(self) -> str:
         digest = hashlib.sha256()

@@ -1,24 +1,54 @@
-"""Steps of a run with nothing saved or journaled, to try learning rates on and to replay."""
+"""Gives the guard's experiments any step or any rows of the run, with nothing saved or journaled."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
 
 from evenkeel.jobs.data.feed import Feed
+from evenkeel.jobs.models.batches import NO_KEYS
+from evenkeel.jobs.training import bad_ranges, data_shift
+from evenkeel.jobs.training.replayable_step import TrainingStep
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor import Guard
 from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.recovery.protocols import BadRange, DataShift, ReplayableStep
+
+_SAMPLE_ROWS = 4096
 
 
-@dataclass(frozen=True)
 class TrialRun:
-    trainer: Trainer
-    feed: Feed
+    """Implements `TrialSteps` for the run of a job file."""
 
-    def reset(self) -> None:
-        self.trainer.reset()
+    def __init__(self, trainer: Trainer, feed: Feed) -> None:
+        self._trainer, self._feed, self._data = trainer, feed, trainer.data
+        self.steps_per_epoch, self.is_shuffled = self._data.order.steps_per_epoch, self._data.order.shuffled
+
+    def step(self, step: int, left_out: Array) -> TrainingStep:
+        return TrainingStep(self._trainer, step, self._feed.rows(step).without(left_out), left_out)
 
     def measure(self, step: int, left_out: Array) -> Array:
-        health = self.trainer.compute_trial(step, self.feed.rows(step).without(left_out), left_out)
-        return self.trainer.exchange_gradients((*health, *[0.0] * (Guard.slot_width - len(health))))
+        health = self._trainer.compute_trial(step, self._feed.rows(step).without(left_out), left_out)
+        return self._trainer.exchange_gradients((*health, *[0.0] * (Guard.slot_width - len(health))))
 
     def apply(self, step: int, learning_rate: float) -> None:
-        self.trainer.update(step, learning_rate)
+        self._trainer.update(step, learning_rate)
+
+    def sample_numbers(self) -> Array:
+        return self._sample
+
+    def find_bad_range(self, key: int, is_bad: Callable[[ReplayableStep], bool]) -> BadRange | None:
+        def step_of(keys: Array) -> TrainingStep:
+            rows = self._data.train.read(keys).without(self._data.train.set_aside)
+            return TrainingStep(self._trainer, 1, rows, NO_KEYS, reads_other_rows=False)
+
+        return bad_ranges.find_bad_range(self._data, key, step_of, is_bad)
+
+    def describe_shift(self, step: int) -> DataShift:
+        return data_shift.describe_shift(self._data, step)
+
+    @cached_property
+    def _sample(self) -> Array:
+        split, train = self._data.order.split, self._data.train
+        positions = np.unique(np.linspace(0, split.kept - 1, _SAMPLE_ROWS, dtype=np.int64))
+        return train.read(split.kept_rows(positions)).without(train.set_aside).numbers

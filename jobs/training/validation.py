@@ -7,12 +7,12 @@ from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.evaluation.evaluator import Report
 from evenkeel.jobs.spec.accept import split_metric_name
 from evenkeel.jobs.training.trainer import Trainer
+from evenkeel.jobs.training.validation_rows import examine_failed_rows
 from evenkeel.monitor import Guard, InputError
-from evenkeel.monitor.common.formatting import counted, list_rows
 from evenkeel.monitor.common.metric_names import COUNTS, as_stored
 from evenkeel.monitor.common.rank_status import RankStatus
 from evenkeel.monitor.health.auc import AucSketch
-from evenkeel.monitor.journal.events import Confusion, Evaluated, Incident, ParentScored, Row, TrainingAuc
+from evenkeel.monitor.journal.events import Confusion, Evaluated, ParentScored, TrainingAuc
 
 _MIN_STEPS_BETWEEN_EVALUATIONS = 10
 _TRAINING_AUC_POINTS = 2048
@@ -53,11 +53,8 @@ class Validator:
         """Evaluate every validation set. Return None if that found a fault, and recovery has run."""
         trainer = self._trainer
         reports = self._reports()
-        if fault := next((report.fault for report in reports.values() if report.fault), None):
-            self._guard.recover(fault)
-            return None
         for name, report in reports.items():
-            if not self._account_for_left_out_rows(step, name, report):
+            if not self._account_for_failed_rows(step, name, report):
                 return None
         first = next(iter(reports.values())).values
         event = Evaluated(
@@ -103,30 +100,23 @@ class Validator:
             if as_stored(split_metric_name(gate)[1], known) not in known:
                 raise InputError(f"accept names the metric {gate}, and {choice}")
 
-    def _account_for_left_out_rows(self, step: int, name: str, report: Report) -> bool:
-        new = self._guard.unreported(name, report.left_out_keys)
+    def _account_for_failed_rows(self, step: int, name: str, report: Report) -> bool:
+        """Report rows that no incident has named yet. Return False if the weights were at fault and rolled back."""
+        guard, fault = self._guard, report.fault
+        if fault and fault.kind == "out_of_range":
+            guard.recover(fault)
+            return False
+        new = guard.unreported(name, report.left_out_keys)
         if not new:
             return True
         # One broken row of a table looks just like a few bad rows of data.
-        if not self._guard.state_is_sound():
+        failed = examine_failed_rows(self._trainer, guard, name, new) if guard.state_is_sound() else None
+        if failed is None:
             return False
-        places = [self._trainer.data.validation[name].rows.place(key) for key in new]
-        lines = [
-            f"step {step}: the model gives NaN or infinity for {counted(len(new), 'row')} of the set {name}:",
-            *list_rows([f"{file}, line {line}" for file, line in places]),
-            "Such rows are left out of the metrics, and counted there as left_out_rows.",
-        ]
-        rows = [Row(file=file, line=line) for file, line in places]
-        self._guard.report_left_out(
-            name,
-            new,
-            Incident(
-                step=step,
-                tensor="predictions",
-                cause="data",
-                action="quarantine",
-                rows=rows,
-                message="\n".join(lines),
-            ),
-        )
+        if fault and (failed.innocent > len(failed.bad_rows) or not failed.is_training_healthy):
+            guard.recover(replace(fault, evidence=failed.evidence))
+            return False
+        total = int(report.values["left_out_rows"] or 0) - len(report.left_out_keys) + len(new)
+        for incident in failed.incidents(step, total):
+            guard.report_left_out(name, new, incident)
         return True

@@ -21,6 +21,7 @@ _INJECTED: dict[str, tuple[Verdict, bool]] = {
     "crash": ("crash", True),
     "hang": ("hang", True),
     "slow": ("straggler", True),
+    "wrong-rank": ("hardware", True),
 }
 # Cells written into one row of the log.
 _BAD_CELLS: dict[str, dict[str, object]] = {
@@ -53,8 +54,10 @@ def draw_cases(
 ) -> list[Case]:
     """Draw the step and rank of each case. A case does not depend on which others are drawn."""
     cases = []
-    # A lone rank has no others to lag behind.
-    for kind in (kind for kind in KINDS if kind in kinds and (ranks > 1 or kind != "slow")):
+    # A lone rank has no others to lag behind or to differ from.
+    for kind in (
+        kind for kind in KINDS if kind in kinds and (ranks > 1 or kind not in ("slow", "wrong-rank"))
+    ):
         if kind in _MISCONFIGURED:
             cause, override = _MISCONFIGURED[kind]
             cases.append(Case(kind=kind, step=1, rank=None, cause=cause, override=override))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from evenkeel.jobs.data.artifacts.features import changed_vocabularies
 from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.data.inspect.column_checks import ColumnProblem, find_column_problems
 from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
 from evenkeel.jobs.data.sources.exclusions import Exclusions
 from evenkeel.jobs.spec.job import Job
@@ -20,7 +21,7 @@ from evenkeel.launcher.runs.plan import Plan, plan_run
 from evenkeel.launcher.runs.rewind import Rewind, plan_rewind
 from evenkeel.monitor.checkpoints.parent import ParentFiles
 from evenkeel.monitor.common.errors import InputError
-from evenkeel.monitor.common.formatting import counted, list_rows
+from evenkeel.monitor.common.formatting import counted, list_evidence, list_rows
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.storage import write_record, write_text_atomically
 from evenkeel.monitor.journal.events import Ended, Incident, Inherited, Notice, Rewound, Row
@@ -89,9 +90,11 @@ class JobRunOpener(RunOpener):
             _record_parent_and_exclusions(self._plan, journal)
         elif self._rewind:
             self._rewind.apply(journal.publish)
-        is_reported = any(incident.step == 0 and incident.rows for incident in journal.state.incidents)
+        is_reported = any(own.step == 0 and own.action == "quarantine" for own in journal.state.incidents)
         if self._data.set_aside and not is_reported:
             report_incident(self.folder, journal.publish, IncidentRecord(_invalid_rows_incident(self._data)))
+        for problem in find_column_problems(self._data) if self._is_new else ():
+            report_incident(self.folder, journal.publish, IncidentRecord(_column_incident(problem)))
         if self._ending_to_recheck:
             journal.publish(Notice(message="Training is over. The result is checked against the new gates."))
             journal.publish(self._ending_to_recheck.model_copy(update={"time": time.time()}))
@@ -129,12 +132,30 @@ def _record_parent_and_exclusions(plan: Plan, journal: Journal) -> None:
 
 def _invalid_rows_incident(data: Dataset) -> Incident:
     heading = f"{counted(data.set_aside, 'row')} cannot be used:"
-    lines = describe_row_errors(data.row_errors, data.set_aside)
+    evidence = [
+        f"Reading the files found {counted(data.set_aside, 'row')} with a cell that its column cannot hold."
+    ]
+    lines = [*describe_row_errors(data.row_errors, data.set_aside), *list_evidence(evidence)]
     return Incident(
         step=0,
         cause="data",
         action="quarantine",
         rows=[Row(file=error.file, line=error.line, column=error.column) for error in data.row_errors],
+        evidence=evidence,
         quarantined_rows=data.set_aside,
         message="\n".join([heading, *lines, "Such rows are set aside, and count as quarantined."]),
+    )
+
+
+def _column_incident(problem: ColumnProblem) -> Incident:
+    places = list_rows([f"{row.file}, line {row.line}" for row in problem.rows])
+    ending = f"Nothing was changed, and the model may be poor. {problem.advice}"
+    message = "\n".join([problem.heading, *places, *list_evidence(problem.evidence), ending])
+    return Incident(
+        step=0,
+        cause=problem.cause,
+        action="notice",
+        rows=problem.rows,
+        evidence=problem.evidence,
+        message=message,
     )

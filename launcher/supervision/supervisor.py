@@ -22,6 +22,9 @@ from evenkeel.monitor.journal.events import Ended, Event, Incident, Notice
 from evenkeel.monitor.journal.writer import Journal
 from evenkeel.monitor.recovery.incident_store import IncidentRecord, report_incident
 
+# A restart cures many a wrong rank. One that is wrong again after it costs its host its place.
+_MAX_HARDWARE_FAULTS = 2
+
 
 class Supervisor:
     def __init__(
@@ -44,6 +47,7 @@ class Supervisor:
         self._shown_tracebacks: set[str] = set()
         self._hosts_over_fault_limit: set[str] = set()
         self._faulty_hosts: list[str] = []
+        self._restart_requested = False
 
     def run(self) -> Ended:
         """Run the ranks until they end, and publish and return the ending. Call it in the main thread.
@@ -63,32 +67,41 @@ class Supervisor:
         if self._faulty_hosts:
             self._hosts.drop(self._faulty_hosts)
             self._faulty_hosts = []
-        cluster = self._hosts.cluster
+        cluster, self._restart_requested = self._hosts.cluster, False
         watchdog = Watchdog(cluster.placement.ranks, self._settings)
         attempt = Attempt(self._folder, self._handle_event, watchdog, self._stops, is_script=self._is_script)
-        result = attempt.run(cluster.command(self._program), lambda: bool(self._faulty_hosts))
+        result = attempt.run(
+            cluster.command(self._program), lambda: bool(self._faulty_hosts) and not self._restart_requested
+        )
         self._has_trained |= result.has_trained
         return result
 
     def _handle_event(self, event: Event) -> None:
         self._journal.publish(event)
-        if isinstance(event, Incident) and event.cause == "transient" and event.action != "stop":
+        if (
+            isinstance(event, Incident)
+            and event.cause in ("transient", "hardware")
+            and event.action != "stop"
+        ):
+            # After a wrong rank, the ranks go back to a checkpoint and stop by themselves.
+            self._restart_requested |= event.cause == "hardware"
             self._count_host_fault(event)
 
     def _count_host_fault(self, incident: Incident) -> None:
         cluster = self._hosts.cluster
         host = None if incident.rank is None else cluster.placement.host_of(incident.rank)
         incidents = self._journal.state.incidents
-        faults = sum(i.cause == "transient" and i.host == incident.host for i in incidents)
-        if host is None or host in self._hosts_over_fault_limit or faults < cluster.spec.max_host_faults:
+        faults = sum(i.cause == incident.cause and i.host == incident.host for i in incidents)
+        limit = cluster.spec.max_host_faults if incident.cause == "transient" else _MAX_HARDWARE_FAULTS
+        if host is None or host in self._hosts_over_fault_limit or faults < limit:
             return
         self._hosts_over_fault_limit.add(host)
-        finding = f"{host} has had {counted(faults, 'transient fault')}"
+        finding = f"{host} has had {counted(faults, f'{incident.cause} fault')}"
         if reason := self._hosts.reason_to_keep([*self._faulty_hosts, host]):
             self._journal.publish(Notice(message=f"{finding}, but stays: {reason}."))
         else:
             self._faulty_hosts.append(host)
-            self._journal.publish(Notice(message=f"{finding}. The run saves, and goes on without it."))
+            self._journal.publish(Notice(message=f"{finding}. The run goes on without it."))
 
     def _decide_ending(self, result: AttemptResult) -> Ended | None:
         """Return how the run ends, or None if the ranks are to start again."""
@@ -96,7 +109,8 @@ class Supervisor:
             summary = f"after training, the script exited with status {result.status}"
             return failed_ending(summary, self._folder.logs)
         if result.ending:
-            is_pause = result.ending.state == "stopped" and self._faulty_hosts and not self._stops.is_made
+            will_restart = self._faulty_hosts or self._restart_requested
+            is_pause = result.ending.state == "stopped" and will_restart and not self._stops.is_made
             return None if is_pause else result.ending
         if input_error := next((crash for crash in result.crashes if crash.is_input_error), None):
             self._journal.publish(input_error)

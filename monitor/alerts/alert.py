@@ -20,6 +20,7 @@ _ACTION_PHRASES = {
     "quarantine": "quarantined rows",
     "rollback": "rolled back",
     "restart": "restarted its ranks",
+    "notice": "went on unchanged",
 }
 
 

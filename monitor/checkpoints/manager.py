@@ -59,12 +59,17 @@ class CheckpointManager:
     ) -> None:
         """Copy the state, and check and write the copy in the background. No save may be pending."""
         started_at = time.monotonic()
-        for name, staging in self._staging_like(arrays).items():
-            np.copyto(staging, arrays[name])
+        self.stage(arrays)
         save = Save(step, notes, is_checkpoint, is_best, started_at, time.monotonic() - started_at)
         self._pending = save, self._worker.submit(self._check_and_write, save)
         if is_checkpoint:
             self._saved_at = started_at
+
+    def stage(self, arrays: Arrays) -> Arrays:
+        """Copy the state into the staging copy, and return that. No save may be pending."""
+        for name, staging in self._staging_like(arrays).items():
+            np.copyto(staging, arrays[name])
+        return self._staging
 
     def finish_save(self, is_tolerated: Callable[[Fault], bool]) -> Fault | None:
         """Finish the pending save, unless its state is not finite or differs between ranks. Collective."""
@@ -95,22 +100,26 @@ class CheckpointManager:
     def load(self, like: Arrays, *, good_up_to: int | None) -> tuple[int, Arrays, Notes] | None:
         """Read a checkpoint on rank 0, and broadcast it. No save may be pending. Collective."""
         staging = self._staging_like(like)
-
-        def read(store: CheckpointStore) -> tuple[tuple[int, Notes] | None, list[int]]:
-            return store.load(staging, good_up_to=good_up_to), store.on_probation()
-
-        def read_in_turn() -> tuple[tuple[int, Notes] | None, list[int]]:
-            loading = self._submit(read)
-            assert loading is not None
-            return loading.result()
-
-        found, self._on_probation = from_rank_zero(self._comm, read_in_turn)
+        found, self._on_probation = self._on_rank_zero(
+            lambda store: (store.load(staging, good_up_to=good_up_to), store.on_probation())
+        )
         self._saved_at = time.monotonic()
         if found is None:
             return None
         for array in staging.values():
             self._comm.broadcast(array)
         return found[0], staging, found[1]
+
+    def read(self, step: int, arrays: Arrays) -> Notes | None:
+        """Fill the arrays from a checkpoint, and return its notes, or None if it is gone or damaged. Collective."""
+        notes = self._on_rank_zero(lambda store: store.read(step, arrays))
+        for array in () if notes is None else arrays.values():
+            self._comm.broadcast(array)
+        return notes
+
+    def good_steps(self) -> list[int]:
+        """Return the steps of the good checkpoints. Collective."""
+        return self._on_rank_zero(CheckpointStore.good_steps)
 
     def close(self) -> None:
         self._worker.shutdown()
@@ -120,6 +129,16 @@ class CheckpointManager:
         if self._store and not check.nonfinite:
             self._store.write(save, self._staging, check.checksums)
         return check
+
+    def _on_rank_zero(self, work: Callable[[CheckpointStore], T]) -> T:
+        """Run the work after all that is queued, and give every rank its result. Collective."""
+
+        def run() -> T:
+            result = self._submit(work)
+            assert result is not None
+            return result.result()
+
+        return from_rank_zero(self._comm, run)
 
     def _submit(self, work: Callable[[CheckpointStore], T]) -> Future[T] | None:
         return self._worker.submit(work, self._store) if self._store else None

@@ -86,6 +86,16 @@ class CheckpointStore:
     def on_probation(self) -> list[int]:
         return [step for step in self._checkpoints.steps() if not self._checkpoints.is_good(step)]
 
+    def good_steps(self) -> list[int]:
+        return list(filter(self._checkpoints.is_good, self._checkpoints.steps()))
+
+    def read(self, step: int, arrays: Arrays) -> Notes | None:
+        """Read a checkpoint and change nothing on the disk. Return None if it is gone or damaged."""
+        try:
+            return checkpoint_format.read_into(self._checkpoints.path(step), arrays)
+        except checkpoint_format.DamagedCheckpoint:
+            return None
+
     def load(self, arrays: Arrays, *, good_up_to: int | None) -> tuple[int, Notes] | None:
         """Read a checkpoint and remove all later ones. None means that the run starts from fresh weights.
 
@@ -95,7 +105,7 @@ class CheckpointStore:
         self.remove_partial()
         steps = self._checkpoints.steps()[::-1]
         if good_up_to is not None:
-            good = list(filter(self._checkpoints.is_good, steps))
+            good = self.good_steps()[::-1]
             later = [step for step in reversed(good) if step > good_up_to > 0]
             steps = [step for step in good if step <= good_up_to] + later
         damaged: dict[int, str] = {}

@@ -18,9 +18,11 @@ class InputError(Exception):
 class RunEnded(Exception):
     """Training cannot or should not go on. Raised on every rank in the same step."""
 
-    def __init__(self, state: Ending, message: str) -> None:
+    def __init__(self, state: Ending, message: str, step: int | None = None) -> None:
         super().__init__(message)
         self.state = state
+        self.step = step
+        """The last step that stands, if the run is stopped."""
         self.exit_status = EXIT_STATUS[state]
 
 

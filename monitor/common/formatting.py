@@ -1,6 +1,7 @@
 """Formats counts, lists and untrusted text for messages."""
 
 import re
+from collections.abc import Sequence
 
 _LISTED_ROWS = 5
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -19,3 +20,8 @@ def list_rows(places: list[str], total: int | None = None) -> list[str]:
     """Return the first few places as indented lines, and a line that counts the rest."""
     more = (len(places) if total is None else total) - _LISTED_ROWS
     return [f"  {place}" for place in places[:_LISTED_ROWS]] + ([f"  and {more:,} more"] if more > 0 else [])
+
+
+def list_evidence(evidence: Sequence[str]) -> list[str]:
+    """Return an incident's evidence as lines of its message."""
+    return ["Evidence:", *(f"  - {sentence}" for sentence in evidence)] if evidence else []

@@ -11,6 +11,7 @@ class RankStatus:
     phase: str = "training"
     """The launcher allows each phase its own time, from `recovery.phase_seconds`, before it reports a hang."""
     stop_requested: bool = False
+    rollbacks: int = 0
 
     def request_stop(self) -> None:
         """Ask all ranks to save and stop after the same step. A signal handler or another thread may call it."""

@@ -44,8 +44,10 @@ class DetectorSettings(Section):
     """One step's loss is far above every recent step's."""
     gradient_spike: DetectorMode = "recover"
     """One step's gradient norm is far above every recent step's."""
+    statistics_spike: DetectorMode = "recover"
+    """One step would multiply a moving variance, as an outlier before batch norm does."""
     high_loss: DetectorMode = "recover"
-    """The loss stays well above what the run, or a constant guess, achieves."""
+    """The loss stays above what the run has achieved, by more than its noise."""
     overconfidence: DetectorMode = "recover"
     """Early in the run, the loss stays above what the predictions promise: the learning rate is too high."""
     collapse: DetectorMode = "recover"
@@ -82,6 +84,10 @@ class RecoverySettings(Section):
     """The share of all rows that diagnosis may quarantine. Above 0, at least ten rows."""
     max_skipped_share: float = Field(0.05, ge=0, le=1)
     """The share of the run's steps that may be skipped."""
+    max_excluded_share: float = Field(0.2, ge=0, le=1)
+    """The share of all rows that diagnosis may leave out as bad files or ranges. None if no step may be skipped."""
+    spot_check_steps: int = Field(128, ge=0)
+    """Steps between two checks that all ranks compute the same numbers. 0 turns them off, as in scripts by default."""
     hang_seconds: float = Field(300, gt=0)
     """A rank that makes no progress for this long hangs."""
     phase_seconds: PhaseSeconds = Field(default_factory=PhaseSeconds)

@@ -1,9 +1,10 @@
 """Turns all ranks' health numbers into one verdict. Every rank has the same numbers, so the same verdict."""
 
-import math
 from collections import deque
+from collections.abc import Callable
 
 from evenkeel.monitor.common.arrays import Array, Arrays
+from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.common.settings import DetectorSettings
 from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.detectors import Detectors
@@ -14,15 +15,21 @@ from evenkeel.monitor.journal.events import Notice, Publish
 
 _HISTORY_STEPS = 50
 _STEPS_BETWEEN_WARNINGS = 500
+# Ranks that round differently do so in every step, and copying the whole state each time would be slow.
+_STEPS_BETWEEN_RESYNCS = 1000
 
 
 class HealthChecker:
-    def __init__(self, settings: DetectorSettings, publish: Publish) -> None:
+    def __init__(
+        self, settings: DetectorSettings, publish: Publish, resync: Callable[[], float | None]
+    ) -> None:
+        """`resync` makes the ranks' weights equal if they differ only by rounding, and returns by how much."""
+        self._resync, self._resyncs, self._next_drift_check = resync, 0, 0
         self.detectors = Detectors(settings)
         self.history: deque[tuple[int, Array]] = deque(maxlen=_HISTORY_STEPS)
         self._publish = publish
         self._step = 0
-        self._spreads: deque[float] = deque(maxlen=_HISTORY_STEPS)
+        self.healths: list[Health] = []
         self.stats = StepStats.of([])
         """The statistics of the step that was checked last."""
         self._warned_at: dict[str | None, int] = {}
@@ -30,11 +37,14 @@ class HealthChecker:
     def verdict(self, step: int, slots: Array) -> Fault | None:
         """Return the step's fault, if it has one that needs recovery."""
         self.history.append((step, slots))
-        healths = healths_of(slots)
-        self._step, self.stats = step, StepStats.of(healths)
-        if fault := numerical_fault(healths):
+        self.healths = healths_of(slots)
+        self._step, self.stats = step, StepStats.of(self.healths)
+        if fault := numerical_fault(self.healths):
             return fault
-        for fault in (drift_fault(healths), *self.detectors.inspect(self.stats)):
+        drift = drift_fault(self.healths)
+        if drift and drift.may_be_rounding and step < self._next_drift_check:
+            drift = None
+        for fault in (drift, *self.detectors.inspect(self.stats)):
             if fault and not self.is_tolerated(fault):
                 return fault
         return None
@@ -42,8 +52,6 @@ class HealthChecker:
     def learn(self) -> None:
         """Update the detectors with the last step, once it has been applied."""
         self.detectors.learn(self.stats)
-        if math.isfinite(self.stats.prediction_spread):
-            self._spreads.append(self.stats.prediction_spread)
 
     def check_rerun(self, healths: list[Health]) -> Fault | None:
         """Return the fault of some rerun rows. Only faults of a single step count, and nothing is recorded."""
@@ -52,15 +60,9 @@ class HealthChecker:
         found = self.detectors.inspect(StepStats.of(healths))
         return next((f for f in found if f.kind == "spike" and self.detectors.mode(f) == "recover"), None)
 
-    def has_usual_spread(self, healths: list[Health]) -> bool:
-        """Return whether these rows' predictions vary about as much as those of recent steps.
-
-        Weights that have blown up can be right about all rows but a few, and those few are innocent.
-        """
-        spreads = [health.prediction_spread for health in healths if math.isfinite(health.prediction_spread)]
-        if not spreads or not self._spreads:
-            return True
-        return min(self._spreads) / 100 <= max(spreads) <= 3 * max(self._spreads) + 1
+    def accept(self, fault: Fault) -> None:
+        """Let the last step through when it is run again, and others like it."""
+        self.detectors.accept(fault, self.stats)
 
     def check_weights(self, arrays: Arrays, comm: Communicator) -> Fault | None:
         """Check that every value of the state is finite, and that the ranks agree on it. Collective."""
@@ -68,8 +70,11 @@ class HealthChecker:
         return fault if fault and not self.is_tolerated(fault) else None
 
     def is_tolerated(self, fault: Fault) -> bool:
-        """Return whether the fault's detector is set not to recover. If it is set to warn, it does so here."""
+        """Return whether the fault needs no recovery: it was only rounding, or its detector only warns or is off."""
         mode = self.detectors.mode(fault)
+        if fault.may_be_rounding and mode == "recover" and (difference := self._resync()) is not None:
+            self._note_resync(difference)
+            return True
         last_warning = self._warned_at.get(fault.detector)
         if mode == "warn" and (last_warning is None or self._step - last_warning >= _STEPS_BETWEEN_WARNINGS):
             self._warned_at[fault.detector] = self._step
@@ -77,3 +82,12 @@ class HealthChecker:
             message = f"step {self._step}: {who}{fault.what}. The {fault.detector} detector only warns."
             self._publish(Notice(message=message, detector=fault.detector))
         return mode != "recover"
+
+    def _note_resync(self, difference: float) -> None:
+        self._resyncs, self._next_drift_check = self._resyncs + 1, self._step + _STEPS_BETWEEN_RESYNCS
+        if self._resyncs.bit_count() == 1:
+            message = (
+                f"step {self._step}: the ranks' weights differed in their last bits, by at most {difference:.1g} of "
+                f"their size, and were re-synchronised from rank 0 ({counted(self._resyncs, 'time')} so far)."
+            )
+            self._publish(Notice(message=message, detector="drift"))

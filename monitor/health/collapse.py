@@ -12,12 +12,13 @@ _PATIENCE_STEPS = 50
 @dataclass
 class Collapse:
     flat_steps: int = 0
+    patience: int = _PATIENCE_STEPS
 
     def threshold(self) -> float | None:
         return MIN_SPREAD
 
     def inspect(self, stats: StepStats) -> Fault | None:
-        if stats.prediction_spread >= MIN_SPREAD or self.flat_steps + 1 < _PATIENCE_STEPS:
+        if stats.prediction_spread >= MIN_SPREAD or self.flat_steps + 1 < self.patience:
             return None
         what = f"predictions have been the same for every row for {self.flat_steps + 1} steps"
         return Fault(kind="trend", tensor="predictions", what=what, lasted_steps=self.flat_steps)
@@ -27,3 +28,6 @@ class Collapse:
             self.flat_steps += 1
         elif stats.prediction_spread < float("inf"):
             self.flat_steps = 0
+
+    def accept(self, stats: StepStats) -> None:
+        self.patience = 4 * (self.flat_steps + 1)

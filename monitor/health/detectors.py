@@ -8,7 +8,7 @@ from evenkeel.monitor.health.collapse import Collapse
 from evenkeel.monitor.health.faults import Fault
 from evenkeel.monitor.health.high_loss import HighLoss
 from evenkeel.monitor.health.overconfidence import Overconfidence
-from evenkeel.monitor.health.spikes import GradientSpike, LossSpike
+from evenkeel.monitor.health.spikes import GradientSpike, LossSpike, StatisticsSpike
 from evenkeel.monitor.health.step_stats import StepStats
 
 
@@ -23,12 +23,16 @@ class Detector(Protocol):
     def learn(self, stats: StepStats) -> None:
         """Called once for each step that was applied."""
 
+    def accept(self, stats: StepStats) -> None:
+        """Take the level of an alarm as normal, once diagnosis has found it harmless."""
+
     def threshold(self) -> float | None: ...
 
 
 DETECTORS: dict[str, type[Detector]] = {
     "loss_spike": LossSpike,
     "gradient_spike": GradientSpike,
+    "statistics_spike": StatisticsSpike,
     "high_loss": HighLoss,
     "overconfidence": Overconfidence,
     "collapse": Collapse,
@@ -51,6 +55,13 @@ class Detectors:
             for detector in self._active.values():
                 detector.learn(stats)
 
+    def accept(self, fault: Fault, stats: StepStats) -> None:
+        """Accept a fault, and any other spike of the same step, which the same experiments have explained."""
+        for name, detector in self._active.items():
+            other = detector.inspect(stats) if fault.kind == "spike" else None
+            if name == fault.detector or (other and other.kind == "spike"):
+                detector.accept(stats)
+
     def mode(self, fault: Fault) -> str:
         return self._modes[fault.detector] if fault.detector else "recover"
 
@@ -62,8 +73,9 @@ class Detectors:
         return {name: asdict(detector) for name, detector in self._active.items()}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        self._active = {
-            name: kind(**saved.get(name, {}))
-            for name, kind in DETECTORS.items()
-            if self._modes[name] != "off"
-        }
+        """Restore each detector. One that an earlier release saved with other fields starts afresh."""
+        self._active: dict[str, Detector] = {}
+        for name, kind in DETECTORS.items():
+            own = saved.get(name, {})
+            if self._modes[name] != "off":
+                self._active[name] = kind(**own) if own.keys() <= kind.__dataclass_fields__.keys() else kind()

@@ -9,13 +9,13 @@ from typing import Literal
 from evenkeel.monitor.health.step_stats import Health
 from evenkeel.monitor.journal.events import Tensor
 
-Kind = Literal["nonfinite", "out_of_range", "broken_weights", "spike", "trend"]
+Kind = Literal["nonfinite", "out_of_range", "broken_weights", "spike", "trend", "mismatch"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fault:
     kind: Kind
-    """A `spike` belongs to one step and can be replayed. A `trend` built up over many."""
+    """A `spike` belongs to one step, and a `trend` built up over many. A spot check finds a `mismatch`."""
     tensor: Tensor
     what: str
     """A clause that follows the rank's name, or stands alone when no rank is to blame."""
@@ -23,6 +23,17 @@ class Fault:
     detector: str | None = None
     lasted_steps: int = 0
     """How many steps before this one the trouble may have begun."""
+    excess: float = 1.0
+    """How many times a spike is over its threshold."""
+    evidence: tuple[str, ...] = ()
+    """What was already tried where the fault was found."""
+    may_be_rounding: bool = False
+    """Whether the ranks' weights differ for no known reason, and perhaps only in their last bits."""
+
+    @property
+    def is_fatal(self) -> bool:
+        """Whether training cannot go on as it is. Any other fault has only finite numbers."""
+        return self.kind in ("nonfinite", "out_of_range", "broken_weights")
 
     @property
     def is_nonfinite(self) -> bool:
@@ -51,12 +62,17 @@ def ranks_disagree(digests: Sequence[Hashable]) -> Fault | None:
         return None
     common, votes = Counter(digests).most_common(1)[0]
     ranks = tuple(rank for rank, digest in enumerate(digests) if digest != common)
-    if 2 * votes <= len(digests):
-        return Fault(
-            kind="broken_weights", tensor="weights", what="ranks hold different weights", detector="drift"
-        )
     what = "holds weights that differ from the other ranks'"
-    return Fault(kind="broken_weights", tensor="weights", what=what, ranks=ranks, detector="drift")
+    if 2 * votes <= len(digests):
+        what, ranks = "ranks hold different weights", ()
+    return Fault(
+        kind="broken_weights",
+        tensor="weights",
+        what=what,
+        ranks=ranks,
+        detector="drift",
+        may_be_rounding=True,
+    )
 
 
 _CHECKS: list[tuple[Kind, Tensor, str, Callable[[Health], object]]] = [

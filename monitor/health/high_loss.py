@@ -1,82 +1,65 @@
-"""The detector of a loss that stays high."""
+"""The detector of a loss that stays above what the run has already achieved."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 from evenkeel.monitor.health.faults import Fault
-from evenkeel.monitor.health.step_stats import COIN_LOSS, SURPRISE_LOSS, StepStats
+from evenkeel.monitor.health.step_stats import StepStats
 
 _WINDOW_STEPS = 25
-_HIGH_WINDOWS = 3
-_MARGIN = 1.3
-# A loss that is high but has fallen this much is on its way down: the model is adapting to new data.
-_RECOVERING = 0.85
+_WINDOWS = 3
+_SPAN_STEPS = _WINDOWS * _WINDOW_STEPS
+_MARGIN = 0.1
+_STANDARD_ERRORS = 5.0
+_NOISE_MEMORY_STEPS = 400
 
 
 @dataclass
 class HighLoss:
-    """Fires when windows of steps stay above both the run's best and a constant guess, and do not fall.
+    """Fires when the mean loss of 75 steps is above the lowest such mean, by a margin and beyond the noise.
 
-    The constant guess follows the click rate, which moves the loss of a healthy model severalfold in a day.
-    The first step, taken on fresh weights, stands for the best until there is a better window.
+    The noise is measured from the differences between consecutive steps, which a trend hardly changes. Until there
+    are 75 steps, the first one stands for the lowest mean.
     """
 
-    best: float | None = None
-    limit: float | None = None
-    first_high: float = 0.0
-    last_mean: float = 0.0
-    high_windows: int = 0
     steps: int = 0
-    loss: float = 0.0
-    weight: float = 0.0
-    rows: float = 0.0
-    positives: float | None = 0.0
+    lowest: float = 0.0
+    lowest_steps: int = 1
+    """How many steps `lowest` is the mean of."""
+    variance: float = 0.0
+    last_loss: float = 0.0
+    window_sum: float = 0.0
+    window_means: list[float] = field(default_factory=list)
 
     def threshold(self) -> float | None:
-        return self.limit
+        if not self.steps:
+            return None
+        error = math.sqrt(self.variance * (1 / self.lowest_steps + 1 / _SPAN_STEPS))
+        return self.lowest + max(_MARGIN * abs(self.lowest), _STANDARD_ERRORS * error)
 
     def inspect(self, stats: StepStats) -> Fault | None:
-        if self.high_windows < _HIGH_WINDOWS - 1 or (self.steps + 1) % _WINDOW_STEPS:
+        if self.steps % _WINDOW_STEPS or len(self.window_means) < _WINDOWS:
             return None
-        after = replace(self)
-        after.learn(stats)
-        if after.high_windows < _HIGH_WINDOWS:
+        mean, threshold = sum(self.window_means) / _WINDOWS, self.threshold()
+        if threshold is None or mean <= threshold or self.window_means[-1] <= threshold:
             return None
-        steps = after.high_windows * _WINDOW_STEPS
-        what = f"the loss has stayed near {after.last_mean:.3g} for {steps} steps"
-        what += f", over the threshold of {after.limit:.3g}"
-        return Fault(kind="trend", tensor="loss", what=what, lasted_steps=steps + _WINDOW_STEPS // 2)
+        what = f"the loss has been {mean:.3g} for {_SPAN_STEPS} steps, over the threshold of {threshold:.3g}"
+        return Fault(kind="trend", tensor="loss", what=what, lasted_steps=_SPAN_STEPS + _WINDOW_STEPS)
 
     def learn(self, stats: StepStats) -> None:
-        if self.best is None:
-            self.best = stats.loss / stats.weight
-        self.steps += 1
-        self.loss += stats.loss
-        self.weight += stats.weight
-        self.rows += stats.rows
-        is_log_loss = self.positives is not None and not math.isnan(stats.positives)
-        self.positives = (self.positives or 0) + stats.positives if is_log_loss else None
+        loss = stats.loss / stats.weight
+        if self.steps:
+            jump = (loss - self.last_loss) ** 2 / 2
+            self.variance += (jump - self.variance) / min(self.steps, _NOISE_MEMORY_STEPS)
+        else:
+            self.lowest = loss
+        self.steps, self.last_loss, self.window_sum = self.steps + 1, loss, self.window_sum + loss
         if self.steps % _WINDOW_STEPS == 0:
-            self._close_window(self.best)
+            self.window_means = [*self.window_means[1 - _WINDOWS :], self.window_sum / _WINDOW_STEPS]
+            self.window_sum, mean = 0.0, sum(self.window_means) / _WINDOWS
+            if len(self.window_means) == _WINDOWS and mean < self.lowest:
+                self.lowest, self.lowest_steps = mean, _SPAN_STEPS
 
-    def _close_window(self, best: float) -> None:
-        mean = self.last_mean = self.loss / self.weight
-        if self.positives is None:
-            # Nothing says what another loss should be on these rows, so only the fresh weights' loss counts.
-            level = max(best, COIN_LOSS)
-        else:
-            level = max(best, _entropy(self.positives / self.weight))
-            self.best = min(best, mean)
-            self.positives = 0.0
-        self.limit = _MARGIN * level + SURPRISE_LOSS / self.rows
-        if mean <= self.limit:
-            self.high_windows = 0
-        elif not self.high_windows or mean < _RECOVERING * self.first_high:
-            self.high_windows, self.first_high = 1, mean
-        else:
-            self.high_windows += 1
-        self.loss = self.weight = self.rows = 0.0
-
-
-def _entropy(share: float) -> float:
-    return -sum(p * math.log(p) for p in (share, 1 - share) if p > 0)
+    def accept(self, stats: StepStats) -> None:
+        self.lowest, self.lowest_steps = max([self.lowest, *self.window_means]), _WINDOW_STEPS
+        self.window_means = []

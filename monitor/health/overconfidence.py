@@ -49,6 +49,9 @@ class Overconfidence:
             self.expected += stats.expected_loss
             self.steps_above += stats.loss > stats.expected_loss
 
+    def accept(self, stats: StepStats) -> None:
+        self.steps = _WATCHED_STEPS.stop
+
     @staticmethod
     def _ends_window(step: int) -> bool:
         return step in _WATCHED_STEPS and (step - _WATCHED_STEPS.start + 1) % _WINDOW_STEPS == 0

@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 
 from evenkeel.monitor.common.arrays import Array
 
-# Floors under the detectors' thresholds. With rare clicks, a healthy step's loss can be a thousand times the
-# last one's, but it is never far above a coin's, plus that of a few rows that the model all but ruled out.
-COIN_LOSS = math.log(2)
-SURPRISE_LOSS = 40.0
 # With fewer rows, equal predictions may just be equal rows.
 MIN_ROWS_FOR_SPREAD = 8
+# Batch norm adds this to a variance by default, so the growth of a smaller one has no effect.
+VARIANCE_EPSILON = 1e-3
 
 
 class Health(NamedTuple):
@@ -41,6 +39,8 @@ class Health(NamedTuple):
     """1 if the weights are not what the last update left."""
     weights_digest: float = 0.0
     """A whole number below 2**24, equal on ranks whose weights are equal."""
+    statistics_growth: float = 0.0
+    """The most by which this step would raise a moving variance, as a share of its present value."""
 
 
 class Slot(IntEnum):
@@ -59,13 +59,14 @@ class Slot(IntEnum):
     NONFINITE_WEIGHTS = 10
     WEIGHTS_ALTERED = 11
     WEIGHTS_DIGEST = 12
-    WANTS_STOP = 13
-    WANTS_SAVE = 14
-    SAVE_CHECKED = 15
-    DATA_SECONDS = 16
-    COMPUTE_SECONDS = 17
-    WAIT_SECONDS = 18
-    MEMORY_BYTES = 19
+    STATISTICS_GROWTH = 13
+    WANTS_STOP = 14
+    WANTS_SAVE = 15
+    SAVE_CHECKED = 16
+    DATA_SECONDS = 17
+    COMPUTE_SECONDS = 18
+    WAIT_SECONDS = 19
+    MEMORY_BYTES = 20
 
 
 SLOT_WIDTH = len(Slot)
@@ -86,6 +87,11 @@ class StepStats:
     prediction_spread: float
     positives: float
     expected_loss: float
+    statistics_growth: float = 0.0
+
+    @property
+    def is_log_loss(self) -> bool:
+        return not math.isnan(self.positives)
 
     @classmethod
     def of(cls, healths: list[Health]) -> "StepStats":
@@ -100,4 +106,5 @@ class StepStats:
             prediction_spread=max(by_field.prediction_spread),
             positives=sum(by_field.positives),
             expected_loss=sum(by_field.expected_loss),
+            statistics_growth=max(by_field.statistics_growth),
         )

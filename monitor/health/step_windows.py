@@ -1,5 +1,6 @@
 """Rolls the health numbers of consecutive healthy steps into one `Steps` event."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -18,11 +19,17 @@ class StepWindows:
         self._thresholds = thresholds
         self._slots: list[Array] = []
         self._last = 0
+        self._update_ratios: dict[str, float] = {}
         self._learning_rate: float | None = None
         self._opened_at = time.monotonic()
         self._closed_at = self._opened_at
         # Windows start at one step and double, so a short run still gets a curve.
         self._most_steps = 1
+
+    def note_update_ratios(self, ratios: dict[str, float]) -> None:
+        self._update_ratios = {
+            layer: _short(ratio) for layer, ratio in ratios.items() if math.isfinite(ratio)
+        }
 
     def start_clock(self) -> None:
         self._opened_at = time.monotonic()
@@ -69,9 +76,10 @@ class StepWindows:
                 wait_seconds=seconds(Slot.WAIT_SECONDS),
                 memory_bytes=slots[-1, :, Slot.MEMORY_BYTES].astype(np.int64).tolist(),
                 thresholds=self._thresholds(),
+                update_ratios=self._update_ratios,
             )
         )
-        self._slots, self._opened_at = [], self._closed_at
+        self._slots, self._opened_at, self._update_ratios = [], self._closed_at, {}
 
 
 def _short(value: float) -> float:

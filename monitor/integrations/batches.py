@@ -11,8 +11,10 @@ import xxhash
 from evenkeel.monitor.common.arrays import Array, Arrays
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.health.step_stats import Health
-from evenkeel.monitor.integrations.forward_backward import MeasuredFunction
-from evenkeel.monitor.recovery.protocols import BadRow, IsFaulty
+from evenkeel.monitor.integrations.forward_backward import MeasuredFunction, Measurement
+from evenkeel.monitor.recovery.protocols import BadRow, Fingerprint, IsFaulty
+
+_MAX_COLUMNS = 512
 
 
 @dataclass(slots=True)
@@ -83,10 +85,42 @@ class ReplayableBatch:
     rank: int
     live: Array
     """The rows that are not quarantined."""
+    measurement: Measurement | None
+    """The pass that training made. It is dropped once the step is applied, since it holds the gradients."""
 
     @property
     def size(self) -> int:
         return len(self.live)
+
+    def rerun(self) -> Health:
+        return self.measure(np.arange(self.size), np.empty(0, np.int64))
+
+    def numbers(self) -> Array:
+        """Return the floating-point values. Of a wide part, such as an image, only each row's largest counts."""
+        parts = (
+            [
+                own[self.live].reshape(self.size, -1)
+                for own in self.batch.arrays().values()
+                if own.dtype.kind == "f"
+            ]
+            if self.size
+            else []
+        )
+        columns = [
+            own if own.shape[1] <= _MAX_COLUMNS else np.abs(own).max(axis=1, keepdims=True) for own in parts
+        ]
+        return np.concatenate([np.empty((self.size, 0)), *columns], axis=1)
+
+    def fingerprint(self) -> Fingerprint:
+        assert self.measurement
+        return self.measurement.fingerprint()
+
+    def share(self) -> tuple[list[Any], tuple[Any, ...]]:
+        parts = self.batch.take_rows(self.live) if 0 < self.size < self.batch.size else self.batch.parts
+        return self.measurement.before if self.measurement else self.function.moving_values(), parts
+
+    def compute_share(self, share: tuple[list[Any], tuple[Any, ...]]) -> Fingerprint:
+        return self.function.fingerprint_from(*share)
 
     def measure(self, rows: Array, filler: Array) -> Health:
         if not len(rows):

@@ -5,11 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from evenkeel.monitor.common.errors import InputError
-from evenkeel.monitor.health.step_stats import MIN_ROWS_FOR_SPREAD, Health
+from evenkeel.monitor.health.step_stats import MIN_ROWS_FOR_SPREAD, VARIANCE_EPSILON, Health
 from evenkeel.monitor.integrations.keras_state import KerasState
+from evenkeel.monitor.recovery.protocols import Fingerprint
+from evenkeel.monitor.recovery.spot_checks import fingerprint_of
 
 ForwardBackward = Callable[..., tuple[Any, Any, Any]]
 
@@ -25,7 +28,7 @@ class Measurement:
 
     def health(self, rows: int) -> Health:
         """The loss is taken to be a mean over the rows."""
-        loss, gradient_norm, spread, state = self.numbers[:4]
+        loss, gradient_norm, spread, state, growth = self.numbers[:5]
         return Health(
             loss=loss * rows,
             weight=rows,
@@ -34,12 +37,16 @@ class Measurement:
             nonfinite_predictions=not math.isfinite(spread),
             nonfinite_state=not math.isfinite(state),
             prediction_spread=spread if rows >= MIN_ROWS_FOR_SPREAD else math.inf,
+            statistics_growth=growth,
         )
+
+    def fingerprint(self) -> Fingerprint:
+        gradients = [np.asarray(tf.cast(own, tf.float32)) for own in _values(tf.nest.flatten(self.gradients))]
+        return fingerprint_of(self.numbers[0] if math.isfinite(self.numbers[2]) else math.nan, gradients)
 
     def undo(self) -> None:
         """Put back what the forward pass changed."""
-        for variable, value in zip(self.moving, self.before, strict=True):
-            variable.assign(value)
+        _assign(self.moving, self.before)
 
 
 class MeasuredFunction:
@@ -60,8 +67,20 @@ class MeasuredFunction:
         self._state.rate = numbers[-1]
         return Measurement(loss, predictions, gradients, numbers, self._moving, before)
 
+    def moving_values(self) -> list[Any]:
+        return [variable.value.read_value() for variable in self._moving]
+
+    def fingerprint_from(self, values: list[Any], batch: tuple[Any, ...]) -> Fingerprint:
+        """Run a batch from another rank's random state and moving statistics, and put this rank's back."""
+        own = self.moving_values()
+        try:
+            _assign(self._moving, values)
+            return self(batch).fingerprint()
+        finally:
+            _assign(self._moving, own)
+
     def _measure(self, *batch: Any) -> tuple[Any, ...]:
-        before = [variable.value.read_value() for variable in self._moving]
+        before = self.moving_values()
         result = self.function(*batch)
         if not isinstance(result, tuple | list) or len(result) != 3:
             raise InputError("The function given to guard.step must return (loss, predictions, gradients).")
@@ -75,17 +94,32 @@ class MeasuredFunction:
                 f"The function given to guard.step returned no {'predictions' if present else 'gradients'}."
             )
         statistics = [v.value.read_value() for v in self._moving if tf.as_dtype(v.dtype).is_floating]
+        growths = [
+            tf.cast(tf.reduce_max((own.value.read_value() - old) / (old + VARIANCE_EPSILON)), tf.float32)
+            for own, old in zip(self._moving, before, strict=True)
+            if "variance" in own.name
+        ]
         numbers = [
             tf.reduce_mean(tf.cast(loss, tf.float32)),
             tf.sqrt(2 * _half_squares(present)),
             # Sums keep a NaN, which a maximum can lose.
             tf.add_n([tf.math.reduce_std(output) for output in outputs]),
             _half_squares(statistics),
+            tf.reduce_max([0.0, *growths]),
             tf.cast(self._state.optimizer.learning_rate, tf.float32),
         ]
         return loss, predictions, gradients, tf.stack(numbers), before
 
 
+def _assign(variables: list[Any], values: list[Any]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+
+
+def _values(tensors: list[Any]) -> list[Any]:
+    return [own.values if isinstance(own, tf.IndexedSlices) else own for own in tensors if own is not None]
+
+
 def _half_squares(tensors: list[Any]) -> Any:
-    values = [tensor.values if isinstance(tensor, tf.IndexedSlices) else tensor for tensor in tensors]
+    values = _values(tensors)
     return tf.add_n([tf.nn.l2_loss(tf.cast(value, tf.float32)) for value in values] or [tf.zeros(())])

@@ -1,5 +1,6 @@
 """A Keras model and its optimizer, as the state that the guard saves and restores."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -7,13 +8,15 @@ import numpy as np
 import tensorflow as tf
 
 from evenkeel.monitor.checkpoints.format import Notes
-from evenkeel.monitor.common.arrays import Arrays
+from evenkeel.monitor.common.arrays import Array, Arrays
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.state_check import LOCAL_PREFIX
+from evenkeel.monitor.health.update_ratio import layer_of, update_ratios
 
 # Larger state that is not trained is frozen weights, which no step changes.
 _MAX_MOVING_VALUES = 1 << 16
+_MAX_WATCHED_VALUES = 1 << 18
 _Schedule = keras.optimizers.schedules.LearningRateSchedule
 
 
@@ -74,7 +77,9 @@ class KerasState:
 
     def arrays(self) -> Arrays:
         self.refuse_late_variables()
-        return {name: np.asarray(variable.numpy()) for name, variable in self._variables.items()}
+        return {
+            name: np.require(variable.numpy(), requirements="W") for name, variable in self._variables.items()
+        }
 
     def notes(self) -> Notes:
         return {"factor": self._factor, "first_rate": self._first_rate, "epochs_done": self.epochs_done}
@@ -103,6 +108,15 @@ class KerasState:
 
     def rows_in(self, steps: range) -> int:
         return self.rows_a_step * len(steps)
+
+    def watch_update(self) -> Callable[[], dict[str, float]]:
+        def sample(variable: Any) -> Array:
+            return np.asarray(
+                tf.cast(tf.reshape(variable.value, [-1])[:_MAX_WATCHED_VALUES], tf.float32)
+            ).copy()
+
+        before = [(variable, sample(variable)) for variable in self.model.trainable_variables]
+        return lambda: update_ratios((layer_of(own.path), old, sample(own)) for own, old in before)
 
     def _named(self) -> dict[str, Any]:
         """Name the variables by position, since Keras numbers its layers anew in each process."""

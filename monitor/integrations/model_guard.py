@@ -87,7 +87,7 @@ class ModelGuard:
         self._started: Guard | None = None
         self._stop_file: StopRequests | None = None
         self._measured: MeasuredFunction | None = None
-        self._is_step_open = False
+        self._open_step: ReplayableBatch | None = None
         self._returned_at = self._waited = 0.0
 
     @property
@@ -107,8 +107,8 @@ class ModelGuard:
         guard, state, rows = self._guard, self._state, Batch.of(batch, row_names)
         if self._measured is None or self._measured.function != function:
             self._measured = MeasuredFunction(function, state, batch)
-        restores, is_retry = state.restores, False
-        while state.restores == restores:
+        rollbacks, is_retry = self._status.rollbacks, False
+        while self._status.rollbacks == rollbacks:
             started = perf_counter()
             state.set_learning_rate_factor(guard.rate_factor)
             live = self._live_rows(rows, is_retry)
@@ -119,10 +119,9 @@ class ModelGuard:
                 started - (self._returned_at or started), perf_counter() - started, self._waited
             )
             slots = self._exchange(guard.slot(measured.health(len(live)) if len(live) else Health(), seconds))
-            if guard.clears(
-                slots, ReplayableBatch(self._measured, rows, self._comm.rank, live), undo=measured.undo
-            ):
-                self._is_step_open, self._returned_at = True, perf_counter()
+            self._open_step = ReplayableBatch(self._measured, rows, self._comm.rank, live, measured)
+            if guard.clears(slots, self._open_step, undo=measured.undo):
+                self._returned_at = perf_counter()
                 rows_by_rank = slots[:, Slot.ROWS].tolist()
                 state.rows_a_step = int(sum(rows_by_rank)) or state.rows_a_step
                 # A rank with no rows has no gradients for the script's exchange, so all ranks skip this step.
@@ -130,7 +129,7 @@ class ModelGuard:
                     return Step(measured.loss, measured.predictions, measured.gradients, parts)
                 measured.undo()
                 break
-            is_retry = True
+            self._open_step, is_retry = None, True
         return None
 
     def fit(self, *arguments: Any, **options: Any) -> Any:
@@ -193,6 +192,7 @@ class ModelGuard:
             comm=comm,
             publish=self._publish,
             status=self._status,
+            spot_checks="spot_check_steps" in self._settings.recovery.model_fields_set,
         )
         self._started, self._status.phase = guard, "training"
         if threading.current_thread() is threading.main_thread():
@@ -218,8 +218,8 @@ class ModelGuard:
 
     def _close_step(self) -> None:
         """End the last step, which the script has applied by the time that it calls the guard again."""
-        if self._is_step_open:
-            self._is_step_open = False
+        if self._open_step:
+            self._open_step.measurement, self._open_step = None, None
             if self._stop_file and self._stop_file.is_made:
                 self._guard.stop_requested = True
             self._guard.applied()
@@ -269,7 +269,7 @@ class ModelGuard:
     def _fail(self, error: BaseException) -> None:
         """End the run. A `RunEnded` is raised on all ranks, and any other error may be this rank's alone."""
         if isinstance(error, RunEnded):
-            step = self._guard.step - (error.state != "stopped")
+            step = error.step if error.state == "stopped" else self._guard.step - 1
             self._end(Ended(state=error.state, exit_status=error.exit_status, message=str(error), step=step))
             raise SystemExit(error.exit_status) from None
         if not hasattr(self, "_comm") or (self._started is None and isinstance(error, SystemExit)):

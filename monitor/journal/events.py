@@ -9,11 +9,13 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from evenkeel.monitor.common.errors import Ending
 
-JOURNAL_FORMAT = 1
+JOURNAL_FORMAT = 2
 STOPPED_EARLY = "the score stopped improving"
 
-Cause = Literal["transient", "data", "corruption", "divergence", "model", "crash", "hang"]
-Action = Literal["retry", "quarantine", "rollback", "restart", "stop"]
+Cause = Literal[
+    "transient", "data", "corruption", "divergence", "model", "crash", "hang", "hardware", "shift"
+]
+Action = Literal["retry", "quarantine", "rollback", "restart", "stop", "notice"]
 Tensor = Literal["predictions", "loss", "gradients", "weights"]
 Scores = dict[str, float | None]
 
@@ -65,6 +67,8 @@ class Steps(_Event):
     wait_seconds: list[float]
     memory_bytes: list[int]
     thresholds: dict[str, float]
+    update_ratios: dict[str, float] = {}
+    """For each layer and table, if they were measured in one of these steps."""
 
 
 class TrainingAuc(_Event):
@@ -133,10 +137,13 @@ class Incident(_Event):
     action: Action
     restored_step: int | None = None
     rows: list[Row] = []
+    evidence: list[str] = []
+    """One sentence for each experiment, with its numbers. The message holds them too."""
     seconds: float = 0.0
     detector: str | None = None
     nonfinite_ranks: list[int] = []
     quarantined_rows: int = 0
+    released_rows: int = 0
     skipped_rows: int = 0
     learning_rate: float | None = None
     message: str

@@ -15,7 +15,7 @@ SUMMARY_FORMAT = 1
 # The decay of the moving average of the step time.
 _STEP_TIME_DECAY = 0.8
 _INCIDENT_SUMMARY = {"number", "step", "rank", "host", "tensor", "cause", "action", "restored_step"}
-_INCIDENT_SUMMARY |= {"rows", "seconds", "detector", "learning_rate", "message"}
+_INCIDENT_SUMMARY |= {"rows", "seconds", "detector", "learning_rate", "message", "evidence"}
 _MAX_MARKS = 128
 _MIN_AUC_ROWS = 100
 
@@ -100,6 +100,7 @@ class RunState(Record):
     seconds_per_step: float | None = None
     window: events.Steps | None = None
     slow_ranks: dict[int, SlowRank] = {}
+    update_ratios: dict[str, float] = {}
     training_auc: float | None = None
     training_aucs: TrainingAucs = Field(default_factory=TrainingAucs)
     evaluation: events.Evaluated | None = None
@@ -197,6 +198,7 @@ class RunState(Record):
         self.window, self.step = window, window.last
         self.learning_rate = window.learning_rate
         self.slow_ranks = update_slow_ranks(self.slow_ranks, window)
+        self.update_ratios = window.update_ratios or self.update_ratios
         self.examples += window.examples
         self.training_aucs.rows += window.examples
         self.training_seconds += window.seconds
@@ -230,7 +232,9 @@ class RunState(Record):
     @property
     def quarantined_rows(self) -> int:
         undone = sum(rewind.quarantined_rows for rewind in self.rewinds)
-        return max(0, sum(incident.quarantined_rows for incident in self.incidents) - undone)
+        return max(
+            0, sum(incident.quarantined_rows - incident.released_rows for incident in self.incidents) - undone
+        )
 
     @property
     def skipped_rows(self) -> int:

@@ -1,58 +1,65 @@
-"""Finds a learning rate for a run that is bad from its start, by trying its first steps at lower ones.
+"""Chooses a lower learning rate from trials, each of which is scored on rows that it has not trained on.
 
-The highest rate that raises no alarm is a poor choice: Adam does best ten times below it, and SGD just under it.
+A lower learning rate must win by learning. One at which the model stays as it was cannot be chosen over one at
+which it learns, however calm its loss.
 """
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from evenkeel.monitor.common.arrays import Array
-from evenkeel.monitor.common.settings import DetectorSettings
-from evenkeel.monitor.health.checker import HealthChecker
-from evenkeel.monitor.recovery.policy import GENTLE_CUT
-from evenkeel.monitor.recovery.protocols import TrialSteps
+from evenkeel.monitor.health.statistics import is_worse, mean_loss
 
 _RATIO = 3.0
-_MAX_TRIALS = 30
-# Short trials flatter high rates, so the next lower one is taken if it is this close.
+# A lower learning rate nearly always wins a short trial by a little, and may still lose the whole run.
+MARGIN = 0.03
 _CLOSE = 0.01
-# Fewer steps in a row that are not finite may be bad rows, which the run itself will quarantine.
-_FAILED_STEPS = 3
 
 
-def best_cut(loss_with: Callable[[float], float]) -> tuple[float, int] | None:
-    """Lower the learning rate until the loss rises again. Return the cut and the number of trials, or None."""
-    cuts = [GENTLE_CUT / _RATIO**trial for trial in range(_MAX_TRIALS)]
-    losses: list[float] = []
-    best = 0
-    for cut in cuts:
-        losses.append(loss_with(cut))
-        best = losses.index(min(losses))
-        if math.isfinite(losses[best]) and best < len(losses) - 1:
-            break
-    if math.isinf(losses[best]):
-        return None
-    # The gentlest cut is not undercut: it wins when the rate was right and the fault a one-off.
-    is_close = 0 < best < len(losses) - 1 and losses[best + 1] <= losses[best] + _CLOSE * abs(losses[best])
-    return cuts[best + is_close], len(losses)
+@dataclass(frozen=True)
+class SearchResult:
+    cut: float | None
+    """None if no trial was any good."""
+    losses: dict[float, Array]
+    """The scored steps' losses, for each cut that was tried."""
 
 
-def trial_loss(trials: TrialSteps, rates: list[float], left_out: Array, detectors: DetectorSettings) -> float:
-    """Train from fresh weights, and return the mean loss of the later half, or infinity after a fault. Collective."""
-    checker = HealthChecker(detectors, lambda event: None)
-    loss = weight = 0.0
-    failed = 0
-    trials.reset()
-    for step, rate in enumerate(rates, 1):
-        slots = trials.measure(step, left_out)
-        if fault := checker.verdict(step, slots):
-            failed += 1
-            if fault.kind != "nonfinite" or failed == _FAILED_STEPS:
-                return math.inf
-            continue
-        failed = 0
-        trials.apply(step, rate)
-        checker.learn()
-        if 2 * step > len(rates):
-            loss, weight = loss + checker.stats.loss, weight + checker.stats.weight
-    return loss / weight if weight else math.inf
+def search_cut(
+    losses_with: Callable[[float], Array], start: Array, *, gentlest: float, floor: float, is_fresh: bool
+) -> SearchResult:
+    """Try cuts from the gentlest down to the floor. `start` holds the losses on the weights that the trials start from.
+
+    A run that has trained well takes the gentlest cut at which it is no worse than it was. A fresh one has shown
+    nothing yet, so it takes the best.
+    """
+    tried: dict[float, Array] = {}
+    cut = gentlest
+    while cut >= floor and not (is_fresh and _is_past_the_best(tried, start)):
+        tried[cut] = losses_with(cut)
+        if not is_fresh and _is_no_worse(tried[cut], start):
+            return SearchResult(cut, tried)
+        cut /= _RATIO
+    learned = {cut: losses for cut, losses in tried.items() if is_worse(start, losses, _CLOSE)}
+    if not learned:
+        return SearchResult(next((cut for cut in tried if _is_no_worse(tried[cut], start)), None), tried)
+    best = min(learned, key=lambda cut: mean_loss(learned[cut]))
+    if gentlest in learned and not is_worse(learned[gentlest], learned[best], MARGIN):
+        return SearchResult(gentlest, tried)
+    # Short trials from fresh weights flatter high learning rates, so the next lower one is taken if it is close.
+    lower = best / _RATIO
+    is_close = lower in learned and mean_loss(learned[lower] - learned[best]) <= _CLOSE * abs(
+        mean_loss(learned[best])
+    )
+    return SearchResult(lower if is_close else best, tried)
+
+
+def _is_no_worse(losses: Array, start: Array) -> bool:
+    return math.isfinite(mean_loss(losses)) and not is_worse(losses, start, MARGIN)
+
+
+def _is_past_the_best(tried: dict[float, Array], start: Array) -> bool:
+    """Return whether the last two trials were both worse than an earlier one that learned."""
+    *earlier, before_last, last = [start, start, *tried.values()]
+    best = min(earlier, key=mean_loss, default=start)
+    return is_worse(start, best, _CLOSE) and all(is_worse(late, best, _CLOSE) for late in (before_last, last))

@@ -3,10 +3,8 @@
 import logging
 import socket
 import time
+from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
-
-import numpy as np
 
 from evenkeel.monitor.common.arrays import Array, Arrays
 from evenkeel.monitor.common.errors import RunEnded
@@ -15,18 +13,24 @@ from evenkeel.monitor.common.settings import RecoverySettings
 from evenkeel.monitor.distributed.communicator import Communicator, from_rank_zero
 from evenkeel.monitor.health.checker import HealthChecker
 from evenkeel.monitor.health.faults import Fault
-from evenkeel.monitor.journal.events import Incident, Publish, Row
-from evenkeel.monitor.recovery import learning_rate_search, messages, policy
-from evenkeel.monitor.recovery.diagnosis import Diagnosis, diagnose
+from evenkeel.monitor.journal.events import Incident, Notice, Publish, Row
+from evenkeel.monitor.recovery import messages, policy
+from evenkeel.monitor.recovery.diagnosis import Diagnosis
+from evenkeel.monitor.recovery.experiments import diagnose
 from evenkeel.monitor.recovery.incident_store import MAX_WEIGHT_BYTES, IncidentRecord, report_incident
+from evenkeel.monitor.recovery.investigation import Investigation
 from evenkeel.monitor.recovery.protocols import ReplayableStep, TrainState, TrialSteps
-from evenkeel.monitor.recovery.state import RecoveryState
+from evenkeel.monitor.recovery.spot_checks import Mismatch, SpotChecker
+from evenkeel.monitor.recovery.state import LeftOutRows, RecoveryState
+from evenkeel.monitor.recovery.trials import Trials
+from evenkeel.monitor.recovery.weight_loader import WeightLoader
 
 _log = logging.getLogger("evenkeel")
 
 _ROWS_IN_AN_EVENT = 1000
-# A trial outlasts the step that failed, so a later fault makes trials too slow.
-_MIN_TRIAL_STEPS, _MAX_TRIAL_STEPS = 50, 250
+_RECENT_STEPS = 8
+# Data that is sorted by user or by a feature can shift every few steps.
+_MAX_NOTICES_OF_A_KIND = 3
 
 
 class RecoveryManager:
@@ -41,22 +45,25 @@ class RecoveryManager:
         trials: TrialSteps | None,
         size: policy.RunSize,
         checker: HealthChecker,
+        spot_checker: SpotChecker,
+        weights: WeightLoader,
+        roll_back: Callable[[int], int],
         comm: Communicator,
         publish: Publish,
     ) -> None:
-        self._settings = settings
-        self._train_state = train_state
-        self._trials = trials
-        self._size = size
-        self._checker = checker
-        self._comm = comm
-        self._folder, self._publish = folder, publish
+        self._folder, self._settings, self._size = folder, settings, size
+        self._train_state, self._trials, self._weights = train_state, trials, weights
+        self._checker, self._spot_checker = checker, spot_checker
+        self._roll_back, self._comm, self._publish = roll_back, comm, publish
+        self.recent: deque[ReplayableStep] = deque(maxlen=_RECENT_STEPS)
+        """The latest steps that were applied."""
+        self._proven_faults: dict[tuple[str | None, str | None], int] = {}
         self.hosts = comm.all_gather_object(socket.gethostname())
         self._set_state(from_rank_zero(comm, lambda: RecoveryState.load(folder.recovery_state)))
 
     def quarantined(self, step: int) -> Array:
         """Return the keys of the rows that stay out of this step, sorted."""
-        return self._keys if step >= self._newest_quarantine else self._keys[self._from_steps <= step]
+        return self._left_out.at(step)
 
     def learning_rate(self, step: int) -> float:
         return self._train_state.learning_rate(step) * self.state.rate_factor(step)
@@ -66,38 +73,89 @@ class RecoveryManager:
             self._save_state()
 
     def recover(
-        self, step: int, fault: Fault, attempt: ReplayableStep | None, roll_back: Callable[[int], int]
+        self,
+        step: int,
+        updates: int,
+        fault: Fault,
+        replayable: ReplayableStep | None,
+        mismatch: Mismatch | None,
     ) -> None:
-        """Return once training can go on, or raise `RunEnded`. Collective."""
+        """Return once training can go on, or raise `RunEnded`. No save may be pending. Collective."""
         started_at = time.monotonic()
-        arrays = self._train_state.arrays()
-        diagnosis = diagnose(step, fault, attempt, comm=self._comm, checker=self._checker, arrays=arrays)
+        case = Investigation(
+            step=step,
+            updates=updates,
+            fault=fault,
+            recent=list(self.recent),
+            good_steps=self._weights.good_steps(),
+            train_state=self._train_state,
+            weights=self._weights,
+            trials=Trials(self._trials, self._train_state, self.state) if self._trials else None,
+            checker=self._checker,
+            state=self.state,
+            settings=self._settings,
+            size=self._size,
+            comm=self._comm,
+            proven_faults=self._proven_faults,
+        )
+        with self._weights.experiments():
+            diagnosis = diagnose(case, replayable, self._spot_checker, mismatch)
+        if diagnosis.cause is None:
+            self._dismiss(diagnosis)
+            return
         decision = policy.decide(diagnosis, self.state, self._settings, self._size)
-        # Gathered before a rollback replaces the weights.
-        tensors = self._replay_tensors(attempt, diagnosis.rank or 0)
-        context = {
-            "ledger": self.state.model_dump(mode="json"),
-            "detectors": self._checker.detectors.saved(),
-        }
+        # These are gathered before a rollback replaces the weights.
+        tensors = self._replay_tensors(
+            replayable if decision.action != "notice" else None, diagnosis.rank or 0
+        )
+        context = {"ledger": self.state.model_dump(mode="json"), "detectors": self._checker.detectors.saved()}
         history = list(self._checker.history)
-        restored = None if decision.restore_up_to is None else roll_back(decision.restore_up_to)
-        if restored == 0 and decision.cut != 1:
-            decision = self._with_searched_cut(decision, step)
+        restored = None if decision.restore_up_to is None else self._roll_back(decision.restore_up_to)
 
-        state = policy.record(self.state, diagnosis, decision, restored)
+        before = self.state
+        self._set_state(policy.record(before, diagnosis, decision, restored))
         if decision.cause == "transient" and diagnosis.rank is not None:
             host = self.hosts[diagnosis.rank]
-            state.transients_by_host[host] = state.transients_by_host.get(host, 0) + 1
-        self._set_state(state)
-        incident = self._incident(fault, diagnosis, decision, restored)
+            self.state.transients_by_host[host] = self.state.transients_by_host.get(host, 0) + 1
+        if decision.action == "notice":
+            self._checker.accept(diagnosis.fault)
+            shift, place = diagnosis.shift, str(diagnosis.bad_range.keys if diagnosis.bad_range else step)
+            kind, place = (shift.column, f"{shift.file} {shift.line}") if shift else ("", place)
+            if decision.withdraws_from is None and not self._is_news(f"{decision.cause} {kind}: ", place):
+                return
+        incident = self._incident(fault, diagnosis, decision, restored, before)
         incident.seconds = round(time.monotonic() - started_at, 4)
         self._report(IncidentRecord(incident, context, tensors, history))
         if decision.action == "stop":
-            raise RunEnded("diverged", f"stopped at step {step}, cause {decision.cause}: {decision.why_stop}")
+            raise RunEnded("diverged", f"stopped at step {step}, cause {decision.cause}: {decision.reason}")
+        if decision.action == "restart":
+            raise RunEnded(
+                "stopped", f"stopped at step {step}, cause hardware; the same command resumes", restored
+            )
 
     def report_left_out(self, rows_of: str, keys: list[int], incident: Incident) -> None:
-        self.state.reported.setdefault(rows_of, []).extend(keys)
-        self._report(IncidentRecord(incident))
+        self.state.reported[rows_of] = sorted({*self.state.reported.get(rows_of, ()), *keys})
+        # Weights that overflow do so for other rows at each evaluation.
+        if incident.action != "notice" or self._is_news(f"{rows_of}: ", str(incident.step)):
+            self._report(IncidentRecord(incident))
+
+    def _dismiss(self, diagnosis: Diagnosis) -> None:
+        """Let a step through in which the experiments found nothing wrong."""
+        fault = diagnosis.fault
+        self._checker.accept(fault)
+        text = f"step {diagnosis.step}: {fault.what}, but no fault was found. {' '.join(diagnosis.evidence)}"
+        if self._comm.rank == 0:
+            _log.info("%s", text)
+            if fault.kind == "mismatch" or fault.detector == "collapse":
+                self._publish(Notice(message=text, detector=fault.detector))
+
+    def _is_news(self, kind: str, place: str) -> bool:
+        """Record a notice, and return whether its place is new and its kind has not had too many."""
+        earlier = [own for own in self.state.noticed if own.startswith(kind)]
+        if kind + place in earlier or len(earlier) >= _MAX_NOTICES_OF_A_KIND:
+            return False
+        self.state.noticed.append(kind + place)
+        return True
 
     def _report(self, record: IncidentRecord) -> None:
         self._save_state()
@@ -112,49 +170,36 @@ class RecoveryManager:
         except OSError as error:
             _log.warning("Could not write %s: %s", self._folder.recovery_state, error.strerror)
 
-    def _with_searched_cut(self, decision: policy.Decision, failed_step: int) -> policy.Decision:
-        """Find the cut by trials from fresh weights, and leave the weights fresh."""
-        trials, length = self._trials, max(_MIN_TRIAL_STEPS, failed_step + 1)
-        if trials is None or length > _MAX_TRIAL_STEPS:
-            return decision
-        factor = self.state.rate_factor(failed_step)
-        rates = [
-            factor * self._train_state.learning_rate(step + 1)
-            for step in range(min(length, self._size.steps or length))
-        ]
-
-        def loss_with(cut: float) -> float:
-            return learning_rate_search.trial_loss(
-                trials, [cut * rate for rate in rates], self._keys, self._settings.detectors
-            )
-
-        found = learning_rate_search.best_cut(loss_with)
-        trials.reset()
-        return replace(decision, cut=found[0], rates_tried=found[1]) if found else decision
-
     def _set_state(self, state: RecoveryState) -> None:
-        self.state = state
-        self._keys = np.array(sorted(state.quarantined), np.int64)
-        self._from_steps = np.array([state.quarantined[key] for key in self._keys.tolist()], np.int64)
-        self._newest_quarantine = max(state.quarantined.values(), default=0)
+        self.state, self._left_out = state, LeftOutRows(state)
 
-    def _replay_tensors(self, attempt: ReplayableStep | None, rank: int) -> dict[str, Arrays]:
-        mine = attempt.replay_tensors() if attempt is not None and self._comm.rank == rank else {}
+    def _replay_tensors(self, replayable: ReplayableStep | None, rank: int) -> dict[str, Arrays]:
+        mine = replayable.replay_tensors() if replayable is not None and self._comm.rank == rank else {}
         if sum(array.nbytes for array in mine.get("weights", {}).values()) > MAX_WEIGHT_BYTES // 4:
             del mine["weights"]
         return self._comm.all_gather_object(mine)[rank]
 
     def _incident(
-        self, symptom: Fault, diagnosis: Diagnosis, decision: policy.Decision, restored: int | None
+        self,
+        symptom: Fault,
+        diagnosis: Diagnosis,
+        decision: policy.Decision,
+        restored: int | None,
+        before: RecoveryState,
     ) -> Incident:
-        host = None if diagnosis.rank is None else self.hosts[diagnosis.rank]
+        host, after = None if diagnosis.rank is None else self.hosts[diagnosis.rank], self.state
         outcome = messages.Outcome(
             restored_step=restored,
             learning_rate=self.learning_rate(diagnosis.step if restored is None else restored + 1),
             hosts=self.hosts,
-            transients_on_host=self.state.transients_by_host.get(host or "", 0),
+            transients_on_host=after.transients_by_host.get(host or "", 0),
+            released_rows=len(before.quarantined.keys() - after.quarantined.keys()),
         )
-        bad_rows = diagnosis.bad_rows
+        first = diagnosis.shift or (diagnosis.bad_range and diagnosis.bad_range.first_bad_row)
+        places = [*([first] if first else []), *diagnosis.bad_rows[:_ROWS_IN_AN_EVENT]]
+        skipped = (
+            self._train_state.rows_in(range(diagnosis.step, diagnosis.step + 1)) if decision.skips_step else 0
+        )
         return Incident(
             step=diagnosis.step,
             rank=diagnosis.rank,
@@ -163,13 +208,13 @@ class RecoveryManager:
             cause=decision.cause,
             action=decision.action,
             restored_step=restored,
-            rows=[
-                Row(file=row.file, line=row.line, column=row.column) for row in bad_rows[:_ROWS_IN_AN_EVENT]
-            ],
+            rows=[Row(file=row.file, line=row.line, column=row.column) for row in places],
+            evidence=list(diagnosis.evidence),
             detector=diagnosis.fault.detector,
             nonfinite_ranks=list(symptom.ranks) if symptom.is_nonfinite else [],
-            quarantined_rows=0 if decision.action == "stop" else len(bad_rows),
-            skipped_rows=self._train_state.rows_in(decision.skip.steps) if decision.skip else 0,
+            quarantined_rows=len(after.quarantined.keys() - before.quarantined.keys()),
+            released_rows=outcome.released_rows,
+            skipped_rows=skipped + sum(len(own.keys) for own in after.excluded[len(before.excluded) :]),
             learning_rate=outcome.learning_rate,
             message=messages.describe_incident(diagnosis, decision, outcome),
         )

@@ -1,11 +1,11 @@
-"""An incident in plain words: what happened, where, what was done, and what to change."""
+"""An incident in plain words: what happened, where, the evidence, what was done, and what to change."""
 
 from dataclasses import dataclass
 
-from evenkeel.monitor.common.formatting import counted, list_rows
+from evenkeel.monitor.common.formatting import counted, list_evidence, list_rows
 from evenkeel.monitor.recovery.diagnosis import Diagnosis
 from evenkeel.monitor.recovery.policy import Decision
-from evenkeel.monitor.recovery.protocols import BadRow
+from evenkeel.monitor.recovery.protocols import BadRange, BadRow
 
 _TRANSIENTS_WORTH_A_LOOK = 3
 
@@ -16,22 +16,41 @@ class Outcome:
     learning_rate: float
     hosts: list[str]
     transients_on_host: int
+    released_rows: int
 
 
 def describe_incident(diagnosis: Diagnosis, decision: Decision, outcome: Outcome) -> str:
-    lines = [f"step {diagnosis.step}: {_symptom(diagnosis, outcome.hosts)}. {_evidence(diagnosis, decision)}"]
-    lines += list_rows([place_of(bad_row) for bad_row in diagnosis.bad_rows])
+    lines = [
+        f"step {diagnosis.step}: {_symptom(diagnosis, outcome.hosts)}. {_conclusion(diagnosis, decision)}"
+    ]
+    places = [_place_of_range(diagnosis.bad_range)] if diagnosis.bad_range else []
+    lines += list_rows(places + [place_of(row) for row in diagnosis.bad_rows])
     if diagnosis.origin:
         lines.append(f"First value that is not finite: {diagnosis.origin}")
-    lines += [_action(diagnosis, decision, outcome), _advice(diagnosis, decision, outcome)]
+    lines += list_evidence(diagnosis.evidence)
+    lines.append(_action(diagnosis, decision, outcome))
+    if decision.withdraws_from is not None:
+        lines.append(f"The cuts are withdrawn, and the learning rate is {outcome.learning_rate:.3g} again.")
+    if outcome.released_rows:
+        lines.append(f"The weights are at fault, so {counted(outcome.released_rows, 'row')} left quarantine.")
+    lines.append(_advice(diagnosis, decision, outcome))
     return "\n".join(line for line in lines if line)
 
 
-def place_of(bad_row: BadRow) -> str:
-    place = bad_row.description or f"{bad_row.file}, line {bad_row.line}"
-    if bad_row.column:
-        place += f", column {bad_row.column}" + (f" = {bad_row.value}" if bad_row.value else "")
+def place_of(row: BadRow) -> str:
+    place = row.description or f"{row.file}, line {row.line}"
+    if row.column:
+        place += f", column {row.column}" + (f" = {row.value}" if row.value else "")
     return place
+
+
+def _place_of_range(found: BadRange) -> str:
+    row, extent = (
+        found.first_bad_row,
+        "the whole file" if found.is_whole_file else "lines {} to {}".format(*found.lines),
+    )
+    column = f", column {row.column} = {row.value} in line {row.line}" if row.column else ""
+    return f"{row.file}, {extent} ({counted(len(found.keys), 'row')}){column}"
 
 
 def _symptom(diagnosis: Diagnosis, hosts: list[str]) -> str:
@@ -47,46 +66,60 @@ def _symptom(diagnosis: Diagnosis, hosts: list[str]) -> str:
     return f"{who} {fault.what}" + (f", as did {len(others)} other ranks" if others else "")
 
 
-def _evidence(diagnosis: Diagnosis, decision: Decision) -> str:
-    bad = len(diagnosis.bad_rows)
+def _conclusion(diagnosis: Diagnosis, decision: Decision) -> str:
+    count = len(diagnosis.bad_rows)
     match decision.cause:
         case "transient":
             return "Run again, the same step is healthy: the fault was transient."
+        case "hardware":
+            return "The fault is in the hardware or its process, and not in the rows or the weights."
+        case "data" if diagnosis.bad_range:
+            return "A range of bad rows causes it:"
+        case "data" if not count:
+            return "The step's rows cause it."
+        case "data" if diagnosis.restore_up_to is not None:
+            return f"{counted(count, 'row')} of an earlier step caused it:"
         case "data":
-            return (
-                f"{counted(bad, 'row')} of {diagnosis.rows_in_step:,} {'causes' if bad == 1 else 'cause'} it:"
-            )
+            return f"{counted(count, 'row')} of {diagnosis.rows_in_step:,} {'causes' if count == 1 else 'cause'} it:"
+        case "shift":
+            return "The model is healthy, and the data has changed."
         case "corruption":
             return "The weights are corrupt."
         case "model" if diagnosis.fault.kind == "out_of_range":
             return "The fault is in the model: its output is not a probability."
         case "model":
             return "It fails on fresh weights whatever the rows: the fault is in the model."
-    evidence = "Most rows fail" if diagnosis.most_rows_fail else "No small set of rows causes it"
-    return f"{evidence}: training has diverged{' again' if decision.repeats else ''}."
+    return f"The weights cause it: training has diverged{' again' if decision.repeats else ''}."
 
 
 def _action(diagnosis: Diagnosis, decision: Decision, outcome: Outcome) -> str:
-    rows_are = "row is" if len(diagnosis.bad_rows) == 1 else "rows are"
+    back = f"Rolled back to checkpoint {outcome.restored_step}"
+    if decision.skips_step:
+        left_out = "the step is skipped"
+    elif len(diagnosis.bad_rows) == 1 and not diagnosis.bad_range:
+        left_out = "the row is quarantined"
+    else:
+        left_out = "the rows are quarantined"
     match decision.action:
         case "retry":
             return "Nothing was changed. The step is run again and training goes on."
+        case "notice" if decision.reason:
+            return (
+                f"Training goes on as it would unguarded, because {decision.reason}. The model may be poor."
+            )
+        case "notice":
+            return "Nothing was changed, and training goes on."
         case "quarantine":
-            return f"The {rows_are} quarantined and training goes on."
+            reason = f", because {decision.reason}" if decision.reason else ""
+            return f"{left_out.capitalize()}{reason}{',' if reason else ''} and training goes on."
+        case "restart":
+            return f"{back}, and the ranks stop so that they can be started again."
         case "stop":
-            return f"Training stops: {decision.why_stop}. No checkpoint holds the fault."
-    back = f"Rolled back to checkpoint {outcome.restored_step}"
-    if decision.skip:
-        steps = f"steps {decision.skip.first} to {decision.skip.last}"
-        return f"{back}. Lower learning rates did not move the fault, so the data of {steps} is skipped."
+            return f"Training stops: {decision.reason}. No checkpoint holds the fault."
     if decision.cut != 1:
-        tried = f", the best of {decision.rates_tried} rates in short trials" if decision.rates_tried else ""
+        tried = f", the best of {diagnosis.trials} rates in short trials" if diagnosis.trials > 1 else ""
         return f"{back}, and the learning rate is cut to {outcome.learning_rate:.3g}{tried}."
-    return (
-        f"{back}; the {rows_are} quarantined."
-        if diagnosis.bad_rows
-        else f"{back}; training goes on unchanged."
-    )
+    return f"{back}; {left_out}." if decision.cause == "data" else f"{back}; training goes on unchanged."
 
 
 def _advice(diagnosis: Diagnosis, decision: Decision, outcome: Outcome) -> str:
@@ -97,14 +130,20 @@ def _advice(diagnosis: Diagnosis, decision: Decision, outcome: Outcome) -> str:
             )
         case "transient":
             return ""
+        case "hardware":
+            return "To fix it: check the hardware of the host, or leave the host out."
+        case "data" if diagnosis.bad_range:
+            return "To fix it: correct those rows, or leave the file out with --exclude."
         case "data":
             return "To fix it: correct such rows, or make the model safe for them."
+        case "shift":
+            return "If the change is not meant, correct the data. If the rows are sorted, shuffle them."
         case "corruption":
             return "If this comes back on the same host, check its memory."
         case "model" if diagnosis.fault.kind == "out_of_range":
             return "To fix it: set model.output to logit, or end the model with a sigmoid."
         case "model":
             return "To fix it: look for a log, root or division that the model's first weights make infinite."
-    if decision.skip:
-        return "To fix it: look at the rows of those steps."
+    if diagnosis.is_few_rows and diagnosis.origin:
+        return "To fix it: make that op safe for the values that training leads to, or bound its input."
     return "To avoid it: lower train.optimizer.learning_rate, or add a warm-up or train.optimizer.clip_norm."

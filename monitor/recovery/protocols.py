@@ -1,8 +1,9 @@
 """The interfaces that a training loop implements so that the guard can save, restore and diagnose it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol
 
 from evenkeel.monitor.checkpoints.format import Notes
 from evenkeel.monitor.common.arrays import Array, Arrays
@@ -11,11 +12,58 @@ from evenkeel.monitor.health.step_stats import Health
 IsFaulty = Callable[[Health], bool]
 
 
+@dataclass(frozen=True)
+class BadRow:
+    """A row that makes a step fail. Its `key` is the same on every rank and in every epoch."""
+
+    key: int
+    file: str
+    line: int
+    column: str | None = None
+    value: str | None = None
+    description: str | None = None
+    """How to name the row in words, if it has no file and line."""
+
+
+@dataclass(frozen=True)
+class BadRange:
+    """Consecutive rows of one file, many of which make a step fail."""
+
+    keys: range
+    first_bad_row: BadRow
+    lines: tuple[int, int]
+    is_whole_file: bool
+    evidence: str
+
+
+@dataclass(frozen=True)
+class DataShift:
+    """Where the training data changes, and in which column, if one shows it."""
+
+    file: str
+    line: int
+    column: str | None
+    description: str
+
+
+class Fingerprint(NamedTuple):
+    """A few numbers of one forward and backward pass, which two ranks must agree on."""
+
+    loss: float
+    gradient_norm: float
+    projection: float
+    """The gradient's product with a fixed vector of signs, which shows errors that keep the norm."""
+
+    @property
+    def size(self) -> float:
+        return abs(self.loss) + self.gradient_norm if math.isfinite(sum(self)) else math.inf
+
+
 class TrainState(Protocol):
     """The state of training, which is equal on all ranks."""
 
     def arrays(self) -> Arrays:
-        """Return the weights, optimizer slots and non-trainable state by name. The guard only reads them."""
+        """Return the weights, optimizer slots and non-trainable state by name, as views or as copies."""
 
     def notes(self) -> Notes:
         """Return whatever else a checkpoint must hold, as JSON values."""
@@ -32,42 +80,28 @@ class TrainState(Protocol):
     def rows_in(self, steps: range) -> int:
         """Return how many rows these steps hold, over all ranks."""
 
-
-class TrialSteps(Protocol):
-    """Runs training steps without saving or journaling them. Only a loop that can reread its rows offers it."""
-
-    def reset(self) -> None:
-        """Go back to the state before the first step. Collective."""
-
-    def measure(self, step: int, left_out: Array) -> Array:
-        """Run forward and backward without the rows `left_out`, and return all ranks' slots. Collective."""
-
-    def apply(self, step: int, learning_rate: float) -> None:
-        """Update the weights with the gradients of the last `measure`. Collective."""
-
-
-@dataclass(frozen=True)
-class BadRow:
-    """A row that makes a step fail. Its `key` is the same on every rank and in every epoch."""
-
-    key: int
-    file: str
-    line: int
-    column: str | None = None
-    value: str | None = None
-    description: str | None = None
-    """How to name the row in words, if it has no file and line."""
+    def watch_update(self) -> Callable[[], dict[str, float]]:
+        """Copy the weights that the coming update changes. The result then returns each layer's update ratio."""
 
 
 class ReplayableStep(Protocol):
-    """One rank's share of one step, which diagnosis reruns. No method is collective or changes any state."""
+    """One rank's share of one step, which runs on whatever weights are loaded.
+
+    No method is collective or changes any state. The methods name rows by their position.
+    """
 
     @property
     def size(self) -> int:
-        """The number of rows. The methods name rows by their position."""
+        """The number of rows."""
+
+    def rerun(self) -> Health:
+        """Run the step again exactly as it ran."""
 
     def measure(self, rows: Array, filler: Array) -> Health:
         """Run forward and backward on `rows`, in a batch that is filled up with the healthy rows `filler`."""
+
+    def numbers(self) -> Array:
+        """Return the numeric inputs as a matrix, with a row for each row."""
 
     def describe_rows(self, rows: Array, healthy: Array, is_faulty: IsFaulty) -> list[BadRow]:
         """Return the file and line of bad rows. `healthy` and `is_faulty` serve to find the column at fault."""
@@ -78,10 +112,40 @@ class ReplayableStep(Protocol):
     def replay_tensors(self) -> dict[str, Arrays]:
         """Return what it takes to run the step in another process: `batch`, and `weights` if possible."""
 
+    def fingerprint(self) -> Fingerprint:
+        """Return the fingerprint of the pass that training made. Call it before anything else is computed."""
 
-@runtime_checkable
-class CoupledStep(Protocol):
-    """A step whose rows read other ranks' rows. Its `measure` reads only the rows that it is given."""
+    def share(self) -> Any:
+        """Return what another rank needs to compute this share, as a value that can be pickled."""
 
-    def rerun(self) -> Health:
-        """Run the step again exactly as it ran."""
+    def compute_share(self, share: Any) -> Fingerprint:
+        """Compute any rank's share here. The gradients that wait for the update stay as they are."""
+
+
+class TrialSteps(Protocol):
+    """Runs any step of the run without saving or journaling it. Only a loop that can reread its rows offers it."""
+
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    @property
+    def is_shuffled(self) -> bool:
+        """Whether every step is a random sample of all rows, so that the data cannot shift."""
+
+    def step(self, step: int, left_out: Array) -> ReplayableStep:
+        """Return this rank's share of a step, without the rows `left_out`."""
+
+    def measure(self, step: int, left_out: Array) -> Array:
+        """Run forward and backward without the rows `left_out`, and return all ranks' slots. Collective."""
+
+    def apply(self, step: int, learning_rate: float) -> None:
+        """Update the weights with the gradients of the last `measure`. Collective."""
+
+    def sample_numbers(self) -> Array:
+        """Return the numeric inputs of rows from all over the training data, in the order of the files."""
+
+    def find_bad_range(self, key: int, is_bad: Callable[[ReplayableStep], bool]) -> BadRange | None:
+        """Return the range of bad rows around a bad row, or None if its neighbours are healthy."""
+
+    def describe_shift(self, step: int) -> DataShift:
+        """Compare the rows before a step with those from it on."""

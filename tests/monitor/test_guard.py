@@ -6,6 +6,7 @@ import pytest
 
 from evenkeel.monitor.checkpoints.manager import CheckpointManager
 from evenkeel.monitor.common.rank_status import RankStatus
+from evenkeel.monitor.health.faults import Fault
 from support.guard import Toy, ToyAttempt, keys_of, once, run_toy, toy_data
 
 
@@ -132,13 +133,12 @@ def test_weights_that_are_right_about_all_rows_but_one_do_not_make_it_guilty(tmp
     assert run_toy(tmp_path, data=(inputs, labels), meddle=blow_up).brief == [(31, "divergence", "rollback")]
 
 
-def test_a_stretch_of_bad_data_is_skipped_and_the_rate_restored(tmp_path):
+def test_steps_of_bad_data_are_skipped_and_nothing_else_is_changed(tmp_path):
     inputs, labels = toy_data()
     inputs[np.concatenate([keys_of(40), keys_of(41)])] = np.nan
-    run = run_toy(tmp_path, steps=60, data=(inputs, labels), max_skipped_share=0.1)
-    assert {cause for _, cause, _ in run.brief} == {"divergence"}
-    assert run.ended is None
-    assert run.state.summary()["skipped_rows"] == 5 * 64
+    run = run_toy(tmp_path, steps=60, data=(inputs, labels))
+    assert (run.brief, run.ended) == ([(40, "data", "quarantine"), (41, "data", "quarantine")], None)
+    assert run.state.summary()["skipped_rows"] == 2 * 64
     assert run.state.learning_rate == pytest.approx(0.2)
 
 
@@ -146,9 +146,23 @@ def test_when_every_step_fails_from_some_point_on_the_attempts_are_bounded(tmp_p
     inputs, labels = toy_data()
     inputs[keys_of(30)[0] :] = np.nan
     run = run_toy(tmp_path, steps=60, data=(inputs, labels))
-    assert run.ended.exit_status == 3
-    assert run.state.count("rollback") == 8
+    assert (run.ended.exit_status, run.brief[-1]) == (3, (33, "data", "stop"))
+    assert "max_skipped_share" in str(run.ended)
     assert (tmp_path / "checkpoints" / f"step-{run.state.last_good_step:08d}").is_dir()
+
+
+def test_experiments_that_find_nothing_leave_no_trace_in_the_weights(tmp_path, clean):
+    def raise_a_false_alarm(toy, guard, health):
+        guard.recover(
+            Fault(kind="trend", tensor="loss", what="looks odd", detector="high_loss", lasted_steps=30)
+        )
+
+    alarms = [once(77, raise_a_false_alarm, rank) for rank in range(3)]
+    run = run_toy(
+        tmp_path, ranks=3, meddle=lambda toy, guard, rank, health: alarms[rank](toy, guard, rank, health)
+    )
+    assert all(alarm.fired for alarm in alarms) and run.brief == []
+    np.testing.assert_array_equal(run.weights, clean.weights)
 
 
 def test_failing_on_fresh_weights_is_the_models_fault(tmp_path):

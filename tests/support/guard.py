@@ -9,9 +9,11 @@ import numpy as np
 from evenkeel.monitor import Guard, Health, RunEnded
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import MonitorSettings
+from evenkeel.monitor.health.update_ratio import update_ratios
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.recovery.policy import RunSize
-from evenkeel.monitor.recovery.protocols import BadRow
+from evenkeel.monitor.recovery.protocols import BadRow, Fingerprint
+from evenkeel.monitor.recovery.spot_checks import fingerprint_of
 
 ROWS, BATCH = 4096, 64
 
@@ -102,11 +104,16 @@ class Toy:
     def rows_in(self, steps):
         return BATCH * len(steps)
 
+    def watch_update(self):
+        before = self.weights.copy()
+        return lambda: update_ratios([("weights", before, self.weights)])
+
 
 @dataclass
 class ToyAttempt:
     toy: Toy
     keys: np.ndarray
+    original: Fingerprint | None = None
 
     @property
     def size(self):
@@ -114,6 +121,22 @@ class ToyAttempt:
 
     def measure(self, rows, filler):
         return self.toy.measure(self.keys[rows])[0]
+
+    def rerun(self):
+        return self.toy.measure(self.keys)[0]
+
+    def numbers(self):
+        return self.toy.inputs[self.keys]
+
+    def fingerprint(self):
+        return self.original
+
+    def share(self):
+        return self.keys
+
+    def compute_share(self, keys):
+        health, gradient = self.toy.measure(keys)
+        return fingerprint_of(health.loss, [gradient])
 
     def describe_rows(self, rows, healthy, is_faulty):
         return [BadRow(key, "toy.csv", key + 2) for key in self.keys[rows].tolist()]
@@ -165,6 +188,7 @@ def run_toy(
     probation=5,
     keep=3,
     status=None,
+    make_toy=None,
     **recovery,
 ):
     """`meddle(toy, guard, rank, health)` runs after each measurement, and may return another health."""
@@ -172,7 +196,8 @@ def run_toy(
     settings, run = MonitorSettings(checkpoint=checkpoint, recovery=recovery), ToyRun()
 
     def train(world):
-        toy = Toy(*(data or toy_data()))
+        rows = data or toy_data()
+        toy = make_toy(world.rank, *rows) if make_toy else Toy(*rows)
         # Only rank 0 sees the run folder.
         folder = RunFolder(path if world.rank == 0 else path / "not mounted" / "here")
         guard = Guard(
@@ -203,12 +228,13 @@ def _step(toy, guard, world, meddle):
     keys = np.setdiff1d(keys_of(guard.step, world.rank, world.world_size), guard.quarantined(guard.step))
     keys = keys[:0] if guard.skips(guard.step) else keys
     health, gradient = toy.measure(keys)
+    attempt = ToyAttempt(toy, keys, fingerprint_of(health.loss, [gradient]))
     health = (meddle and meddle(toy, guard, world.rank, health)) or health
     slots = np.zeros((world.world_size, guard.slot_width), np.float32)
     slots[world.rank] = guard.slot(health)
     world.all_reduce(slots)
     world.all_reduce(gradient)
-    if guard.clears(slots, ToyAttempt(toy, keys)):
+    if guard.clears(slots, attempt):
         toy.weights -= guard.learning_rate * gradient / BATCH
         guard.applied()
         guard.end_step()

@@ -63,7 +63,7 @@ def test_every_planted_row_is_named_once_with_its_column_and_no_other(planted):
         [(n, "price") for n in planted_lines["forward"]],
     )
     assert (backward["tensor"], lines(backward)) == ("gradients", [(planted_lines["backward"][0], "price")])
-    assert lines(validation) == [(line, None) for line in planted_lines["validation"]]
+    assert lines(validation) == [(line, "price") for line in planted_lines["validation"]]
     assert (summary["state"], summary["quarantined_rows"]) == ("finished", 4)
     scores = summary["metrics"]["validation"]
     assert (scores["rows"], scores["left_out_rows"]) == (1198, 2)

@@ -1,0 +1,118 @@
+"""Finds out why the model gives NaN or infinity for some validation rows: the rows, or the weights."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from evenkeel.jobs.data.features import Rows
+from evenkeel.jobs.training.trainer import Trainer
+from evenkeel.monitor import Guard
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.formatting import counted, list_evidence, list_rows
+from evenkeel.monitor.health.statistics import range_excess
+from evenkeel.monitor.journal.events import Incident, Row
+from evenkeel.monitor.recovery.messages import place_of
+from evenkeel.monitor.recovery.protocols import BadRow
+
+_TRAINING_ROWS, _MIN_EXCESS = 1024, 2.0
+
+
+@dataclass(frozen=True)
+class FailedRows:
+    """What the experiments showed about validation rows whose predictions are not finite."""
+
+    set_name: str
+    bad_rows: list[BadRow]
+    """Those that are at fault themselves."""
+    innocent: int
+    """How many fail only on the present weights."""
+    is_training_healthy: bool
+    evidence: tuple[str, ...]
+
+    def incidents(self, step: int, total: int) -> list[Incident]:
+        """Report the rows, of `total` that the evaluation left out."""
+        found = []
+        ending = [
+            *list_evidence(self.evidence),
+            "Such rows are left out of the metrics, and counted there as left_out_rows.",
+        ]
+        common = {"step": step, "tensor": "predictions", "evidence": list(self.evidence)}
+        for count, cause in ((len(self.bad_rows), "data"), (self.innocent, "divergence")):
+            count = count if self.bad_rows and self.innocent else count and total
+            heading = f"step {step}: the model gives NaN or infinity for {counted(count, 'row')}"
+            heading += f" of the set {self.set_name}"
+            if count and cause == "data":
+                lines = [
+                    f"{heading}:",
+                    *list_rows(list(map(place_of, self.bad_rows)), count),
+                    *ending,
+                    "Training is left alone.",
+                ]
+                rows = [Row(file=row.file, line=row.line, column=row.column) for row in self.bad_rows]
+                found.append(
+                    {"cause": cause, "action": "quarantine", "rows": rows, "message": "\n".join(lines)}
+                )
+            elif count:
+                lines = [
+                    f"{heading}. The weights cause it, and not the rows.",
+                    *ending,
+                    "The model will fail on such rows in use.",
+                ]
+                found.append({"cause": cause, "action": "notice", "message": "\n".join(lines)})
+        return [Incident.model_validate(common | own) for own in found]
+
+
+def examine_failed_rows(trainer: Trainer, guard: Guard, set_name: str, keys: list[int]) -> FailedRows | None:
+    """Run the rows on fresh weights, and training rows on the present ones. Collective.
+
+    Return None if a pending save was faulty, and recovery has run instead.
+    """
+    data, row_set = trainer.data, trainer.data.validation[set_name].rows
+    rows = row_set.read(np.array(keys))
+    positions = np.unique(np.linspace(0, data.order.split.kept - 1, _TRAINING_ROWS, dtype=np.int64))
+    training = data.train.read(data.order.split.kept_rows(positions)).without(data.train.set_aside)
+    training = training.without(guard.quarantined(guard.step))
+    is_healthy = ~_fails(trainer, training)
+    fails_fresh = guard.on_fresh_weights(lambda: _fails(trainer, rows))
+    if fails_fresh is None:
+        return None
+    is_extreme = range_excess(rows.numbers, training.numbers) >= _MIN_EXCESS
+    bad = rows[fails_fresh | is_extreme]
+    features = (
+        _features_at_fault(trainer, bad, training[is_healthy][:1])
+        if len(bad) and is_healthy.any()
+        else [None] * len(bad)
+    )
+    bad_rows = [
+        BadRow(key, *row_set.place(key), *(row_set.cell(key, feature) if feature else (None, None)))
+        for key, feature in zip(bad.keys.tolist(), features, strict=True)
+    ]
+    evidence = [
+        f"On the same weights, {is_healthy.sum():,} of {len(training):,} training rows get a finite prediction.",
+        f"On fresh weights, {fails_fresh.sum():,} of {len(rows):,} failing rows of the set {set_name} fail too.",
+    ]
+    if count := int((is_extreme & ~fails_fresh).sum()):
+        evidence.append(
+            f"Of the others, {count:,} have an input far beyond the range of its column in training."
+        )
+    return FailedRows(
+        set_name, bad_rows, len(rows) - len(bad), bool(is_healthy.mean() > 0.5), tuple(evidence)
+    )
+
+
+def _fails(trainer: Trainer, rows: Rows) -> Array:
+    """Return which rows fail on every rank, so that one wrong rank cannot make a row look bad."""
+    predictions = trainer.predict(rows)
+    mine = ~(np.isfinite(predictions["output"]) & np.isfinite(predictions["loss"]))
+    return np.asarray(np.all(trainer.comm.all_gather_object(mine), axis=0))
+
+
+def _features_at_fault(trainer: Trainer, rows: Rows, donor: Rows) -> list[str | None]:
+    """Return for each row the one feature whose value from a healthy row fixes it."""
+    layout, fixes = trainer.data.layout, {}
+    for name in layout.features:
+        mixed = rows[np.arange(len(rows))]
+        mixed.cells(layout, name)[:] = donor.cells(layout, name)
+        fixes[name] = ~_fails(trainer, mixed)
+    by_row = ([name for name in fixes if fixes[name][row]] for row in range(len(rows)))
+    return [names[0] if len(names) == 1 else None for names in by_row]

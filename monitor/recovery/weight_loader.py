@@ -1,0 +1,53 @@
+"""Swaps earlier weights into the model for an experiment, and the present ones back in afterwards."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from evenkeel.monitor.checkpoints.format import Notes
+from evenkeel.monitor.checkpoints.manager import CheckpointManager
+from evenkeel.monitor.common.arrays import Arrays
+from evenkeel.monitor.recovery.protocols import TrainState
+
+
+class WeightLoader:
+    """All methods are collective, and no save may be pending. Nothing on the disk changes.
+
+    The present state waits in the checkpoints' staging copy, so experiments need no more memory than a save.
+    """
+
+    def __init__(self, checkpoints: CheckpointManager, train_state: TrainState) -> None:
+        self._checkpoints, self._train_state = checkpoints, train_state
+        self._present: tuple[Arrays, Notes] | None = None
+
+    @contextmanager
+    def experiments(self) -> Iterator[None]:
+        """Leave the state after the block as it was before, bit for bit."""
+        yield
+        if self._present:
+            self.load_present()
+        self._present = None
+
+    def good_steps(self) -> list[int]:
+        """Return the steps that a rollback can go to, in rising order. Step 0 is always one of them."""
+        return sorted({0, *self._checkpoints.good_steps()})
+
+    def load_present(self) -> None:
+        self._train_state.restore(*self._stash())
+
+    def load_checkpoint(self, step: int) -> bool:
+        """Load a checkpoint, or fresh weights for step 0. If it is gone or damaged, load the present ones."""
+        self._stash()
+        arrays = self._train_state.arrays()
+        notes = self._checkpoints.read(step, arrays)
+        if notes is not None:
+            self._train_state.restore(arrays, notes["trainee"])
+        elif step == 0:
+            self._train_state.reset()
+        else:
+            self.load_present()
+        return notes is not None or step == 0
+
+    def _stash(self) -> tuple[Arrays, Notes]:
+        if self._present is None:
+            self._present = self._checkpoints.stage(self._train_state.arrays()), self._train_state.notes()
+        return self._present
