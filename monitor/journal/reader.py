@@ -10,7 +10,7 @@ from evenkeel.monitor.common.storage import refuse_newer
 from evenkeel.monitor.journal.events import JOURNAL_FORMAT, Event, Record, parse_event
 from evenkeel.monitor.journal.run_state import RunState
 
-SNAPSHOT_FORMAT = 1
+SNAPSHOT_FORMAT = 2
 
 
 class Snapshot(Record):

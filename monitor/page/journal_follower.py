@@ -14,7 +14,7 @@ from evenkeel.monitor.journal.events import Record
 from evenkeel.monitor.journal.reader import read_events
 from evenkeel.monitor.page.history import History
 
-HISTORY_FORMAT = 1
+HISTORY_FORMAT = 2
 
 _FINGERPRINT_BYTES = 1024
 _MIN_BYTES_BETWEEN_SAVES = 1 << 20

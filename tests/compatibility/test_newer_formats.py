@@ -8,6 +8,9 @@ import pytest
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.monitor.checkpoints.format import _checksum_of, read_manifest
 from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.journal.events import JOURNAL_FORMAT
+from evenkeel.monitor.journal.reader import SNAPSHOT_FORMAT
+from evenkeel.monitor.page.journal_follower import HISTORY_FORMAT
 from support.common import ROOT, evenkeel, train_here
 from support.compatibility import RELEASED, unpacked
 
@@ -102,6 +105,20 @@ def test_files_derived_from_the_journal_are_rebuilt(folder):
     assert evenkeel("status", "run", "--json", cwd=folder).stdout == before
     evenkeel("report", "run", cwd=folder)
     assert "misread" not in (folder / "run-report.html").read_text()
+
+
+def test_the_snapshot_and_the_history_rise_with_the_journal():
+    """An older reader that accepted either would skip the line of the journal that makes it refuse."""
+    assert min(SNAPSHOT_FORMAT, HISTORY_FORMAT) >= JOURNAL_FORMAT
+
+
+def test_a_resume_marks_a_released_run_with_the_present_versions(folder):
+    train_here(folder / "job.yaml", folder / "run", "train.max_steps=40")
+    lines = map(json.loads, (folder / "run/events.jsonl").read_text().splitlines())
+    versions = [event["format"] for event in lines if event["type"] == "launched"]
+    assert (versions[0], versions[-1]) == (1, JOURNAL_FORMAT)
+    for name, version in {"snapshot.json": SNAPSHOT_FORMAT, "history.json": HISTORY_FORMAT}.items():
+        assert json.loads((folder / "run" / name).read_text())["format"] == version
 
 
 def test_the_manual_lists_every_format_with_its_version():
