@@ -51,6 +51,11 @@ class RunCollector:
         yield self._gauge("step", "Updates that the weights hold. A rollback lowers it.", state.step)
         yield self._gauge("last_step", "The step at which training is to end.", state.last_step)
         yield self._gauge("learning_rate", "The learning rate, after any cuts.", state.learning_rate)
+        yield self._gauge(
+            "update_ratio",
+            "For each layer and table, the norm of its latest measured update over the norm of its weights.",
+            (({"layer": layer}, ratio) for layer, ratio in state.update_ratios.items()),
+        )
         yield self._counter("examples", "Rows trained on, replayed ones included.", state.examples)
         yield self._gauge(
             "examples_per_second",
@@ -156,7 +161,7 @@ class RunCollector:
         kinds = Counter((incident.cause, incident.action) for incident in incidents)
         yield self._counter(
             "incidents",
-            "Faults, by cause and recovery action.",
+            "Faults and notices, by cause and action.",
             (
                 ({"cause": cause, "action": action}, kinds[cause, action])
                 for cause in get_args(Cause)
@@ -170,7 +175,9 @@ class RunCollector:
             (({"cause": cause, "action": action}, time) for (cause, action), time in latest.items()),
         )
         yield self._gauge(
-            "open_incidents", "Incidents that no healthy step has got past yet.", len(state.open_incidents)
+            "open_incidents",
+            "Incidents, other than notices, that no healthy step has got past yet.",
+            sum(incident.action != "notice" for incident in state.open_incidents),
         )
         nonfinite = Counter(rank for incident in incidents for rank in incident.nonfinite_ranks)
         yield self._counter(
@@ -181,11 +188,18 @@ class RunCollector:
         yield self._counter("rollbacks", "Returns to a good checkpoint.", state.count("rollback"))
         yield self._counter("restarts", "Restarts of the ranks.", state.count("restart"))
         yield self._counter(
-            "quarantined_rows", "Rows set aside as faulty.", sum(one.quarantined_rows for one in incidents)
+            "quarantined_rows",
+            "Rows set aside as faulty, those released since included.",
+            sum(one.quarantined_rows for one in incidents),
+        )
+        yield self._counter(
+            "released_rows",
+            "Rows released from quarantine because the weights were at fault.",
+            sum(one.released_rows for one in incidents),
         )
         yield self._counter(
             "skipped_rows",
-            "Rows in step ranges that were skipped.",
+            "Rows in skipped steps and in excluded ranges.",
             sum(one.skipped_rows for one in incidents),
         )
 

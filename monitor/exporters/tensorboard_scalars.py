@@ -41,4 +41,4 @@ def _window_scalars(window: events.Steps) -> dict[str, float | None]:
     }
     if len(window.loss_mean) <= _MAX_RANK_CHARTS:
         found |= {f"loss_by_rank/{rank}": loss for rank, loss in enumerate(window.loss_mean)}
-    return found
+    return found | {f"update_ratio/{layer}": ratio for layer, ratio in window.update_ratios.items()}

@@ -117,7 +117,7 @@ class RunState(Record):
     goodput: Goodput = Field(default_factory=Goodput)
     launched_at: float | None = None
     succeeded_at: float | None = None
-    # What is wrong now. An incident is open until a healthy step gets past it.
+    # What is wrong now. An incident, also a notice, is open until a healthy step gets past it.
     open_incidents: list[events.Incident] = []
     save_failure: events.Checkpoint | None = None
     gave_up: events.Incident | events.Ended | None = None
@@ -211,7 +211,7 @@ class RunState(Record):
         self.seconds_per_step = _STEP_TIME_DECAY * average + (1 - _STEP_TIME_DECAY) * step_seconds
 
     def _roll_back_to(self, step: int) -> None:
-        self.step, self.training_auc = step, None
+        self.step, self.training_auc, self.update_ratios = step, None, {}
         self.goodput.roll_back_to(step)
         self.training_aucs.roll_back_to(step)
         self.bests = [best for best in self.bests if best.step <= step]

@@ -54,7 +54,7 @@ def make_eventful_run(**options):
         events.Checkpoint(step=10, status="saved", seconds=0.4, pause_seconds=0.02),
         events.Checkpoint(step=10, status="good"),
         rollback(21, 10, nonfinite_ranks=[1], skipped_rows=7, learning_rate=0.001),
-        window(11, 20, learning_rate=0.001),
+        window(11, 20, learning_rate=0.001, update_ratios={"dense": 0.01, AWKWARD_NAME: 0.5}),
         events.TrainingAuc(step=20, auc=0.7),
         events.Evaluated(
             step=20, metrics={"validation": {"auc": 0.8, "logloss": 0.5}, "tiny": {"auc": None}}
@@ -75,6 +75,7 @@ def test_values_match_those_computed_by_hand():
         "rank_step_seconds": [0.01, 0.01, 0.06, 0.06, 0.03, 0.03],
         "auc": [0.7, 0.8],
         "learning_rate": [0.001],
+        "update_ratio": [0.01, 0.5],
         "examples_total": [3000],
         "examples_per_second": [1000],
         "nonfinite_total": [0, 1],
@@ -105,7 +106,36 @@ def test_a_rollback_takes_back_what_the_discarded_steps_had_set():
     simulated.publish(events.Checkpoint(step=20, status="saved"), rollback(21, 10))
     samples = simulated.scrape()
     assert samples.values("step") == samples.values("last_checkpoint_step") == [10]
-    assert samples.values("auc") == []
+    assert samples.values("auc") == samples.values("update_ratio") == []
+
+
+def test_an_update_ratio_stays_until_the_next_is_measured():
+    simulated = make_eventful_run()
+    simulated.publish(window(21, 30))
+    assert simulated.scrape().values("update_ratio", layer=AWKWARD_NAME) == [0.5]
+    simulated.publish(window(31, 40, update_ratios={"dense": 0.02, AWKWARD_NAME: math.inf}))
+    assert simulated.scrape().values("update_ratio") == [0.02]
+
+
+def test_no_counter_falls_when_rows_are_released():
+    simulated = SimulatedMetrics(rollback(5, None, cause="data", action="quarantine", quarantined_rows=3))
+    simulated.publish(rollback(9, 0, released_rows=2))
+    samples = simulated.scrape()
+    assert (samples.values("quarantined_rows_total"), samples.values("released_rows_total")) == ([3], [2])
+    assert simulated.state.summary()["quarantined_rows"] == 1
+
+
+@pytest.mark.parametrize(
+    ("cause", "action", "is_open"),
+    [("shift", "notice", False), ("divergence", "notice", False), ("hardware", "restart", True)],
+)
+def test_notices_and_hardware_faults_count_from_zero_and_a_notice_is_not_open(cause, action, is_open):
+    simulated = SimulatedMetrics()
+    assert simulated.scrape().values("incidents_total", cause=cause, action=action) == [0]
+    simulated.publish(rollback(5, None, cause=cause, action=action))
+    samples = simulated.scrape()
+    assert samples.values("incidents_total", cause=cause, action=action) == [1]
+    assert samples.values("open_incidents") == [is_open]
 
 
 def scrape_running_and_ended(**options):
@@ -131,13 +161,16 @@ def test_the_manual_lists_every_metric_and_the_rules_use_no_others():
 
 
 def test_no_constant_label_can_overwrite_one_of_ours():
-    # A job may call a label `gate`, and on the one metric that has its own, ours stands.
+    # A job may call a label `gate` or `layer`, and on the one metric that has its own, ours stands.
+    samples = make_eventful_run(metrics={"labels": {"layer": "mine"}}).scrape()
+    assert samples.values("update_ratio", layer="dense") == [0.01]
+    assert samples.values("step", layer="mine") == [20]
     assert scrape_running_and_ended(metrics={"labels": {"gate": "mine"}})[1].values(
         "gate_failed", gate="accept.at_least.auc"
     )
     for name in {
         name for samples in scrape_running_and_ended() for sample in samples.all for name in sample.labels
-    } - {"gate"}:
+    } - {"gate", "layer"}:
         with pytest.raises(ValueError, match="choose another name"):
             MetricsSettings(labels={name: "mine"})
 

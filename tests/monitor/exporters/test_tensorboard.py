@@ -62,6 +62,14 @@ def test_scalars_can_be_read_while_the_run_goes_on_and_are_finite(tmp_path):
     assert not {"validation/auc", "loss_by_rank/0"} & found.keys()
 
 
+def test_each_layer_has_a_curve_of_the_update_ratios_that_were_measured(tmp_path):
+    ratios = {"tower/größe 1": 0.25, "table": math.inf}
+    with running(tmp_path, metrics=ON) as run:
+        run.publish(window(1, 10, update_ratios=ratios), window(11, 20))
+    found = {tag: curve for tag, curve in read_curves(tmp_path).items() if tag.startswith("update_ratio")}
+    assert found == {"update_ratio/tower/größe 1": [(10, 0.25)]}
+
+
 def test_a_large_run_gets_no_chart_for_each_rank(tmp_path):
     with running(tmp_path, metrics=ON) as run:
         run.publish(window(1, 10, ranks=64))

@@ -75,6 +75,20 @@ def test_a_real_pushgateway_holds_the_current_series_and_the_last_success(tmp_pa
     assert caplog.messages == []
 
 
+def test_a_real_pushgateway_takes_a_job_whose_label_is_named_like_a_metrics_own(tmp_path, caplog):
+    gates = [events.Gate(name=name, passed=False, value=1, limit=0, message="") for name in ("a", "b")]
+    with service("pushgateway", tmp_path, "--persistence.file=") as url:
+        metrics = {"pushgateway": url, "labels": {"layer": "gold", "gate": "north"}}
+        with running(tmp_path / "run", metrics=metrics) as run:
+            run.publish(window(1, 10, update_ratios={"dense": 0.01, "gold": 0.5}), ended(gates=gates))
+        held = Samples(get(f"{url}/metrics"))
+    assert held.values("step", layer="gold", gate="north") == [10]
+    assert held.values("update_ratio", layer="gold", exported_layer="dense") == [0.01]
+    assert held.values("update_ratio", layer="gold", exported_layer="gold") == [0.5]
+    assert held.values("gate_failed", gate="north", exported_gate="b") == [1]
+    assert caplog.messages == []
+
+
 @pytest.mark.parametrize(("statuses", "pushes"), [((200, 503), 3), ((401, 401), 2)])
 def test_the_last_push_is_tried_again_unless_the_gateway_never_worked(tmp_path, caplog, statuses, pushes):
     with Inbox(*statuses) as gateway:
