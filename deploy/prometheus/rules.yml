@@ -1,4 +1,4 @@
-# A page needs a person now. A ticket is a fault that healed itself, or that costs only time so far.
+# A page needs a person now. A ticket is a notice, or a fault that healed itself or costs only time so far.
 # Rules keep the labels of the series, so metrics.labels of a job can route its alerts.
 groups:
   - name: evenkeel
@@ -21,18 +21,32 @@ groups:
         expr: sum without (part) (avg_over_time(evenkeel_rank_step_seconds{part!="wait"}[5m]))
 
       - alert: EvenkeelDiverged
-        expr: evenkeel:recent_incidents{cause="divergence", action!="stop"}
+        expr: evenkeel:recent_incidents{cause="divergence", action!~"stop|notice"}
         labels: {severity: ticket}
         annotations:
           summary: "{{ $labels.run }} diverged, and answered with a {{ $labels.action }}"
           runbook: docs/runbook.md#evenkeeldiverged
 
       - alert: EvenkeelRecovered
-        expr: evenkeel:recent_incidents{cause!="divergence", action!="stop"}
+        expr: evenkeel:recent_incidents{cause!~"divergence|hardware", action!~"stop|notice"}
         labels: {severity: ticket}
         annotations:
           summary: "{{ $labels.run }} had a {{ $labels.cause }} fault, and answered with a {{ $labels.action }}"
           runbook: docs/runbook.md#evenkeelrecovered
+
+      - alert: EvenkeelHardwareFault
+        expr: evenkeel:recent_incidents{cause="hardware", action!="stop"}
+        labels: {severity: ticket}
+        annotations:
+          summary: "A rank of {{ $labels.run }} computed wrong numbers, and the run went back to a checkpoint"
+          runbook: docs/runbook.md#evenkeelhardwarefault
+
+      - alert: EvenkeelNotice
+        expr: evenkeel:recent_incidents{action="notice"}
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.run }} has a notice, and trains on without a fix (cause: {{ $labels.cause }})"
+          runbook: docs/runbook.md#evenkeelnotice
 
       - alert: EvenkeelGaveUp
         expr: |

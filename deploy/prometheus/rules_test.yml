@@ -39,6 +39,46 @@ tests:
       - {alertname: EvenkeelDiverged, eval_time: 8m}
       - {alertname: EvenkeelRecovered, eval_time: 12m}
 
+  - name: a notice is neither a recovery nor a divergence, and one from before the first scrape is seen
+    interval: 1m
+    input_series:
+      - {series: 'evenkeel_incidents_total{run="a", cause="divergence", action="notice"}', values: 0x2 1x20}
+      - {series: 'evenkeel_incidents_total{run="b", cause="data", action="notice"}', values: 1x20}
+      - series: evenkeel_last_incident_timestamp_seconds{run="b", cause="data", action="notice"}
+        values: 0x20
+    alert_rule_test:
+      - alertname: EvenkeelNotice
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {run: a, cause: divergence, action: notice, severity: ticket}
+            exp_annotations:
+              summary: "a has a notice, and trains on without a fix (cause: divergence)"
+              runbook: docs/runbook.md#evenkeelnotice
+          - exp_labels: {run: b, cause: data, action: notice, severity: ticket}
+            exp_annotations:
+              summary: "b has a notice, and trains on without a fix (cause: data)"
+              runbook: docs/runbook.md#evenkeelnotice
+      - {alertname: EvenkeelDiverged, eval_time: 5m}
+      - {alertname: EvenkeelRecovered, eval_time: 5m}
+      - {alertname: EvenkeelNotice, eval_time: 16m}
+
+  - name: a hardware fault has a ticket of its own, unless it stops the run
+    interval: 1m
+    input_series:
+      - {series: 'evenkeel_incidents_total{run="a", cause="hardware", action="restart"}', values: 0x4 1x20}
+      - {series: 'evenkeel_incidents_total{run="b", cause="hardware", action="stop"}', values: 0x4 1x20}
+    alert_rule_test:
+      - {alertname: EvenkeelHardwareFault, eval_time: 4m}
+      - alertname: EvenkeelHardwareFault
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {run: a, cause: hardware, action: restart, severity: ticket}
+            exp_annotations:
+              summary: A rank of a computed wrong numbers, and the run went back to a checkpoint
+              runbook: docs/runbook.md#evenkeelhardwarefault
+      - {alertname: EvenkeelRecovered, eval_time: 5m}
+      - {alertname: EvenkeelNotice, eval_time: 5m}
+
   - name: a resumed run's old incidents, and an incident that stops the run, are no tickets
     interval: 1m
     input_series:

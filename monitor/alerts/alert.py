@@ -10,7 +10,13 @@ from evenkeel.monitor.journal.run_state import RunState
 
 # The names are those of the rules in deploy/, so that one runbook entry and one route serve both.
 Name = Literal[
-    "EvenkeelDiverged", "EvenkeelRecovered", "EvenkeelCheckpointFailing", "EvenkeelGaveUp", "EvenkeelRejected"
+    "EvenkeelDiverged",
+    "EvenkeelRecovered",
+    "EvenkeelHardwareFault",
+    "EvenkeelNotice",
+    "EvenkeelCheckpointFailing",
+    "EvenkeelGaveUp",
+    "EvenkeelRejected",
 ]
 Identity = tuple[tuple[str, str], ...]
 
@@ -20,7 +26,6 @@ _ACTION_PHRASES = {
     "quarantine": "quarantined rows",
     "rollback": "rolled back",
     "restart": "restarted its ranks",
-    "notice": "went on unchanged",
 }
 
 
@@ -75,6 +80,13 @@ class Alert:
             return f"{run} gave up{at} (cause: {event.cause})"
         to = "" if event.restored_step is None else f" to step {event.restored_step}"
         more = f", the latest of {self.count} such incidents" if self.count > 1 else ""
+        if event.action == "notice":
+            when = at if event.step else " before its first step"
+            return f"{run} has a notice{when}, and trains on without a fix (cause: {event.cause}){more}"
+        if event.cause == "hardware":
+            who = "one of its ranks" if event.rank is None else f"rank {event.rank}"
+            where = f" on {event.host}" if event.host else ""
+            return f"{run} went back{to} because {who}{where} computed wrong numbers{at}{more}"
         return f"{run} {_ACTION_PHRASES[event.action]}{to} after a fault{at} (cause: {event.cause}){more}"
 
     def grouped_with(self, older: "Alert") -> "Alert":
@@ -96,10 +108,7 @@ class Receiver:
 
 def find_firing_alerts(state: RunState, origin: Origin) -> dict[Identity, Alert]:
     """Return the alerts that should be firing. The latest open incident of a kind represents that kind."""
-    alerts = [
-        Alert("EvenkeelDiverged" if incident.cause == "divergence" else "EvenkeelRecovered", origin, incident)
-        for incident in state.open_incidents
-    ]
+    alerts = [Alert(_choose_name(incident), origin, incident) for incident in state.open_incidents]
     if state.save_failure:
         alerts.append(Alert("EvenkeelCheckpointFailing", origin, state.save_failure))
     if gave_up := state.gave_up or state.gave_up_before_launch:
@@ -107,3 +116,11 @@ def find_firing_alerts(state: RunState, origin: Origin) -> dict[Identity, Alert]
     if state.rejection:
         alerts.append(Alert("EvenkeelRejected", origin, state.rejection))
     return {alert.identity: alert for alert in alerts}
+
+
+def _choose_name(incident: Incident) -> Name:
+    if incident.action == "notice":
+        return "EvenkeelNotice"
+    if incident.cause == "hardware":
+        return "EvenkeelHardwareFault"
+    return "EvenkeelDiverged" if incident.cause == "divergence" else "EvenkeelRecovered"

@@ -30,6 +30,13 @@ class Sender:
         threading.Thread(target=self._run, name=f"evenkeel-{kind}", daemon=True).start()
 
     def put(self, alert: Alert) -> None:
+        # Nothing fixes what a notice reports, so its end goes only where it would otherwise be sent again.
+        if (
+            alert.name == "EvenkeelNotice"
+            and alert.resolved_at is not None
+            and not self._receiver.needs_resend
+        ):
+            return
         with self._changed:
             self._outbox.put(alert, time.monotonic())
             self._changed.notify_all()

@@ -57,6 +57,49 @@ def test_the_webhook_gets_the_diagnosis_and_then_the_resolution(tmp_path, inbox)
     assert resolved == fired | {"status": "resolved", "resolved_at": healthy.time}
 
 
+@pytest.mark.parametrize(
+    ("cause", "step", "when"),
+    [("shift", 11, "at step 11"), ("divergence", 11, "at step 11"), ("data", 0, "before its first step")],
+)
+def test_a_notice_is_sent_once_with_its_evidence_and_never_as_a_recovery(tmp_path, inbox, cause, step, when):
+    notice = rollback(step, None, cause=cause, action="notice", evidence=["The label rate is 0.9."])
+    with Inbox() as slack, running(tmp_path, alerts={"webhook": inbox.url, "slack": slack.url}) as run:
+        run.publish(notice, window(1, 20), ended())
+    assert list_alerts(inbox) == [("EvenkeelNotice", "firing")]
+    summary = f"clicks has a notice {when}, and trains on without a fix (cause: {cause})"
+    assert (inbox.bodies[0]["summary"], inbox.bodies[0]["evidence"]) == (summary, notice.evidence)
+    assert [body["text"].splitlines()[0] for body in slack.bodies] == [f"[ticket] {summary}"]
+
+
+def test_alertmanager_is_told_when_a_notice_ends(tmp_path, inbox):
+    with running(tmp_path, alerts={"alertmanager": inbox.url}) as run:
+        run.publish(rollback(0, None, cause="data", action="notice"), window(1, 20), ended())
+    (first,), *_, (last,) = inbox.bodies
+    assert first["labels"]["alertname"] == "EvenkeelNotice" and first["labels"] == last["labels"]
+    assert "endsAt" not in first and last["endsAt"] > last["startsAt"]
+
+
+@pytest.mark.parametrize(
+    ("place", "who"), [({"rank": 1, "host": "node1"}, "rank 1 on node1"), ({}, "one of its ranks")]
+)
+def test_a_hardware_fault_is_a_ticket_that_names_the_host_and_a_page_if_it_stops_the_run(
+    tmp_path, inbox, place, who
+):
+    restart, stop = (
+        rollback(21, 10, cause="hardware", action=action, **place) for action in ("restart", "stop")
+    )
+    with running(tmp_path, alerts={"webhook": inbox.url}) as run:
+        run.publish(restart, stop, ended("diverged"))
+    assert [(body["alert"], body["severity"], body["summary"]) for body in inbox.bodies] == [
+        (
+            "EvenkeelHardwareFault",
+            "ticket",
+            f"clicks went back to step 10 because {who} computed wrong numbers at step 21",
+        ),
+        ("EvenkeelGaveUp", "page", "clicks gave up at step 21 (cause: hardware)"),
+    ]
+
+
 @pytest.mark.parametrize("state", ["finished", "stopped"])
 def test_a_healthy_run_sends_nothing(tmp_path, inbox, state):
     with running(tmp_path, alerts=dict.fromkeys(("webhook", "slack", "alertmanager"), inbox.url)) as run:
