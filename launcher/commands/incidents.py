@@ -13,12 +13,13 @@ from evenkeel.monitor.common.run_folder import RunFolder
 
 def incidents(run: options.Run) -> None:
     """List a run's incidents, each with its diagnosis."""
+    from evenkeel.launcher.console.status_text import format_incident_kind
     from evenkeel.monitor.journal.reader import read_state
 
     folder = RunFolder.existing(run)
     found = read_state(folder).incidents
     for incident in found:
-        heading = f"{incident.number}. {incident.cause}, {incident.action}, {incident.seconds:.2f} s"
+        heading = f"{incident.number}. {format_incident_kind(incident)}, {incident.seconds:.2f} s"
         lines = [f"{heading} ({folder.incident(incident.number)})", *incident.message.splitlines()]
         print(printable("\n   ".join(lines)), end="\n\n")
     if not found:
@@ -39,6 +40,9 @@ def replay(
     record = read_incident(folder.incident(number))
     incident = record.incident
     print(printable(incident.message), end="\n\n", flush=True)
+    if incident.action == "notice":
+        print("This is a notice. No step was rejected, so no batch was kept to replay.")
+        return
     if "batch" not in record.tensors:
         print("This incident was not found in a training step, so it has no batch to replay.")
         return
@@ -67,6 +71,11 @@ def replay(
         print(f"Reproduced: {'' if found.fault.kind == 'spike' else 'it '}{found.fault.what}.")
     elif incident.cause == "transient":
         print("The step is healthy, as it was when run again in training: the fault was transient.")
+    elif incident.cause == "hardware":
+        print(
+            "The step is healthy in this process. One process cannot show that a rank differs from the others: "
+            "the evidence above does. Test the hardware of the host."
+        )
     elif incident.detector:
         print(f"These rows are finite. The {incident.detector} detector saw other rows too: see health.csv.")
     else:

@@ -79,6 +79,8 @@ class _ProgressPrinter:
             case events.Evaluated():
                 best = " (best)" if event.best else ""
                 self._enqueue(f"step {event.step}: {format_metrics(event.metrics, event.chosen_by)}{best}")
+            case events.Incident(action="notice"):
+                self._enqueue(f"\nNotice: {event.message}\n", "cyan")
             case events.Incident():
                 self._enqueue(f"\n{event.message}\n", "red" if event.action == "stop" else "yellow")
             case events.Inherited():

@@ -11,6 +11,7 @@ from evenkeel.monitor.journal.run_state import RunState
 _LISTED_RANKS = 8
 _BRIEF_METRICS = 2
 _LINE_WIDTH = 100
+_LISTED_INCIDENTS = 10
 
 
 def _format_duration(seconds: float) -> str:
@@ -86,19 +87,42 @@ def format_summary(state: RunState) -> list[str]:
     for rewind in state.rewinds:
         without = f", without {counted(len(rewind.excluded), 'file')}" if rewind.excluded else ""
         lines.append(f"  rewound to step {rewind.step}{without}")
-    if state.incidents:
-        counts = [counted(len(state.incidents), "incident"), counted(state.count("rollback"), "rollback")]
+    notices = state.count("notice")
+    if faults := len(state.incidents) - notices:
+        counts = [counted(faults, "incident"), counted(state.count("rollback"), "rollback")]
         if restarts := state.count("restart"):
             counts.append(counted(restarts, "restart"))
         for rows, how in ((state.quarantined_rows, "quarantined"), (state.skipped_rows, "skipped")):
             if rows:
                 counts.append(f"{counted(rows, 'row')} {how}")
         lines.append(f"  {', '.join(counts)}")
+    if notices:
+        causes = dict.fromkeys(one.cause for one in state.incidents if one.action == "notice")
+        advice = "check the model before it ships"
+        lines.append(f"  {counted(notices, 'notice')} ({', '.join(causes)}) with no fix: {advice}")
     has_cuts = any(i.cause == "divergence" and i.action == "rollback" for i in state.incidents)
     if state.learning_rate and has_cuts:
         lines.append(f"  after recovery's cuts, the learning rate settled on {state.learning_rate:.3g}")
     if state.state in ("diverged", "failed") and state.last_good_step is not None:
         lines.append(f"  the last good checkpoint is step {state.last_good_step}")
+    return lines
+
+
+def format_incident_kind(incident: events.Incident) -> str:
+    if incident.action == "notice":
+        return f"notice ({incident.cause})"
+    return f"{incident.cause}, {incident.action}"
+
+
+def format_incidents(state: RunState) -> list[str]:
+    """Return the latest incidents in brief, each with its evidence."""
+    lines = []
+    if (earlier := len(state.incidents) - _LISTED_INCIDENTS) > 0:
+        lines.append(f"  `evenkeel incidents` also lists the {counted(earlier, 'incident')} before these:")
+    for incident in state.incidents[-_LISTED_INCIDENTS:]:
+        heading = incident.message.partition("\n")[0].removesuffix(":")
+        lines.append(f"  {incident.number}. {format_incident_kind(incident)}: {heading}")
+        lines += [f"     - {sentence}" for sentence in incident.evidence]
     return lines
 
 
