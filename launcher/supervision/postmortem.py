@@ -11,6 +11,7 @@ from evenkeel.launcher.cluster.processes import first_lines
 from evenkeel.launcher.supervision.attempt import AttemptResult
 from evenkeel.launcher.supervision.watchdog import Hang
 from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS
+from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.events import Crashed, Ended, Heartbeat
 
@@ -41,11 +42,25 @@ class Failure:
     signal: int | None = None
     is_at_launch: bool = False
     """The ranks never got as far as talking to each other."""
+    evidence: list[str] = field(default_factory=list)
 
 
 def diagnose_failure(result: AttemptResult, ranks: int) -> Failure:
-    if result.hang:
-        return _from_hang(result.hang, result.heartbeats, ranks)
+    failure = _find_failure(result, ranks)
+    if result.status is not None:
+        how = f"signal {-result.status}" if result.status < 0 else f"status {result.status}"
+        failure.evidence.append(f"mpirun ended with {how}.")
+    failure.evidence += _describe_heartbeats(failure.ranks, result.heartbeats)
+    return failure
+
+
+def _find_failure(result: AttemptResult, ranks: int) -> Failure:
+    if hang := result.hang:
+        failure = _from_hang(hang, result.heartbeats, ranks)
+        missing = "heartbeat from" if hang.is_silent else "progress on"
+        who = _format_ranks(hang.ranks, {})
+        failure.evidence.append(f"The launcher saw no {missing} {who} for {hang.seconds:.1f} s.")
+        return failure
     own = [crash for crash in result.crashes if not crash.is_lost_peer]
     if own:
         return _from_exception(own[0], result.heartbeats)
@@ -72,6 +87,9 @@ def check_oom_kill(failure: Failure, heartbeat: Heartbeat, oom_kills: int | None
     if oom_kills > heartbeat.oom_kills:
         who = _format_ranks(failure.ranks, {heartbeat.rank: heartbeat})
         failure.summary = f"{who} ran out of memory, and the kernel killed it"
+        failure.evidence.append(
+            f"The host's count of out-of-memory kills rose from {heartbeat.oom_kills} to {oom_kills}."
+        )
         failure.details = [f"It held {heartbeat.memory_bytes / 1e9:,.1f} GB shortly before. {_OOM_HINT}"]
 
 
@@ -95,9 +113,11 @@ def format_stacks(heartbeats: dict[int, Heartbeat]) -> str:
 
 def _from_exception(crash: Crashed, heartbeats: dict[int, Heartbeat]) -> Failure:
     who = _format_ranks([crash.rank], heartbeats)
+    evidence = [f"Rank {crash.rank} reported an exception of its own, with a traceback."]
+    failure = Failure("crash", [crash.rank], f"{who} raised {crash.summary}", raised=crash, evidence=evidence)
     if crash.is_out_of_memory:
-        return Failure("crash", [crash.rank], f"{who} ran out of memory: {crash.summary}", [_OOM_HINT], crash)
-    return Failure("crash", [crash.rank], f"{who} raised {crash.summary}", raised=crash)
+        failure.summary, failure.details = f"{who} ran out of memory: {crash.summary}", [_OOM_HINT]
+    return failure
 
 
 def _from_mpirun_output(output: str, heartbeats: dict[int, Heartbeat]) -> Failure | None:
@@ -122,12 +142,15 @@ def _from_mpirun_output(output: str, heartbeats: dict[int, Heartbeat]) -> Failur
 
 def _from_signal(suspects: list[int], number: int, heartbeats: dict[int, Heartbeat]) -> Failure:
     who = ("one of " if len(suspects) > 1 else "") + _format_ranks(suspects, heartbeats)
-    return Failure("crash", suspects, f"{who} was killed by {_signal_name(number)}", signal=number)
+    summary = f"{who} was killed by {_signal_name(number)}"
+    evidence = [f"mpirun reported signal {number} for {_format_ranks(suspects, {})}."]
+    return Failure("crash", suspects, summary, signal=number, evidence=evidence)
 
 
 def _from_exit(rank: int, status: int, heartbeats: dict[int, Heartbeat]) -> Failure:
     summary = f"{_format_ranks([rank], heartbeats)} exited with status {status} before the run had ended"
-    return Failure("crash", [rank], summary, is_at_launch=rank not in heartbeats)
+    evidence = [f"The exit status of rank {rank} was {status}."]
+    return Failure("crash", [rank], summary, is_at_launch=rank not in heartbeats, evidence=evidence)
 
 
 def _from_hang(hang: Hang, heartbeats: dict[int, Heartbeat], ranks: int) -> Failure:
@@ -145,6 +168,33 @@ def _from_hang(hang: Hang, heartbeats: dict[int, Heartbeat], ranks: int) -> Fail
     summary = f"{who} made no progress for {seconds} while {hang.phase} (recovery.{limit})"
     stack = heartbeats[hang.ranks[0]].stack.splitlines()[-6:]
     return Failure("hang", blamed, summary, [f"rank {hang.ranks[0]} was at:", *stack] if stack else [])
+
+
+def _describe_heartbeats(blamed: list[int], heartbeats: dict[int, Heartbeat]) -> list[str]:
+    """Return a sentence on the last heartbeat of each of the first blamed ranks, and one on all the others."""
+    if not heartbeats:
+        return ["No rank had sent a heartbeat."]
+    sentences = []
+    for rank in blamed[:_LISTED_RANKS]:
+        if last := heartbeats.get(rank):
+            sentences.append(
+                f"At its last heartbeat, rank {rank} was {last.phase} at step {last.step}, "
+                f"and had entered {counted(last.collectives, 'collective')}."
+            )
+        else:
+            sentences.append(f"Rank {rank} had sent no heartbeat.")
+    if others := [last for rank, last in heartbeats.items() if rank not in blamed]:
+        steps = _format_span([last.step for last in others])
+        entered = _format_span([last.collectives for last in others])
+        sentences.append(
+            f"The last heartbeats of {counted(len(others), 'other rank' if blamed else 'rank')} "
+            f"show step {steps}, and {entered} collectives entered."
+        )
+    return sentences
+
+
+def _format_span(values: list[int]) -> str:
+    return str(min(values)) if min(values) == max(values) else f"{min(values)} to {max(values)}"
 
 
 def _format_ranks(ranks: list[int], heartbeats: dict[int, Heartbeat]) -> str:

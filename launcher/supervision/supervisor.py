@@ -14,7 +14,7 @@ from evenkeel.launcher.supervision.restarts import RestartPolicy
 from evenkeel.launcher.supervision.watchdog import Watchdog
 from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
 from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError
-from evenkeel.monitor.common.formatting import counted
+from evenkeel.monitor.common.formatting import counted, list_evidence
 from evenkeel.monitor.common.settings import RecoverySettings
 from evenkeel.monitor.common.stop_requests import StopRequests
 from evenkeel.monitor.common.storage import write_text_atomically
@@ -182,7 +182,10 @@ class Supervisor:
             action="stop" if restored_step is None else "restart",
             restored_step=restored_step,
             seconds=round(result.hang.seconds, 1) if result.hang else 0.0,
-            message="\n".join([f"{when}: {failure.summary}.", *failure.details, plan]),
+            evidence=failure.evidence,
+            message="\n".join(
+                [f"{when}: {failure.summary}.", *failure.details, *list_evidence(failure.evidence), plan]
+            ),
         )
         incident = report_incident(self._folder, self._journal.publish, IncidentRecord(incident))
         if result.hang:

@@ -122,6 +122,35 @@ def killed_by(number, *crashes):
     return diagnose_failure(AttemptResult(status=137, mpirun_messages=output, crashes=list(crashes)), 2)
 
 
+def test_a_crash_has_its_signal_or_status_and_the_last_heartbeats_as_evidence():
+    heartbeats = {
+        rank: Heartbeat(rank=rank, step=5, phase="training", collectives=40 + rank) for rank in range(3)
+    }
+    exited = ["Process name: [job,1] Exit code: 7"]
+    result = AttemptResult(status=7, mpirun_messages=exited, heartbeats=heartbeats)
+    assert diagnose_failure(result, 3).evidence == [
+        "The exit status of rank 1 was 7.",
+        "mpirun ended with status 7.",
+        "At its last heartbeat, rank 1 was training at step 5, and had entered 41 collectives.",
+        "The last heartbeats of 2 other ranks show step 5, and 40 to 42 collectives entered.",
+    ]
+    assert killed_by(9).evidence[0] == "mpirun reported signal 9 for rank 1."
+    assert diagnose_failure(AttemptResult(status=-9), 2).evidence == [
+        "mpirun ended with signal 9.",
+        "No rank had sent a heartbeat.",
+    ]
+
+
+def test_a_hang_has_its_length_and_the_collectives_entered_as_evidence():
+    watch = Watch(2)
+    hang = watch.spend(12, ("training", 40), ("training", 41))
+    assert diagnose_failure(AttemptResult(hang=hang, heartbeats=watch.watchdog.heartbeats), 2).evidence == [
+        "The launcher saw no progress on rank 0 for 11.0 s.",
+        "At its last heartbeat, rank 0 was training at step 5, and had entered 40 collectives.",
+        "The last heartbeats of 1 other rank show step 5, and 41 collectives entered.",
+    ]
+
+
 def test_a_survivors_error_does_not_take_the_blame():
     mpi_error = type("Exception", (RuntimeError,), {"__module__": "mpi4py.MPI"})
     wrapped = ValueError("the exchange failed")

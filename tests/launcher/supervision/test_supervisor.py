@@ -43,6 +43,8 @@ def test_each_mpi_names_a_dead_rank_and_passes_a_stop_on(run, mpirun, sent):
         output = finish(launcher, 75)
     assert blamed(run) == [("crash", 1, "restart")]
     assert "was killed by SIGKILL" in output
+    evidence = summary_of(run)["incidents"][0]["evidence"]
+    assert "signal 9" in evidence[0] and all(output.count(sentence) == 1 for sentence in evidence)
     assert [event.step for event in events_of(run, "training")] == [0, 5]
     assert events_of(run, "incident")[0].restored_step == 5
     assert (run / "checkpoints/step-00000008").exists()
