@@ -32,7 +32,11 @@ Hosts = Annotated[
 Hostfile = Annotated[
     Path | None, typer.Option("--hostfile", metavar="FILE", help="A file that lists the hosts.")
 ]
-Injections = Annotated[Texts, repeatable("--inject", "KIND@STEP[:RANK]", "Inject a fault.")]
+_INJECT_HELP = (
+    "Inject a fault: nan-prediction, nan-gradient, inf-gradient, nan-weight, drift, lr-surge, crash, hang, slow, "
+    "or wrong-rank (finite but wrong gradients until the rank restarts)."
+)
+Injections = Annotated[Texts, repeatable("--inject", "KIND@STEP[:RANK]", _INJECT_HELP)]
 FromStep = Annotated[
     int | None,
     typer.Option("--from-step", min=0, metavar="N", help="Rewind to checkpoint N or 0, deleting later ones."),

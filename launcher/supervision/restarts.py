@@ -18,8 +18,7 @@ class RestartPolicy:
 
     def request_restart(self, failure: Failure, checkpoint: int, *, has_trained: bool) -> str | None:
         """Count a restart and return None, or return why there is none. `has_trained` covers the whole launch."""
-        if checkpoint > self._checkpoint:
-            self._checkpoint, self._restarts, self._last_traceback = checkpoint, 0, None
+        self._note_checkpoint(checkpoint)
         raised = failure.raised.message if failure.raised else None
         if self._settings.mode == "stop":
             return "recovery.mode is stop"
@@ -27,6 +26,18 @@ class RestartPolicy:
             return "training never began, so another start would fail the same way"
         if raised and raised == self._last_traceback:
             return "a restart met the same error"
+        return self._spend_restart(raised)
+
+    def request_hardware_restart(self, checkpoint: int) -> str | None:
+        """Do the same for ranks that stopped after a wrong rank. Their own count is lost if the disk is full."""
+        self._note_checkpoint(checkpoint)
+        return self._spend_restart(None)
+
+    def _note_checkpoint(self, checkpoint: int) -> None:
+        if checkpoint > self._checkpoint:
+            self._checkpoint, self._restarts, self._last_traceback = checkpoint, 0, None
+
+    def _spend_restart(self, raised: str | None) -> str | None:
         if self._restarts >= self._settings.max_restarts:
             if not self._restarts:
                 return "recovery.max_restarts is 0"

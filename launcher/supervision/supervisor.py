@@ -22,7 +22,7 @@ from evenkeel.monitor.journal.events import Ended, Event, Incident, Notice
 from evenkeel.monitor.journal.writer import Journal
 from evenkeel.monitor.recovery.incident_store import IncidentRecord, report_incident
 
-# A restart cures many a wrong rank. One that is wrong again after it costs its host its place.
+# A restart fixes a fault in a rank's process. A second fault on the same host points to its hardware.
 _MAX_HARDWARE_FAULTS = 2
 
 
@@ -70,6 +70,7 @@ class Supervisor:
         cluster, self._restart_requested = self._hosts.cluster, False
         watchdog = Watchdog(cluster.placement.ranks, self._settings)
         attempt = Attempt(self._folder, self._handle_event, watchdog, self._stops, is_script=self._is_script)
+        # After a wrong rank, the ranks go back to a checkpoint and stop without being asked.
         result = attempt.run(
             cluster.command(self._program), lambda: bool(self._faulty_hosts) and not self._restart_requested
         )
@@ -78,12 +79,9 @@ class Supervisor:
 
     def _handle_event(self, event: Event) -> None:
         self._journal.publish(event)
-        if (
-            isinstance(event, Incident)
-            and event.cause in ("transient", "hardware")
-            and event.action != "stop"
-        ):
-            # After a wrong rank, the ranks go back to a checkpoint and stop by themselves.
+        if not isinstance(event, Incident) or event.action == "stop":
+            return
+        if event.cause in ("transient", "hardware"):
             self._restart_requested |= event.cause == "hardware"
             self._count_host_fault(event)
 
@@ -109,9 +107,11 @@ class Supervisor:
             summary = f"after training, the script exited with status {result.status}"
             return failed_ending(summary, self._folder.logs)
         if result.ending:
-            will_restart = self._faulty_hosts or self._restart_requested
-            is_pause = result.ending.state == "stopped" and will_restart and not self._stops.is_made
-            return None if is_pause else result.ending
+            if result.ending.state != "stopped" or self._stops.is_made:
+                return result.ending
+            if self._restart_requested:
+                return self._restart_after_wrong_rank()
+            return None if self._faulty_hosts else result.ending
         if input_error := next((crash for crash in result.crashes if crash.is_input_error), None):
             self._journal.publish(input_error)
             return postmortem.ending_for_crash(input_error, self._folder)
@@ -119,6 +119,13 @@ class Supervisor:
             return self._stopped()
         failure = postmortem.diagnose_failure(result, self._hosts.cluster.placement.ranks)
         return self._handle_failure(failure, result)
+
+    def _restart_after_wrong_rank(self) -> Ended | None:
+        checkpoint = self._newest_checkpoint()
+        if refusal := self._policy.request_hardware_restart(checkpoint):
+            return failed_ending(f"a rank computed wrong numbers, and {refusal}", self._folder.incidents)
+        self._journal.publish(Notice(message=f"The ranks start again from checkpoint {checkpoint}."))
+        return None
 
     def _handle_failure(self, failure: Failure, result: AttemptResult) -> Ended | None:
         if failure.raised and failure.raised.message not in self._shown_tracebacks:

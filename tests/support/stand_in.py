@@ -3,7 +3,8 @@
     stand_in.py supervise RUN SETTINGS_JSON [FAULT@STEP:RANK...]
 
 A fault fires once, or each time if its name ends in `!`. With the fault `wait`, rank 0 steps on and on until
-the file `go` appears in the run folder.
+the file `go` appears in the run folder. After the fault `hardware` the ranks stop, once any `wait` is over.
+With the setting `script`, each rank exits with the status of the ending, as a script's does.
 """
 
 import ctypes
@@ -31,14 +32,15 @@ def supervise(folder, settings, faults):
     from evenkeel.monitor.journal.writer import Journal
 
     cluster = Cluster.find(ClusterSpec(**settings.get("cluster", {})), settings.get("ranks"))
-    program = [sys.executable, __file__, "rank", str(folder.path), "{}", *faults]
+    is_script = settings.get("script", False)
+    program = [sys.executable, __file__, "rank", str(folder.path), json.dumps({"script": is_script}), *faults]
     with folder.held():
         folder.job.touch()
         journal = Journal(folder)
         with Terminal().follow(journal):
             journal.publish(events.Launched(name="stand-in", ranks=cluster.placement.ranks, engine="mpi"))
             recovery = RecoverySettings(**settings.get("recovery", {}))
-            return Supervisor(journal, cluster, program, recovery).run().exit_status
+            return Supervisor(journal, cluster, program, recovery, is_script=is_script).run().exit_status
 
 
 class StandIn:
@@ -68,8 +70,11 @@ class StandIn:
             if any("spin" in fault for fault in self.faults):
                 heartbeats.dump_stacks_after(0.1)
             self.comm = MpiEngine()
-            self.train()
+            ending = self.train()
+            self.publish_on_rank_zero(ending)
+            self.comm.all_gather_object(None)
             self.comm.close()
+            return ending.exit_status
         except BaseException as error:
             from evenkeel.monitor.journal.crashes import report_crash
 
@@ -92,6 +97,8 @@ class StandIn:
                     self.publish_on_rank_zero(
                         events.Incident(step=self.step, message="a flipped bit", **incident)
                     )
+                elif kind == "hardware":
+                    return self.stop_for_wrong_rank(rank, hosts[rank], done)
                 elif rank == comm.rank:
                     self.inject(kind)
             while not (stops := any(comm.all_gather_object(self.wants_stop))) and self.keeps_waiting():
@@ -100,10 +107,18 @@ class StandIn:
             if comm.rank == 0 and (stops or self.step % SAVE_EVERY == 0):
                 (self.folder.checkpoints / f"step-{self.step:08d}").mkdir(parents=True)
             if stops:
-                return self.publish_on_rank_zero(
-                    events.Ended(state="stopped", exit_status=75, step=self.step)
-                )
-        return self.publish_on_rank_zero(events.Ended(state="finished", exit_status=0, step=self.step))
+                return events.Ended(state="stopped", exit_status=75, step=self.step)
+        return events.Ended(state="finished", exit_status=0, step=self.step)
+
+    def stop_for_wrong_rank(self, rank, host, done):
+        restored = max(done, (self.step - 1) // SAVE_EVERY * SAVE_EVERY)
+        incident = {"rank": rank, "host": host, "cause": "hardware", "action": "restart"}
+        self.publish_on_rank_zero(
+            events.Incident(step=self.step, restored_step=restored, message="a wrong sum", **incident)
+        )
+        while not any(self.comm.all_gather_object(self.wants_stop)) and self.keeps_waiting():
+            time.sleep(0.05)
+        return events.Ended(state="stopped", exit_status=75, step=restored)
 
     def keeps_waiting(self):
         return from_rank_zero(self.comm, lambda: self.is_waiting and not (self.folder.path / "go").exists())
@@ -163,5 +178,5 @@ if __name__ == "__main__":
     role, run, settings, *faults = sys.argv[1:]
     if role == "supervise":
         sys.exit(supervise(RunFolder(Path(run)), json.loads(settings), faults))
-    StandIn(RunFolder(Path(run)), faults).run()
-    os._exit(0)
+    status = StandIn(RunFolder(Path(run)), faults).run()
+    os._exit(status if json.loads(settings)["script"] else 0)

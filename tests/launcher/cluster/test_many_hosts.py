@@ -57,6 +57,15 @@ def test_a_host_that_keeps_giving_faults_makes_way_for_a_spare(hosts, tmp_path):
     assert "rank 1 (gamma) was killed by SIGKILL" in output
 
 
+def test_a_host_makes_way_for_a_spare_at_its_second_hardware_fault(hosts, tmp_path):
+    run, faults = tmp_path / "run", ["transient@2:1", "hardware@7:1", "hardware@12:1", "hardware@17:1"]
+    output = supervised(run, *faults, ranks=2, **across(hosts, "alpha,beta,gamma"))
+    assert "beta has had 2 hardware faults. The run goes on without it" in output
+    assert places(run) == [["alpha", "beta"]] * 2 + [["alpha", "gamma"]] * 2
+    assert [event.step for event in events_of(run, "training")] == [0, 5, 10, 15]
+    assert summary_of(run)["restarts"] == 3
+
+
 def test_no_host_is_dropped_below_the_minimum(hosts, tmp_path):
     run, settings = tmp_path / "run", across(hosts, "alpha,beta", min_ranks=2)
     with stand_ins(run, "wait@7:0", recovery={"hang_seconds": 3}, **settings) as launcher:

@@ -7,6 +7,7 @@ import urllib.request
 import psutil
 import pytest
 
+from support import inference
 from support.cluster import (
     INTERFACE,
     ROLLBACK,
@@ -91,6 +92,18 @@ def test_no_kill_or_freeze_changes_the_weights(tmp_path, reference):
     assert summary_of(run)["weights_sha256"] == reference["weights_sha256"]
     assert summary_of(run)["restarts"] == 3
     assert "rank 1 of 2" in (run / "logs/rank-1.log").read_text() and "rank 1 of 2" not in output
+
+
+def test_a_wrong_rank_is_named_and_restarted_and_leaves_no_trace_in_the_weights(tmp_path, reference):
+    run = tmp_path / "run"
+    done = evenkeel("run", small_job(tmp_path), "-n", 2, "--run-dir", run, *injected("wrong-rank@27:1"))
+    summary = summary_of(run)
+    assert blamed(run) == [("hardware", 1, "restart")]
+    (incident,) = summary["incidents"]
+    assert incident["restored_step"] < 27 <= incident["step"]
+    assert incident["evidence"] and all(done.stdout.count(line) == 1 for line in incident["evidence"])
+    assert (summary["state"], summary["weights_sha256"]) == ("finished", reference["weights_sha256"])
+    assert "The step is healthy in this process" in inference.command("replay", run, 1).out
 
 
 def test_ranks_under_a_plain_mpirun_roll_back(tmp_path, reference):

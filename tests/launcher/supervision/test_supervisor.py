@@ -78,6 +78,31 @@ def test_the_rank_that_hangs_is_named_and_not_those_that_wait(run):
     assert "in inject" in (run / "logs/rank-1.log").read_text()
 
 
+@pytest.mark.parametrize("script", [False, True])
+def test_the_ranks_start_again_after_a_wrong_rank_and_the_only_host_stays(run, script):
+    output = supervised(run, "hardware@7:1", "hardware@12:1", ranks=2, script=script)
+    assert blamed(run) == [("hardware", 1, "restart")] * 2
+    assert [event.step for event in events_of(run, "training")] == [0, 5, 10]
+    assert [event.state for event in events_of(run, "ended")] == ["finished"]
+    assert "start again from checkpoint 5" in output and "2 hardware faults, but stays" in output
+
+
+@pytest.mark.parametrize("script", [False, True])
+def test_a_stop_request_after_a_wrong_rank_takes_the_place_of_the_restart(run, script):
+    with stand_ins(run, "wait@7:0", "hardware@7:1", ranks=2, script=script) as launcher:
+        while_alive(launcher, lambda: (run / "fired-hardware@7:1").exists() and events_of(run, "incident"))
+        launcher.send_signal(signal.SIGTERM)
+        finish(launcher, 75)
+    assert len(events_of(run, "training")) == 1
+    assert (summary_of(run)["state"], summary_of(run)["step"]) == ("stopped", 5)
+
+
+def test_ranks_that_ask_for_a_restart_every_time_spend_the_budget(run):
+    output = supervised(run, "hardware!@2:0", ranks=1, recovery={"max_restarts": 1}, status=4)
+    assert len(events_of(run, "training")) == 2
+    assert "a rank computed wrong numbers, and 1 restart led to no newer checkpoint" in output
+
+
 def test_a_second_ctrl_c_does_not_wait_for_a_save(run):
     with stand_ins(run, "hang@7:1", ranks=2) as launcher:
         wait_for(launcher, run, "hang@7:1")
