@@ -114,7 +114,7 @@ class JobRunOpener(RunOpener):
         recovery, stored = RecoveryState.load(self.folder.recovery_state), read_fingerprint(self.folder)
         if not recovery.cuts or stored["learning_rate"] == self._fingerprint["learning_rate"]:
             return []
-        recovery.cuts, recovery.trouble = [], None
+        recovery.cuts, recovery.cuts_failed, recovery.trouble = [], False, None
         recovery.save(self.folder.recovery_state)
         return ["The job sets a new learning rate, so recovery's cuts of the old one no longer apply."]
 

@@ -70,9 +70,17 @@ class Rewind:
         before, step = RecoveryState.load(self.folder.recovery_state), self.step
         keys = np.array([key for key, since in before.quarantined.items() if since <= step], np.int64)
         kept = keys[~np.isin(keys, excluded_rows)].tolist()
+        # A range lies within one file. Its rows no longer count as skipped once that file is excluded.
+        ranges = [r for r in before.excluded if r.from_step <= step and r.first_key not in excluded_rows]
+        # Cuts are withdrawn by a factor that undoes them.
+        undoes_withdrawal = any(cut.factor >= 1 and cut.from_step > step for cut in before.cuts)
+        # Budgets start full, and the steps that run again may have their notices again.
         after = RecoveryState(
             quarantined={key: before.quarantined[key] for key in kept},
+            provisional=sorted(set(before.provisional).intersection(kept)),
+            excluded=ranges,
             cuts=[cut for cut in before.cuts if cut.from_step <= step],
+            cuts_failed=before.cuts_failed and not undoes_withdrawal,
             skipped=[
                 s.model_copy(update={"last": min(s.last, step)}) for s in before.skipped if s.first <= step
             ],
@@ -82,7 +90,9 @@ class Rewind:
         )
         after.save(self.folder.recovery_state)
         steps = [skipped for step_range in before.skipped for skipped in step_range.steps if skipped > step]
-        return len(before.quarantined) - len(after.quarantined), sum(map(self.data.order.rows_in, steps))
+        in_ranges = sum(len(r.keys) for r in before.excluded) - sum(len(r.keys) for r in ranges)
+        in_steps = sum(map(self.data.order.rows_in, steps))
+        return len(before.quarantined) - len(after.quarantined), in_steps + in_ranges
 
     def _count_invalid_rows(self) -> int:
         """Count the rows of the newly excluded files that were found invalid when they were read."""

@@ -70,6 +70,18 @@ def test_lost_rows_are_those_quarantined_and_skipped_that_no_rewind_has_undone()
     assert verdict(accept, fault, undone).state == "finished"
 
 
+def test_an_excluded_range_is_lost_and_released_rows_and_those_of_a_notice_are_not():
+    accept, row = {"max_lost_share": 0.01}, events.Row(file="clicks.csv", line=2)
+    harmless = [
+        rollback(3, None, cause="shift", action="notice", rows=[row] * 20),
+        rollback(4, None, cause="data", action="quarantine", quarantined_rows=20),
+        rollback(5, 0, released_rows=20),
+    ]
+    assert verdict(accept, *harmless).gates[0].value == 0
+    excluded = rollback(6, None, cause="data", action="quarantine", skipped_rows=64)
+    assert "64 of 1,000 rows" in verdict(accept, *harmless, excluded).message
+
+
 def stretches(aucs, first=1):
     for number, auc in enumerate(aucs, first):
         yield from (window(10 * number - 9, 10 * number), events.TrainingAuc(step=10 * number, auc=auc))

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from evenkeel.monitor.recovery.state import LearningRateCut, RecoveryState, StepRange
+from evenkeel.monitor.recovery.state import ExcludedRange, LearningRateCut, RecoveryState, StepRange
 from support.common import evenkeel, events_of, summary_of, train_here
 from support.daily import ROWS_AN_HOUR, hour, hourly_job, launch_without_ranks, refusal, write_hour
 
@@ -95,6 +95,43 @@ def test_excluded_rows_leave_the_held_out_share_and_what_recovery_learned_later_
     assert (rewound.quarantined_rows, rewound.skipped_rows) == (2, 256)
     output = "".join(notice.message for notice in events_of(run, "notice"))
     assert "has trained on the excluded rows, from step 9 on. To be rid of them, pass --from-step 0" in output
+
+
+@pytest.mark.parametrize(("withdrawn_at", "cuts_failed"), [(8, True), (15, False)])
+def test_ranges_provisional_rows_and_withdrawn_cuts_go_back_with_the_run(copy, withdrawn_at, cuts_failed):
+    job, run = copy
+    early, late, in_excluded_file = (
+        ExcludedRange(first_key=first, last_key=first + rows - 1, from_step=step)
+        for first, rows, step in [(100, 64, 2), (3000, 100, 19), (ROWS_AN_HOUR, 70, 9)]
+    )
+    cuts = [LearningRateCut(from_step=1, factor=0.5), LearningRateCut(from_step=withdrawn_at, factor=2)]
+    RecoveryState(
+        quarantined={5: 3, 2900: 18},
+        provisional=[5, 2900],
+        excluded=[early, in_excluded_file, late],
+        cuts=cuts,
+        cuts_failed=True,
+        noticed=["shift label: hour-02.csv 2"],
+        hardware_restarts=[10, 10, 10],
+    ).save(run / "recovery.json")
+    train_here(job, run, from_step=10, exclude=["hour-01.csv"])
+    assert RecoveryState.load(run / "recovery.json") == RecoveryState(
+        quarantined={5: 3},
+        provisional=[5],
+        excluded=[early],
+        cuts=cuts if cuts_failed else cuts[:1],
+        cuts_failed=cuts_failed,
+    )
+    (rewound,) = events_of(run, "rewound")
+    assert (rewound.quarantined_rows, rewound.skipped_rows) == (1, 170)
+
+
+def test_a_new_learning_rate_may_be_cut_although_cuts_of_the_old_one_failed(copy):
+    job, run = copy
+    cuts = [LearningRateCut(from_step=1, factor=0.5), LearningRateCut(from_step=8, factor=2)]
+    RecoveryState(cuts=cuts, cuts_failed=True).save(run / "recovery.json")
+    train_here(job, run, "train.epochs=2", "train.optimizer.learning_rate=0.0007")
+    assert RecoveryState.load(run / "recovery.json") == RecoveryState()
 
 
 def test_rows_that_were_set_aside_in_an_excluded_file_no_longer_count(tmp_path):
