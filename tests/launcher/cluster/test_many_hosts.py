@@ -66,6 +66,13 @@ def test_a_host_makes_way_for_a_spare_at_its_second_hardware_fault(hosts, tmp_pa
     assert summary_of(run)["restarts"] == 3
 
 
+def test_a_host_with_hardware_faults_stays_if_the_run_needs_it(hosts, tmp_path):
+    run = tmp_path / "run"
+    output = supervised(run, "hardware@7:1", "hardware@12:1", **across(hosts, "alpha,beta", min_ranks=2))
+    assert "beta has had 2 hardware faults, but stays" in output
+    assert places(run) == [["alpha", "beta"]] * 3
+
+
 def test_no_host_is_dropped_below_the_minimum(hosts, tmp_path):
     run, settings = tmp_path / "run", across(hosts, "alpha,beta", min_ranks=2)
     with stand_ins(run, "wait@7:0", recovery={"hang_seconds": 3}, **settings) as launcher:

@@ -84,7 +84,7 @@ def test_the_ranks_start_again_after_a_wrong_rank_and_the_only_host_stays(run, s
     assert blamed(run) == [("hardware", 1, "restart")] * 2
     assert [event.step for event in events_of(run, "training")] == [0, 5, 10]
     assert [event.state for event in events_of(run, "ended")] == ["finished"]
-    assert "start again from checkpoint 5" in output and "2 hardware faults, but stays" in output
+    assert "start again from checkpoint 5" in output and "goes on without" not in output
 
 
 @pytest.mark.parametrize("script", [False, True])
