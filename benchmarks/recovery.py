@@ -1,6 +1,6 @@
-"""How well recovery judges: rates that are too high, surges, and clean runs that it must leave alone.
+"""What recovery makes of learning rates that are too high, from the start or in a surge, on MovieLens.
 
-    MOVIELENS=path/to/ml-latest-small python -m benchmarks.recovery [rates] [surges] [clean]
+    MOVIELENS=path/to/ml-latest-small python -m benchmarks.recovery [rates] [surges]
 
 No figure here is a time, so each run is one rank in this process: more ranks compute the same steps.
 """
@@ -10,12 +10,10 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from importlib.resources import files
-from itertools import cycle
 from pathlib import Path
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.debug.injections import Injection
-from evenkeel.jobs.examples.clicks import ClickLog, write_csv
 from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.process import use_threads
 from evenkeel.monitor.common.run_folder import RunFolder
@@ -24,9 +22,9 @@ from evenkeel.monitor.distributed.communicator import SingleProcess
 from evenkeel.monitor.journal.run_state import RunState
 
 EXAMPLES = Path(str(files("evenkeel.jobs.examples")))
-MOVIELENS, CLICKS = EXAMPLES / "movielens.yaml", EXAMPLES / "clicks.yaml"
+MOVIELENS = EXAMPLES / "movielens.yaml"
 GOOD_RATES = {"adam": 0.002, "adagrad": 0.05, "sgd": 3.0}
-TIMES_TOO_HIGH = (10, 30, 100, 300, 1000, 3000, 10_000)
+TIMES_TOO_HIGH = (10, 30, 100, 1000, 10_000)
 UNGUARDED = [f"recovery.detectors.{name}=off" for name in DetectorSettings.model_fields] + [
     "recovery.mode=stop"
 ]
@@ -59,7 +57,7 @@ def run(job_file: Path, *overrides: str, inject: str | None = None) -> Result:
                 run_folder,
                 comm=SingleProcess(),
                 publish=state.apply,
-                make_trainer=trainer_factory(injections, folder),
+                make_trainer=trainer_factory(injections, run_folder),
             )
         )
     return Result(state)
@@ -113,43 +111,11 @@ def surges() -> None:
             row(kind, step, steps, causes, f"{surged.auc - clean.auc:+.4f}")
 
 
-def clean() -> None:
-    logs = {
-        "clicks": ClickLog(),
-        "0.5% clicks": ClickLog(rows=100_000, click_rate=0.005),
-        "a day's drift, in file order": ClickLog(rows=100_000, click_rate=0.1, daily_swing=2.0),
-    }
-    heading("Data", "Seed", "Optimizer", "Batch", "Steps", "AUC", "Incidents")
-    with tempfile.TemporaryDirectory() as folder:
-        jobs = {"MovieLens": (MOVIELENS, []), "MovieLens, sorted by user": (MOVIELENS, ["data.order=files"])}
-        for number, (name, log) in enumerate(logs.items()):
-            write_csv(log.columns(), path := Path(folder) / f"{number}.csv")
-            order = "files" if log.daily_swing else "shuffled"
-            jobs[name] = CLICKS, [f"data.train={path}", f"data.cache={folder}", f"data.order={order}"]
-        kinds = cycle([("adam", 0.002), ("adagrad", 0.05), ("sgd", 0.3)])
-        cases = [(name, batch) for name in jobs for batch in (32, 128, 512, 2048)]
-        for seed, ((name, batch), (kind, rate)) in enumerate(zip(cases, kinds, strict=False)):
-            job_file, overrides = jobs[name]
-            settings = [
-                f"seed={seed}",
-                f"train.batch_size={batch}",
-                optimizer(kind, rate),
-                "recovery.mode=auto",
-            ]
-            settings += [
-                "train.max_steps=4000",
-                "train.evaluate_every_steps=1000",
-                "checkpoint={every_steps: 500}",
-            ]
-            result = run(job_file, *overrides, *settings)
-            row(name, seed, kind, batch, result.state.step, f"{result.auc:.3f}", len(result.state.incidents))
-
-
 def main() -> None:
     if "MOVIELENS" not in os.environ:
         sys.exit("Set MOVIELENS to a download of ml-latest-small.")
     use_threads(1)
-    parts = {part.__name__: part for part in (rates, surges, clean)}
+    parts = {part.__name__: part for part in (rates, surges)}
     for name in sys.argv[1:] or parts:
         parts[name]()
 

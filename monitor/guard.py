@@ -163,7 +163,7 @@ class Guard:
 
         `undo` is for a loop whose forward pass is not pure. It is called before a fault is diagnosed.
         """
-        self._slots = slots.copy()
+        self._slots, self._update_ratios = slots.copy(), None
         fault = self._checker.verdict(self.step, self._slots)
         if fault is None and self._checkpoints.pending_step is not None and slots[:, Slot.SAVE_CHECKED].all():
             fault = self._pending_save_fault()
@@ -187,7 +187,6 @@ class Guard:
             if self._update_ratios:
                 self._windows.note_update_ratios(self._update_ratios())
             self._windows.add(self.step, self._slots, self.learning_rate)
-        self._update_ratios = None
 
     def end_step(self, *, is_best: bool = False) -> None:
         """Save if a save is due, or if the model is the best so far, and go on to the next step."""

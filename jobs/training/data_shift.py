@@ -21,7 +21,9 @@ def describe_shift(data: Dataset, step: int) -> DataShift:
     steps = range(max(1, step - reach), step + reach + 1)
     keys = [data.order.shares(range(own, own + 1), 0, 1)[0] for own in steps]
     onset = int(keys[step - steps.start][0])
-    rows = data.train.read(np.concatenate(keys)).without(data.train.set_aside)
+    rows = data.train.read(np.concatenate(keys))
+    if len(kept := rows.without(data.train.set_aside)) > 1:
+        rows = kept
     file_starts = [
         position
         for position in np.flatnonzero(np.isin(rows.keys, data.train.first_keys_of_files())).tolist()

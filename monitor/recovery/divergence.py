@@ -12,7 +12,6 @@ from evenkeel.monitor.recovery import policy
 from evenkeel.monitor.recovery.bad_data import blame_rows
 from evenkeel.monitor.recovery.diagnosis import Diagnosis
 from evenkeel.monitor.recovery.investigation import (
-    MAX_STEPS_FROM_FRESH,
     Investigation,
     checkpoint_name,
     loss_in_words,
@@ -46,7 +45,7 @@ def blame_weights(
     case: Investigation, rows: RowSearch | None = None, checkpoint: int | None = None, **found: Any
 ) -> Diagnosis:
     """Return a divergence since `checkpoint`, or the rows of the earlier step that caused it."""
-    if checkpoint is None or (checkpoint == 0 and case.step > MAX_STEPS_FROM_FRESH):
+    if checkpoint is None or (checkpoint == 0 and not case.can_start_afresh):
         checkpoint = case.checkpoints[0] if checkpoint is None else case.good_steps[:2][-1]
     if case.fault.is_fatal:
         found["severity"] = None

@@ -3,6 +3,7 @@
 Everything here is collective, runs only after an alarm, and leaves the state of training as it was.
 """
 
+from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.recovery.diagnosis import Diagnosis
 from evenkeel.monitor.recovery.divergence import blame_weights
 from evenkeel.monitor.recovery.hardware import vary_rank
@@ -31,9 +32,7 @@ def diagnose(
     if found := vary_rank(case, replayable, spot_checker, mismatch):
         return found
     if case.fault.kind == "out_of_range":
-        case.evidence.append(
-            "Run again, the model gives outputs outside 0 to 1 again, although they are finite."
-        )
+        case.evidence.append("The outputs are finite, and yet lie outside 0 to 1, which no probability does.")
         return case.conclude("model")
     if case.fault.kind == "trend":
         return explain_trend(case)
@@ -48,7 +47,6 @@ def _broken_weights(case: Investigation) -> Diagnosis:
             "so the update itself breaks them."
         )
         return blame_weights(case)
-    case.evidence.append(
-        "The weights were healthy when the last step began, and no rows are needed to see the fault."
-    )
+    count, ranks = len(case.fault.ranks) or "some", counted(case.comm.world_size, "rank")
+    case.evidence.append(f"The weights show the fault without any rows being run, on {count} of {ranks}.")
     return case.conclude("corruption")

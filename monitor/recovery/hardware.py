@@ -8,9 +8,9 @@ from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.faults import Fault
 from evenkeel.monitor.health.step_stats import Slot
 from evenkeel.monitor.recovery.diagnosis import Diagnosis
-from evenkeel.monitor.recovery.investigation import MAX_STEPS_FROM_FRESH, Investigation, result_in_words
+from evenkeel.monitor.recovery.investigation import Investigation, result_in_words
 from evenkeel.monitor.recovery.protocols import Fingerprint, ReplayableStep
-from evenkeel.monitor.recovery.spot_checks import Mismatch, SpotChecker
+from evenkeel.monitor.recovery.spot_checks import REPEATS, Mismatch, SpotChecker
 from evenkeel.monitor.recovery.weight_loader import WeightLoader
 
 _GROSS_DIFFERENCE = 10.0
@@ -50,13 +50,12 @@ def vary_rank(
         mismatch = spot_checker.check(case.step, step, owner, None, repeats=not is_repeated)
         if mismatch and not case.trials and _may_be_by_design(case, spot_checker, mismatch):
             mismatch = None
-        elif mismatch is None and is_repeated:
-            case.evidence.append(
-                f"Every rank gives the same result for rank {owner}'s rows, so no rank is at fault."
-            )
+        elif mismatch is None:
+            outcome = ", so no rank is at fault" if is_repeated else f" in each of {REPEATS + 1} runs"
+            case.evidence.append(f"Every rank gives the same result for rank {owner}'s rows{outcome}.")
         fault = replace(fault, ranks=fault.ranks or (owner,))
     if mismatch and len(mismatch.unsteady_ranks) == comm.world_size:
-        spot_checker.turn_off()
+        spot_checker.note_random_model()
         case.evidence.append(
             "Every rank gives a different result each time that it runs the same rows, so the model is random in a "
             "way that cannot be replayed. Spot checks are turned off."
@@ -123,9 +122,11 @@ def _blame_rank(
             f"This is the second time that rank {rank} has given a wrong result that is finite."
         )
     trusted = min(spot_checker.last_trusted_step(rank, error_rate), case.updates)
-    case.evidence.append(f"The spot checks that passed vouch for the steps up to {trusted}.")
+    case.evidence.append(
+        f"Going by the spot checks that passed, the first wrong step may be {trusted + 1} or later."
+    )
     good = case.good_steps
-    if case.step <= MAX_STEPS_FROM_FRESH or not good[1:]:
+    if case.can_start_afresh or not good[1:]:
         trusted = max(own for own in good if own <= trusted)
     elif trusted < good[1]:
         trusted = good[1]

@@ -16,7 +16,7 @@ from evenkeel.monitor.common.storage import read_record, write_record
 from evenkeel.monitor.health.step_stats import Health, healths_of
 from evenkeel.monitor.journal.events import Incident, Publish
 
-INCIDENT_FORMAT = 1
+INCIDENT_FORMAT = 2
 RECORD, DIAGNOSIS, HEALTH = "incident.json", "diagnosis.txt", "health.csv"
 
 # With the weights, a replay needs no checkpoint. A run stores at most this many bytes of them.

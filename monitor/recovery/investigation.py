@@ -22,8 +22,7 @@ from evenkeel.monitor.recovery.trials import Trials
 from evenkeel.monitor.recovery.weight_loader import WeightLoader
 
 REFERENCE_STEPS = 32
-# Going back to fresh weights, or replaying from them, is worth its time only in a run this young.
-MAX_STEPS_FROM_FRESH = 5000
+_MAX_STEPS_FROM_FRESH, _MAX_SCRIPT_STEPS_FROM_FRESH = 5000, 250
 
 
 @dataclass(kw_only=True)
@@ -62,9 +61,12 @@ class Investigation:
         """The good checkpoints that a rollback could go to, from the likeliest back to fresh weights."""
         limit = policy.rollback_limit(self.step, self.fault, self.state, self.settings)
         earlier = [step for step in reversed(self.good_steps) if step <= limit]
-        return (
-            self.good_steps[1:2] + earlier if earlier == [0] and self.step > MAX_STEPS_FROM_FRESH else earlier
-        )
+        return self.good_steps[1:2] + earlier if earlier == [0] and not self.can_start_afresh else earlier
+
+    @property
+    def can_start_afresh(self) -> bool:
+        """Whether the run is young enough to go back to fresh weights. A script loses the batches that it has read."""
+        return self.step <= (_MAX_STEPS_FROM_FRESH if self.trials else _MAX_SCRIPT_STEPS_FROM_FRESH)
 
     @cached_property
     def reference(self) -> list[ReplayableStep]:

@@ -79,7 +79,11 @@ def decide(diagnosis: Diagnosis, state: RecoveryState, settings: RecoverySetting
     elif cause == "transient" and settings.mode == "auto":
         is_spent = state.retries_spent >= settings.max_retries
         spent = f"the budget of recovery.max_retries, {settings.max_retries}, is spent"
-        return _stop(cause, spent) if is_spent else Decision(action="retry", cause=cause)
+        return (
+            _give_up(diagnosis, state, settings, size, spent)
+            if is_spent
+            else Decision(action="retry", cause=cause)
+        )
     else:
         decision = Decision(action="rollback", cause=cause, restore_up_to=diagnosis.step - 1)
 

@@ -67,7 +67,12 @@ class RowSearch:
 
 
 def search_rows(
-    step: ReplayableStep, is_faulty: IsFaulty, comm: Communicator, max_share: float = 1.0
+    step: ReplayableStep,
+    is_faulty: IsFaulty,
+    comm: Communicator,
+    max_share: float,
+    *,
+    is_first_step: bool = False,
 ) -> RowSearch:
     """Bisect each rank's rows. A rank gives up when over `max_share` of its rows fail, and over eight. Collective."""
     bad, healthy, is_complete, most_fail = NO_ROWS, np.arange(step.size), True, False
@@ -78,10 +83,10 @@ def search_rows(
             max(8, int(max_share * step.size)),
         )
         bad, healthy, most_fail = found.bad, found.healthy, found.most_fail
-        is_complete = found.is_complete and bool(len(bad)) and not is_faulty(step.measure(healthy, NO_ROWS))
+        is_complete = found.is_complete and not is_faulty(step.measure(healthy, NO_ROWS))
     sizes, counts, completes, mosts = zip(
         *comm.all_gather_object((step.size, len(bad), is_complete, most_fail)), strict=True
     )
-    most_fail = any(mosts) or (2 * sum(counts) > sum(sizes) > _TINY_BATCH_ROWS)
+    most_fail = any(mosts) or (2 * sum(counts) > sum(sizes) > (0 if is_first_step else _TINY_BATCH_ROWS))
     is_few = all(completes) and any(counts) and not most_fail
     return RowSearch(step, comm, is_faulty, bad, healthy, sum(sizes), list(counts), is_few, most_fail)

@@ -33,7 +33,8 @@ _WORSE_MARGIN = 0.25
 def vary_rows_and_weights(case: Investigation, replayable: ReplayableStep) -> Diagnosis:
     """Diagnose a step that fails again whenever it is run, on any rank. Collective."""
     is_finite = not case.fault.is_fatal
-    rows = search_rows(replayable, case.is_faulty, case.comm, _MAX_OUTLIER_SHARE if is_finite else 1.0)
+    max_share = _MAX_OUTLIER_SHARE if is_finite else 1.0
+    rows = search_rows(replayable, case.is_faulty, case.comm, max_share, is_first_step=case.step == 1)
     origin, now = None if is_finite else rows.find_origin(), rows.measure()
     if rows.is_few:
         case.evidence.append(

@@ -14,7 +14,7 @@ from evenkeel.monitor.health.step_stats import Health
 from evenkeel.monitor.recovery.protocols import Fingerprint, ReplayableStep
 
 # Most faulty devices fail only now and then, so one healthy rerun says little.
-_REPEATS = 32
+REPEATS = 32
 _WATCH_STEPS = 100
 # A run checks more often until it has checked this many rows, since a short one would otherwise see few checks.
 _EARLY_ROWS, _EARLY_INTERVAL = 16_384, 5
@@ -70,15 +70,16 @@ class SpotChecker:
         self._started_at: int | None = None
         self._checks = self._exact_checks = self._watched_steps = self._steps_to_wait = 0
         self._checked_rows = self._record = 0.0
-        self._usual = (1.0, 1.0)
+        self._usual, self._is_model_random = (1.0, 1.0), False
         self._passed_before_error: dict[int, list[int]] = {}
 
     @property
     def is_on(self) -> bool:
         return self._interval > 0
 
-    def turn_off(self) -> None:
-        self._interval = 0
+    def note_random_model(self) -> None:
+        """Stop checking a model that never gives the same result twice, and hold no result against a rank."""
+        self._interval, self._is_model_random = 0, True
 
     def due_owner(self, healths: list[Health], *, follows_checkpoint: bool) -> int | None:
         """Return the rank whose share of this step is to be checked, if a check is due."""
@@ -130,7 +131,7 @@ class SpotChecker:
                 )
             return None
         runs = comm.all_gather_object(
-            [first[comm.rank], *(replayable.compute_share(share) for _ in range(_REPEATS))]
+            [first[comm.rank], *(replayable.compute_share(share) for _ in range(REPEATS))]
         )
         usual = [max(own, key=lambda one: sum(self.agree(one, other) for other in own)) for own in runs]
         deviations = [
@@ -143,7 +144,7 @@ class SpotChecker:
         usually_agree = all(self.agree(result, usual[owner]) for result in usual)
         if usually_agree and not any(deviations):
             return None
-        return Mismatch(owner, usual, deviations, _REPEATS + 1, usually_agree, original)
+        return Mismatch(owner, usual, deviations, REPEATS + 1, usually_agree, original)
 
     def agree(self, one: Fingerprint, other: Fingerprint) -> bool:
         """Return whether two results differ by no more than rounding. Any two that are not finite agree."""
@@ -162,7 +163,7 @@ class SpotChecker:
         Return whether it is that rank's second finite one. Those matter more than NaN, which never goes unseen.
         """
         self._watched_steps = _WATCH_STEPS
-        is_second = is_finite and rank in self._passed_before_error
+        is_second = is_finite and not self._is_model_random and rank in self._passed_before_error
         if is_finite:
             self._passed_before_error.setdefault(rank, list(self._passed))
         return is_second

@@ -212,7 +212,7 @@ def test_an_incident_has_a_folder(tmp_path):
     run = run_toy(tmp_path, ranks=2, meddle=once(33, nan_prediction, 1))
     folder = tmp_path / "incidents" / "0001"
     assert (folder / "diagnosis.txt").read_text().strip() == run.state.incidents[0].message
-    assert json.loads((folder / "incident.json").read_text())["format"] == 1
+    assert json.loads((folder / "incident.json").read_text())["format"] == 2
     assert (folder / "batch.safetensors").exists()
     *_, healthy, faulty = csv.DictReader((folder / "health.csv").read_text().splitlines())
     assert (healthy["nonfinite_predictions"], faulty["nonfinite_predictions"], faulty["step"]) == (

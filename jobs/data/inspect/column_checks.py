@@ -88,6 +88,9 @@ def _constant_files(
     others = [count for count in distinct.values() if count > 1]
     if not odd or len(others) < 2 or min(others) < _MIN_DISTINCT_VALUES:
         return None
+    usual = _sample([part for path in large if path not in odd for part in by_file[path]], column)
+    # A value that other files never reach is a placeholder for bad data, and no plausible change.
+    is_plausible = all(usual.min() <= value <= usual.max() for value in _sample(by_file[odd[0]], column)[:1])
     return ColumnProblem(
         rows=_first_rows(by_file, odd, column),
         heading=f"The column {column.name} is constant or missing in some files:",
@@ -96,7 +99,7 @@ def _constant_files(
             f"other files has {min(others):,} or more."
         ],
         advice="Restore the column, or start a new run with --exclude for each such file.",
-        cause="data" if is_shuffled else "shift",
+        cause="shift" if is_plausible and not is_shuffled else "data",
     )
 
 

@@ -127,7 +127,7 @@ def test_a_wrong_rank_is_restarted_while_that_gets_the_run_further():
 @given(
     st.lists(
         st.tuples(
-            st.sampled_from(["data", "divergence", "shift"]),
+            st.sampled_from(["data", "divergence", "shift", "transient"]),
             st.integers(1, 600),
             st.sampled_from(["spike", "trend"]),
             st.booleans(),
