@@ -157,11 +157,17 @@ class Guard:
         return (*health, *requests, *(seconds or Seconds()), self._memory_bytes)
 
     def clears(
-        self, slots: Array, attempt: ReplayableStep | None, undo: Callable[[], None] | None = None
+        self,
+        slots: Array,
+        attempt: ReplayableStep | None,
+        undo: Callable[[], None] | None = None,
+        *,
+        is_last_step_again: bool = False,
     ) -> bool:
         """Return whether the step may be applied. If not, recovery has run. `slots` has one row a rank.
 
         `undo` is for a loop whose forward pass is not pure. It is called before a fault is diagnosed.
+        `is_last_step_again` is for the check of the final weights on the rows of the last step.
         """
         self._slots, self._update_ratios = slots.copy(), None
         fault = self._checker.verdict(self.step, self._slots)
@@ -171,7 +177,7 @@ class Guard:
         if fault or mismatch:
             if undo:
                 undo()
-            self._recover(fault or _MISMATCH, attempt, mismatch)
+            self._recover(self.step - is_last_step_again, fault or _MISMATCH, attempt, mismatch)
             return False
         self._replayable, step = attempt, self.step
         if self._windows and (step % _STEPS_BETWEEN_UPDATE_RATIOS == 0 or step in _EARLY_UPDATE_RATIOS):
@@ -182,7 +188,7 @@ class Guard:
         """Record that the update is done. An evaluation may follow, then `end_step`."""
         self._checker.learn()
         if self._replayable and self._checker.stats.weight:
-            self._recovery.recent.append(self._replayable)
+            self._recovery.note_applied(self.step, self._replayable)
         if self._windows:
             if self._update_ratios:
                 self._windows.note_update_ratios(self._update_ratios())
@@ -222,7 +228,8 @@ class Guard:
 
     def recover(self, fault: Fault, attempt: ReplayableStep | None = None) -> None:
         """Act on a fault that all ranks agree on, such as one that an evaluation found."""
-        self._recover(fault, attempt, None)
+        # A fault that shows only after the last update belongs to the last step.
+        self._recover(self.step - (self.step - 1 == self._size.steps), fault, attempt, None)
 
     def on_fresh_weights(self, experiment: Callable[[], T]) -> T | None:
         """Run an experiment on the weights from before the first step, and put the present ones back. Collective.
@@ -259,13 +266,13 @@ class Guard:
         with self._status.in_phase("saving"):
             self._checkpoints.close()
 
-    def _recover(self, fault: Fault, attempt: ReplayableStep | None, mismatch: Mismatch | None) -> None:
+    def _recover(
+        self, step: int, fault: Fault, attempt: ReplayableStep | None, mismatch: Mismatch | None
+    ) -> None:
         self._flush()
         # The pending save is finished first, so that where the run lands does not depend on the disk's speed.
         self._pending_save_fault()
         self._checkpoints.note_healthy(self.step - 1)
-        # A fault that shows only in the check after the last update belongs to the last step.
-        step = self.step - (self.step - 1 == self._size.steps)
         with self._status.in_phase("recovering"):
             self._recovery.recover(step, self.step - 1, fault, attempt, mismatch)
 
@@ -318,9 +325,11 @@ class Guard:
         self._flush()
         # No later step will check the ranks that computed the weights which this launch leaves behind.
         if self._spot_checker.is_on and self._recovery.recent:
-            step = self._recovery.recent[-1]
-            if mismatch := self._spot_checker.check(self.step, step, 0, None):
-                self._recover(_MISMATCH, step, mismatch)
+            last, rollbacks = self._recovery.recent[-1], self._status.rollbacks
+            if mismatch := self._spot_checker.check(self.step, last, 0, None):
+                self._recover(min(self.step, self._size.steps or self.step), _MISMATCH, last, mismatch)
+            if self._status.rollbacks > rollbacks:
+                return False
         if not self._finish_save():
             return False
         with self._status.in_phase("saving"):
@@ -330,7 +339,6 @@ class Guard:
         return True
 
     def _roll_back(self, up_to: int) -> int:
-        self._recovery.recent.clear()
         self._status.rollbacks += 1
         return self._restore(up_to)
 

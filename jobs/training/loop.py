@@ -56,7 +56,8 @@ class Loop:
             guard.slot(health, Seconds(fed - started, computed - fed + self._updated, self._waited))
         )
         self._waited = perf_counter() - computed
-        return rows if guard.clears(slots, TrainingStep(trainer, step, rows, left_out)) else None
+        attempt = TrainingStep(trainer, step, rows, left_out)
+        return rows if guard.clears(slots, attempt, is_last_step_again=step < guard.step) else None
 
     def _is_over(self) -> bool:
         trainer = self._trainer

@@ -1,7 +1,11 @@
 """Turns all ranks' health numbers into one verdict. Every rank has the same numbers, so the same verdict."""
 
+import math
+import statistics
 from collections import deque
 from collections.abc import Callable
+
+import numpy as np
 
 from evenkeel.monitor.common.arrays import Array, Arrays
 from evenkeel.monitor.common.formatting import counted
@@ -10,10 +14,11 @@ from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.detectors import Detectors
 from evenkeel.monitor.health.faults import Fault, drift_fault, numerical_fault
 from evenkeel.monitor.health.state_check import check_state
-from evenkeel.monitor.health.step_stats import Health, StepStats, healths_of
+from evenkeel.monitor.health.step_stats import Health, Slot, StepStats, healths_of
 from evenkeel.monitor.journal.events import Notice, Publish
 
 _HISTORY_STEPS = 50
+_FEW_STEPS, _FALLEN = 4, 0.6
 _STEPS_BETWEEN_WARNINGS = 500
 # Ranks that round differently do so in every step, and copying the whole state each time would be slow.
 _STEPS_BETWEEN_RESYNCS = 1000
@@ -60,9 +65,18 @@ class HealthChecker:
         found = self.detectors.inspect(StepStats.of(healths))
         return next((f for f in found if f.kind == "spike" and self.detectors.mode(f) == "recover"), None)
 
-    def accept(self, fault: Fault) -> None:
-        """Let the last step through when it is run again, and others like it."""
-        self.detectors.accept(fault, self.stats)
+    def accept(self, fault: Fault, *, is_new_level: bool = False) -> None:
+        """Let the last step through when it is run again, and others like it. A new level holds for all detectors."""
+        self.detectors.accept(fault, self.stats, is_new_level=is_new_level)
+
+    def is_loss_falling(self) -> bool:
+        """Return whether the loss of the last few steps is well below that of a few steps before them."""
+        totals = np.array([slots[:, [Slot.LOSS, Slot.WEIGHT]].sum(axis=0) for _, slots in self.history])
+        losses = [loss / weight for loss, weight in totals.tolist() if weight and math.isfinite(loss)]
+        means = [
+            statistics.fmean(losses[end - _FEW_STEPS : end]) for end in range(_FEW_STEPS, len(losses) + 1)
+        ]
+        return bool(means) and means[-1] < _FALLEN * max(means)
 
     def check_weights(self, arrays: Arrays, comm: Communicator) -> Fault | None:
         """Check that every value of the state is finite, and that the ranks agree on it. Collective."""

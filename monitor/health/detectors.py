@@ -55,11 +55,15 @@ class Detectors:
             for detector in self._active.values():
                 detector.learn(stats)
 
-    def accept(self, fault: Fault, stats: StepStats) -> None:
+    def accept(self, fault: Fault, stats: StepStats, *, is_new_level: bool = False) -> None:
         """Accept a fault, and any other spike of the same step, which the same experiments have explained."""
         for name, detector in self._active.items():
             other = detector.inspect(stats) if fault.kind == "spike" else None
-            if name == fault.detector or (other and other.kind == "spike"):
+            if (
+                name == fault.detector
+                or (is_new_level and name == "high_loss")
+                or (other and other.kind == "spike")
+            ):
                 detector.accept(stats)
 
     def mode(self, fault: Fault) -> str:

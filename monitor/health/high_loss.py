@@ -61,5 +61,6 @@ class HighLoss:
                 self.lowest, self.lowest_steps = mean, _SPAN_STEPS
 
     def accept(self, stats: StepStats) -> None:
-        self.lowest, self.lowest_steps = max([self.lowest, *self.window_means]), _WINDOW_STEPS
+        loss = stats.loss / stats.weight if stats.weight else self.lowest
+        self.lowest, self.lowest_steps = max(self.lowest, *self.window_means, loss), _WINDOW_STEPS
         self.window_means = []

@@ -126,6 +126,10 @@ class StatisticsSpike(_Spike):
     def _floor(self, first: StepStats) -> float:
         return 1 / self.factor
 
+    def threshold(self) -> float | None:
+        # Growth has no unit, so even the first step can be judged.
+        return super().threshold() if self.peaks else max(self.factor, 2 * self.accepted)
+
     def learn(self, stats: StepStats) -> None:
         # Growth is relative, so it is large only until the statistics have left their initial values.
         self.floor, self.peaks = self._floor(stats), [stats.statistics_growth]

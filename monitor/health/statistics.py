@@ -46,12 +46,13 @@ def range_excess(values: Array, sample: Array) -> Array:
     largest distance in a block of the sample grows with the block, so a heavy tail widens it. Medians over blocks
     keep a few bad files from doing so. A column that is nearly constant has no known range.
     """
-    rows = len(sample) // _BLOCKS**2 * _BLOCKS**2
-    if not rows or not values.size:
+    if not values.size or not len(sample) or sample.shape[1] != values.shape[1]:
         return np.zeros(len(values))
+    rows = max(1, len(sample) // _BLOCKS**2) * _BLOCKS**2
+    sample = sample[np.arange(rows) % len(sample)]
     with np.errstate(all="ignore"):
         center = np.median(np.nan_to_num(sample), axis=0).astype(np.float64)
-        distances = np.nan_to_num(np.abs(sample[:rows] - center))
+        distances = np.nan_to_num(np.abs(sample - center))
         large, small = (
             np.median(distances.reshape(blocks, -1, len(center)).max(axis=1), axis=0)
             for blocks in (_BLOCKS, _BLOCKS**2)

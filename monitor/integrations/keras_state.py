@@ -44,7 +44,7 @@ class KerasState:
         self._first = self.arrays()
         self._first_rate = self.rate = float(optimizer.learning_rate)
         """The optimizer's learning rate, as last read."""
-        self._factor = 1.0
+        self._factor, self._cut_rate = 1.0, self.rate
         self.rows_a_step = self.epochs_done = self.restores = 0
 
     def moving(self) -> list[Any]:
@@ -54,13 +54,17 @@ class KerasState:
 
     def set_learning_rate_factor(self, factor: float) -> None:
         """Apply recovery's cuts. A schedule or a callback that also sets the learning rate keeps working."""
-        if factor == self._factor:
+        if factor == self._factor == 1:
             return
+        # A callback that raises the learning rate has set it afresh, without the cuts.
+        if not self._schedule and float(self.optimizer.learning_rate) > self._cut_rate * (1 + 1e-6):
+            self._factor = 1.0
         if self._schedule:
             self._schedule.factor.assign(factor)
-        else:
+        elif factor != self._factor:
             self.optimizer.learning_rate = float(self.optimizer.learning_rate) * factor / self._factor
-        self._factor, self.rate = factor, float(self.optimizer.learning_rate)
+        self._factor = factor
+        self._cut_rate = self.rate = float(self.optimizer.learning_rate)
 
     def refuse_late_variables(self) -> None:
         known = set(map(id, self._variables.values()))
@@ -95,7 +99,7 @@ class KerasState:
             self.optimizer.learning_rate = (
                 float(self.optimizer.learning_rate) * self._first_rate / notes["first_rate"]
             )
-        self.rate = float(self.optimizer.learning_rate)
+        self._cut_rate = self.rate = float(self.optimizer.learning_rate)
         self.restores += 1
 
     def reset(self) -> None:

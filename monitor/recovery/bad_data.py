@@ -33,7 +33,7 @@ def blame_rows(
 
 def blame_step(case: Investigation, rows: RowSearch, *, origin: str | None) -> Diagnosis:
     """Blame the range that a step's bad rows lie in, or else the step. If no step is healthy, blame the model."""
-    if not case.reference and not _has_healthy_steps(case):
+    if case.fault.is_fatal and case.step == 1 and not _has_healthy_steps(case):
         return case.conclude("model", origin=origin)
     bad_range = _find_range(case, rows.describe(rows.bad[-1:]), not case.fault.is_fatal)
     return case.conclude("data", bad_range=bad_range, rows_in_step=rows.rows_in_step, origin=origin)
@@ -41,6 +41,7 @@ def blame_step(case: Investigation, rows: RowSearch, *, origin: str | None) -> D
 
 def _has_healthy_steps(case: Investigation) -> bool:
     if not case.trials:
+        case.evidence.append("This is the script's first batch, so no other rows could be tried.")
         return False
     numbers = np.unique(np.linspace(1, case.trials.steps.steps_per_epoch, _PROBED_STEPS, dtype=int)).tolist()
     healthy = int(np.isfinite(step_losses(map(case.trials.step, numbers), case.comm)).sum())

@@ -25,6 +25,8 @@ class Diagnosis:
     bad_range: BadRange | None = None
     is_provisional: bool = False
     """Whether the bad rows are healthy on earlier weights, and are blamed only for their extreme values."""
+    is_recurring: bool = False
+    """Whether so many rows are like these that the provisional ones cannot be outliers either."""
     shift: DataShift | None = None
 
     is_few_rows: bool = False

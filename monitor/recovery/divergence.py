@@ -52,7 +52,13 @@ def blame_weights(
     trials, replay = case.trials, _Replay()
     if case.state.cuts_failed and found.get("is_few_rows"):
         trials = None
-    if trials and case.weights.load_checkpoint(checkpoint):
+    # A damaged checkpoint gives way to an earlier one.
+    checkpoint = next(
+        own
+        for own in (checkpoint, *case.checkpoints)
+        if own <= checkpoint and case.weights.load_checkpoint(own)
+    )
+    if trials:
         replay = _replay(case, trials, checkpoint, rows)
         if traced := _trace_to_rows(case, trials, checkpoint, replay):
             return traced
@@ -117,10 +123,20 @@ def _trace_to_rows(case: Investigation, trials: Trials, checkpoint: int, replay:
         case.weights.load_checkpoint(checkpoint)
         without.train(range(checkpoint + 1, case.updates + 1))
         result = case.comm.all_gather_object(without.step(case.step).rerun())
-        if not case.checker.check_rerun(result):
+        if not case.checker.check_rerun(result) and (
+            case.fault.kind != "trend" or _beats_present_weights(case, without)
+        ):
             proof = f"Replayed without them, step {case.step} gives {result_in_words(result)}."
             return replace(diagnosis, evidence=(*diagnosis.evidence, proof))
     return None
+
+
+def _beats_present_weights(case: Investigation, trials: Trials) -> bool:
+    """Return whether the loaded weights do better on the coming steps. One step cannot show that a trend is gone."""
+    steps = [trials.step(step) for step in range(case.step, case.step + _MIN_SCORED_STEPS)]
+    losses = step_losses(steps, case.comm)
+    case.weights.load_present()
+    return is_worse(step_losses(steps, case.comm), losses, MARGIN)
 
 
 def _rows_with_most_gradient(case: Investigation, step: ReplayableStep) -> RowSearch:
@@ -170,8 +186,11 @@ def _try_learning_rates(case: Investigation, trials: Trials, checkpoint: int) ->
         case.weights.load_checkpoint(checkpoint)
         return losses_after(checkpoint + 1, factor * cut)
 
-    best_known = max(checkpoint, case.checkpoints[0])
-    case.weights.load_checkpoint(best_known)
+    best_known = next(
+        own
+        for own in sorted({checkpoint, *case.checkpoints}, reverse=True)
+        if case.weights.load_checkpoint(own)
+    )
     start = step_losses(scored, case.comm)
     result = search_cut(
         losses_with,
@@ -186,7 +205,7 @@ def _try_learning_rates(case: Investigation, trials: Trials, checkpoint: int) ->
     )
     case.evidence.append(
         f"Trials from {checkpoint_name(checkpoint)} to step {last} give these losses on the next {count} steps, "
-        f"by learning rate: {table or 'none is above the floor'}. "
+        f"by the learning rate at step {case.step}: {table or 'none is above the floor'}. "
         f"On {checkpoint_name(best_known)} those steps give {loss_in_words(mean_loss(start))}."
     )
     if cut and not case.fault.is_fatal:

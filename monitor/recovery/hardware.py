@@ -157,7 +157,11 @@ def _find_wrong_rank(
 
     votes = [sum(checker.agree(one, other) for other in results) for one in results]
     common = votes.index(max(votes))
-    odd = next(rank for rank, result in enumerate(results) if not checker.agree(result, results[common]))
+    odd = (
+        votes.index(min(votes))
+        if min(votes) < max(votes)
+        else next(rank for rank, result in enumerate(results) if not checker.agree(result, results[common]))
+    )
     evidence_lines = [
         f"{whose}, on the same weights. Rank {common} always gave {_in_words(results[common])}, "
         f"and rank {odd} {_in_words(results[odd])}."

@@ -35,6 +35,8 @@ class Investigation:
     fault: Fault
     recent: list[ReplayableStep]
     """The latest steps that trained well, for a loop that cannot reread its rows."""
+    older: list[ReplayableStep]
+    """Some of the hundred steps before those, for such a loop."""
     good_steps: list[int]
     """The steps of the good checkpoints in rising order, with 0 for fresh weights."""
     train_state: TrainState
@@ -78,8 +80,10 @@ class Investigation:
         """The numeric inputs of ordinary rows."""
         if self.trials:
             return self.trials.steps.sample_numbers()
-        matrices = [step.numbers() for step in self.recent]
-        return np.concatenate(matrices) if len({own.shape[1] for own in matrices}) == 1 else np.empty((0, 0))
+        matrices = [step.numbers() for step in (*self.older, *self.recent)]
+        # Sequences of another length have other columns.
+        alike = [own for own in matrices if own.shape[1] == matrices[-1].shape[1]]
+        return np.concatenate(alike) if alike else np.empty((0, 0))
 
     def steps_before(self, count: int) -> list[ReplayableStep]:
         if not self.trials:

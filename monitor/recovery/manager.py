@@ -28,7 +28,8 @@ from evenkeel.monitor.recovery.weight_loader import WeightLoader
 _log = logging.getLogger("evenkeel")
 
 _ROWS_IN_AN_EVENT = 1000
-_RECENT_STEPS = 8
+_RECENT_STEPS, _STEPS_BETWEEN_OLDER = 8, 12
+_MAX_ALARMS_IN_A_ROW = 200
 # Data that is sorted by user or by a feature can shift every few steps.
 _MAX_NOTICES_OF_A_KIND = 3
 
@@ -57,6 +58,8 @@ class RecoveryManager:
         self._roll_back, self._comm, self._publish = roll_back, comm, publish
         self.recent: deque[ReplayableStep] = deque(maxlen=_RECENT_STEPS)
         """The latest steps that were applied."""
+        self._older: deque[ReplayableStep] = deque(maxlen=_RECENT_STEPS)
+        self._alarms_in_a_row = 0
         self._proven_faults: dict[tuple[str | None, str | None], int] = {}
         self.hosts = comm.all_gather_object(socket.gethostname())
         self._set_state(from_rank_zero(comm, lambda: RecoveryState.load(folder.recovery_state)))
@@ -67,6 +70,13 @@ class RecoveryManager:
 
     def learning_rate(self, step: int) -> float:
         return self._train_state.learning_rate(step) * self.state.rate_factor(step)
+
+    def note_applied(self, step: int, replayable: ReplayableStep) -> None:
+        """Keep a step that trained well, as a reference for a loop that cannot read its rows again."""
+        self._alarms_in_a_row = 0
+        self.recent.append(replayable)
+        if step % _STEPS_BETWEEN_OLDER == 0 and not self._trials:
+            self._older.append(replayable)
 
     def note_progress(self, step: int) -> None:
         if self.state.note_progress(step, self._settings.refill_steps):
@@ -81,12 +91,17 @@ class RecoveryManager:
         mismatch: Mismatch | None,
     ) -> None:
         """Return once training can go on, or raise `RunEnded`. No save may be pending. Collective."""
-        started_at = time.monotonic()
+        started_at, self._alarms_in_a_row = time.monotonic(), self._alarms_in_a_row + 1
+        if self._alarms_in_a_row > _MAX_ALARMS_IN_A_ROW:
+            raise RunEnded(
+                "diverged", f"stopped at step {step}: {_MAX_ALARMS_IN_A_ROW} recoveries applied no step"
+            )
         case = Investigation(
             step=step,
             updates=updates,
             fault=fault,
             recent=list(self.recent),
+            older=list(self._older),
             good_steps=self._weights.good_steps(),
             train_state=self._train_state,
             weights=self._weights,
@@ -114,11 +129,17 @@ class RecoveryManager:
 
         before = self.state
         self._set_state(policy.record(before, diagnosis, decision, restored))
+        if restored is not None:
+            self.recent.clear()
+            self._older.clear()
+            if not self._trials:
+                # A script brings other batches to these steps when it reaches them again.
+                self.state.skipped = [steps for steps in self.state.skipped if steps.last <= restored]
         if decision.cause == "transient" and diagnosis.rank is not None:
             host = self.hosts[diagnosis.rank]
             self.state.transients_by_host[host] = self.state.transients_by_host.get(host, 0) + 1
         if decision.action == "notice":
-            self._checker.accept(diagnosis.fault)
+            self._checker.accept(diagnosis.fault, is_new_level=decision.cause == "shift")
             shift, place = diagnosis.shift, str(diagnosis.bad_range.keys if diagnosis.bad_range else step)
             kind, place = (shift.column, f"{shift.file} {shift.line}") if shift else ("", place)
             if decision.withdraws_from is None and not self._is_news(f"{decision.cause} {kind}: ", place):
@@ -190,7 +211,7 @@ class RecoveryManager:
         host, after = None if diagnosis.rank is None else self.hosts[diagnosis.rank], self.state
         outcome = messages.Outcome(
             restored_step=restored,
-            learning_rate=self.learning_rate(diagnosis.step if restored is None else restored + 1),
+            learning_rate=self.learning_rate(diagnosis.step),
             hosts=self.hosts,
             transients_on_host=after.transients_by_host.get(host or "", 0),
             released_rows=len(before.quarantined.keys() - after.quarantined.keys()),
@@ -215,6 +236,6 @@ class RecoveryManager:
             quarantined_rows=len(after.quarantined.keys() - before.quarantined.keys()),
             released_rows=outcome.released_rows,
             skipped_rows=skipped + sum(len(own.keys) for own in after.excluded[len(before.excluded) :]),
-            learning_rate=outcome.learning_rate,
+            learning_rate=self.learning_rate(diagnosis.step if restored is None else restored + 1),
             message=messages.describe_incident(diagnosis, decision, outcome),
         )

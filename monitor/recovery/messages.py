@@ -14,6 +14,7 @@ _TRANSIENTS_WORTH_A_LOOK = 3
 class Outcome:
     restored_step: int | None
     learning_rate: float
+    """The learning rate that the step of the fault now has."""
     hosts: list[str]
     transients_on_host: int
     released_rows: int
@@ -32,7 +33,7 @@ def describe_incident(diagnosis: Diagnosis, decision: Decision, outcome: Outcome
     if decision.withdraws_from is not None:
         lines.append(f"The cuts are withdrawn, and the learning rate is {outcome.learning_rate:.3g} again.")
     if outcome.released_rows:
-        lines.append(f"The weights are at fault, so {counted(outcome.released_rows, 'row')} left quarantine.")
+        lines.append(f"This clears {counted(outcome.released_rows, 'row')}, now released from quarantine.")
     lines.append(_advice(diagnosis, decision, outcome))
     return "\n".join(line for line in lines if line)
 
@@ -75,6 +76,8 @@ def _conclusion(diagnosis: Diagnosis, decision: Decision) -> str:
             return "The fault is in the hardware or its process, and not in the rows or the weights."
         case "data" if diagnosis.bad_range:
             return "A range of bad rows causes it:"
+        case "data" if diagnosis.is_recurring:
+            return "Such rows keep coming, so they are part of the data."
         case "data" if not count:
             return "The step's rows cause it."
         case "data" if diagnosis.restore_up_to is not None:
@@ -88,7 +91,7 @@ def _conclusion(diagnosis: Diagnosis, decision: Decision) -> str:
         case "model" if diagnosis.fault.kind == "out_of_range":
             return "The fault is in the model: its output is not a probability."
         case "model":
-            return "It fails on fresh weights whatever the rows: the fault is in the model."
+            return "It fails on fresh weights, and no step is healthy: the fault is in the model."
     return f"The weights cause it: training has diverged{' again' if decision.repeats else ''}."
 
 

@@ -68,7 +68,7 @@ def decide(diagnosis: Diagnosis, state: RecoveryState, settings: RecoverySetting
     assert cause is not None
     if cause == "model" or (cause == "corruption" and diagnosis.step == 1 and state.trouble):
         return _stop("model", "no rollback fixes a fault in the model")
-    if cause == "shift":
+    if cause == "shift" or diagnosis.is_recurring:
         return Decision(action="notice", cause=cause)
     if cause == "divergence":
         decision = _for_divergence(diagnosis, state, settings, size)
@@ -116,6 +116,10 @@ def record(
         factor = math.prod(cut.factor for cut in state.cuts[decision.withdraws_from :])
         after.cuts.append(LearningRateCut(from_step=step, factor=1 / factor))
         after.cuts_failed, after.trouble = diagnosis.is_few_rows, None
+    if decision.cut != 1 or diagnosis.is_recurring:
+        for key in after.provisional:
+            after.quarantined.pop(key, None)
+        after.provisional = []
     if decision.action == "restart":
         after.hardware_restarts.append(decision.restore_up_to or 0)
     if decision.action != "rollback" or restored_step is None:
@@ -140,9 +144,6 @@ def record(
         )
         for cut in after.cuts:
             cut.from_step = min(cut.from_step, restored_step + 1)
-        for key in after.provisional:
-            after.quarantined.pop(key, None)
-        after.provisional = []
     return after
 
 

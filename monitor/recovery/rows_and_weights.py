@@ -24,6 +24,8 @@ from evenkeel.monitor.recovery.trials import step_losses
 # A finite row is blamed only with an input this many times beyond its column's range. A row that cannot be trained
 # on at all needs less.
 _FINITE_EXCESS, _NONFINITE_EXCESS = 10.0, 2.0
+# A script's range comes from a few recent batches, which are narrow if its rows are sorted.
+_FINITE_EXCESS_IN_A_SCRIPT = 100.0
 # Weights have blown up for some rows if those cost this many times what they did on earlier weights.
 _BLOWN_UP = 100.0
 _MAX_OUTLIER_SHARE = 0.1
@@ -64,7 +66,10 @@ def vary_rows_and_weights(case: Investigation, replayable: ReplayableStep) -> Di
 
     case.weights.load_present()
     least_excess = _FINITE_EXCESS if is_finite else _NONFINITE_EXCESS
-    outliers, excess = rows.outliers(case.sample_numbers, least_excess)
+    if is_finite and not case.trials:
+        least_excess = _FINITE_EXCESS_IN_A_SCRIPT
+    sample = case.sample_numbers if len(case.sample_numbers) else replayable.numbers()
+    outliers, excess = rows.outliers(sample, least_excess)
     if excess >= least_excess:
         case.evidence.append(f"An input of theirs lies {excess:,.0f} times beyond the range of its column.")
         if rows.is_few:

@@ -16,20 +16,22 @@ from evenkeel.monitor.recovery.investigation import (
 from evenkeel.monitor.recovery.row_search import NO_ROWS, RowSearch
 from evenkeel.monitor.recovery.trials import step_losses
 
-# Rows with ordinary inputs are blamed only for a spike this many times over its threshold. A rare class can give
-# a few hundred, so it takes more where no single column is at fault.
-_ABSURD_WITH_A_COLUMN, _ABSURD = 100.0, 10_000.0
+# Rows with ordinary inputs are blamed only for a spike this many times over its threshold. A rare class or a rare
+# large target can give thousands, so without a column at fault it takes more, and only the first few are blamed.
+_ABSURD_WITH_A_COLUMN, _ABSURD_GRADIENT = 100.0, 10_000.0
+_MAX_ABSURD_ROWS = 3
 _LASTING_STEPS = 3
 _WORSE_MARGIN = 0.1
 
 
 def explain_spike(case: Investigation, rows: RowSearch) -> Diagnosis:
     """Explain a spike of rows that are as bad on earlier weights, and whose inputs are within range."""
-    excess = case.fault.excess
-    is_vast = rows.is_few and excess >= _ABSURD_WITH_A_COLUMN
-    if is_vast and (excess >= _ABSURD or all(row.column for row in rows.describe(rows.bad))):
-        case.evidence.append(f"They put the step {excess:,.0f} times over the threshold.")
-        return blame_rows(case, rows, rows.bad)
+    if (
+        rows.is_few
+        and case.fault.excess >= _ABSURD_WITH_A_COLUMN
+        and (found := _blame_absurd_rows(case, rows))
+    ):
+        return found
     if case.trials.steps.is_shuffled if case.trials else rows.is_few:
         return case.conclude(None)
     reference = step_losses(case.reference, case.comm)
@@ -54,6 +56,19 @@ def explain_spike(case: Investigation, rows: RowSearch) -> Diagnosis:
     return _shift(case, case.step)
 
 
+def _blame_absurd_rows(case: Investigation, rows: RowSearch) -> Diagnosis | None:
+    case.evidence.append(f"They put the step {case.fault.excess:,.0f} times over the threshold.")
+    if all(row.column for row in rows.describe(rows.bad)):
+        return blame_rows(case, rows, rows.bad)
+    stats, threshold = case.checker.stats, case.checker.detectors.thresholds().get("gradient_spike")
+    if not threshold or stats.gradient_norm / stats.weight < _ABSURD_GRADIENT * threshold:
+        return None
+    if len(case.state.provisional) < _MAX_ABSURD_ROWS:
+        return blame_rows(case, rows, rows.bad, is_provisional=True)
+    case.evidence.append(f"{len(case.state.provisional)} earlier rows were quarantined for the same reason.")
+    return case.conclude("data", is_recurring=True)
+
+
 def explain_trend(case: Investigation) -> Diagnosis:
     """Run the steps of a trend on the present weights, and on those from before it."""
     can_shift = case.trials is None or not case.trials.steps.is_shuffled
@@ -70,7 +85,7 @@ def explain_trend(case: Investigation) -> Diagnosis:
         f"The last {len(latest_now)} steps give {loss_in_words(mean_loss(latest_now))} on the present weights, "
         f"and {loss_in_words(mean_loss(latest_then))} on {name}."
     )
-    if is_worse(latest_now, latest_then, _WORSE_MARGIN):
+    if is_worse(latest_now, latest_then, _WORSE_MARGIN) and (case.trials or _is_worse_for_all_rows(case)):
         severity = mean_loss(latest_now) / (abs(mean_loss(latest_then)) or 1.0)
         return blame_weights(case, checkpoint=checkpoint, severity=severity)
     if case.trials and can_shift:
@@ -95,6 +110,21 @@ def explain_trend(case: Investigation) -> Diagnosis:
     if not case.trials and checkpoint and threshold and mean_loss(latest_then) > threshold:
         return _shift(case, case.step)
     return case.conclude(None)
+
+
+def _is_worse_for_all_rows(case: Investigation) -> bool:
+    """Tell a divergence from a model that has yet to adapt to a shift, where no trial can. The checkpoint is loaded."""
+    if case.checker.is_loss_falling():
+        case.evidence.append("The loss is falling again by itself.")
+        return False
+    then = step_losses(case.older, case.comm)
+    case.weights.load_present()
+    now = step_losses(case.older, case.comm)
+    if case.older:
+        case.evidence.append(
+            f"{len(now)} older batches give {loss_in_words(mean_loss(now))}, against {loss_in_words(mean_loss(then))}."
+        )
+    return not case.older or is_worse(now, then, _WORSE_MARGIN)
 
 
 def _shift(case: Investigation, onset: int) -> Diagnosis:

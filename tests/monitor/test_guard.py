@@ -4,10 +4,15 @@ import json
 import numpy as np
 import pytest
 
+from evenkeel.monitor import Guard
 from evenkeel.monitor.checkpoints.manager import CheckpointManager
 from evenkeel.monitor.common.rank_status import RankStatus
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.common.settings import MonitorSettings
+from evenkeel.monitor.distributed.communicator import SingleProcess
 from evenkeel.monitor.health.faults import Fault
-from support.guard import Toy, ToyAttempt, keys_of, once, run_toy, toy_data
+from evenkeel.monitor.recovery.policy import RunSize
+from support.guard import Toy, ToyAttempt, ToyRun, keys_of, once, run_toy, step_once, toy_data
 
 
 def nan_prediction(toy, guard, health):
@@ -149,6 +154,27 @@ def test_when_every_step_fails_from_some_point_on_the_attempts_are_bounded(tmp_p
     assert (run.ended.exit_status, run.brief[-1]) == (3, (33, "data", "stop"))
     assert "max_skipped_share" in str(run.ended)
     assert (tmp_path / "checkpoints" / f"step-{run.state.last_good_step:08d}").is_dir()
+
+
+def test_a_fault_in_the_check_of_the_final_weights_belongs_to_the_last_step_after_an_early_stop(tmp_path):
+    inputs, labels = toy_data()
+    toy, run = Toy(inputs, labels), ToyRun()
+    options = {
+        "train_state": toy,
+        "size": RunSize(4096, 100),
+        "comm": SingleProcess(),
+        "publish": run.publish,
+    }
+    guard = Guard(RunFolder(tmp_path), MonitorSettings(), **options)
+    guard.start()
+    while guard.step <= 5:
+        step_once(toy, guard, SingleProcess())
+    key = keys_of(5)[3]
+    inputs[key] = np.nan
+    slots = np.array([guard.slot(toy.measure(keys_of(5))[0])], np.float32)
+    assert not guard.clears(slots, ToyAttempt(toy, keys_of(5)), is_last_step_again=True)
+    guard.close()
+    assert (run.brief, guard.quarantined(5).tolist()) == ([(5, "data", "quarantine")], [key])
 
 
 def test_experiments_that_find_nothing_leave_no_trace_in_the_weights(tmp_path, clean):

@@ -212,7 +212,7 @@ def run_toy(
         try:
             guard.start()
             while guard.step <= steps or not guard.finish():
-                _step(toy, guard, world, meddle)
+                step_once(toy, guard, world, meddle)
         except RunEnded as ended:
             run.ended = ended
         finally:
@@ -224,7 +224,7 @@ def run_toy(
     return run
 
 
-def _step(toy, guard, world, meddle):
+def step_once(toy, guard, world, meddle=None):
     keys = np.setdiff1d(keys_of(guard.step, world.rank, world.world_size), guard.quarantined(guard.step))
     keys = keys[:0] if guard.skips(guard.step) else keys
     health, gradient = toy.measure(keys)

@@ -46,8 +46,15 @@ def find_column_problems(data: Dataset) -> Iterator[ColumnProblem]:
             problem = _files_in_another_unit(by_file, column) or _constant_files(
                 by_file, column, data.order.shuffled
             )
-        if not problem and not feature.has_ids and not feature.signed_log and feature.scale[0] != 1:
+        if (
+            not problem
+            and not feature.has_ids
+            and not feature.signed_log
+            and (feature.scale[0], feature.center[0]) != (1, 0)
+        ):
             problem = _vast_values(table.parts, column, feature.scale[0])
+        elif not problem and not feature.has_ids and not feature.signed_log:
+            problem = _vast_values_in_first_step(data, name, column)
         if problem:
             yield problem
 
@@ -130,6 +137,22 @@ def _vast_values(parts: list[Part], column: Column, scale: float) -> ColumnProbl
             f"They reach {largest:.3g}, so {column.name} is divided by {scale:.3g}, although its other values have a "
             f"standard deviation of {spread:.3g}."
         ],
+        advice="Correct those values, or give the feature `normalize: log`.",
+    )
+
+
+def _vast_values_in_first_step(data: Dataset, name: str, column: Column) -> ColumnProblem | None:
+    """The first step sets the detectors' floors, so they cannot see an outlier in it."""
+    rows = data.train.read(data.order.shares(range(1, 2), 0, 1)[0]).without(data.train.set_aside)
+    values = rows.cells(data.layout, name)
+    excess = range_excess(values, _sample(data.tables.train.parts, column)[:, None])
+    places = [data.train.place(key) for key in rows.keys[excess >= _MIN_EXCESS**2][:_MAX_ROWS].tolist()]
+    if not places:
+        return None
+    return ColumnProblem(
+        rows=[Row(file=file, line=line, column=column.name) for file, line in places],
+        heading=f"The first step has vast values in the column {column.name}:",
+        evidence=[f"They lie up to {excess.max():,.0f} times beyond the range of the column."],
         advice="Correct those values, or give the feature `normalize: log`.",
     )
 

@@ -158,6 +158,13 @@ def test_a_file_or_a_value_that_spoils_the_normalisation_is_named(tmp_path):
     assert set(named(train(write_job(tmp_path, files), name="outlier"))) == {("01.csv", 72, "x")}
 
 
+def test_a_vast_value_in_the_first_step_is_named(tmp_path):
+    columns = clicks(3000)
+    columns["x"][5] = 1e8
+    summary = train(write_job(tmp_path, [columns], code="extra = 0", data={"order": "files"}))
+    assert named(summary) == [("00.csv", 7, "x")]
+
+
 def test_a_column_that_is_lost_from_some_file_on_is_named(tmp_path):
     files = [clicks(1000, seed) for seed in range(6)]
     for columns in files[4:]:

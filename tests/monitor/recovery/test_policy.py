@@ -104,6 +104,15 @@ def test_provisional_rows_are_released_when_the_weights_prove_guilty():
     assert set(after.quarantined) == {300}
 
 
+def test_provisional_rows_are_released_when_their_like_keep_coming():
+    found = [
+        diagnosis("data", 300, "spike", is_provisional=True),
+        diagnosis("data", kind="spike", is_recurring=True),
+    ]
+    decisions, state = play(found)
+    assert ([decision.action for decision in decisions], state.quarantined) == (["quarantine", "notice"], {})
+
+
 def test_a_bad_file_is_left_out_from_its_step_on_within_the_budget():
     (decision,), state = play([bad_file(20_000)])
     left_out = LeftOutRows(state)
