@@ -125,7 +125,8 @@ def _blame_rank(
     case.evidence.append(
         f"Going by the spot checks that passed, the first wrong step may be {trusted + 1} or later."
     )
-    good = case.good_steps
+    case.weights.end_probation(trusted)
+    good = case.weights.good_steps()
     if case.can_start_afresh or not good[1:]:
         trusted = max(own for own in good if own <= trusted)
     elif trusted < good[1]:

@@ -10,7 +10,7 @@ from evenkeel.monitor.recovery.protocols import TrainState
 
 
 class WeightLoader:
-    """All methods are collective, and no save may be pending. Nothing on the disk changes.
+    """All methods are collective, and no save may be pending. No checkpoint is written or removed.
 
     The present state waits in the checkpoints' staging copy, so experiments need no more memory than a save.
     """
@@ -30,6 +30,10 @@ class WeightLoader:
     def good_steps(self) -> list[int]:
         """Return the steps that a rollback can go to, in rising order. Step 0 is always one of them."""
         return sorted({0, *self._checkpoints.good_steps()})
+
+    def end_probation(self, up_to: int) -> None:
+        """Mark the checkpoints up to a step as good, since spot checks have vouched for them."""
+        self._checkpoints.note_healthy(up_to, is_final=True)
 
     def load_present(self) -> None:
         self._train_state.restore(*self._stash())

@@ -62,6 +62,11 @@ def test_a_wrong_rank_is_named_and_no_wrong_update_survives_the_restart(
     )
 
 
+def test_a_checkpoint_that_spot_checks_vouch_for_is_kept_although_it_is_on_probation(tmp_path):
+    run = run_toy(tmp_path, ranks=2, every=50, probation=100, make_toy=faulty(1, 100, SPOILS["large"]))
+    assert [(own.cause, own.restored_step) for own in run.state.incidents] == [("hardware", 50)]
+
+
 def test_two_ranks_that_never_agreed_are_reported_without_a_guess(tmp_path):
     run = run_toy(tmp_path, ranks=2, make_toy=faulty(1, 0, SPOILS["wrong sign"]))
     assert [(own.step, own.cause, own.rank) for own in run.state.incidents] == [(1, "hardware", None)]
