@@ -37,7 +37,12 @@ def vary_rank(
     comm, fault, step = case.comm, case.fault, replayable or next(reversed(case.recent), None)
     if step is None:
         return None
-    is_repeated = True
+    is_repeated, owner = True, _worst_rank(case) if comm.world_size > 1 else None
+    # A rank that fails now and then may fail the rerun too, so the others must also match its pass in training.
+    has_original = (
+        replayable and mismatch is None and comm.rank == owner and case.checker.healths[comm.rank].weight
+    )
+    original = step.fingerprint() if has_original else None
     if replayable and fault.kind not in ("trend", "mismatch"):
         again = comm.all_gather_object(replayable.rerun())
         repeated = case.checker.check_rerun(again)
@@ -45,9 +50,8 @@ def vary_rank(
             f"Run again with the same rows and weights, the step gives {result_in_words(again)}."
         )
         case.fault, is_repeated = repeated or fault, repeated is not None
-    if mismatch is None and comm.world_size > 1:
-        owner = _worst_rank(case)
-        mismatch = spot_checker.check(case.step, step, owner, None, repeats=not is_repeated)
+    if mismatch is None and owner is not None:
+        mismatch = spot_checker.check(case.step, step, owner, original, repeats=not is_repeated)
         if mismatch and not case.trials and _may_be_by_design(case, spot_checker, mismatch):
             mismatch = None
         elif mismatch is None:

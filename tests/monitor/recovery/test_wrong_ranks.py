@@ -62,6 +62,23 @@ def test_a_wrong_rank_is_named_and_no_wrong_update_survives_the_restart(
     )
 
 
+def test_a_rank_that_fails_a_step_and_its_rerun_alone_makes_no_row_or_weight_guilty(tmp_path):
+    def fail_twice(toy, guard, health):
+        measure, wrong = toy.measure, iter([True, True])
+
+        def sometimes_nan(keys):
+            health, gradient = measure(keys)
+            return (health._replace(loss=np.nan) if next(wrong, False) else health), gradient
+
+        toy.measure = sometimes_nan
+
+    fault = once(60, fail_twice, 1)
+    run = run_toy(tmp_path, ranks=2, meddle=fault, spot_check_steps=0)
+    assert fault.fired and [(own.step, own.cause, own.rank) for own in run.state.incidents] == [
+        (61, "transient", 1)
+    ]
+
+
 def test_a_checkpoint_that_spot_checks_vouch_for_is_kept_although_it_is_on_probation(tmp_path):
     run = run_toy(tmp_path, ranks=2, every=50, probation=100, make_toy=faulty(1, 100, SPOILS["large"]))
     assert [(own.cause, own.restored_step) for own in run.state.incidents] == [("hardware", 50)]
