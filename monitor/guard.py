@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import psutil
 
+from evenkeel.monitor.checkpoints.format import TRAIN_STATE_KEY
 from evenkeel.monitor.checkpoints.manager import CheckpointManager
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import RunEnded
@@ -311,7 +312,7 @@ class Guard:
         notes = {
             "step": step,
             "detectors": self._checker.detectors.saved(),
-            "trainee": self._train_state.notes(),
+            TRAIN_STATE_KEY: self._train_state.notes(),
         }
         with self._status.in_phase("saving"):
             self._checkpoints.start_save(
@@ -347,7 +348,7 @@ class Guard:
             found = self._checkpoints.load(self._train_state.arrays(), good_up_to=good_up_to)
         if found:
             done, arrays, notes = found
-            self._train_state.restore(arrays, notes["trainee"])
+            self._train_state.restore(arrays, notes[TRAIN_STATE_KEY])
             self._checker.detectors.restore(notes["detectors"])
         else:
             done = 0

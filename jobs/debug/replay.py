@@ -17,13 +17,14 @@ from evenkeel.jobs.training.trial_run import TrialRun
 from evenkeel.monitor import Health, InputError
 from evenkeel.monitor.checkpoints import format as checkpoint_format
 from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
+from evenkeel.monitor.checkpoints.format import TRAIN_STATE_KEY
 from evenkeel.monitor.checkpoints.parent import ParentFiles
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.distributed.communicator import SingleProcess
 from evenkeel.monitor.health.checker import HealthChecker
 from evenkeel.monitor.health.faults import Fault
-from evenkeel.monitor.recovery.incident_store import IncidentRecord
+from evenkeel.monitor.recovery.incident_store import RECOVERY_STATE_KEY, IncidentRecord
 from evenkeel.monitor.recovery.state import RecoveryState
 from evenkeel.monitor.recovery.trials import Trials
 
@@ -90,13 +91,15 @@ class Replay:
                 f"This replay needs a checkpoint from before step {step}, and those are gone from "
                 f"{folder.checkpoints}. Raise checkpoint.keep to hold them for longer."
             )
-        feed, state = Feed(data, 0, 1), RecoveryState.model_validate(self._record.context["ledger"])
+        feed, state = Feed(data, 0, 1), RecoveryState.model_validate(self._record.context[RECOVERY_STATE_KEY])
         trainer = Trainer(self._job, data, SingleProcess(), feed.capacity)
         if parent := ParentFiles(folder).parent():
             trainer.parent_updates = parent.updates
         arrays = trainer.arrays()
         try:
-            trainer.restore(arrays, checkpoint_format.read_into(directory.path(start), arrays)["trainee"])
+            trainer.restore(
+                arrays, checkpoint_format.read_into(directory.path(start), arrays)[TRAIN_STATE_KEY]
+            )
         except checkpoint_format.DamagedCheckpoint as error:
             raise InputError(
                 f"This replay needs {directory.path(start)}, which is damaged: {error}."

@@ -7,6 +7,9 @@ from evenkeel.jobs.spec.train import TrainSpec
 from evenkeel.monitor.common.metric_names import merit
 from evenkeel.monitor.journal.events import Scores
 
+# The key of the `EvaluationHistory` in a checkpoint's notes.
+EVALUATIONS_KEY = "scoreboard"
+
 
 @dataclass
 class EvaluationHistory:

@@ -20,7 +20,7 @@ from evenkeel.jobs.execution.weights import Weights, views
 from evenkeel.jobs.models import build_model
 from evenkeel.jobs.models.batches import NO_KEYS, Batch, with_dummy_features
 from evenkeel.jobs.optim.optimizer import Optimizer
-from evenkeel.jobs.optim.schedule import EvaluationHistory, scheduled_learning_rate
+from evenkeel.jobs.optim.schedule import EVALUATIONS_KEY, EvaluationHistory, scheduled_learning_rate
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.training.exchange import Exchange
 from evenkeel.jobs.training.warm_start import WarmStart
@@ -211,12 +211,12 @@ class Trainer:
         return self.weights.arrays() | slots | self.embeddings.arrays()
 
     def notes(self) -> Notes:
-        return {"scoreboard": asdict(self.evaluations)}
+        return {EVALUATIONS_KEY: asdict(self.evaluations)}
 
     def restore(self, arrays: Arrays, notes: Notes) -> None:
         for name, own in self.arrays().items():
             np.copyto(own, arrays[name])
-        self._start_from(EvaluationHistory(**notes["scoreboard"]))
+        self._start_from(EvaluationHistory(**notes[EVALUATIONS_KEY]))
 
     def reset(self, *, new_ids_are_unknown: bool = False) -> None:
         self.weights.reset()

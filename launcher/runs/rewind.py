@@ -6,10 +6,12 @@ import numpy as np
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.sources.exclusions import Exclusions
+from evenkeel.jobs.optim.schedule import EVALUATIONS_KEY
 from evenkeel.jobs.spec.loading import load_stored_job
 from evenkeel.launcher.runs.plan import Plan, refuse_empty_tables
 from evenkeel.monitor.checkpoints import format as checkpoint_format
 from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
+from evenkeel.monitor.checkpoints.format import TRAIN_STATE_KEY
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted, list_rows
@@ -154,5 +156,7 @@ def _reset_best_metrics(checkpoints: CheckpointDirectory, step: int) -> None:
         notes = checkpoint_format.read_manifest(checkpoints.path(step))["notes"]
     except checkpoint_format.DamagedCheckpoint:
         return
-    notes["trainee"]["scoreboard"] = {"plateaus": notes["trainee"]["scoreboard"]["plateaus"]}
+    notes[TRAIN_STATE_KEY][EVALUATIONS_KEY] = {
+        "plateaus": notes[TRAIN_STATE_KEY][EVALUATIONS_KEY]["plateaus"]
+    }
     checkpoint_format.replace_notes(checkpoints.path(step), notes)

@@ -21,6 +21,8 @@ CHECKPOINT_FORMAT = 1
 TENSORS, MANIFEST = "state.safetensors", "manifest.json"
 
 Notes = dict[str, Any]
+# The key under which the guard stores the notes of the `TrainState`.
+TRAIN_STATE_KEY = "trainee"
 
 _OTHER_DTYPES = {"bool": "BOOL", "bfloat16": "BF16"}
 

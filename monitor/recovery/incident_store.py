@@ -17,6 +17,8 @@ from evenkeel.monitor.health.step_stats import Health, healths_of
 from evenkeel.monitor.journal.events import Incident, Publish
 
 INCIDENT_FORMAT = 2
+# The key of the recovery state in an incident's context.
+RECOVERY_STATE_KEY = "ledger"
 RECORD, DIAGNOSIS, HEALTH = "incident.json", "diagnosis.txt", "health.csv"
 
 # With the weights, a replay needs no checkpoint. A run stores at most this many bytes of them.

@@ -17,7 +17,12 @@ from evenkeel.monitor.journal.events import Incident, Notice, Publish, Row
 from evenkeel.monitor.recovery import messages, policy
 from evenkeel.monitor.recovery.diagnosis import Diagnosis
 from evenkeel.monitor.recovery.experiments import diagnose
-from evenkeel.monitor.recovery.incident_store import MAX_WEIGHT_BYTES, IncidentRecord, report_incident
+from evenkeel.monitor.recovery.incident_store import (
+    MAX_WEIGHT_BYTES,
+    RECOVERY_STATE_KEY,
+    IncidentRecord,
+    report_incident,
+)
 from evenkeel.monitor.recovery.investigation import Investigation
 from evenkeel.monitor.recovery.protocols import ReplayableStep, TrainState, TrialSteps
 from evenkeel.monitor.recovery.spot_checks import Mismatch, SpotChecker
@@ -123,7 +128,10 @@ class RecoveryManager:
         tensors = self._replay_tensors(
             replayable if decision.action != "notice" else None, diagnosis.rank or 0
         )
-        context = {"ledger": self.state.model_dump(mode="json"), "detectors": self._checker.detectors.saved()}
+        context = {
+            RECOVERY_STATE_KEY: self.state.model_dump(mode="json"),
+            "detectors": self._checker.detectors.saved(),
+        }
         history = list(self._checker.history)
         restored = None if decision.restore_up_to is None else self._roll_back(decision.restore_up_to)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from evenkeel.monitor.checkpoints.format import Notes
+from evenkeel.monitor.checkpoints.format import TRAIN_STATE_KEY, Notes
 from evenkeel.monitor.checkpoints.manager import CheckpointManager
 from evenkeel.monitor.common.arrays import Arrays
 from evenkeel.monitor.recovery.protocols import TrainState
@@ -44,7 +44,7 @@ class WeightLoader:
         arrays = self._train_state.arrays()
         notes = self._checkpoints.read(step, arrays)
         if notes is not None:
-            self._train_state.restore(arrays, notes["trainee"])
+            self._train_state.restore(arrays, notes[TRAIN_STATE_KEY])
         elif step == 0:
             self._train_state.reset()
         else:
