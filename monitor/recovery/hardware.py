@@ -1,9 +1,11 @@
 """The experiments that vary the rank: whether one computes wrong numbers, which one, and since when."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.faults import Fault
 from evenkeel.monitor.health.step_stats import Slot
@@ -149,16 +151,26 @@ def _find_wrong_rank(
     mismatch: Mismatch, step: ReplayableStep, checker: SpotChecker, weights: WeightLoader, comm: Communicator
 ) -> _WrongRank:
     """Name the rank that disagrees with itself, with the majority, or with a known result. Collective."""
-    results, whose = mismatch.results, f"Rank {mismatch.owner}'s rows ran {mismatch.runs} times on each rank"
+    results, whose = (
+        mismatch.results,
+        f"Rank {mismatch.owner}'s rows ran {mismatch.runs} times on each rank, on the same weights",
+    )
     if unsteady := mismatch.unsteady_ranks:
         rank = unsteady[0]
-        wrong = f"in training it gave {_in_words(mismatch.original)}" if mismatch.original else None
         evidence = (
-            f"{whose}, on the same weights. Rank {rank} gave another result than its usual one, "
-            f"{_in_words(results[rank])}, in {mismatch.deviations[rank]} of its runs"
+            [f"In training, rank {mismatch.owner} gave {_in_words(mismatch.original)}."]
+            if mismatch.original
+            else []
         )
+        if mismatch.is_original_only:
+            evidence.append(f"{whose}, and always gave {_in_words(results[rank])}.")
+        else:
+            evidence.append(
+                f"{whose}. Rank {rank} mostly gave {_in_words(results[rank])}, and "
+                f"{counted(mismatch.deviations[rank], 'time')} something else."
+            )
         rate = min(mismatch.deviations[rank] / (mismatch.runs + 1), 0.9)
-        return _WrongRank(rank, rate, [f"{evidence}; {wrong}." if wrong else f"{evidence}."])
+        return _WrongRank(rank, rate, evidence)
 
     votes = [sum(checker.agree(one, other) for other in results) for one in results]
     common = votes.index(max(votes))
@@ -168,7 +180,7 @@ def _find_wrong_rank(
         else next(rank for rank, result in enumerate(results) if not checker.agree(result, results[common]))
     )
     evidence_lines = [
-        f"{whose}, on the same weights. Rank {common} always gave {_in_words(results[common])}, "
+        f"{whose}. Rank {common} always gave {_in_words(results[common])}, "
         f"and rank {odd} {_in_words(results[odd])}."
     ]
     if 2 * votes[common] > len(results):
@@ -192,6 +204,8 @@ def _find_wrong_rank(
 
 
 def _in_words(result: Fingerprint) -> str:
+    if math.isinf(result.size):
+        return "NaN or infinity"
     return (
         f"a summed loss of {result.loss:.5g} with a gradient of norm {result.gradient_norm:.5g} "
         f"and checksum {result.projection:.5g}"
