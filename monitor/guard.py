@@ -171,7 +171,7 @@ class Guard:
         `is_last_step_again` is for the check of the final weights on the rows of the last step.
         """
         self._slots, self._update_ratios = slots.copy(), None
-        fault = self._checker.verdict(self.step, self._slots)
+        fault = self._checker.verdict(self.step, self._slots, is_final=is_last_step_again)
         if fault is None and self._checkpoints.pending_step is not None and slots[:, Slot.SAVE_CHECKED].all():
             fault = self._pending_save_fault()
         mismatch = None if fault or attempt is None else self._spot_check(attempt)

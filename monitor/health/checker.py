@@ -39,7 +39,7 @@ class HealthChecker:
         """The statistics of the step that was checked last."""
         self._warned_at: dict[str | None, int] = {}
 
-    def verdict(self, step: int, slots: Array) -> Fault | None:
+    def verdict(self, step: int, slots: Array, *, is_final: bool = False) -> Fault | None:
         """Return the step's fault, if it has one that needs recovery."""
         self.history.append((step, slots))
         self.healths = healths_of(slots)
@@ -49,7 +49,8 @@ class HealthChecker:
         drift = drift_fault(self.healths)
         if drift and drift.may_be_rounding and step < self._next_drift_check:
             drift = None
-        for fault in (drift, *self.detectors.inspect(self.stats)):
+        final = self.detectors.inspect_final(self.stats) if is_final else None
+        for fault in (drift, *self.detectors.inspect(self.stats), final):
             if fault and not self.is_tolerated(fault):
                 return fault
         return None

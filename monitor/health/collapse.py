@@ -1,7 +1,8 @@
 """The detector of a model that gives every row the same prediction."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.health.faults import Fault
 from evenkeel.monitor.health.step_stats import StepStats
 
@@ -20,8 +21,12 @@ class Collapse:
     def inspect(self, stats: StepStats) -> Fault | None:
         if stats.prediction_spread >= MIN_SPREAD or self.flat_steps + 1 < self.patience:
             return None
-        what = f"predictions have been the same for every row for {self.flat_steps + 1} steps"
+        what = f"predictions have been the same for every row for {counted(self.flat_steps + 1, 'step')}"
         return Fault(kind="trend", tensor="predictions", what=what, lasted_steps=self.flat_steps)
+
+    def inspect_final(self, stats: StepStats) -> Fault | None:
+        """The final weights have no further steps in which to recover, so they get no patience."""
+        return None if self.patience > _PATIENCE_STEPS else replace(self, patience=0).inspect(stats)
 
     def learn(self, stats: StepStats) -> None:
         if stats.prediction_spread < MIN_SPREAD:
@@ -30,4 +35,4 @@ class Collapse:
             self.flat_steps = 0
 
     def accept(self, stats: StepStats) -> None:
-        self.patience = 4 * (self.flat_steps + 1)
+        self.patience = 4 * max(self.flat_steps + 1, _PATIENCE_STEPS)

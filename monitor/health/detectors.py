@@ -50,6 +50,11 @@ class Detectors:
         found = ((name, detector.inspect(stats)) for name, detector in self._active.items())
         return [replace(fault, detector=name) for name, fault in found if fault]
 
+    def inspect_final(self, stats: StepStats) -> Fault | None:
+        collapse = self._active.get("collapse")
+        fault = collapse.inspect_final(stats) if isinstance(collapse, Collapse) and stats.weight else None
+        return fault and replace(fault, detector="collapse")
+
     def learn(self, stats: StepStats) -> None:
         if stats.weight:
             for detector in self._active.values():

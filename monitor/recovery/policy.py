@@ -134,7 +134,7 @@ def record(
         cause=decision.cause,
         restored_step=restored_step,
         repeats=decision.repeats,
-        severity=diagnosis.severity,
+        severity=diagnosis.severity if math.isfinite(diagnosis.severity or 0) else None,
         useless_cuts=useless,
         cuts_before=last.cuts_before if last and useless else len(state.cuts),
     )

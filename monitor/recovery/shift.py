@@ -1,5 +1,7 @@
 """Explains an alarm whose numbers are all finite and plausible: a change in the data, in the weights, or noise."""
 
+import math
+
 import numpy as np
 
 from evenkeel.monitor.health.collapse import MIN_SPREAD
@@ -103,7 +105,10 @@ def explain_trend(case: Investigation) -> Diagnosis:
         and mean_loss(latest_now) > mean_loss(latest_then) / 2
     ):
         case.evidence.append(f"On {name}, the predictions for the same rows vary by {spread:.3g}.")
-        return blame_weights(case, checkpoint=checkpoint, severity=1.0)
+        # A run that would end with such a model gets an incident even if no cut helps.
+        return blame_weights(
+            case, checkpoint=checkpoint, severity=math.inf if case.updates == case.step else 1.0
+        )
     if case.trials and case.fault.detector == "overconfidence":
         return blame_weights(case, checkpoint=checkpoint, severity=1.0)
     threshold = case.checker.detectors.thresholds().get("high_loss")

@@ -210,6 +210,17 @@ def test_weights_that_slowly_overflow_are_blamed_with_their_op_and_no_row_is(tmp
     assert "model.py, line 10" in summary["incidents"][0]["message"]
 
 
+def test_a_model_that_dies_in_its_last_steps_does_not_finish_in_silence(tmp_path):
+    code = (
+        "self.add_loss(-0.01 * self.sharpness); alive = tf.cast(self.sharpness < 1.7, 'float32'); "
+        "user, item, x, extra = user * alive, item * alive, x * alive, 0"
+    )
+    job = write_job(tmp_path, [clicks(10_000)], code=code)
+    assert auc(train(job, *OFF, name="off")) == 0.5
+    summary = train(job)
+    assert verdicts(summary) == [("divergence", "rollback")] and auc(summary) > 0.75
+
+
 def test_a_bad_validation_file_is_named_with_its_column_and_training_is_left_alone(tmp_path):
     validation = clicks(4000, seed=99)
     validation["x"][:3000] = -9
