@@ -86,7 +86,7 @@ class RecoverySettings(Section):
     """The share of the run's steps that may be skipped."""
     max_excluded_share: float = Field(0.2, ge=0, le=1)
     """The share of all rows that diagnosis may leave out as bad files or ranges. None if no step may be skipped."""
-    spot_check_steps: int = Field(128, ge=0)
+    spot_check_steps: int = Field(256, ge=0)
     """Steps between two checks that all ranks compute the same numbers. 0 turns them off, as in scripts by default."""
     hang_seconds: float = Field(300, gt=0)
     """A rank that makes no progress for this long hangs."""

@@ -22,7 +22,7 @@ _EARLY_ROWS, _EARLY_INTERVAL = 16_384, 5
 _LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 2e-3, 5e-2
 # Ranks that have agreed to the last bit this often are held to a much closer tolerance.
 _EXACT_CHECKS, _EXACT_TOLERANCE = 8, 1e-4
-_RECORD_DECAY = 0.999
+_RECORD_DECAY = 0.9997
 _MISS_PROBABILITY = 0.01
 
 
