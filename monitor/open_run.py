@@ -13,7 +13,7 @@ from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputErr
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.exporters.observers import observed
-from evenkeel.monitor.journal.events import Ended, Launched, Notice
+from evenkeel.monitor.journal.events import Ended, Launched, Notice, PendingGate
 from evenkeel.monitor.journal.reader import read_events, read_snapshot
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.journal.writer import Journal
@@ -66,7 +66,9 @@ class RunOpener:
                 journal = stack.enter_context(closing(Journal(folder, self._finalize_ending)))
             stack.enter_context(self.console.follow(journal))
             name = self.name or folder.path.resolve().name
-            journal.publish(Launched(name=name, ranks=self.ranks, engine=self.engine))
+            journal.publish(
+                Launched(name=name, ranks=self.ranks, engine=self.engine, gates=self._list_gates())
+            )
             if url := stack.enter_context(observed(journal, self.settings)):
                 self.console.say(f"Live page: {url}/   Metrics: {url}/metrics")
             for message in notices:
@@ -87,6 +89,9 @@ class RunOpener:
 
     def _after_launch(self, journal: Journal) -> None:
         """Publish what precedes training. Publishing an ending means that no ranks start."""
+
+    def _list_gates(self) -> list[PendingGate]:
+        return []
 
     def _finalize_ending(self, ending: Ended, state: RunState) -> Ended:
         return ending

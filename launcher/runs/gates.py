@@ -8,7 +8,7 @@ from evenkeel.jobs.spec.accept import AcceptSpec, split_metric_name
 from evenkeel.jobs.spec.validation_errors import closest_match
 from evenkeel.monitor.common.errors import EXIT_STATUS, Ending
 from evenkeel.monitor.common.metric_names import as_stored, merit
-from evenkeel.monitor.journal.events import STOPPED_EARLY, Ended, Gate, Scores
+from evenkeel.monitor.journal.events import STOPPED_EARLY, Ended, Gate, PendingGate, Scores
 from evenkeel.monitor.journal.run_state import RunState
 
 
@@ -16,8 +16,24 @@ def check_gates(ending: Ended, state: RunState, accept: AcceptSpec, rows: int) -
     """Return the ending as `finished` or `rejected`, with its gates. `rows` counts the training files' rows."""
     if ending.state not in ("finished", "rejected"):
         return ending
+    gates = _check_each_gate(state, accept, rows, stopped_early=ending.stopped_early)
+    failures = [f"{gate.name}: {gate.message}" for gate in gates if not gate.passed]
+    result: Ending = "rejected" if failures else "finished"
+    message = "; ".join(failures) or (STOPPED_EARLY if ending.stopped_early else "")
+    return ending.model_copy(
+        update={"state": result, "exit_status": EXIT_STATUS[result], "message": message, "gates": gates}
+    )
+
+
+def list_gates(accept: AcceptSpec) -> list[PendingGate]:
+    """Return the gates that `check_gates` will check, in its order."""
+    gates = _check_each_gate(RunState(), accept, rows=1, stopped_early=False)
+    return [PendingGate(name=gate.name, limit=gate.limit) for gate in gates]
+
+
+def _check_each_gate(state: RunState, accept: AcceptSpec, rows: int, *, stopped_early: bool) -> list[Gate]:
     # The gates apply to the model that `choose_checkpoint` returns.
-    evaluation = state.bests[-1] if ending.stopped_early and state.bests else state.evaluation
+    evaluation = state.bests[-1] if stopped_early and state.bests else state.evaluation
     metrics = evaluation.metrics if evaluation else {}
     gates = list(_check_metric_gates(accept, metrics, state.parent_metrics or {}))
     if accept.max_auc_dip is not None:
@@ -26,12 +42,7 @@ def check_gates(ending: Ended, state: RunState, accept: AcceptSpec, rows: int) -
         lost = state.quarantined_rows + state.skipped_rows
         message = f"{lost:,} of {rows:,} rows are quarantined or skipped, a share of {lost / rows:.4g}"
         gates.append(_check_limit("max_lost_share", lost / rows, limit, message))
-    failures = [f"{gate.name}: {gate.message}" for gate in gates if not gate.passed]
-    result: Ending = "rejected" if failures else "finished"
-    message = "; ".join(failures) or (STOPPED_EARLY if ending.stopped_early else "")
-    return ending.model_copy(
-        update={"state": result, "exit_status": EXIT_STATUS[result], "message": message, "gates": gates}
-    )
+    return gates
 
 
 def _check_metric_gates(

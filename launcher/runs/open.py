@@ -16,7 +16,7 @@ from evenkeel.launcher.runs.fingerprint import (
     read_fingerprint,
     refuse_changes,
 )
-from evenkeel.launcher.runs.gates import check_gates
+from evenkeel.launcher.runs.gates import check_gates, list_gates
 from evenkeel.launcher.runs.plan import Plan, plan_run
 from evenkeel.launcher.runs.rewind import Rewind, plan_rewind
 from evenkeel.monitor.checkpoints.parent import ParentFiles
@@ -24,7 +24,7 @@ from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted, list_evidence, list_rows
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.storage import write_record, write_text_atomically
-from evenkeel.monitor.journal.events import Ended, Incident, Inherited, Notice, Rewound, Row
+from evenkeel.monitor.journal.events import Ended, Incident, Inherited, Notice, PendingGate, Rewound, Row
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.journal.writer import Journal
 from evenkeel.monitor.open_run import Console, RunOpener, describe_ending
@@ -98,6 +98,9 @@ class JobRunOpener(RunOpener):
         if self._ending_to_recheck:
             journal.publish(Notice(message="Training is over. The result is checked against the new gates."))
             journal.publish(self._ending_to_recheck.model_copy(update={"time": time.time()}))
+
+    def _list_gates(self) -> list[PendingGate]:
+        return list_gates(self._job.accept)
 
     def _finalize_ending(self, ending: Ended, state: RunState) -> Ended:
         excluded = Exclusions.load(self.folder).rows_of(self._data.tables.train)

@@ -17,6 +17,19 @@ Cause = Literal[
 ]
 Action = Literal["retry", "quarantine", "rollback", "restart", "stop", "notice"]
 Tensor = Literal["predictions", "loss", "gradients", "weights"]
+FindingKind = Literal[
+    "missing",
+    "constant",
+    "scale",
+    "distribution",
+    "unknown_ids",
+    "outlier",
+    "duplicates",
+    "leak",
+    "label_rate",
+    "row_count",
+    "sorted",
+]
 Scores = dict[str, float | None]
 
 
@@ -28,6 +41,13 @@ class _Event(Record):
     time: float = Field(default_factory=time.time)
 
 
+class PendingGate(Record):
+    """A gate of the job's `accept` section, before the run has ended."""
+
+    name: str
+    limit: float
+
+
 class Launched(_Event):
     """A writer took the run folder: the first launch, or a resume."""
 
@@ -36,6 +56,7 @@ class Launched(_Event):
     name: str
     ranks: int
     engine: str
+    gates: list[PendingGate] = []
 
 
 class Training(_Event):
@@ -206,6 +227,53 @@ class ParentScored(_Event):
     metrics: dict[str, Scores]
 
 
+class DataFinding(Record):
+    """Something wrong with a job's data that raises no NaN.
+
+    `file` is the first file concerned, spelt as an incident spells a row's file. `files` lists all that are
+    concerned, and is empty if every file is. A waived finding is shown, but rejects nothing and raises no alert.
+    """
+
+    kind: FindingKind
+    column: str | None = None
+    file: str | None = None
+    message: str
+    waived: bool = False
+    files: list[str] = []
+
+    def summary(self) -> dict[str, str | None]:
+        """Return the finding as `summary.json` lists it."""
+        return self.model_dump(include={"kind", "column", "file", "message"})
+
+
+class FeatureStats(Record):
+    """A feature over all training files. Drift is a distance between distributions, from 0 to 1."""
+
+    missing_ratio: float | None = None
+    unknown_ratio: float | None = None
+    drift: float | None = None
+
+
+class FileStats(Record):
+    file: str
+    rows: int
+    label_rate: float | None = None
+    drift: dict[str, float] = {}
+    """By feature."""
+
+
+class DataChecked(_Event):
+    """The launcher has checked the data, before the first step of a launch. The latest replaces earlier ones."""
+
+    type: Literal["data_checked"] = "data_checked"
+    findings: list[DataFinding] = []
+    reference: str | None = None
+    """The run folder that the data was compared with, if any."""
+    features: dict[str, FeatureStats] = {}
+    files: list[FileStats] = []
+    """In training order, and at most 500 of them."""
+
+
 class Rewound(_Event):
     """The run's owner took it back to a step, or excluded files. The counts of rows are what that undoes."""
 
@@ -253,6 +321,7 @@ Event = Annotated[
     | Crashed
     | Inherited
     | ParentScored
+    | DataChecked
     | Rewound
     | Ended,
     Field(discriminator="type"),

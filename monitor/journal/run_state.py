@@ -111,8 +111,10 @@ class RunState(Record):
     failed_saves: int = 0
     incidents: list[events.Incident] = []
     ending: events.Ended | None = None
+    pending_gates: list[events.PendingGate] = []
     parent: events.Inherited | None = None
     parent_metrics: dict[str, events.Scores] | None = None
+    data_check: events.DataChecked | None = None
     rewinds: list[events.Rewound] = []
     goodput: Goodput = Field(default_factory=Goodput)
     launched_at: float | None = None
@@ -131,7 +133,7 @@ class RunState(Record):
             case events.Launched():
                 self.name, self.ranks, self.engine = event.name, event.ranks, event.engine
                 self.state, self.ending, self.window = "running", None, None
-                self.launched_at, self.slow_ranks = event.time, {}
+                self.launched_at, self.slow_ranks, self.pending_gates = event.time, {}, event.gates
             case events.Training():
                 self.last_step, self.hosts, self.ranks = event.last_step, event.hosts, len(event.hosts)
                 self.learning_rate, self.slow_ranks = event.learning_rate, {}
@@ -160,6 +162,8 @@ class RunState(Record):
                 self.parent = event
             case events.ParentScored():
                 self.parent_metrics = event.metrics
+            case events.DataChecked():
+                self.data_check = event
             case events.Rewound():
                 self.rewinds = [*self.rewinds, event]
                 self.last_good_step = self.last_good_step and min(self.last_good_step, event.step)
@@ -230,6 +234,11 @@ class RunState(Record):
         return [slow for slow in self.slow_ranks.values() if slow.is_straggler and self.state == "running"]
 
     @property
+    def data_findings(self) -> list[events.DataFinding]:
+        """The findings of the latest check of the data, waived or not."""
+        return self.data_check.findings if self.data_check else []
+
+    @property
     def quarantined_rows(self) -> int:
         undone = sum(rewind.quarantined_rows for rewind in self.rewinds)
         return max(
@@ -276,6 +285,8 @@ class RunState(Record):
             "weights_sha256": self.ending.weights_sha256 if self.ending else None,
             "parent": parent and parent | {"metrics": self.parent_metrics or {}},
             "gates": [gate.model_dump() for gate in self.ending.gates] if self.ending else [],
+            "data_findings": [finding.summary() for finding in self.data_findings],
+            "waived_data_findings": [finding.summary() for finding in self.data_findings if finding.waived],
             "rewinds": [rewind.model_dump(include={"time", "step", "excluded"}) for rewind in self.rewinds],
             "incidents": [incident.model_dump(include=_INCIDENT_SUMMARY) for incident in self.incidents],
         }
