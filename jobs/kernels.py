@@ -210,7 +210,7 @@ def _fetch_ahead(weights: Array, slots: Array, rows: Array, at: int) -> None:
     if at + _AHEAD < len(rows):
         _fetch(np.intp(weights.ctypes.data), rows[at + _AHEAD], weights.shape[1])
         for slot in range(len(slots)):
-            _fetch(np.intp(slots.ctypes.data), slot * len(weights) + rows[at + _AHEAD], weights.shape[1])
+            _fetch(np.intp(slots.ctypes.data), slot * len(weights) + rows[at + _AHEAD], slots.shape[2])
 
 
 # Each rule updates the given rows and returns how many values it left not finite. `numbers` holds the
@@ -244,6 +244,29 @@ def adagrad(weights: Array, slots: Array, rows: Array, gradients: Array, numbers
             weight = kept * own[d] - rate * g / (np.sqrt(square) + epsilon)
             own[d], squares[d] = weight, square
             broken += (weight - weight) + (square - square) != _ZERO
+    return broken
+
+
+@_kernel
+def rowwise_adagrad(weights: Array, slots: Array, rows: Array, gradients: Array, numbers: Array) -> int:
+    """Adagrad with one sum a row, which grows by the mean of the row's squared gradients."""
+    scale, rate, kept, epsilon = numbers[0], numbers[1], numbers[2], numbers[3]
+    broken = 0
+    for at in range(len(rows)):
+        _fetch_ahead(weights, slots, rows, at)
+        own, gradient = weights[rows[at]], gradients[at]
+        total = _ZERO
+        for d in range(len(own)):
+            g = scale * gradient[d]
+            total += g * g
+        square = slots[0, rows[at], 0] + total / np.float32(len(own))
+        slots[0, rows[at], 0] = square
+        broken += square - square != _ZERO
+        step = rate / (np.sqrt(square) + epsilon)
+        for d in range(len(own)):
+            weight = kept * own[d] - step * (scale * gradient[d])
+            own[d] = weight
+            broken += weight - weight != _ZERO
     return broken
 
 

@@ -104,7 +104,7 @@ class Rank:
             raise InputError(f"rank {comm.rank} ({host}): {error}\n{consistency.SAME_FILES}") from None
         from_rank_zero(comm, lambda: refuse_changed_files(record, data.tables))
         consistency.require_identical(comm, consistency.fingerprint_job(job, data), consistency.SAME_FILES)
-        memory.check_tables_fit(data.layout, job.train.optimizer.kind, self._hosts.count(host))
+        memory.check_tables_fit(data.layout, job.train.table_optimizer, self._hosts.count(host))
         return data
 
 

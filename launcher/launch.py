@@ -50,7 +50,7 @@ def launch(
     job = job.model_copy(update={"ranks": cluster.placement.ranks})
     plan = plan_run(job, folder, rewind)
     data = prepare(job, injections, terminal, plan)
-    check_tables_fit(data.layout, job.train.optimizer.kind, cluster.placement.local_ranks)
+    check_tables_fit(data.layout, job.train.table_optimizer, cluster.placement.local_ranks)
     with JobRunOpener(job, data, folder, terminal, plan).open() as journal:
         if journal:
             Supervisor(journal, cluster, rank_program(job, cluster, folder, injections), job.recovery).run()

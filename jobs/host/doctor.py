@@ -73,7 +73,7 @@ def _check_data(comm: Communicator, job: Job) -> Iterator[Finding]:
     try:
         data = Dataset(job)
         fingerprint = consistency.fingerprint_job(job, data)
-        shortage = memory.find_shortage(data.layout, job.train.optimizer.kind, ranks_here)
+        shortage = memory.find_shortage(data.layout, job.train.table_optimizer, ranks_here)
     except InputError as error:
         problem = f"on {host}: {error}"
     if problem := next(filter(None, comm.all_gather_object(problem)), None):

@@ -7,31 +7,29 @@ from pathlib import Path
 import psutil
 
 from evenkeel.jobs.data.features import Layout
-from evenkeel.jobs.spec.train import OPTIMIZER_SLOTS
+from evenkeel.jobs.spec.train import UpdateRuleSpec
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted
 
 # The state in use, and the copy that a checkpoint is written from.
 _COPIES = 2
-_FLOAT_BYTES = 4
 
 
-def table_bytes(layout: Layout, optimizer: str) -> dict[str, int]:
+def table_bytes(layout: Layout, optimizer: UpdateRuleSpec) -> dict[str, int]:
     """Return the memory that each embedding table takes in one rank."""
-    each = _FLOAT_BYTES * _COPIES * (1 + OPTIMIZER_SLOTS.get(optimizer, 0))
     return {
-        feature.table: (feature.vocabulary_size or 0) * feature.dim * each
+        feature.table: (feature.vocabulary_size or 0) * optimizer.row_bytes(feature.dim) * _COPIES
         for feature in layout.features.values()
         if feature.table and feature.dim
     }
 
 
-def check_tables_fit(layout: Layout, optimizer: str, ranks_here: int) -> None:
+def check_tables_fit(layout: Layout, optimizer: UpdateRuleSpec, ranks_here: int) -> None:
     if found := find_shortage(layout, optimizer, ranks_here):
         raise InputError("\n".join(found))
 
 
-def find_shortage(layout: Layout, optimizer: str, ranks_here: int) -> tuple[str, str] | None:
+def find_shortage(layout: Layout, optimizer: UpdateRuleSpec, ranks_here: int) -> tuple[str, str] | None:
     """If the tables do not fit on this host, return the problem and its fix."""
     tables, limit = table_bytes(layout, optimizer), memory_limit()
     needed = ranks_here * sum(tables.values())
@@ -43,7 +41,7 @@ def find_shortage(layout: Layout, optimizer: str, ranks_here: int) -> tuple[str,
         f"The embedding tables need {gigabytes(needed)} for {counted(ranks_here, 'rank')} on "
         f"{socket.gethostname()}, which has {gigabytes(limit)}. The largest is {largest}: "
         f"{gigabytes(tables[largest])} a rank, with the optimizer's slots and the copy for checkpoints.",
-        f"{fewer} the tables smaller: fewer ids, fewer dimensions, or an optimizer with fewer slots.",
+        f"{fewer} the tables smaller: fewer ids, fewer dimensions, or `train.embedding_optimizer: rowwise_adagrad`.",
     )
 
 

@@ -1,27 +1,25 @@
 """The `train` section of the job file."""
 
-from typing import Literal
+import math
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
 from evenkeel.jobs.spec.data import JobPath, ShorthandSection
 from evenkeel.monitor.common.settings import Section
 
-OPTIMIZER_SLOTS = {"adam": 2, "adagrad": 1, "sgd": 0}
-_DEFAULT_LEARNING_RATES = {"adam": 1e-3, "adagrad": 0.05, "sgd": 0.1}
+_SLOT_COUNTS = {"adam": 2, "adagrad": 1, "rowwise_adagrad": 1, "sgd": 0}
+_DEFAULT_LEARNING_RATES = {"adam": 1e-3, "adagrad": 0.05, "rowwise_adagrad": 0.05, "sgd": 0.1}
 
 
-class OptimizerSpec(ShorthandSection):
-    kind: Literal["adam", "adagrad", "sgd"] = "adam"
-    """The optimizer. Each one updates only the embedding rows that the step uses."""
+class UpdateRuleSpec(ShorthandSection):
+    """The keys that `optimizer` and `embedding_optimizer` have in common."""
+
+    kind: str
     learning_rate: float | None = Field(None, gt=0, le=1e30)
     """The base learning rate. Else 0.001 for Adam, 0.05 for Adagrad and 0.1 for SGD."""
     weight_decay: float = Field(0.0, ge=0)
     """Each update shrinks weights by the learning rate times this. Biases and scales do not decay."""
-    embedding_l2: float = Field(0.0, ge=0, le=1e3)
-    """The L2 penalty on the squared norm of each row's embeddings. The reported loss leaves it out."""
-    clip_norm: float | None = Field(None, gt=0)
-    """The global norm to which a step's gradient is clipped."""
     beta_1: float = Field(0.9, ge=0, lt=1)
     """Adam's decay of the mean gradient."""
     beta_2: float = Field(0.999, ge=0, lt=1)
@@ -35,8 +33,16 @@ class OptimizerSpec(ShorthandSection):
     def base_learning_rate(self) -> float:
         return self.learning_rate or _DEFAULT_LEARNING_RATES[self.kind]
 
+    def slots_shape(self, rows: int, dim: int) -> tuple[int, int, int]:
+        """Return the shape of the optimizer's slots for a table of `rows` by `dim` weights."""
+        return _SLOT_COUNTS[self.kind], rows, 1 if self.kind == "rowwise_adagrad" else dim
+
+    def row_bytes(self, dim: int) -> int:
+        """Return the memory that one table row takes with its slots."""
+        return 4 * (dim + math.prod(self.slots_shape(1, dim)))
+
     @model_validator(mode="after")
-    def _check_stability(self) -> "OptimizerSpec":
+    def _check_stability(self) -> Self:
         if self.epsilon < 1e-30:
             raise ValueError("epsilon must be above 0 (1e-30 at least), or a zero gradient gives 0/0")
         if self.base_learning_rate * self.weight_decay >= 1:
@@ -45,6 +51,22 @@ class OptimizerSpec(ShorthandSection):
                 "at 1 or more each update wipes out or flips the weights"
             )
         return self
+
+
+class OptimizerSpec(UpdateRuleSpec):
+    kind: Literal["adam", "adagrad", "sgd"] = "adam"
+    """The optimizer. Each one updates only the embedding rows that the step uses."""
+    embedding_l2: float = Field(0.0, ge=0, le=1e3)
+    """The L2 penalty on the squared norm of each row's embeddings. The reported loss leaves it out."""
+    clip_norm: float | None = Field(None, gt=0)
+    """The global norm to which a step's gradient is clipped, that of the embedding tables included."""
+
+
+class EmbeddingOptimizerSpec(UpdateRuleSpec):
+    kind: Literal["rowwise_adagrad", "adam", "adagrad", "sgd"] = "rowwise_adagrad"
+    """The optimizer of the tables. Row-wise Adagrad keeps one slot value a row, and not one a weight."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Each update shrinks the rows that it touches by the learning rate times this."""
 
 
 class ScheduleSpec(ShorthandSection):
@@ -78,6 +100,8 @@ class TrainSpec(Section):
     """The global batch size: the rows of a step, over all ranks."""
     optimizer: OptimizerSpec = Field(default_factory=OptimizerSpec)
     """The update rule."""
+    embedding_optimizer: EmbeddingOptimizerSpec | None = None
+    """The update rule of the embedding tables, with its own learning rate. Else they share `optimizer`."""
     schedule: ScheduleSpec = Field(default_factory=ScheduleSpec)
     """The learning rate over time."""
     evaluate_every_steps: int | None = Field(None, ge=1)
@@ -88,6 +112,11 @@ class TrainSpec(Section):
     """Finish once the metric stops improving."""
     init_from: JobPath | None = None
     """Another run's folder, whose weights, slots, vocabularies and normalisation this run starts from."""
+
+    @property
+    def table_optimizer(self) -> UpdateRuleSpec:
+        """The rule that updates the embedding tables."""
+        return self.embedding_optimizer or self.optimizer
 
     def last_step(self, steps_per_epoch: int) -> int:
         by_epochs = self.epochs and self.epochs * steps_per_epoch

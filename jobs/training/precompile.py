@@ -5,8 +5,8 @@ import numpy as np
 from evenkeel.jobs import kernels
 from evenkeel.jobs.data.features import Feature, Layout, Rows
 from evenkeel.jobs.embeddings.tables import Embeddings
-from evenkeel.jobs.optim.optimizer import Optimizer
-from evenkeel.jobs.spec.train import OptimizerSpec
+from evenkeel.jobs.optim.optimizer import RULES, Optimizer
+from evenkeel.jobs.spec.train import UpdateRuleSpec
 
 
 def precompile() -> None:
@@ -19,8 +19,8 @@ def precompile() -> None:
     kernels.bias_backward(layer, layer, layer[0], True)
     kernels.sum_by_group(layer, layer[0], np.zeros(2, np.int64), 1)
     kernels.sum_of_squares(np.zeros(2, np.float32))
-    for kind in ("sgd", "adagrad", "adam"):
-        embeddings = Embeddings(layout, Optimizer(OptimizerSpec(kind=kind)), len(rows), ranks=1)
+    for kind in RULES:
+        embeddings = Embeddings(layout, Optimizer(UpdateRuleSpec(kind=kind)), len(rows), ranks=1)
         embeddings.reset(seed=0, pretrained={})
         embeddings.update(embeddings.gradients(rows.ids, embeddings.look_up(rows.ids)))
 

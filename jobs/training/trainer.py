@@ -19,7 +19,7 @@ from evenkeel.jobs.execution.network import Network, PassResult
 from evenkeel.jobs.execution.weights import Weights, views
 from evenkeel.jobs.models import build_model
 from evenkeel.jobs.models.batches import NO_KEYS, Batch, with_dummy_features
-from evenkeel.jobs.optim.optimizer import Optimizer
+from evenkeel.jobs.optim.optimizer import Optimizers
 from evenkeel.jobs.optim.schedule import EVALUATIONS_KEY, EvaluationHistory, scheduled_learning_rate
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.training.exchange import Exchange
@@ -56,8 +56,8 @@ class Trainer:
             with_dummy_features(like) if like else self.batcher.isolated_batch(1, blank, blank[:0], capacity)
         )
         self.network = Network(bundle, self.weights, data.layout, example)
-        self._optimizer = Optimizer(job.train.optimizer)
-        self.embeddings = Embeddings(data.layout, self._optimizer, len(example.ids), comm.world_size)
+        self._optimizers = Optimizers(job.train)
+        self.embeddings = Embeddings(data.layout, self._optimizers.tables, len(example.ids), comm.world_size)
         self.predict = Predictor(bundle, self.weights, data.layout, self.embeddings.look_up, capacity)
         sizes = len(self.weights.dense), len(self.network.moving)
         self._exchange = Exchange(comm, *sizes, Guard.slot_width, self.embeddings.dims)
@@ -67,7 +67,7 @@ class Trainer:
             name: (self.weights.dense[None, s], self._exchange.dense[None, s]) for name, s in groups.items()
         }
         self._slots = {
-            name: self._optimizer.slots_for(weights) for name, (weights, _) in self._groups.items()
+            name: self._optimizers.dense.slots_for(weights) for name, (weights, _) in self._groups.items()
         }
         self.evaluations = EvaluationHistory()
         self._warm_start = warm_start
@@ -162,10 +162,11 @@ class Trainer:
             return
         sparse = self.embeddings.merged(exchange.sparse_by_rank())
         sums = [exchange.dense, *(gradient.sums for gradient in sparse)]
-        self._optimizer.begin(self.parent_updates + step, learning_rate, weight, sums)
+        squares = (kernels.sum_of_squares(part.reshape(-1)) for part in sums)
+        self._optimizers.begin(self.parent_updates + step, learning_rate, weight, squares)
         self._broken_values = self.embeddings.update(sparse)
         for name, (weights, gradients) in self._groups.items():
-            self._broken_values += self._optimizer.update(
+            self._broken_values += self._optimizers.dense.update(
                 weights, self._slots[name], gradients, decays=name == "matrices"
             )
         if len(exchange.moves):
@@ -225,7 +226,7 @@ class Trainer:
         self.comm.broadcast(self.weights.state)
         self.embeddings.reset(self.job.seed, self.data.pretrained)
         for slots in self._slots.values():
-            self._optimizer.reset(slots)
+            self._optimizers.dense.reset(slots)
         if self._warm_start:
             self._warm_start.load_into(self.arrays(), new_ids_are_unknown=new_ids_are_unknown)
         self._start_from(EvaluationHistory())

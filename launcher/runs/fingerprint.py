@@ -39,6 +39,7 @@ def compute_fingerprint(job: Job, data: Dataset) -> dict[str, Any]:
         "settings": _fixed_settings(job) | _flatten(found),
         "files": file_record(data.tables),
         "learning_rate": job.train.optimizer.base_learning_rate,
+        "embedding_learning_rate": job.train.table_optimizer.base_learning_rate,
         "legacy_encoding": LEGACY_ENCODING in encodings and None not in encodings,
     }
 
@@ -46,6 +47,7 @@ def compute_fingerprint(job: Job, data: Dataset) -> dict[str, Any]:
 def read_fingerprint(folder: RunFolder) -> dict[str, Any]:
     """Read the stored fingerprint. A setting that is newer than the run gets its default, as in the stored job."""
     fingerprint = read_record(folder.identity, IDENTITY_FORMAT)
+    fingerprint.setdefault("embedding_learning_rate", fingerprint.get("learning_rate"))
     if "legacy_encoding" not in fingerprint:
         settings = fingerprint["settings"]
         settings |= {key: settings[key] or LEGACY_ENCODING for key in settings if _ENCODING_KEY.match(key)}
@@ -62,6 +64,7 @@ def model_settings(job: Job) -> Settings:
     """Return the settings that give the weights and the optimizer slots their meaning."""
     settings = {
         "train.optimizer.kind": job.train.optimizer.kind,
+        "the optimizer of the embedding tables": job.train.table_optimizer.kind,
         "model": job.model.model_dump(exclude={"file"}),
         "the features of each part of the model": [
             list(part) for part in job.model.feature_sections().values()

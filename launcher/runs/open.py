@@ -115,7 +115,8 @@ class JobRunOpener(RunOpener):
     def _drop_outdated_learning_rate_cuts(self) -> list[str]:
         """A learning rate that the user has changed takes precedence over recovery's cuts of the old one."""
         recovery, stored = RecoveryState.load(self.folder.recovery_state), read_fingerprint(self.folder)
-        if not recovery.cuts or stored["learning_rate"] == self._fingerprint["learning_rate"]:
+        rates = "learning_rate", "embedding_learning_rate"
+        if not recovery.cuts or all(stored[rate] == self._fingerprint[rate] for rate in rates):
             return []
         recovery.cuts, recovery.cuts_failed, recovery.trouble = [], False, None
         recovery.save(self.folder.recovery_state)

@@ -149,4 +149,7 @@ def _advice(diagnosis: Diagnosis, decision: Decision, outcome: Outcome) -> str:
             return "To fix it: look for a log, root or division that the model's first weights make infinite."
     if diagnosis.is_few_rows and diagnosis.origin:
         return "To fix it: make that op safe for the values that training leads to, or bound its input."
-    return "To avoid it: lower train.optimizer.learning_rate, or add a warm-up or train.optimizer.clip_norm."
+    return (
+        "To avoid it: lower train.optimizer.learning_rate (and that of any train.embedding_optimizer), "
+        "or add a warm-up or train.optimizer.clip_norm."
+    )

@@ -7,7 +7,6 @@ from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, 
 from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.models import DssmSpec
-from evenkeel.jobs.spec.train import OPTIMIZER_SLOTS
 from evenkeel.monitor.common.formatting import counted
 
 _CELLS_PER_READ = 1 << 21
@@ -95,8 +94,8 @@ def _describe_feature(feature: Feature) -> str:
 
 def _estimate_memory(job: Job, data: Dataset) -> str:
     owners = [feature for feature in data.layout.features.values() if feature.table == feature.name]
-    values = sum((feature.vocabulary_size or 0) * (feature.dim or 0) for feature in owners)
-    state = 4 * values * (1 + OPTIMIZER_SLOTS[job.train.optimizer.kind])
+    row_bytes = job.train.table_optimizer.row_bytes
+    state = sum((feature.vocabulary_size or 0) * row_bytes(feature.dim) for feature in owners if feature.dim)
     return (
         f"memory: up to {_format_bytes(_RANK_BYTES + _STATE_COPIES * state)} a rank, "
         f"for {_format_bytes(state)} of embeddings and optimizer slots, layers aside; "

@@ -9,8 +9,8 @@ from hypothesis.extra.numpy import arrays
 from evenkeel.jobs import kernels
 from evenkeel.jobs.data.features import Feature, Layout
 from evenkeel.jobs.embeddings.tables import Embeddings
-from evenkeel.jobs.optim.optimizer import Optimizer
-from evenkeel.jobs.spec.train import OptimizerSpec
+from evenkeel.jobs.optim.optimizer import Optimizer, Optimizers
+from evenkeel.jobs.spec.train import OptimizerSpec, TrainSpec
 
 KERAS = {
     "sgd": keras.optimizers.SGD,
@@ -22,12 +22,13 @@ KERAS = {
 
 
 def stepper(weights, **settings):
-    optimizer = Optimizer(OptimizerSpec(**settings))
+    optimizers = Optimizers(TrainSpec(optimizer=settings))
+    optimizer = optimizers.tables
     slots = optimizer.slots_for(weights)
     optimizer.reset(slots)
 
     def step(number, rows, sums, weight=1.0):
-        optimizer.begin(number, 0.1, weight, [sums])
+        optimizers.begin(number, 0.1, weight, [kernels.sum_of_squares(sums.reshape(-1))])
         return optimizer.update(weights, slots, sums, np.array(rows, np.int32), decays=True)
 
     return step, slots

@@ -13,6 +13,7 @@ from evenkeel.jobs import process
 from evenkeel.jobs.data.features import Feature, Layout
 from evenkeel.jobs.host import consistency, memory
 from evenkeel.jobs.spec.cluster import ClusterSpec
+from evenkeel.jobs.spec.train import OptimizerSpec
 from evenkeel.launcher.cluster.hosts import Host, parse_hosts, read_hostfile, tasks_by_node
 from evenkeel.launcher.cluster.mpi_discovery import Mpi, find_mpi, identify_mpi
 from evenkeel.launcher.cluster.mpirun import mpirun_command
@@ -145,11 +146,11 @@ def test_tables_that_do_not_fit_are_refused(monkeypatch):
     shared = {"kind": "id", "table": "user", "vocabulary_size": 10**7, "dim": 25}
     layout = Layout([Feature(name="user", **shared), Feature(name="friend", **shared)])
     monkeypatch.setattr(memory, "memory_limit", lambda: 10**10)
-    memory.check_tables_fit(layout, "adam", ranks_here=1)
+    memory.check_tables_fit(layout, OptimizerSpec(kind="adam"), ranks_here=1)
     with pytest.raises(
         InputError, match=rf"12.0 GB for 2 ranks on {socket.gethostname()}, which has 10.0 GB"
     ):
-        memory.check_tables_fit(layout, "adam", ranks_here=2)
+        memory.check_tables_fit(layout, OptimizerSpec(kind="adam"), ranks_here=2)
 
 
 @pytest.mark.parametrize(
