@@ -15,11 +15,24 @@ class Communicator(Protocol):
     calls: int
     """How many collectives this rank has entered. In a hang, the rank with the fewest holds up the others."""
 
+    @property
+    def exchanged_bytes(self) -> int:
+        """The bytes of arrays that this rank has sent plus those it has received, as `traffic.py` counts them."""
+
     def all_reduce(self, values: Array) -> None:
         """Sum a float32 array over the ranks, in place. All ranks get the same bits."""
 
     def all_gather(self, mine: Array, lengths: Sequence[int]) -> Array:
         """Join all ranks' float32 vectors in rank order, bit for bit. The result is valid until the next call."""
+
+    def all_to_all(
+        self, mine: Array, lengths: Sequence[int], incoming: Sequence[int] | None = None
+    ) -> tuple[Array, Sequence[int]]:
+        """Cut a float32 vector into parts of `lengths`, and send each rank its part, bit for bit.
+
+        Return the parts that arrived, joined in rank order, and their lengths. A caller that knows those passes
+        them as `incoming`, which saves a round trip. The result is valid until the next call.
+        """
 
     def broadcast(self, values: Array) -> None:
         """Overwrite a contiguous array with rank 0's."""
@@ -34,12 +47,18 @@ class SingleProcess:
     rank = 0
     world_size = 1
     calls = 0
+    exchanged_bytes = 0
 
     def all_reduce(self, values: Array) -> None:
         pass
 
     def all_gather(self, mine: Array, lengths: Sequence[int]) -> Array:
         return mine
+
+    def all_to_all(
+        self, mine: Array, lengths: Sequence[int], incoming: Sequence[int] | None = None
+    ) -> tuple[Array, Sequence[int]]:
+        return mine, lengths
 
     def broadcast(self, values: Array) -> None:
         pass

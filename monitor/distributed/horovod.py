@@ -9,6 +9,7 @@ import numpy as np
 
 from evenkeel.monitor.common.arrays import Array, as_bytes
 from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.distributed import traffic
 from evenkeel.monitor.distributed.mpi import MpiEngine
 
 T = TypeVar("T")
@@ -32,19 +33,33 @@ class HorovodCommunicator:
 
     def __init__(self, rank: int, world_size: int) -> None:
         self.rank, self.world_size = rank, world_size
-        self.calls = 0
+        self.calls = self.exchanged_bytes = 0
 
     def all_reduce(self, values: Array) -> None:
         self.calls += 1
+        self.exchanged_bytes += traffic.all_reduce_bytes(values.nbytes, self.world_size)
         # The public allreduce wraps this in casts and device scopes, which a plain sum has no use for.
         values[...] = self._horovod.mpi_ops._allreduce(values, name=f"evenkeel_all_reduce_{values.size}")
 
     def all_gather(self, mine: Array, lengths: Sequence[int]) -> Array:
         self.calls += 1
+        self.exchanged_bytes += traffic.all_gather_bytes(lengths, self.rank)
         return np.asarray(self._horovod.allgather(mine, name="evenkeel_all_gather"))
+
+    def all_to_all(
+        self, mine: Array, lengths: Sequence[int], incoming: Sequence[int] | None = None
+    ) -> tuple[Array, Sequence[int]]:
+        self.calls += 1
+        received, splits = self._horovod.alltoall(
+            mine, splits=np.array(lengths, np.int32), name="evenkeel_all_to_all"
+        )
+        arrived: list[int] = splits.numpy().tolist()
+        self.exchanged_bytes += traffic.all_to_all_bytes(lengths, arrived, self.rank)
+        return received.numpy(), arrived
 
     def broadcast(self, values: Array) -> None:
         self.calls += 1
+        self.exchanged_bytes += traffic.broadcast_bytes(values.nbytes, self.rank, self.world_size)
         raw = as_bytes(values)
         for start in range(0, len(raw), _BROADCAST_BYTES):
             piece = raw[start : start + _BROADCAST_BYTES]

@@ -8,6 +8,7 @@ import numpy as np
 
 from evenkeel.monitor.common.arrays import Array, as_bytes
 from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.distributed import traffic
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -36,24 +37,37 @@ class MpiCommunicator:
             )
         self._world, self._in_place = world, MPI.IN_PLACE
         self.rank, self.world_size = world.rank, world.size
-        self.calls = 0
+        self.calls = self.exchanged_bytes = 0
         self._received = np.empty(0, np.float32)
 
     def all_reduce(self, values: Array) -> None:
         self.calls += 1
+        self.exchanged_bytes += traffic.all_reduce_bytes(values.nbytes, self.world_size)
         self._world.Allreduce(self._in_place, values)
 
     def all_gather(self, mine: Array, lengths: Sequence[int]) -> Array:
         self.calls += 1
-        total = sum(lengths)
-        if len(self._received) < total:
-            self._received = np.empty(2 * total, np.float32)
-        received = self._received[:total]
+        self.exchanged_bytes += traffic.all_gather_bytes(lengths, self.rank)
+        received = self._receive_buffer(sum(lengths))
         self._world.Allgatherv(mine, (received, lengths))
         return received
 
+    def all_to_all(
+        self, mine: Array, lengths: Sequence[int], incoming: Sequence[int] | None = None
+    ) -> tuple[Array, Sequence[int]]:
+        self.calls += 1
+        if incoming is None:
+            counts = np.array(lengths, np.int32)
+            self._world.Alltoall(counts.copy(), counts)
+            incoming = counts.tolist()
+        self.exchanged_bytes += traffic.all_to_all_bytes(lengths, incoming, self.rank)
+        received = self._receive_buffer(sum(incoming))
+        self._world.Alltoallv((mine, lengths), (received, incoming))
+        return received, incoming
+
     def broadcast(self, values: Array) -> None:
         self.calls += 1
+        self.exchanged_bytes += traffic.broadcast_bytes(values.nbytes, self.rank, self.world_size)
         raw = as_bytes(values)
         for start in range(0, len(raw), _BROADCAST_BYTES):
             self._world.Bcast(raw[start : start + _BROADCAST_BYTES])
@@ -61,6 +75,11 @@ class MpiCommunicator:
     def all_gather_object(self, mine: T) -> list[T]:
         self.calls += 1
         return self._world.allgather(mine)
+
+    def _receive_buffer(self, length: int) -> Array:
+        if len(self._received) < length:
+            self._received = np.empty(2 * length, np.float32)
+        return self._received[:length]
 
 
 class MpiEngine(MpiCommunicator):

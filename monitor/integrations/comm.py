@@ -36,6 +36,10 @@ class ScriptCommunicator:
             self._comm = _connect()
         self.rank, self.world_size = self._comm.rank, self._comm.world_size
 
+    @property
+    def exchanged_bytes(self) -> int:
+        return self._comm.exchanged_bytes
+
     def all_reduce(self, values: Array) -> None:
         with self._waiting():
             self._comm.all_reduce(values)
@@ -43,6 +47,12 @@ class ScriptCommunicator:
     def all_gather(self, mine: Array, lengths: Sequence[int]) -> Array:
         with self._waiting():
             return self._comm.all_gather(mine, lengths)
+
+    def all_to_all(
+        self, mine: Array, lengths: Sequence[int], incoming: Sequence[int] | None = None
+    ) -> tuple[Array, Sequence[int]]:
+        with self._waiting():
+            return self._comm.all_to_all(mine, lengths, incoming)
 
     def broadcast(self, values: Array) -> None:
         with self._waiting():

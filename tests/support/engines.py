@@ -40,6 +40,16 @@ def exercise(engine):
         lengths = [(len(AWKWARD_BITS) + 1) * n for n in copies]
         got["joined"].append(engine.all_gather(mine, lengths).view(np.uint32).tolist())
 
+    got["dealt"], exchanged = [], engine.exchanged_bytes
+    # Rank r sends rank t a part of r * t copies. Then nobody sends anything.
+    for factor, is_known in ((1, False), (1, True), (0, False)):
+        parts = [[*AWKWARD_BITS, 10 * rank + to] * rank * to * factor for to in range(size)]
+        mine = np.array([word for part in parts for word in part], np.uint32).view(np.float32)
+        lengths = list(map(len, parts))
+        received, incoming = engine.all_to_all(mine, lengths, lengths if is_known else None)
+        got["dealt"].append((received.view(np.uint32).tolist(), list(incoming)))
+    got["dealt_bytes"] = engine.exchanged_bytes - exchanged
+
     got["broadcast"] = [drawn(rank, LONG), np.full((2, 3), 2**62 + rank), np.empty((0, 4)), np.array(rank)]
     for array in got["broadcast"]:
         engine.broadcast(array)

@@ -19,6 +19,8 @@ ROWS, BATCH = 4096, 64
 
 
 class ThreadRanks:
+    calls = exchanged_bytes = 0
+
     def __init__(self, rank, size, barrier, board):
         self.rank, self.world_size, self._barrier, self._board = rank, size, barrier, board
 
@@ -37,6 +39,10 @@ class ThreadRanks:
 
     def all_gather(self, mine, lengths):
         return np.concatenate(self.all_gather_object(mine.copy()))
+
+    def all_to_all(self, mine, lengths, incoming=None):
+        parts = [own[self.rank] for own in self.all_gather_object(np.split(mine.copy(), np.cumsum(lengths)))]
+        return np.concatenate(parts), list(map(len, parts))
 
 
 def on_ranks(size, work):

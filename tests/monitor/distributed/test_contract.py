@@ -46,6 +46,18 @@ def test_concatenation_keeps_every_bit_of_equal_uneven_and_empty_parts(ranks):
         assert got["joined"] == [zero + one + two, one + two + two, []]
 
 
+def test_an_all_to_all_keeps_every_bit_of_uneven_and_empty_parts(ranks):
+    for to, got in enumerate(ranks):
+        parts = [[*AWKWARD_BITS, 10 * rank + to] * rank * to for rank in range(RANKS)]
+        expected = [word for part in parts for word in part], list(map(len, parts))
+        assert got["dealt"] == [expected, expected, ([], [0] * RANKS)]
+
+
+def test_what_a_rank_sends_to_itself_is_not_counted(ranks):
+    part_bytes = 4 * 2 * (len(AWKWARD_BITS) + 1)
+    assert [got["dealt_bytes"] for got in ranks] == [0, 4 * part_bytes, 4 * part_bytes]
+
+
 def test_a_broadcast_carries_any_type_shape_and_length(ranks):
     for got in ranks:
         long, integers, empty, scalar = got["broadcast"]
@@ -54,4 +66,4 @@ def test_a_broadcast_carries_any_type_shape_and_length(ranks):
 
 
 def test_each_collective_counts_once(ranks):
-    assert [got["calls"] for got in ranks] == [10] * RANKS
+    assert [got["calls"] for got in ranks] == [13] * RANKS
