@@ -23,7 +23,7 @@ FREE = -1
 
 _LANES = 32
 # Rows lie all over a large table, so each is asked for this many rows before it is needed.
-_AHEAD = 8
+AHEAD = 8
 _FLOATS_A_CACHE_LINE = 16
 _ZERO, _ONE = np.float32(0), np.float32(1)
 # Arithmetic on denormal numbers is a hundred times slower, and a decaying moment would linger among them.
@@ -31,12 +31,12 @@ _TINY = np.float32(1e-30)
 _LEAST_PROBABILITY = np.float32(1e-7)
 
 
-def _kernel(function: F) -> F:
-    kernel = numba.njit(nogil=True, error_model="numpy", forceinline=True)(function)
+def kernel(function: F) -> F:
+    compiled = numba.njit(nogil=True, error_model="numpy", forceinline=True)(function)
     # Where neither the package nor the home folder can be written, each start compiles anew.
     with suppress(RuntimeError):
-        kernel.enable_caching()
-    return cast(F, kernel)
+        compiled.enable_caching()
+    return cast(F, compiled)
 
 
 def _prefetch_code(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -50,14 +50,14 @@ def _prefetch_code(context: Any, builder: Any, signature: Any, arguments: Any) -
 _prefetch = intrinsic(lambda context, address: (numba.void(numba.intp), _prefetch_code))
 
 
-@_kernel
-def _fetch(start: np.intp, row: int, dim: int) -> None:
+@kernel
+def prefetch_row(start: np.intp, row: int, dim: int) -> None:
     """Ask for a row of the float32 matrix at the address `start`."""
     for column in range(0, dim, _FLOATS_A_CACHE_LINE):
         _prefetch(start + 4 * (row * dim + column))
 
 
-@_kernel
+@kernel
 def add_bias(values: Array, bias: Array, then_relu: bool) -> None:
     floor = _ZERO if then_relu else np.float32(-np.inf)
     for row in range(len(values)):
@@ -67,7 +67,7 @@ def add_bias(values: Array, bias: Array, then_relu: bool) -> None:
             values[row, column] = floor if value < floor else value
 
 
-@_kernel
+@kernel
 def bias_backward(gradients: Array, values: Array, bias_grads: Array, had_relu: bool) -> None:
     bias_grads[:] = 0
     for row in range(len(values)):
@@ -79,7 +79,7 @@ def bias_backward(gradients: Array, values: Array, bias_grads: Array, had_relu: 
             bias_grads[column] += own[column]
 
 
-@_kernel
+@kernel
 def sum_by_group(values: Array, factors: Array, groups: Array, count: int) -> Array:
     """For each of `count` groups, the sum of its rows of `values`, each times its factor."""
     sums = np.zeros((count, values.shape[1]), np.float32)
@@ -90,7 +90,7 @@ def sum_by_group(values: Array, factors: Array, groups: Array, count: int) -> Ar
     return sums
 
 
-@_kernel
+@kernel
 def _pooling_factor(ids: Array, pooling: int) -> np.float32:
     present = 0
     for item in range(len(ids)):
@@ -98,14 +98,14 @@ def _pooling_factor(ids: Array, pooling: int) -> np.float32:
     return _ONE / np.float32(present) if pooling == MEAN and present else _ONE
 
 
-@_kernel
+@kernel
 def look_up(table: Array, ids: Array, first: int, width: int, pooling: int, out: Array, column: int) -> None:
     """Add the embeddings of `ids[:, first : first + width]` into `out`, from `column` on. Id 0 is padding."""
     dim, address = table.shape[1], np.intp(table.ctypes.data)
     for row in range(len(ids)):
-        coming = min(row + 1 + _AHEAD // width, len(ids) - 1)
+        coming = min(row + 1 + AHEAD // width, len(ids) - 1)
         for item in range(width):
-            _fetch(address, ids[coming, first + item], dim)
+            prefetch_row(address, ids[coming, first + item], dim)
         own = ids[row, first : first + width]
         share = _pooling_factor(own, pooling)
         for item in range(width):
@@ -116,7 +116,37 @@ def look_up(table: Array, ids: Array, first: int, width: int, pooling: int, out:
                     target[d] += share * source[d]
 
 
-@_kernel
+@kernel
+def _find_slot(index: Array, rows: Array, key: int) -> int:
+    """Return the slot of the hash table `index` that holds the position of `key` in `rows`, or else a free one."""
+    mask = len(index) - 1
+    slot = int(np.int64(key) * 0x9E3779B1 >> 15) & mask
+    while index[slot] != FREE and rows[index[slot]] != key:
+        slot = (slot + 1) & mask
+    return slot
+
+
+@kernel
+def number_distinct(
+    ids: Array, first: int, width: int, index: Array, rows: Array, count: int, numbered: Array
+) -> int:
+    """Append the new ids of `ids[:, first : first + width]` to the first `count` of `rows`. Returns the new count.
+
+    The same cells of `numbered` get each id's position in `rows` plus one, and padding stays 0.
+    """
+    for row in range(len(ids)):
+        for column in range(first, first + width):
+            key = ids[row, column]
+            if key:
+                slot = _find_slot(index, rows, key)
+                if index[slot] == FREE:
+                    index[slot], rows[count] = count, key
+                    count += 1
+                numbered[row, column] = index[slot] + 1
+    return count
+
+
+@kernel
 def accumulate(
     ids: Array,
     first: int,
@@ -133,7 +163,7 @@ def accumulate(
 
     `index` is a hash table of positions in `rows`; its size is a power of two. Returns the new count.
     """
-    dim, mask = sums.shape[1], len(index) - 1
+    dim = sums.shape[1]
     for row in range(len(ids)):
         own = ids[row, first : first + width]
         share = _pooling_factor(own, pooling)
@@ -141,9 +171,7 @@ def accumulate(
             key = own[item]
             if not key:
                 continue
-            slot = (np.int64(key) * 0x9E3779B1 >> 15) & mask
-            while index[slot] != FREE and rows[index[slot]] != key:
-                slot = (slot + 1) & mask
+            slot = _find_slot(index, rows, key)
             start = column + item * dim if pooling == NONE else column
             source = gradients[row, start : start + dim]
             if index[slot] == FREE:
@@ -159,7 +187,7 @@ def accumulate(
     return count
 
 
-@_kernel
+@kernel
 def sum_of_squares(values: Array) -> float:
     """Sum the squares in a fixed order. BLAS is faster, but its last bits depend on the processor."""
     lanes = np.zeros(_LANES, np.float32)
@@ -173,7 +201,7 @@ def sum_of_squares(values: Array) -> float:
     return float(lanes.sum())
 
 
-@_kernel
+@kernel
 def output_stats(outputs: Array, labels: Array, weights: Array) -> tuple[float, float, float, float, float]:
     """Return the counts of non-finite and out-of-range outputs, their deviation, and the total and positive weight."""
     nonfinite = outside = total = squares = weight = positives = 0.0
@@ -189,7 +217,7 @@ def output_stats(outputs: Array, labels: Array, weights: Array) -> tuple[float, 
     return nonfinite, outside, np.sqrt(abs(variance)), weight, positives
 
 
-@_kernel
+@kernel
 def expected_log_loss(outputs: Array, weights: Array, are_logits: bool) -> float:
     """The weighted sum of log losses to expect, if labels were drawn as the outputs say."""
     mean = 0.0
@@ -205,19 +233,19 @@ def expected_log_loss(outputs: Array, weights: Array, are_logits: bool) -> float
     return mean
 
 
-@_kernel
+@kernel
 def _fetch_ahead(weights: Array, slots: Array, rows: Array, at: int) -> None:
-    if at + _AHEAD < len(rows):
-        _fetch(np.intp(weights.ctypes.data), rows[at + _AHEAD], weights.shape[1])
+    if at + AHEAD < len(rows):
+        prefetch_row(np.intp(weights.ctypes.data), rows[at + AHEAD], weights.shape[1])
         for slot in range(len(slots)):
-            _fetch(np.intp(slots.ctypes.data), slot * len(weights) + rows[at + _AHEAD], slots.shape[2])
+            prefetch_row(np.intp(slots.ctypes.data), slot * len(weights) + rows[at + AHEAD], slots.shape[2])
 
 
 # Each rule updates the given rows and returns how many values it left not finite. `numbers` holds the
 # gradients' scale, the learning rate, the factor that decay leaves, epsilon, beta 1 and beta 2.
 
 
-@_kernel
+@kernel
 def sgd(weights: Array, slots: Array, rows: Array, gradients: Array, numbers: Array) -> int:
     step, kept = numbers[0] * numbers[1], numbers[2]
     broken = 0
@@ -231,7 +259,7 @@ def sgd(weights: Array, slots: Array, rows: Array, gradients: Array, numbers: Ar
     return broken
 
 
-@_kernel
+@kernel
 def adagrad(weights: Array, slots: Array, rows: Array, gradients: Array, numbers: Array) -> int:
     scale, rate, kept, epsilon = numbers[0], numbers[1], numbers[2], numbers[3]
     broken = 0
@@ -247,7 +275,7 @@ def adagrad(weights: Array, slots: Array, rows: Array, gradients: Array, numbers
     return broken
 
 
-@_kernel
+@kernel
 def rowwise_adagrad(weights: Array, slots: Array, rows: Array, gradients: Array, numbers: Array) -> int:
     """Adagrad with one sum a row, which grows by the mean of the row's squared gradients."""
     scale, rate, kept, epsilon = numbers[0], numbers[1], numbers[2], numbers[3]
@@ -270,7 +298,7 @@ def rowwise_adagrad(weights: Array, slots: Array, rows: Array, gradients: Array,
     return broken
 
 
-@_kernel
+@kernel
 def adam(weights: Array, slots: Array, rows: Array, gradients: Array, numbers: Array) -> int:
     scale, rate, kept, epsilon, beta_1, beta_2 = (
         numbers[0],
