@@ -1,6 +1,6 @@
 """The guard, which a training loop calls around each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import psutil
@@ -13,6 +13,7 @@ from evenkeel.monitor.common.rank_status import RankStatus
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.distributed.communicator import Communicator
+from evenkeel.monitor.distributed.table import Table
 from evenkeel.monitor.health.checker import HealthChecker
 from evenkeel.monitor.health.faults import Fault
 from evenkeel.monitor.health.resync import resync
@@ -72,10 +73,12 @@ class Guard:
         trials: TrialSteps | None = None,
         status: RankStatus | None = None,
         spot_checks: bool = True,
+        tables: Sequence[Table] = (),
     ) -> None:
         self._status = status or RankStatus()
         self._status.step = 1
         self._train_state = train_state
+        self._tables = tables
         self._size = size
         self._comm = comm
         self._publish = publish if comm.rank == 0 else _drop

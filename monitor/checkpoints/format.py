@@ -27,8 +27,8 @@ TRAIN_STATE_KEY = "trainee"
 _OTHER_DTYPES = {"bool": "BOOL", "bfloat16": "BF16"}
 
 
-class DamagedCheckpoint(Exception):
-    pass
+class DamagedCheckpoint(InputError):
+    """A checkpoint cannot be read, or does not hold what was written."""
 
 
 def write(folder: Path, arrays: Arrays, checksums: dict[str, str], notes: Notes) -> None:

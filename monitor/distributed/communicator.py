@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar, cast
 
+import numpy as np
+
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 
@@ -79,3 +81,14 @@ def from_rank_zero(comm: Communicator, work: Callable[[], T]) -> T:
     if isinstance(outcome, InputError):
         raise outcome
     return cast(T, outcome)
+
+
+def send(comm: Communicator, values: Array, words: int, *, source: int, target: int) -> Array:
+    """Give one rank a copy of another's array of so many 4-byte words, as float32. The others get an empty one."""
+    lengths, incoming = [0] * comm.world_size, [0] * comm.world_size
+    if comm.rank == source:
+        lengths[target] = words
+    if comm.rank == target:
+        incoming[source] = words
+    mine = values.reshape(-1).view(np.float32)[: lengths[target]]
+    return comm.all_to_all(mine, lengths, incoming)[0].copy()
