@@ -1,10 +1,9 @@
-"""Launches and supervises the user's own script, which guards itself with `ModelGuard`."""
+"""Launches the user's own command on every rank, and supervises it while it is inside a `ModelGuard`."""
 
 import json
 import shutil
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from pydantic import Field
@@ -19,6 +18,7 @@ from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import MonitorSettings, RecoverySettings
 from evenkeel.monitor.integrations.event_sink import LAUNCH_VARIABLE, default_run_dir
 from evenkeel.monitor.journal.pipe import parse_replies
+from evenkeel.monitor.journal.reader import read_snapshot
 from evenkeel.monitor.open_run import RunOpener, read_exit_status
 
 _SHOWN_LOG_LINES = 15
@@ -59,22 +59,19 @@ class Script:
 
     def launch(self, terminal: Terminal) -> int:
         folder, ranks = self.folder, self.cluster.placement.ranks
+        get_last_step = self._query_steps if read_snapshot(folder).state.guards else None
         try:
-            with RunOpener(folder, self._spec, terminal, ranks, self._query_steps).open() as journal:
+            with RunOpener(folder, self._spec, terminal, ranks, get_last_step).open() as journal:
                 if journal is None:
                     return read_exit_status(folder)
-                terminal.say(f"What the script prints is in {folder.logs}.")
                 program, recovery = self.rank_program(), self._recovery_settings()
-                ending = Supervisor(journal, self.cluster, program, recovery, is_script=True).run()
+                supervisor = Supervisor(
+                    journal, self.cluster, program, recovery, is_script=True, echo=terminal.echo
+                )
+                return supervisor.run().exit_status
         except RunEnded as error:
             terminal.say(str(error), "red")
             return error.exit_status
-        if ending.state == "failed" and not journal.state.hosts:
-            terminal.say("The script never entered a ModelGuard.")
-            with suppress(OSError):
-                log = folder.rank_log(0).read_text(errors="replace")
-                terminal.say(_tail("The last lines of rank 0:", log))
-        return ending.exit_status
 
     def _query_steps(self) -> int:
         """Run the script as far as its guard, which alone knows `steps`. The run folder is not touched."""
@@ -86,7 +83,7 @@ class Script:
         raise RunEnded("failed", _tail(heading, output))
 
     def _recovery_settings(self) -> RecoverySettings:
-        """A script sends no heartbeat until it enters its guard, and may load data for long before that."""
+        """One rank of a script may load data for long while the others wait for it in the guard."""
         recovery = self._spec.recovery
         phases = recovery.phase_seconds
         if "connecting" not in phases.model_fields_set:

@@ -9,17 +9,15 @@ from pathlib import Path
 from typing import Protocol
 
 from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
-from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError, writing_to
+from evenkeel.monitor.common.errors import EXIT_STATUS, InputError, writing_to
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.exporters.observers import observed
 from evenkeel.monitor.journal.events import Ended, Launched, Notice, PendingGate
 from evenkeel.monitor.journal.reader import read_events, read_snapshot
-from evenkeel.monitor.journal.run_state import RunState
+from evenkeel.monitor.journal.run_state import SCRIPT_ENGINE, RunState
 from evenkeel.monitor.journal.writer import Journal
 from evenkeel.monitor.recovery.state import RecoveryState
-
-_SCRIPT = "script"
 
 
 class Console(Protocol):
@@ -40,10 +38,10 @@ class RunOpener:
     settings: MonitorSettings
     console: Console
     ranks: int
-    get_last_step: Callable[[], int | None]
-    """Returns the length that is asked for now. It is called only if the run has finished before."""
+    get_last_step: Callable[[], int | None] | None = None
+    """Returns the length that is asked for now. If it is None, a finished run is opened like any other."""
     name: str | None = None
-    engine: str = _SCRIPT
+    engine: str = SCRIPT_ENGINE
 
     @contextmanager
     def open(self) -> Iterator[Journal | None]:
@@ -81,6 +79,8 @@ class RunOpener:
         return False
 
     def _has_work_left(self, previous: RunState) -> bool:
+        if self.get_last_step is None:
+            return True
         return not (is_complete(previous) and is_complete(previous, self.get_last_step()))
 
     def _before_launch(self, previous: RunState) -> list[str]:
@@ -99,7 +99,7 @@ class RunOpener:
     def _refuse_foreign_folder(self) -> None:
         """Refuse a folder that holds the other kind of run, or files of the user's that a run would overwrite."""
         folder, problem = self.folder, None
-        holds_job, is_job = folder.identity.exists(), self.engine != _SCRIPT
+        holds_job, is_job = folder.identity.exists(), self.engine != SCRIPT_ENGINE
         if holds_job or _has_journal(folder):
             if holds_job != is_job:
                 problem = f"holds the run of a {'job file' if holds_job else 'script'}"
@@ -111,12 +111,12 @@ class RunOpener:
     def _output_paths(self) -> list[Path]:
         folder = self.folder
         of_script = [*folder.results, folder.snapshot, folder.history, folder.recovery_state, folder.events]
-        return of_script if self.engine == _SCRIPT else folder.own_files
+        return [*of_script, folder.guards] if self.engine == SCRIPT_ENGINE else folder.own_files
 
     def _clear_untrained_run(self) -> None:
         """A run that failed before its first step starts afresh, so that the user can fix it and run it again."""
         ending = read_snapshot(self.folder).state.ending
-        was_invalid = ending and (ending.state == "diverged" or ending.exit_status == EXIT_BAD_INPUT)
+        was_invalid = ending and (ending.state == "diverged" or ending.is_input_error)
         if (self._must_start_afresh() or was_invalid) and not has_trained(self.folder):
             for path in (*self._output_paths(), self.folder.identity):
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
@@ -158,6 +158,7 @@ def read_exit_status(folder: RunFolder, journal: Journal | None = None) -> int:
 def _reset_recovery_budgets(folder: RunFolder, previous: RunState) -> list[str]:
     if previous.state != "diverged":
         return []
+    folder = RunFolder(folder.path, previous.guard)
     recovery = RecoveryState.load(folder.recovery_state)
     recovery.rollbacks_spent = recovery.retries_spent = 0
     recovery.hardware_restarts = []

@@ -43,7 +43,7 @@ def report(
     output = output or Path(f"{run.resolve().name}-report.html")
     if output.is_dir():
         raise InputError(f"{output} is a folder. Give -o the name of a file.")
-    if output.resolve() in (path.resolve() for path in vars(folder).values()):
+    if output.resolve() in (path.resolve() for path in vars(folder).values() if isinstance(path, Path)):
         raise InputError(f"{output} is one of the run's own files. Give -o another name.")
     try:
         document = render_report(folder)

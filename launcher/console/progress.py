@@ -15,20 +15,23 @@ from rich.table import Table
 from rich.text import Text
 
 from evenkeel.launcher.console.status_text import format_metrics, format_progress, format_step, format_summary
-from evenkeel.monitor.common.errors import EXIT_BAD_INPUT
 from evenkeel.monitor.common.formatting import counted, printable
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Event
+from evenkeel.monitor.journal.run_state import SCRIPT_ENGINE
 from evenkeel.monitor.journal.writer import Journal
 
 # Off a terminal, progress lines come at intervals that double.
 _FIRST_INTERVAL_SECONDS, _MAX_INTERVAL_SECONDS = 1.0, 30.0
+# A paused terminal must not fill the launcher's memory with a script's output.
+_MAX_WAITING_LINES = 100_000
 
 
 class Terminal:
     def __init__(self, file: TextIO | None = None) -> None:
         self._file = file or sys.stdout
         self.console = Console(file=self._file, highlight=False, soft_wrap=True)
+        self._printer: _ProgressPrinter | None = None
 
     @staticmethod
     def plain(text: str, style: str = "") -> Text:
@@ -43,10 +46,15 @@ class Terminal:
             else:
                 print(printable(text), file=self._file, flush=True)
 
+    def echo(self, rank: int, line: str) -> None:
+        """Show a line that a rank printed, without waiting for the terminal. Call it inside `follow`."""
+        assert self._printer
+        self._printer.echo(rank, line)
+
     @contextmanager
     def follow(self, journal: Journal) -> Iterator[None]:
         """Show the journal's events, and on a terminal a progress bar, until the block ends."""
-        printer = _ProgressPrinter(journal, self)
+        printer = self._printer = _ProgressPrinter(journal, self)
         live = (
             Live(console=self.console, get_renderable=printer.render_progress, transient=True)
             if self.console.is_terminal
@@ -83,6 +91,8 @@ class _ProgressPrinter:
                 self._enqueue(f"\nNotice: {event.message}\n", "cyan")
             case events.Incident():
                 self._enqueue(f"\n{event.message}\n", "red" if event.action == "stop" else "yellow")
+            case events.GuardEntered() if len(state.guards) > 1:
+                self._enqueue(f"guard {event.number} ({event.name})", "bold")
             case events.Inherited():
                 self._enqueue(f"starting from {event.checkpoint} of {event.run}")
             case events.ParentScored():
@@ -91,14 +101,20 @@ class _ProgressPrinter:
                 self._enqueue(event.message, "yellow")
             case events.Crashed(is_input_error=False):
                 self._enqueue(f"\nrank {event.rank} failed:\n{event.message}\n", "red")
-            case events.Ended() if event.exit_status != EXIT_BAD_INPUT:
+            case events.Ended() if not event.is_input_error:
                 self._enqueue("\n".join(format_summary(state)), "green" if event.exit_status == 0 else "red")
+
+    def echo(self, rank: int, line: str) -> None:
+        if (waiting := self._lines.qsize()) < _MAX_WAITING_LINES:
+            self._enqueue(f"[{rank}] {line}" if self._journal.state.ranks > 1 else line)
+        elif waiting == _MAX_WAITING_LINES:
+            self._enqueue(f"Some output is not shown. All of it is in {self._journal.folder.logs}.", "yellow")
 
     def render_progress(self) -> RenderableType:
         with self._journal.lock:
             state = self._journal.state
             if state.window is None:
-                return Text("starting the ranks...", "dim")
+                return Text("running..." if state.engine == SCRIPT_ENGINE else "starting the ranks...", "dim")
             line = Table.grid(padding=(0, 1))
             line.add_row(format_step(state), ProgressBar(state.last_step, state.step, width=30))
             return Group(line, Text("  ".join(format_progress(state)), no_wrap=False, overflow="fold"))

@@ -75,6 +75,11 @@ def format_summary(state: RunState) -> list[str]:
     if state.state == "failed" and not state.ending:
         why = ": its launcher died. The same command resumes it"
     lines = [f"{state.name}: {state.state} at {format_step(state)}{why}"]
+    for number in sorted(state.guards) if len(state.guards) > 1 else ():
+        guard = state.describe_guard(number)
+        how = "finished" if guard.is_finished else "unfinished"
+        metrics = f": {format_metrics(guard.evaluation.metrics)}" if guard.evaluation else ""
+        lines.append(f"  guard {number} ({guard.name}), {how} at step {guard.step}{metrics}")
     if state.evaluation:
         lines += _format_all_metrics(f"step {state.evaluation.step}", state.evaluation.metrics)
     if state.bests and state.evaluation and (best := state.bests[-1]).step != state.evaluation.step:
@@ -129,7 +134,7 @@ def format_incidents(state: RunState) -> list[str]:
 def _format_values(values: Scores, names: Container[str]) -> list[str]:
     parts = []
     for name, value in ((name, value) for name, value in values.items() if name in names):
-        if name == "auc" and value is None:
+        if name == "auc" and value is None and "positives" in values:
             positives, negatives = (int(values.get(side) or 0) for side in ("positives", "negatives"))
             parts.append(f"AUC undefined ({positives:,} positive and {negatives:,} negative rows)")
         elif name not in COUNTS:

@@ -9,11 +9,12 @@ from typing import Literal
 
 from evenkeel.launcher.cluster.processes import first_lines
 from evenkeel.launcher.supervision.attempt import AttemptResult
-from evenkeel.launcher.supervision.watchdog import Hang
+from evenkeel.launcher.supervision.watchdog import LIMIT_OF_PHASE, Hang
 from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS
 from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.events import Crashed, Ended, Heartbeat
+from evenkeel.monitor.journal.heartbeats import OUTSIDE_GUARD
 
 INTERFACE_HINT = (
     "If the hosts have several networks (docker0, veth, a VPN), name the one that joins them: "
@@ -40,6 +41,8 @@ class Failure:
     details: list[str] = field(default_factory=list)
     raised: Crashed | None = None
     signal: int | None = None
+    status: int | None = None
+    """The exit status of the rank, if it exited by itself."""
     is_at_launch: bool = False
     """The ranks never got as far as talking to each other."""
     evidence: list[str] = field(default_factory=list)
@@ -73,7 +76,7 @@ def _find_failure(result: AttemptResult, ranks: int) -> Failure:
     if status < 0:
         return Failure("crash", [], f"mpirun was killed by {_signal_name(-status)}")
     # If a job has one rank, Open MPI exits with its status and prints nothing.
-    if ranks == 1 and result.heartbeats and not result.mpirun_messages:
+    if ranks == 1 and not result.mpirun_messages:
         return _from_exit(0, status, result.heartbeats)
     summary = f"mpirun exited with status {status} before the run had ended"
     details = first_lines(result.mpirun_messages)
@@ -150,7 +153,9 @@ def _from_signal(suspects: list[int], number: int, heartbeats: dict[int, Heartbe
 def _from_exit(rank: int, status: int, heartbeats: dict[int, Heartbeat]) -> Failure:
     summary = f"{_format_ranks([rank], heartbeats)} exited with status {status} before the run had ended"
     evidence = [f"The exit status of rank {rank} was {status}."]
-    return Failure("crash", [rank], summary, is_at_launch=rank not in heartbeats, evidence=evidence)
+    return Failure(
+        "crash", [rank], summary, status=status, is_at_launch=rank not in heartbeats, evidence=evidence
+    )
 
 
 def _from_hang(hang: Hang, heartbeats: dict[int, Heartbeat], ranks: int) -> Failure:
@@ -164,7 +169,11 @@ def _from_hang(hang: Hang, heartbeats: dict[int, Heartbeat], ranks: int) -> Fail
         who = who if blamed else "the ranks"
         summary = f"{who} did not connect in {seconds} (recovery.phase_seconds.connecting)"
         return Failure("hang", blamed, summary, [INTERFACE_HINT], is_at_launch=True)
-    limit = "hang_seconds" if hang.phase == "training" else f"phase_seconds.{hang.phase}"
+    if hang.phase == OUTSIDE_GUARD:
+        summary = f"{who} did not enter the guard in {seconds} (recovery.phase_seconds.connecting)"
+        return Failure("hang", blamed, summary, ["Every rank must enter every guard."], is_at_launch=True)
+    key = LIMIT_OF_PHASE.get(hang.phase, hang.phase)
+    limit = "hang_seconds" if hang.phase == "training" else f"phase_seconds.{key}"
     summary = f"{who} made no progress for {seconds} while {hang.phase} (recovery.{limit})"
     stack = heartbeats[hang.ranks[0]].stack.splitlines()[-6:]
     return Failure("hang", blamed, summary, [f"rank {hang.ranks[0]} was at:", *stack] if stack else [])

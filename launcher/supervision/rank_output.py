@@ -1,9 +1,10 @@
 """Sorts what mpirun prints: events go to the journal, and everything else to the log of its rank."""
 
 import os
+import re
 import selectors
-from collections import deque
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import IO
 
@@ -14,17 +15,24 @@ from evenkeel.monitor.journal.pipe import EventReceiver
 
 _MAX_LINE_BYTES = 1 << 16
 _KEPT_MESSAGES = 100
+# Colours, and the backspaces with which a progress bar draws itself again.
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08")
+
+Echo = Callable[[int, str], None]
 
 
 class RankOutput:
-    def __init__(self, folder: RunFolder, pipes: list[IO[bytes]]) -> None:
-        self._folder = folder
+    def __init__(self, folder: RunFolder, pipes: list[IO[bytes]], echo: Echo | None = None) -> None:
+        """`echo` also gets each line of a rank's log, with the rank."""
+        self._folder, self._echo = folder, echo
         self._receiver = EventReceiver()
         self._selector = selectors.DefaultSelector()
         for pipe in pipes:
             self._selector.register(pipe, selectors.EVENT_READ, bytearray())
         self.mpirun_messages: deque[str] = deque(maxlen=_KEPT_MESSAGES)
         """The last lines that mpirun itself printed."""
+        self.error_lines: defaultdict[int, deque[str]] = defaultdict(lambda: deque(maxlen=_KEPT_MESSAGES))
+        """The last lines of each rank's standard error. They are kept only along with `echo`."""
 
     @property
     def is_open(self) -> bool:
@@ -55,12 +63,23 @@ class RankOutput:
         own, *tagged = RANK_TAG.split(line + b"\n")
         logs = [self._folder.rank_log(int(rank)) for rank in tagged[::2]]
         pieces = list(zip(logs, tagged[1::2], strict=True))
+        if self._echo:
+            for tag, piece in zip(RANK_TAG.finditer(line), tagged[1::2], strict=True):
+                rank, shown = int(tag[1]), _as_displayed(piece)
+                self._echo(rank, shown)
+                if b"<stderr>" in tag[0]:
+                    self.error_lines[rank].append(shown)
         if own.strip():
             self.mpirun_messages.append(own.decode(errors="replace").rstrip())
             pieces.append((self._folder.launch_log, own))
         for path, text in pieces:
             with suppress(OSError), path.open("ab") as log:
                 log.write(text)
+
+
+def _as_displayed(line: bytes) -> str:
+    """Return what a terminal would show in the end: of a progress bar, only its last state."""
+    return _TERMINAL_CODES.sub("", line.decode(errors="replace")).rstrip("\r\n").rpartition("\r")[2]
 
 
 def _with_one_tag(line: bytes) -> bytes:

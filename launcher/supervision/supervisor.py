@@ -6,15 +6,17 @@ from contextlib import suppress
 
 from evenkeel.jobs.host.probe import HostInfo
 from evenkeel.launcher.cluster.cluster import Cluster, Unreachable
-from evenkeel.launcher.supervision import postmortem
+from evenkeel.launcher.supervision import postmortem, script_exit
 from evenkeel.launcher.supervision.attempt import Attempt, AttemptResult
 from evenkeel.launcher.supervision.host_pool import HostPool
 from evenkeel.launcher.supervision.postmortem import Failure, failed_ending
+from evenkeel.launcher.supervision.rank_output import Echo
 from evenkeel.launcher.supervision.restarts import RestartPolicy
 from evenkeel.launcher.supervision.watchdog import Watchdog
 from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
-from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError
+from evenkeel.monitor.common.errors import EXIT_STATUS, InputError
 from evenkeel.monitor.common.formatting import counted, list_evidence
+from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import RecoverySettings
 from evenkeel.monitor.common.stop_requests import StopRequests
 from evenkeel.monitor.common.storage import write_text_atomically
@@ -35,13 +37,14 @@ class Supervisor:
         settings: RecoverySettings,
         *,
         is_script: bool = False,
+        echo: Echo | None = None,
     ) -> None:
-        """A script may go on working after its training has finished, and its exit status counts."""
-        self._is_script = is_script
+        """A script may enter any number of guards and work outside them, and its exit status counts."""
+        self._is_script, self._echo = is_script, echo
         self._journal, self._folder = journal, journal.folder
         self._program, self._settings = program, settings
         self._hosts = HostPool(cluster, self._folder, settings.phase_seconds.connecting)
-        self._policy = RestartPolicy(settings, self._newest_checkpoint())
+        self._policy = RestartPolicy(settings, self._count_saved_steps())
         self._stops = StopRequests(self._folder)
         self._has_trained = False
         self._shown_tracebacks: set[str] = set()
@@ -59,7 +62,7 @@ class Supervisor:
             while ending is None:
                 ending = self._stopped() if self._stops.is_made else self._decide_ending(self._run_attempt())
             self._journal.publish(ending)
-        if ending.exit_status == EXIT_BAD_INPUT:
+        if ending.is_input_error:
             raise InputError(ending.message)
         return ending
 
@@ -68,8 +71,15 @@ class Supervisor:
             self._hosts.drop(self._faulty_hosts)
             self._faulty_hosts = []
         cluster, self._restart_requested = self._hosts.cluster, False
-        watchdog = Watchdog(cluster.placement.ranks, self._settings)
-        attempt = Attempt(self._folder, self._handle_event, watchdog, self._stops, is_script=self._is_script)
+        watchdog = Watchdog(cluster.placement.ranks, self._settings, is_script=self._is_script)
+        attempt = Attempt(
+            self._folder,
+            self._handle_event,
+            watchdog,
+            self._stops,
+            is_script=self._is_script,
+            echo=self._echo,
+        )
         # After a wrong rank, the ranks go back to a checkpoint and stop without being asked.
         result = attempt.run(
             cluster.command(self._program), lambda: bool(self._faulty_hosts) and not self._restart_requested
@@ -103,10 +113,10 @@ class Supervisor:
 
     def _decide_ending(self, result: AttemptResult) -> Ended | None:
         """Return how the run ends, or None if the ranks are to start again."""
-        if result.ending and result.ending.state == "finished" and result.status and self._is_script:
-            summary = f"after training, the script exited with status {result.status}"
-            return failed_ending(summary, self._folder.logs)
-        if result.ending:
+        if self._is_script and (not result.ending or result.ending.state == "finished"):
+            if ending := self._decide_script_exit(result):
+                return ending
+        elif result.ending:
             if result.ending.state != "stopped" or self._stops.is_made:
                 return result.ending
             if self._restart_requested:
@@ -120,9 +130,27 @@ class Supervisor:
         failure = postmortem.diagnose_failure(result, self._hosts.cluster.placement.ranks)
         return self._handle_failure(failure, result)
 
+    def _decide_script_exit(self, result: AttemptResult) -> Ended | None:
+        """Return the ending if the script exited outside a guard. Nothing would resume it, so it is not restarted."""
+        is_unguarded = not (result.heartbeats or self._has_trained)
+        if result.crashes or result.hang or not (result.ending or is_unguarded):
+            return None
+        if result.status == 0:
+            if result.ending:
+                return result.ending.model_copy(update={"time": time.time()})
+            self._journal.publish(Notice(message=script_exit.UNGUARDED_NOTICE))
+            return Ended(state="finished", exit_status=0, message=script_exit.UNGUARDED)
+        if self._stops.is_made:
+            return self._stopped()
+        failure = postmortem.diagnose_failure(result, self._hosts.cluster.placement.ranks)
+        if failure.ranks:
+            return script_exit.ending_for_failed_script(failure, result, self._folder)
+        # No rank is at fault, but mpirun or a host.
+        return None
+
     def _restart_after_wrong_rank(self) -> Ended | None:
         checkpoint = self._newest_checkpoint()
-        if refusal := self._policy.request_hardware_restart(checkpoint):
+        if refusal := self._policy.request_hardware_restart(self._count_saved_steps()):
             return failed_ending(f"a rank computed wrong numbers, and {refusal}", self._folder.incidents)
         self._journal.publish(Notice(message=f"The ranks start again from checkpoint {checkpoint}."))
         return None
@@ -133,7 +161,9 @@ class Supervisor:
             self._journal.publish(failure.raised)
         checkpoint = self._newest_checkpoint()
         unreachable = self._probe_suspect_hosts(failure, result)
-        refusal = self._policy.request_restart(failure, checkpoint, has_trained=self._has_trained)
+        refusal = self._policy.request_restart(
+            failure, self._count_saved_steps(), has_trained=self._has_trained
+        )
         if unreachable and not refusal:
             refusal = self._hosts.reason_to_keep([*unreachable, *self._faulty_hosts])
         if refusal:
@@ -200,8 +230,13 @@ class Supervisor:
                 path = self._folder.incident(incident.number) / "stacks.txt"
                 write_text_atomically(path, postmortem.format_stacks(heartbeats))
 
-    def _newest_checkpoint(self) -> int:
-        return max(CheckpointDirectory(self._folder.checkpoints).steps(), default=0)
+    def _newest_checkpoint(self, guard: int | None = None) -> int:
+        folder = RunFolder(self._folder.path, guard or self._journal.state.guard)
+        return max(CheckpointDirectory(folder.checkpoints).steps(), default=0)
+
+    def _count_saved_steps(self) -> int:
+        """Return the run's progress, over all the guards of a script."""
+        return sum(map(self._newest_checkpoint, {1, *self._journal.state.guards}))
 
     @staticmethod
     def _stopped() -> Ended:

@@ -1,11 +1,13 @@
 """Detects a hang from the ranks' heartbeats, and finds the ranks that the others wait for."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from evenkeel.monitor.common.settings import RecoverySettings
 from evenkeel.monitor.journal.events import Heartbeat
+from evenkeel.monitor.journal.heartbeats import OUTSIDE_GUARD
 
 # A longer gap between two polls means that the launcher itself was paused, and received nothing meanwhile.
 _MAX_POLL_GAP_SECONDS = 2.0
@@ -13,6 +15,8 @@ _MAX_POLL_GAP_SECONDS = 2.0
 _MIN_TIMEOUT_SECONDS = 3.0
 # Importing a large library holds the GIL, which stops the heartbeat thread.
 _LOADING_PHASES, _LOADING_SECONDS = ("connecting", "preparing", "starting"), 60.0
+# The key of `recovery.phase_seconds` for phases that only a script has.
+LIMIT_OF_PHASE = {OUTSIDE_GUARD: "connecting", "compiling": "starting"}
 
 
 @dataclass(frozen=True)
@@ -26,8 +30,15 @@ class Hang:
 
 class Watchdog:
     def __init__(
-        self, ranks: int, settings: RecoverySettings, clock: Callable[[], float] = time.monotonic
+        self,
+        ranks: int,
+        settings: RecoverySettings,
+        clock: Callable[[], float] = time.monotonic,
+        *,
+        is_script: bool = False,
     ) -> None:
+        """A script has no time limit while all of its ranks are outside a guard."""
+        self._is_script = is_script
         self.heartbeats: dict[int, Heartbeat] = {}
         """Each rank's last heartbeat, with the last stack that it sent from its present position."""
         self._ranks = range(ranks)
@@ -51,8 +62,14 @@ class Watchdog:
         """Record that a step has finished. Until the first has, the ranks are still compiling."""
         self._has_stepped, self._progressed_at = True, self._tick()
 
+    def record_new_guard(self) -> None:
+        """Record that a script has entered a guard, whose first step has yet to be compiled."""
+        self._has_stepped, self._progressed_at = False, self._tick()
+
     def check(self) -> Hang | None:
         now = self._tick()
+        if all(self._phase(rank) == OUTSIDE_GUARD for rank in self._ranks):
+            return None
         return self._find_silent_ranks(now) or self._find_stalled_ranks(now - self._progressed_at)
 
     def _find_silent_ranks(self, now: float) -> Hang | None:
@@ -67,28 +84,31 @@ class Watchdog:
 
     def _find_stalled_ranks(self, seconds: float) -> Hang | None:
         # Ranks wait for each other in collectives, so the one that has entered the fewest is waited for.
-        entered = {
-            rank: self.heartbeats[rank].collectives if rank in self.heartbeats else -1 for rank in self._ranks
-        }
+        inside = {rank: last for rank, last in self.heartbeats.items() if last.phase != OUTSIDE_GUARD}
+        entered = {rank: inside[rank].collectives if rank in inside else -1 for rank in self._ranks}
         fewest = min(entered.values())
         behind = [rank for rank in self._ranks if entered[rank] == fewest]
         phase = max(map(self._phase, behind), key=self._limit)
         return Hang(behind, phase, seconds, is_silent=False) if seconds > self._limit(phase) else None
 
     def _phase(self, rank: int) -> str:
-        phase = self.heartbeats[rank].phase if rank in self.heartbeats else "connecting"
+        unheard = OUTSIDE_GUARD if self._is_script else "connecting"
+        phase = self.heartbeats[rank].phase if rank in self.heartbeats else unheard
         if self._has_stepped:
             # All ranks took part in that step, whatever their last heartbeats say.
             return "training" if phase in _LOADING_PHASES else phase
         return "starting" if phase == "training" else phase
 
     def _limit(self, phase: str) -> float:
-        return self._limits.get(phase, self._hang_seconds)
+        return self._limits.get(LIMIT_OF_PHASE.get(phase, phase), self._hang_seconds)
 
     def _heartbeat_timeout(self, rank: int) -> float:
         phase = self._phase(rank)
-        if phase == "connecting":
-            return float("inf")
+        if phase in ("connecting", OUTSIDE_GUARD):
+            return math.inf
+        if self._is_script and phase in ("saving", "evaluating", "compiling"):
+            # A script's libraries may hold the GIL throughout, as h5py does while it writes.
+            return max(self._hang_seconds, self._limit(phase))
         return max(self._hang_seconds, _LOADING_SECONDS) if phase in _LOADING_PHASES else self._hang_seconds
 
     def _tick(self) -> float:

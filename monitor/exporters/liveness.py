@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Event
+from evenkeel.monitor.journal.heartbeats import OUTSIDE_GUARD
 
 # Heartbeats come about once a second, and a rank counts as down after a timeout between these bounds.
 _MIN_TIMEOUT_SECONDS, _MAX_TIMEOUT_SECONDS = 3.0, 10.0
@@ -25,6 +26,7 @@ class Liveness:
         self._hang_seconds = hang_seconds
         self._clock = clock
         self._ranks = 0
+        self._is_script = False
         self._last_seen_at: dict[int, float] = {}
         self._collectives: dict[int, int] = {}
         self._dead: set[int] = set()
@@ -41,6 +43,11 @@ class Liveness:
                 if event.collectives > self._collectives.get(event.rank, event.collectives):
                     self._progressed_at = now
                 self._collectives[event.rank] = event.collectives
+                # A script's own work enters no collective of the guard's, and the launcher keeps its time.
+                if self._is_script and event.phase in (OUTSIDE_GUARD, "evaluating", "saving", "compiling"):
+                    self._progressed_at = now
+            case events.GuardEntered():
+                self._is_script = True
             case events.Training():
                 self._ranks = len(event.hosts)
                 self._dead.clear()

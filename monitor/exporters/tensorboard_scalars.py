@@ -20,7 +20,9 @@ def extract_scalars(event: Event) -> tuple[int, dict[str, float]] | None:
             step, found = event.step, {"train/auc": event.auc}
         case events.Evaluated():
             step, sets = event.step, event.metrics
-            found = {f"{name}/{key}": sets[name][key] for name in sets for key in sets[name]}
+            # An epoch's mean loss must not share a chart with the loss of each window of steps.
+            prefix = "epoch_" if event.epoch else ""
+            found = {f"{name}/{prefix}{key}": sets[name][key] for name in sets for key in sets[name]}
         case _:
             return None
     return step, {tag: value for tag, value in found.items() if value is not None and math.isfinite(value)}

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,7 @@ from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import printable
 from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.journal import events
-from evenkeel.monitor.journal.events import Event, Publish
-from evenkeel.monitor.journal.heartbeats import HeartbeatSender, Position
-from evenkeel.monitor.journal.pipe import EventSender
+from evenkeel.monitor.journal.events import Event
 from evenkeel.monitor.journal.writer import Journal
 
 # The launcher passes a script JSON with `run_dir`, the `settings` of its command line, and `report_steps`.
@@ -40,13 +38,6 @@ def settings_from(
     except ValidationError as error:
         problems = (f"{'.'.join(map(str, found['loc']))}: {found['msg']}" for found in error.errors())
         raise InputError(f"The guard's settings are wrong. {'; '.join(problems)}") from None
-
-
-def to_launcher(position: Callable[[], Position]) -> Publish:
-    sys.stdout.flush()
-    sender = EventSender()
-    HeartbeatSender(position, sender.publish)
-    return sender.publish
 
 
 def default_run_dir(script: str) -> Path:

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
+from itertools import count
 from pathlib import Path
 from time import perf_counter
 from types import TracebackType
@@ -15,6 +16,7 @@ import numpy as np
 
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError, RunEnded
+from evenkeel.monitor.common.guard_folders import claim_guard_folder
 from evenkeel.monitor.common.rank_status import RankStatus
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.stop_requests import StopRequests
@@ -28,13 +30,16 @@ from evenkeel.monitor.integrations.forward_backward import ForwardBackward, Meas
 from evenkeel.monitor.integrations.keras_state import KerasState
 from evenkeel.monitor.integrations.usage_checks import UsageChecks
 from evenkeel.monitor.journal.crashes import report_crash
-from evenkeel.monitor.journal.events import Ended, Notice, Publish, Scores
+from evenkeel.monitor.journal.events import Ended, GuardEntered, Notice, Publish, Scores
 from evenkeel.monitor.journal.heartbeats import Position
+from evenkeel.monitor.journal.launcher_link import report_to_launcher
 from evenkeel.monitor.journal.pipe import send_reply
 from evenkeel.monitor.open_run import RunOpener
 from evenkeel.monitor.recovery.policy import RunSize
 
 Section = Mapping[str, Any] | None
+
+_UNNAMED_GUARDS = count(1)
 
 
 class Step(NamedTuple):
@@ -81,6 +86,7 @@ class ModelGuard:
         self._settings = event_sink.settings_from(self._sections, self._launch)
         path = self._launch["run_dir"] if self._launch else run_dir or event_sink.default_run_dir(sys.argv[0])
         self._folder = RunFolder(Path(path))
+        self._key = str(run_dir or "")
         self._stack = ExitStack()
         self._publish: Publish = lambda event: None
         self._status = RankStatus(phase="starting")
@@ -174,7 +180,7 @@ class ModelGuard:
             send_reply(int(self._steps or 0))
             raise SystemExit(0)
         if self._launch:
-            self._publish = event_sink.to_launcher(self._position)
+            self._publish = self._stack.enter_context(report_to_launcher(self._position))
         self._comm = comm = ScriptCommunicator(None if self._launch else self._settings.recovery.hang_seconds)
         self._stack.callback(comm.close)
         self._state = KerasState(self._model, self._optimizer, comm)
@@ -183,6 +189,12 @@ class ModelGuard:
         if not self._launch and not from_rank_zero(comm, self._open_journal):
             self._stack.close()
             raise SystemExit(0)
+        if self._launch:
+            key = self._key or f"#{next(_UNNAMED_GUARDS)}"
+            number = from_rank_zero(comm, lambda: claim_guard_folder(self._folder, key).guard)
+            self._folder = RunFolder(self._folder.path, number)
+        if comm.rank == 0:
+            self._publish(GuardEntered(number=self._folder.guard, name=self._key or self._model.name))
         size = RunSize(rows=None, steps=self._steps)
         guard = Guard(
             self._folder,

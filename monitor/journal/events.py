@@ -1,13 +1,14 @@
 """Everything that can happen in a run. One event is one line of `events.jsonl`."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from evenkeel.monitor.common.errors import Ending
+from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, Ending
 
 JOURNAL_FORMAT = 2
 STOPPED_EARLY = "the score stopped improving"
@@ -57,6 +58,22 @@ class Launched(_Event):
     ranks: int
     engine: str
     gates: list[PendingGate] = []
+
+
+class GuardEntered(_Event):
+    """A script entered a guard. The steps, checkpoints and metrics that follow are this guard's."""
+
+    type: Literal["guard_entered"] = "guard_entered"
+    number: int
+    name: str = ""
+
+
+class GuardFinished(_Event):
+    """A guard's block has ended well, and the script goes on. Without a launcher, `Ended` says so."""
+
+    type: Literal["guard_finished"] = "guard_finished"
+    step: int | None
+    weights_sha256: str | None
 
 
 class Training(_Event):
@@ -126,6 +143,21 @@ class Evaluated(_Event):
     best: bool = False
     chosen_by: str = ""
     """The score that picks the best model."""
+    epoch: int | None = None
+    """The epoch, from 1, if these are the metrics that Keras logged for it."""
+
+    @classmethod
+    def from_keras_logs(cls, step: int, epoch: int, logs: Mapping[str, Any]) -> "Evaluated":
+        """Take the arguments of `on_epoch_end`. Values that are not single numbers are left out."""
+        sets: dict[str, Scores] = {"validation": {}, "train": {}}
+        for key in sorted(logs, key=lambda key: key not in ("loss", "val_loss")):
+            value, name = logs[key], str(key)
+            is_number = hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1
+            if is_number and name not in ("learning_rate", "lr"):
+                number = float(value[(0,) * len(value.shape)] if getattr(value, "shape", ()) else value)
+                scores = sets["validation" if name.startswith("val_") else "train"]
+                scores[name.removeprefix("val_")] = number if math.isfinite(number) else None
+        return cls(step=step, epoch=epoch + 1, metrics={name: own for name, own in sets.items() if own})
 
 
 class Checkpoint(_Event):
@@ -150,6 +182,8 @@ class Incident(_Event):
 
     type: Literal["incident"] = "incident"
     number: int = 0
+    guard: int = 1
+    """Which guard of a script met it. The run's state fills this in."""
     step: int
     rank: int | None = None
     host: str | None = None
@@ -305,11 +339,19 @@ class Ended(_Event):
     step: int | None = None
     weights_sha256: str | None = None
     stopped_early: bool = False
+    is_script_status: bool = False
+    """The exit status is that of a script with no guard, and has none of Evenkeel's meanings."""
     gates: list[Gate] = []
+
+    @property
+    def is_input_error(self) -> bool:
+        return self.exit_status == EXIT_BAD_INPUT and not self.is_script_status
 
 
 Event = Annotated[
     Launched
+    | GuardEntered
+    | GuardFinished
     | Training
     | Steps
     | TrainingAuc

@@ -17,6 +17,9 @@ import psutil
 from evenkeel.monitor.common.errors import EXIT_STATUS
 from evenkeel.monitor.journal.events import Heartbeat, Publish
 
+OUTSIDE_GUARD = "outside the guard"
+"""The phase of a script's rank before, between and after its guards."""
+
 _BEAT_SECONDS = 1.0
 _STACK_FRAMES = 12
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
@@ -37,7 +40,8 @@ class HeartbeatSender:
         self._rank = launched_rank()
         self._last: Position | None = None
         self._still_beats = 0
-        self._beat()
+        self._lock = threading.Lock()
+        self.beat()
         threading.Thread(target=self._keep_beating, name="evenkeel-heartbeat", daemon=True).start()
 
     def dump_stacks_after(self, seconds: float) -> None:
@@ -53,6 +57,11 @@ class HeartbeatSender:
         while True:
             time.sleep(_BEAT_SECONDS)
             self._put_off_dump()
+            self.beat()
+
+    def beat(self) -> None:
+        """Send a heartbeat now. Any thread may call it."""
+        with self._lock:
             self._beat()
 
     def _beat(self) -> None:

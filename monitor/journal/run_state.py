@@ -11,11 +11,12 @@ from evenkeel.monitor.journal.events import Event, Record
 from evenkeel.monitor.journal.stragglers import SlowRank, update_slow_ranks
 
 SUMMARY_FORMAT = 1
+SCRIPT_ENGINE = "script"
 
 # The decay of the moving average of the step time.
 _STEP_TIME_DECAY = 0.8
 _INCIDENT_SUMMARY = {"number", "step", "rank", "host", "tensor", "cause", "action", "restored_step"}
-_INCIDENT_SUMMARY |= {"rows", "seconds", "detector", "learning_rate", "message", "evidence"}
+_INCIDENT_SUMMARY |= {"rows", "seconds", "detector", "learning_rate", "message", "evidence", "guard"}
 _MAX_MARKS = 128
 _MIN_AUC_ROWS = 100
 
@@ -47,6 +48,10 @@ class Goodput(Record):
             (before, spent), (after, spent_after) = kept[-1], self.marks[len(kept)]
             kept.append((step, spent + (spent_after - spent) * (step - before) / (after - before)))
         self.marks = kept
+
+    def keep_all_steps(self) -> None:
+        """Count steps from 0 again, for a script's next guard. No rollback reaches the steps so far."""
+        self.marks = [(0, self.marks[-1][1])]
 
     def ratio(self, now: float | None = None) -> float | None:
         """Pass `now` for a run that is still up, so that a stall lowers the ratio."""
@@ -86,12 +91,33 @@ class TrainingAucs(Record):
         return max(dips, key=lambda dip: dip[1] - dip[2], default=None)
 
 
+class GuardState(Record):
+    """Where one guard of a script stands."""
+
+    name: str = ""
+    is_finished: bool = False
+    weights_sha256: str | None = None
+    step: int = 0
+    last_step: int | None = None
+    learning_rate: float | None = None
+    evaluation: events.Evaluated | None = None
+    last_save: events.Checkpoint | None = None
+    last_good_step: int | None = None
+
+
+# `RunState` has these fields too. There they are those of the present guard.
+_GUARD_PROGRESS = ("step", "last_step", "learning_rate", "evaluation", "last_save", "last_good_step")
+
+
 class RunState(Record):
     name: str = ""
     state: Ending | Literal["running"] = "running"
     ranks: int = 0
     engine: str = ""
     hosts: list[str] = []
+    guard: int = 1
+    # A script's guards by number. Read one through `describe_guard`, since the present one's entry is not kept up.
+    guards: dict[int, GuardState] = {}
     step: int = 0
     last_step: int | None = None
     learning_rate: float | None = None
@@ -134,6 +160,10 @@ class RunState(Record):
                 self.name, self.ranks, self.engine = event.name, event.ranks, event.engine
                 self.state, self.ending, self.window = "running", None, None
                 self.launched_at, self.slow_ranks, self.pending_gates = event.time, {}, event.gates
+            case events.GuardEntered():
+                self._enter_guard(event)
+            case events.GuardFinished():
+                self._finish_guard(event)
             case events.Training():
                 self.last_step, self.hosts, self.ranks = event.last_step, event.hosts, len(event.hosts)
                 self.learning_rate, self.slow_ranks = event.learning_rate, {}
@@ -144,7 +174,7 @@ class RunState(Record):
                 self.training_auc = event.auc
                 self.training_aucs.record(event.step, event.auc)
             case events.Evaluated():
-                self.evaluation = event
+                self.evaluation = self._merge_evaluation(event)
                 if event.best:
                     self.bests.append(event.model_copy(update={"curves": {}, "confusions": {}}))
             case events.Checkpoint(status="saved"):
@@ -154,7 +184,7 @@ class RunState(Record):
             case events.Checkpoint(status="failed"):
                 self.failed_saves += 1
             case events.Incident():
-                self.incidents.append(event)
+                self.incidents.append(event.model_copy(update={"guard": self.guard}))
                 self.learning_rate = event.learning_rate or self.learning_rate
                 if event.restored_step is not None:
                     self._roll_back_to(event.restored_step)
@@ -171,8 +201,42 @@ class RunState(Record):
                     self.bests, self.evaluation, self.parent_metrics = [], None, None
             case events.Ended():
                 self.state, self.ending = event.state, event
+                if self.engine == SCRIPT_ENGINE and event.state == "finished" and event.weights_sha256:
+                    self._finish_guard(event)
                 self.step = self.step if event.step is None else event.step
                 self.succeeded_at = event.time if event.state == "finished" else self.succeeded_at
+
+    def describe_guard(self, number: int) -> GuardState:
+        stored = self.guards.get(number, GuardState())
+        if number != self.guard:
+            return stored
+        return stored.model_copy(update={name: getattr(self, name) for name in _GUARD_PROGRESS})
+
+    def _enter_guard(self, event: events.GuardEntered) -> None:
+        entered = self.describe_guard(event.number).model_copy(update={"name": event.name})
+        if event.number != self.guard:
+            self.guards = self.guards | {self.guard: self.describe_guard(self.guard)}
+            for name in _GUARD_PROGRESS:
+                setattr(self, name, getattr(entered, name))
+            self.window, self.seconds_per_step, self.open_incidents = None, None, []
+            self.goodput.keep_all_steps()
+        self.guard, self.guards = event.number, self.guards | {event.number: entered}
+
+    def _finish_guard(self, event: events.GuardFinished | events.Ended) -> None:
+        self.step, self.open_incidents = self.step if event.step is None else event.step, []
+        self._update_guard(is_finished=True, weights_sha256=event.weights_sha256)
+
+    def _update_guard(self, **fields: Any) -> None:
+        self.guards = self.guards | {self.guard: self.describe_guard(self.guard).model_copy(update=fields)}
+
+    def _merge_evaluation(self, event: events.Evaluated) -> events.Evaluated:
+        """A script reports the metrics of one step in several calls: Keras' own, and each `guard.score`."""
+        before = self.evaluation
+        if self.engine != SCRIPT_ENGINE or before is None or before.step != event.step:
+            return event
+        names = before.metrics | event.metrics
+        metrics = {name: before.metrics.get(name, {}) | event.metrics.get(name, {}) for name in names}
+        return event.model_copy(update={"metrics": metrics, "curves": before.curves | event.curves})
 
     def _track_open_problems(self, event: Event) -> None:
         match event:
@@ -200,6 +264,8 @@ class RunState(Record):
 
     def _advance(self, window: events.Steps) -> None:
         self.window, self.step = window, window.last
+        if self.guard in self.guards and self.guards[self.guard].is_finished:
+            self._update_guard(is_finished=False, weights_sha256=None)
         self.learning_rate = window.learning_rate
         self.slow_ranks = update_slow_ranks(self.slow_ranks, window)
         self.update_ratios = window.update_ratios or self.update_ratios
@@ -260,6 +326,17 @@ class RunState(Record):
             return None
         return max(0, self.last_step - self.step) * self.seconds_per_step
 
+    def _summarize_guard(self, number: int) -> dict[str, Any]:
+        guard = self.describe_guard(number)
+        return {
+            "number": number,
+            "name": guard.name,
+            "finished": guard.is_finished,
+            "step": guard.step,
+            "metrics": guard.evaluation.metrics if guard.evaluation else {},
+            "weights_sha256": guard.weights_sha256,
+        }
+
     def summary(self) -> dict[str, Any]:
         best = self.bests[-1] if self.bests else None
         parent = self.parent.model_dump(exclude={"time", "type"}) if self.parent else None
@@ -287,6 +364,7 @@ class RunState(Record):
             "gates": [gate.model_dump() for gate in self.ending.gates] if self.ending else [],
             "data_findings": [finding.summary() for finding in self.data_findings],
             "waived_data_findings": [finding.summary() for finding in self.data_findings if finding.waived],
+            "guards": [self._summarize_guard(number) for number in sorted(self.guards)],
             "rewinds": [rewind.model_dump(include={"time", "step", "excluded"}) for rewind in self.rewinds],
             "incidents": [incident.model_dump(include=_INCIDENT_SUMMARY) for incident in self.incidents],
         }

@@ -18,6 +18,7 @@ from evenkeel.monitor.journal.run_state import RunState
 
 _SNAPSHOT_SECONDS = 5.0
 _STRAGGLER_NOTICE_SECONDS = 1800.0
+_MILESTONES = (events.Launched, events.Training, events.GuardFinished, events.Rewound, events.Ended)
 _log = logging.getLogger("evenkeel")
 
 
@@ -83,8 +84,7 @@ class Journal:
         line = (b"\n" if self._has_torn_line else b"") + event.model_dump_json().encode() + b"\n"
         self._has_torn_line = True
         self._has_torn_line = self._file.write(line) < len(line)
-        is_milestone = isinstance(event, events.Launched | events.Training | events.Rewound | events.Ended)
-        if is_milestone or time.monotonic() - self._snapshot_at > _SNAPSHOT_SECONDS:
+        if isinstance(event, _MILESTONES) or time.monotonic() - self._snapshot_at > _SNAPSHOT_SECONDS:
             self._snapshot_at = time.monotonic()
             self._write_snapshot()
         if isinstance(event, events.Ended):

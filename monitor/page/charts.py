@@ -47,6 +47,7 @@ def build_chart_data(history: History, state: RunState, requested_ranks: Sequenc
         "incidents": [
             incident.model_dump(include={"number", "step", "cause", "action"})
             for incident in state.incidents[-MAX_INCIDENTS:]
+            if incident.guard == history.charted_guard
         ],
         "roc": [
             {"name": name, "x": _rounded(roc.false_positive_rate), "y": _rounded(roc.true_positive_rate)}

@@ -44,10 +44,21 @@ class History(Record):
     discarded_steps: int = 0
     remarks: list[events.Notice | events.Crashed] = []
     last_event_at: float | None = None
+    # The charts are of the guard that trained last. A resumed script passes through the finished ones.
+    charted_guard: int = 1
 
     def apply(self, event: Event) -> None:
         self.last_event_at = event.time
         match event:
+            case events.GuardEntered() if event.number not in {self.charted_guard, *self.state.guards}:
+                self._chart_guard(event.number)
+            case events.Steps() if self.state.guard != self.charted_guard:
+                self._chart_guard(self.state.guard)
+                self._add_window(event)
+            case events.Notice() | events.Crashed():
+                self.remarks = [*self.remarks, event][-_MAX_NOTICES:]
+            case _ if self.state.guard != self.charted_guard:
+                pass
             case events.Training():
                 self._roll_back_to(event.step, self.state.step)
             case events.Incident() if event.restored_step is not None:
@@ -57,15 +68,21 @@ class History(Record):
             case events.TrainingAuc():
                 _add_number(self.training_auc, event.step, event.step, event.auc)
             case events.Evaluated():
-                self.score_name = headline(next(iter(event.metrics.values()), {}))
+                # A script may report several kinds of metrics. The chart keeps to one, and prefers the AUC.
+                first = headline(next(iter(event.metrics.values()), {}))
+                if first != self.score_name and (first == "auc" or not self.auc_by_set):
+                    self.score_name, self.auc_by_set = first, {}
                 for name, metrics in event.metrics.items():
                     series = self.auc_by_set.setdefault(name, Series())
                     _add_number(series, event.step, event.step, metrics.get(self.score_name))
             case events.Checkpoint():
                 self._record_checkpoint(event)
-            case events.Notice() | events.Crashed():
-                self.remarks = [*self.remarks, event][-_MAX_NOTICES:]
         self.state.apply(event)
+
+    def _chart_guard(self, number: int) -> None:
+        for name, empty in History(charted_guard=number):
+            if name not in ("state", "remarks", "last_event_at"):
+                setattr(self, name, empty)
 
     def _add_window(self, window: events.Steps) -> None:
         first, last, steps = window.first, window.last, window.last - window.first + 1

@@ -102,10 +102,3 @@ print("after training", flush=True)
     assert "index 5 of the batch of rank 1" in evenkeel("incidents", run).stdout
     evenkeel("report", run, "-o", tmp_path / "report.html")
     assert "index 5 of the batch of rank 1" in (tmp_path / "report.html").read_text()
-
-
-def test_a_script_without_a_guard_is_no_success(tmp_path):
-    (tmp_path / "plain.py").write_text("print('all done')")
-    output = evenkeel("run", "--", "python", "plain.py", cwd=tmp_path, status=4).stdout
-    assert "never entered a ModelGuard" in output
-    assert "all done" in output
