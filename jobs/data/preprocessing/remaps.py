@@ -11,7 +11,7 @@ from evenkeel.jobs.data.arrow import to_mask
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.store import digest
 from evenkeel.jobs.data.cache.tables import Table
-from evenkeel.jobs.data.preprocessing.farmhash import fingerprint64
+from evenkeel.jobs.data.farmhash import fingerprint64
 from evenkeel.jobs.data.preprocessing.id_sets import IdIndex
 from evenkeel.monitor.common.arrays import Array
 

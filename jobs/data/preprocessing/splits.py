@@ -8,8 +8,8 @@ import numpy as np
 
 from evenkeel.jobs.data.cache.parts import Part
 from evenkeel.jobs.data.cache.tables import Tables
+from evenkeel.jobs.data.farmhash import fingerprint64
 from evenkeel.jobs.data.order import ListedSplit, Split, hash_integers
-from evenkeel.jobs.data.preprocessing.farmhash import fingerprint64
 from evenkeel.jobs.data.preprocessing.labels import LabelEncoder
 from evenkeel.jobs.data.preprocessing.quantiles import quantiles
 from evenkeel.jobs.spec.data import DataSpec

@@ -5,7 +5,7 @@ import pyarrow as pa
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from evenkeel.jobs.data.preprocessing.farmhash import fingerprint64
+from evenkeel.jobs.data.farmhash import fingerprint64
 
 LETTERS = "".join(map(chr, np.random.default_rng(0).integers(128, size=700)))
 
