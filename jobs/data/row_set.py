@@ -17,7 +17,7 @@ from evenkeel.jobs.data.preprocessing.remaps import Remaps
 from evenkeel.jobs.data.preprocessing.row_weights import RowWeighting
 from evenkeel.jobs.data.preprocessing.statistics import read_numbers, take_windows
 from evenkeel.monitor.common.arrays import Array
-from evenkeel.monitor.common.formatting import counted
+from evenkeel.monitor.common.formatting import EMPTY_CELL, counted
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ def _read_id_lists(part: Part, column: Column, remap: Array, width: int, rows: A
 
 def _format_cell(value: Any) -> str:
     if isinstance(value, list):
-        return " ".join(map(_format_cell, value)) or "(empty)"
+        return " ".join(map(_format_cell, value)) or EMPTY_CELL
     if value is None or value != value:
-        return "(empty)"
+        return EMPTY_CELL
     return f"{value:g}" if isinstance(value, float) else str(value)

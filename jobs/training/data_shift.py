@@ -38,29 +38,34 @@ def describe_shift(data: Dataset, step: int) -> DataShift:
         key = min(
             (int(rows.keys[own]) for own in file_starts), key=lambda own: abs(own - onset), default=onset
         )
-        file, line = data.train.place(key)
         told = f"From {_place(data, key)} on, each column looks as before, but the same inputs have other labels."
-        return DataShift(file, line, None, told)
+        return _shift_at(data, key, None, told)
 
     strength = np.append(0, strengths[name])
     near = [own for own in file_starts if strength[own] >= _NEAR_THE_BEST * strength.max()]
     position = max(near, key=lambda own: strength[own], default=int(strength.argmax()))
     key = int(rows.keys[position])
-    file, line = data.train.place(key)
     if name == _LABEL:
         column = data.tables.label.name if data.tables.label else None
-        return DataShift(file, line, column, _label_change(data, rows.labels, position, key))
+        return _shift_at(data, key, column, _label_change(data, rows.labels, position, key))
     column = data.train.cell(key, name)[0]
     before, after = (
         ", ".join(data.train.cell(int(own), name)[1] for own in side)
         for side in (rows.keys[:position][-3:], rows.keys[position:][:3])
     )
-    return DataShift(
-        file,
-        line,
+    return _shift_at(
+        data,
+        key,
         column,
         f"The column {column} changes at {_place(data, key)}: from values such as {before} to {after}.",
     )
+
+
+def _shift_at(data: Dataset, key: int, column: str | None, description: str) -> DataShift:
+    file, line = data.train.place(key)
+    # The first rows of a file may be held out, and a step may begin a few rows after its file does.
+    previous_file = data.train.place(max(0, key - data.order.batch_size))[0]
+    return DataShift(file, line, column, description, previous_file)
 
 
 def _columns(data: Dataset, rows: Rows) -> dict[str, list[Array]]:

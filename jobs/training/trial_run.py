@@ -44,6 +44,14 @@ class TrialRun:
 
         return bad_ranges.find_bad_range(self._data, key, step_of, is_bad)
 
+    def files_of(self, step: int) -> list[str]:
+        keys, starts = (
+            self._data.order.shares(range(step, step + 1), 0, 1)[0],
+            self._data.train.first_keys_of_files(),
+        )
+        numbers = np.unique(np.searchsorted(starts, keys, side="right") - 1)
+        return [self._data.train.place(int(starts[number]))[0] for number in numbers]
+
     def describe_shift(self, step: int) -> DataShift:
         return data_shift.describe_shift(self._data, step)
 

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+EMPTY_CELL = "(empty)"
+
 _LISTED_ROWS = 5
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

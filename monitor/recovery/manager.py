@@ -5,6 +5,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 from evenkeel.monitor.common.arrays import Array, Arrays
 from evenkeel.monitor.common.errors import RunEnded
@@ -14,7 +15,9 @@ from evenkeel.monitor.distributed.communicator import Communicator, from_rank_ze
 from evenkeel.monitor.health.checker import HealthChecker
 from evenkeel.monitor.health.faults import Fault
 from evenkeel.monitor.journal.events import Incident, Notice, Publish, Row
+from evenkeel.monitor.journal.reader import read_snapshot
 from evenkeel.monitor.recovery import messages, policy
+from evenkeel.monitor.recovery.data_findings import cite_findings
 from evenkeel.monitor.recovery.diagnosis import Diagnosis
 from evenkeel.monitor.recovery.experiments import diagnose
 from evenkeel.monitor.recovery.incident_store import (
@@ -152,7 +155,7 @@ class RecoveryManager:
             kind, place = (shift.column, f"{shift.file} {shift.line}") if shift else ("", place)
             if decision.withdraws_from is None and not self._is_news(f"{decision.cause} {kind}: ", place):
                 return
-        incident = self._incident(fault, diagnosis, decision, restored, before)
+        incident = self._incident(fault, self._with_findings(diagnosis), decision, restored, before)
         incident.seconds = round(time.monotonic() - started_at, 4)
         self._report(IncidentRecord(incident, context, tensors, history))
         if decision.action == "stop":
@@ -167,6 +170,23 @@ class RecoveryManager:
         # Weights that overflow do so for other rows at each evaluation.
         if incident.action != "notice" or self._is_news(f"{rows_of}: ", str(incident.step)):
             self._report(IncidentRecord(incident))
+
+    def _with_findings(self, diagnosis: Diagnosis) -> Diagnosis:
+        """Add to the evidence the findings about the data that can explain the fault.
+
+        Only rank 0 does so, since it reports the incident, and other ranks may not see the run folder.
+        """
+        if self._comm.rank or not self._trials:
+            return diagnosis
+        try:
+            findings = read_snapshot(self._folder).state.data_findings
+        except OSError as error:
+            _log.warning("Could not read %s: %s", self._folder.events, error.strerror)
+            return diagnosis
+        if not findings:
+            return diagnosis
+        cited = cite_findings(findings, diagnosis, self._trials.files_of(max(1, diagnosis.step)))
+        return replace(diagnosis, evidence=(*diagnosis.evidence, *cited))
 
     def _dismiss(self, diagnosis: Diagnosis) -> None:
         """Let a step through in which the experiments found nothing wrong."""

@@ -112,9 +112,10 @@ def _action(diagnosis: Diagnosis, decision: Decision, outcome: Outcome) -> str:
             )
         case "notice":
             return "Nothing was changed, and training goes on."
+        case "quarantine" if decision.reason:
+            return f"{left_out.capitalize()}, because {decision.reason}, and training goes on."
         case "quarantine":
-            reason = f", because {decision.reason}" if decision.reason else ""
-            return f"{left_out.capitalize()}{reason}{',' if reason else ''} and training goes on."
+            return f"{left_out.capitalize()} and training goes on."
         case "restart":
             return f"{back}, and the ranks stop so that they can be started again."
         case "stop":

@@ -44,6 +44,8 @@ class DataShift:
     line: int
     column: str | None
     description: str
+    previous_file: str
+    """The file of the rows one step before. It is `file` unless the data changes between two files."""
 
 
 class Fingerprint(NamedTuple):
@@ -146,6 +148,9 @@ class TrialSteps(Protocol):
 
     def find_bad_range(self, key: int, is_bad: Callable[[ReplayableStep], bool]) -> BadRange | None:
         """Return the range of bad rows around a bad row, or None if its neighbours are healthy."""
+
+    def files_of(self, step: int) -> list[str]:
+        """Return the files that a step's rows come from, over all ranks."""
 
     def describe_shift(self, step: int) -> DataShift:
         """Compare the rows before a step with those from it on."""

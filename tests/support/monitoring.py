@@ -68,6 +68,36 @@ def ended(state: Any = "finished", **fields: Any) -> events.Ended:
     return events.Ended(state=state, exit_status=0 if state == "finished" else 3, **fields)
 
 
+def finding(kind: Any = "scale", **fields: Any) -> events.DataFinding:
+    message = "price: median 20.1 in the parent, 2,010 from 12.csv on: 100 times"
+    defaults = {"column": "price", "file": "12.csv", "files": ["12.csv", "13.csv"], "message": message}
+    return events.DataFinding(kind=kind, **defaults | fields)
+
+
+def data_checked(*findings: events.DataFinding, **fields: Any) -> events.DataChecked:
+    defaults = {
+        "reference": "runs/day-2",
+        "features": {
+            "price": events.FeatureStats(missing_ratio=0.25, drift=0.6),
+            "item": events.FeatureStats(missing_ratio=0, unknown_ratio=0.125, drift=0.03),
+        },
+        "files": [
+            events.FileStats(
+                file=f"{hour}.csv", rows=500, label_rate=0.2, drift={"price": drift, "item": 0.03}
+            )
+            for hour, drift in ((11, 0.02), (12, 0.9), (13, 0.8))
+        ],
+    }
+    return events.DataChecked(findings=list(findings), **defaults | fields)
+
+
+def rejected_on_data() -> events.Ended:
+    gate = events.Gate(name="accept.data", passed=False, value=1, limit=0, message="1 data finding")
+    return events.Ended(
+        state="rejected", exit_status=5, step=0, message="accept.data: 1 data finding", gates=[gate]
+    )
+
+
 class Samples:
     def __init__(self, text: str) -> None:
         self.text = text
@@ -97,8 +127,11 @@ class Run:
 
 
 @contextmanager
-def running(path: Path, name: str = "clicks", step: int = 0, **sections: Any) -> Iterator[Run]:
-    """A two-rank run at `step`, observed as its launcher would. The same path again resumes."""
+def running(path: Path, name: str = "clicks", step: int | None = 0, **sections: Any) -> Iterator[Run]:
+    """A two-rank run at `step`, observed as its launcher would. The same path again resumes.
+
+    With no `step`, its ranks have not started.
+    """
     folder = RunFolder(path)
     with folder.held():
         journal = Journal(folder)
@@ -107,7 +140,10 @@ def running(path: Path, name: str = "clicks", step: int = 0, **sections: Any) ->
         try:
             with observed(journal, MonitorSettings.model_validate(sections)) as url:
                 hosts = ["node0", "node1"]
-                journal.publish(events.Training(step=step, last_step=1000, hosts=hosts, learning_rate=0.002))
+                if step is not None:
+                    journal.publish(
+                        events.Training(step=step, last_step=1000, hosts=hosts, learning_rate=0.002)
+                    )
                 yield Run(journal, url)
         finally:
             journal.close()

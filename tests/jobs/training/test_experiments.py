@@ -5,8 +5,10 @@ import pytest
 import yaml
 
 from evenkeel.jobs.examples.clicks import write_csv
+from evenkeel.launcher.runs.open import JobRunOpener
 from evenkeel.monitor.common.settings import DetectorSettings
 from support.common import events_of, train_here
+from support.monitoring import data_checked, finding
 
 OFF = [f"recovery.detectors.{name}=off" for name in DetectorSettings.model_fields]
 DSSM = {"kind": "dssm", "user": {"user": "id"}, "item": {"item": "id", "x": "number"}, "layers": [16, 8]}
@@ -245,3 +247,20 @@ def test_the_layer_that_went_first_is_named_and_update_ratios_are_journaled(tmp_
     first = next(event.update_ratios for event in events_of(tmp_path / "run", "steps"))
     assert first["net/sharpness"] == pytest.approx(0.2 * 0.1, rel=0.01)
     assert {"net/hidden", "net/head", "table/user", "table/item"} <= first.keys()
+
+
+def test_an_incident_cites_the_finding_about_its_file_and_column_and_no_other(tmp_path, monkeypatch):
+    files = [clicks(1280, seed) for seed in range(3)]
+    files[1]["x"] = -100 * np.abs(files[1]["x"])
+    job = write_job(tmp_path, files, code=LOG_OF_X, data={"order": "files"})
+    fitting, elsewhere = (
+        finding(column="x", file=str(path), files=[str(path)], message=f"x: 100 times in {path.name}")
+        for path in (tmp_path / "01.csv", tmp_path / "02.csv")
+    )
+    repeats = finding("duplicates", column=None, files=fitting.files, message="rows come twice")
+    check = data_checked(elsewhere, repeats, fitting)
+    monkeypatch.setattr(JobRunOpener, "_after_launch", lambda self, journal: journal.publish(check))
+    incident, *_ = train(job, "recovery.max_quarantined_share=0.5")["incidents"]
+    assert (incident["cause"], incident["rows"][0]["file"]) == ("data", fitting.file)
+    cited = [line for line in incident["evidence"] if "finding" in line]
+    assert cited == ["A finding from before training can explain it (scale): x: 100 times in 01.csv."]
