@@ -48,6 +48,16 @@ groups:
           summary: "{{ $labels.run }} has a notice, and trains on without a fix (cause: {{ $labels.cause }})"
           runbook: docs/runbook.md#evenkeelnotice
 
+      # A run that is rejected on its data is scraped only once or twice, so this looks back.
+      - alert: EvenkeelDataFinding
+        expr: |
+          last_over_time(evenkeel_data_findings[720m]) > 0
+          and ignoring (kind, exported_kind) evenkeel:silent_seconds
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.run }} has a finding in its data: {{ or $labels.exported_kind $labels.kind }}"
+          runbook: docs/runbook.md#evenkeeldatafinding
+
       - alert: EvenkeelGaveUp
         expr: |
           last_over_time(evenkeel_state{state=~"diverged|failed"}[720m]) == 1

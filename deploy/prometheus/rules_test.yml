@@ -231,6 +231,33 @@ tests:
               runbook: docs/runbook.md#evenkeelrankdown
       - {alertname: EvenkeelRankDown, eval_time: 10m}
 
+  - name: a finding is a ticket until it is waived, and for twelve hours after one scrape or push
+    interval: 1m
+    input_series:
+      - {series: 'evenkeel_data_findings{run="a", kind="scale"}', values: _ 1 stale}
+      - {series: 'evenkeel_data_findings{run="a", kind="leak"}', values: _ 0 stale}
+      - {series: 'evenkeel_updated_timestamp_seconds{run="a"}', values: _ 60 stale}
+      - {series: 'evenkeel_data_findings{run="pushed", kind="nightly", exported_kind="leak"}', values: _ 2x730}
+      - {series: 'evenkeel_updated_timestamp_seconds{run="pushed", kind="nightly"}', values: _ 60x730}
+      - {series: 'evenkeel_data_findings{run="waived", kind="scale"}', values: _ 1 stale _ 0x9}
+      - {series: 'evenkeel_waived_data_findings{run="waived", kind="scale"}', values: _ 0 stale _ 1x9}
+      - {series: 'evenkeel_updated_timestamp_seconds{run="waived"}', values: _ 60 stale _ 240+60x9}
+    alert_rule_test:
+      - {alertname: EvenkeelDataFinding, eval_time: 0m}
+      - alertname: EvenkeelDataFinding
+        eval_time: 10m
+        exp_alerts: &findings
+          - exp_labels: {run: a, kind: scale, severity: ticket}
+            exp_annotations:
+              summary: "a has a finding in its data: scale"
+              runbook: docs/runbook.md#evenkeeldatafinding
+          - exp_labels: {run: pushed, kind: nightly, exported_kind: leak, severity: ticket}
+            exp_annotations:
+              summary: "pushed has a finding in its data: leak"
+              runbook: docs/runbook.md#evenkeeldatafinding
+      - {alertname: EvenkeelDataFinding, eval_time: 715m, exp_alerts: *findings}
+      - {alertname: EvenkeelDataFinding, eval_time: 725m}
+
   - name: a straggler alerts after ten minutes, even if it kept up once, and a brief one does not
     interval: 1m
     input_series:

@@ -35,7 +35,7 @@ class Auc(Metric):
         if self._is_optional and positives and not negatives:
             return MetricResult()
         values = {"auc": ranking.auc(), "positives": positives, "negatives": negatives}
-        return MetricResult(values, ranking.curve(0.0 if self._are_logits else 0.5))
+        return MetricResult(values, ranking.curve(to_probabilities(ranking.scores, self._are_logits)))
 
 
 class LogLoss(MeanLoss):

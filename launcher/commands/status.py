@@ -28,6 +28,8 @@ def status(
         print(json.dumps(state.summary(), indent=1))
         return
     first, *rest = status_text.format_summary(state)
+    if state.data_check:
+        rest += [f"  {line}" for line in status_text.format_data_findings(state.data_check)]
     rest += status_text.format_incidents(state)
     pace = "  ".join(status_text.format_progress(state))
     print(printable("\n".join([first, f"  {pace}", *rest] if pace else [first, *rest])))

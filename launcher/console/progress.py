@@ -14,7 +14,13 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from evenkeel.launcher.console.status_text import format_metrics, format_progress, format_step, format_summary
+from evenkeel.launcher.console.status_text import (
+    format_data_findings,
+    format_metrics,
+    format_progress,
+    format_step,
+    format_summary,
+)
 from evenkeel.monitor.common.formatting import counted, printable
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Event
@@ -95,6 +101,8 @@ class _ProgressPrinter:
                 self._enqueue(f"guard {event.number} ({event.name})", "bold")
             case events.Inherited():
                 self._enqueue(f"starting from {event.checkpoint} of {event.run}")
+            case events.DataChecked():
+                self._enqueue("\n".join(format_data_findings(event)), "yellow" if state.open_findings else "")
             case events.ParentScored():
                 self._enqueue(f"the parent: {format_metrics(event.metrics)}")
             case events.Notice() | events.Rewound() | events.Checkpoint(status="failed" | "damaged"):

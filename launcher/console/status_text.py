@@ -74,7 +74,8 @@ def format_summary(state: RunState) -> list[str]:
     why = f": {state.ending.message}" if state.ending and state.ending.message else ""
     if state.state == "failed" and not state.ending:
         why = ": its launcher died. The same command resumes it"
-    lines = [f"{state.name}: {state.state} at {format_step(state)}{why}"]
+    when = "before the first step" if state.is_rejected_untrained else f"at {format_step(state)}"
+    lines = [f"{state.name}: {state.state} {when}{why}"]
     for number in sorted(state.guards) if len(state.guards) > 1 else ():
         guard = state.describe_guard(number)
         how = "finished" if guard.is_finished else "unfinished"
@@ -89,6 +90,11 @@ def format_summary(state: RunState) -> list[str]:
         lines.append(f"  parent {state.parent.run}, step {state.parent.step}{parent_metrics}")
     if state.ending and state.ending.gates and state.state == "finished":
         lines.append(f"  accepted by {counted(len(state.ending.gates), 'gate')}")
+    if findings := state.data_findings:
+        kinds = ", ".join(dict.fromkeys(finding.kind for finding in findings))
+        waived = sum(finding.waived for finding in findings)
+        of_them = f", {waived:,} waived" if waived else ""
+        lines.append(f"  {counted(len(findings), 'data finding')} ({kinds}){of_them}")
     for rewind in state.rewinds:
         without = f", without {counted(len(rewind.excluded), 'file')}" if rewind.excluded else ""
         lines.append(f"  rewound to step {rewind.step}{without}")
@@ -111,6 +117,15 @@ def format_summary(state: RunState) -> list[str]:
     if state.state in ("diverged", "failed") and state.last_good_step is not None:
         lines.append(f"  the last good checkpoint is step {state.last_good_step}")
     return lines
+
+
+def format_data_findings(check: events.DataChecked) -> list[str]:
+    """Return a heading and a line for each finding, or one line that says that there is none."""
+    compared = f", compared with {check.reference}" if check.reference else ""
+    if not check.findings:
+        return [f"no findings in the data{compared}"]
+    heading = f"{counted(len(check.findings), 'finding')} in the data{compared}:"
+    return [heading, *(f"  {finding.describe()}" for finding in check.findings)]
 
 
 def format_incident_kind(incident: events.Incident) -> str:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.common.settings import AlertSettings
-from evenkeel.monitor.journal.events import Checkpoint, Ended, Incident
+from evenkeel.monitor.journal.events import Checkpoint, DataChecked, Ended, Incident
 from evenkeel.monitor.journal.run_state import RunState
 
 # The names are those of the rules in deploy/, so that one runbook entry and one route serve both.
@@ -14,6 +15,7 @@ Name = Literal[
     "EvenkeelRecovered",
     "EvenkeelHardwareFault",
     "EvenkeelNotice",
+    "EvenkeelDataFinding",
     "EvenkeelCheckpointFailing",
     "EvenkeelGaveUp",
     "EvenkeelRejected",
@@ -21,6 +23,7 @@ Name = Literal[
 Identity = tuple[tuple[str, str], ...]
 
 _MAX_GROUPED = 50
+_MAX_FINDINGS_IN_SUMMARY, _MAX_FINDINGS_IN_MESSAGE = 3, 20
 _ACTION_PHRASES = {
     "retry": "retried the step",
     "quarantine": "quarantined rows",
@@ -43,7 +46,7 @@ class Origin:
 class Alert:
     name: Name
     origin: Origin
-    event: Incident | Checkpoint | Ended
+    event: Incident | Checkpoint | DataChecked | Ended
     resolved_at: float | None = None
     count: int = 1
     """How many events the alert stands for: more than one after a storm."""
@@ -69,6 +72,10 @@ class Alert:
     @property
     def summary(self) -> str:
         event, run = self.event, self.origin.run
+        if isinstance(event, DataChecked):
+            names = [f"{one.kind} in {one.column}" if one.column else one.kind for one in event.findings]
+            listed = ", ".join(_shorten(names, _MAX_FINDINGS_IN_SUMMARY))
+            return f"{run} has {counted(len(names), 'finding')} in its data: {listed}"
         at = "" if event.step is None else f" at step {event.step}"
         if isinstance(event, Checkpoint):
             return f"{run} could not save a checkpoint{at}"
@@ -88,6 +95,13 @@ class Alert:
             where = f" on {event.host}" if event.host else ""
             return f"{run} went back{to} because {who}{where} computed wrong numbers{at}{more}"
         return f"{run} {_ACTION_PHRASES[event.action]}{to} after a fault{at} (cause: {event.cause}){more}"
+
+    @property
+    def message(self) -> str:
+        if isinstance(self.event, DataChecked):
+            lines = [finding.describe() for finding in self.event.findings]
+            return "\n".join(_shorten(lines, _MAX_FINDINGS_IN_MESSAGE))
+        return self.event.message
 
     def grouped_with(self, older: "Alert") -> "Alert":
         earlier = (*older.earlier, older.event) if isinstance(older.event, Incident) else ()
@@ -109,6 +123,8 @@ class Receiver:
 def find_firing_alerts(state: RunState, origin: Origin) -> dict[Identity, Alert]:
     """Return the alerts that should be firing. The latest open incident of a kind represents that kind."""
     alerts = [Alert(_choose_name(incident), origin, incident) for incident in state.open_incidents]
+    if state.open_findings:
+        alerts.append(Alert("EvenkeelDataFinding", origin, state.open_findings))
     if state.save_failure:
         alerts.append(Alert("EvenkeelCheckpointFailing", origin, state.save_failure))
     if gave_up := state.gave_up or state.gave_up_before_launch:
@@ -124,3 +140,7 @@ def _choose_name(incident: Incident) -> Name:
     if incident.cause == "hardware":
         return "EvenkeelHardwareFault"
     return "EvenkeelDiverged" if incident.cause == "divergence" else "EvenkeelRecovered"
+
+
+def _shorten(items: list[str], limit: int) -> list[str]:
+    return items if len(items) <= limit else [*items[:limit], f"and {len(items) - limit:,} more"]

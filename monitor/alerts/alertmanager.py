@@ -5,15 +5,15 @@ from datetime import UTC, datetime
 from evenkeel.monitor.alerts.alert import Alert, Receiver
 from evenkeel.monitor.common.settings import AlertSettings
 
-# A run that has exited cannot resend its page, so the alert carries its own end time.
-_PAGE_SECONDS = 12 * 3600
+# A run that has exited cannot resend a page or its findings, so those alerts carry their own end time.
+_LASTING_SECONDS = 12 * 3600
 _CLOCK_SKEW_SECONDS = 60
 _DETAILS = {"number", "step", "rank", "host", "tensor", "cause", "action", "restored_step", "detector"}
 
 
 def render(alert: Alert, settings: AlertSettings) -> list[dict[str, object]]:
     details = alert.event.model_dump(include=_DETAILS, exclude_none=True)
-    annotations = {"summary": alert.summary, "description": alert.event.message}
+    annotations = {"summary": alert.summary, "description": alert.message}
     entry: dict[str, object] = {
         "labels": alert.labels,
         "annotations": annotations | {name: str(value) for name, value in details.items()},
@@ -28,9 +28,9 @@ def render(alert: Alert, settings: AlertSettings) -> list[dict[str, object]]:
 
 def _ends_at(alert: Alert, settings: AlertSettings) -> float | None:
     started_at, resolved_at = alert.event.time, alert.resolved_at
-    if alert.severity == "page":
+    if alert.severity == "page" or alert.name == "EvenkeelDataFinding":
         if resolved_at is None:
-            return started_at + _PAGE_SECONDS
+            return started_at + _LASTING_SECONDS
         # Only an end that is past by Alertmanager's own clock overrides the one that it was given before.
         return max(started_at + 0.001, resolved_at - _CLOCK_SKEW_SECONDS)
     if resolved_at is None:

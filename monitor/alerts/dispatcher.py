@@ -3,10 +3,10 @@
 import time
 from dataclasses import replace
 
-from evenkeel.monitor.alerts.alert import Origin, find_firing_alerts
+from evenkeel.monitor.alerts.alert import Alert, Origin, find_firing_alerts
 from evenkeel.monitor.alerts.sender import Sender
 from evenkeel.monitor.common.settings import AlertSettings, ReceiverUrls
-from evenkeel.monitor.journal.events import Checkpoint, Event, Heartbeat
+from evenkeel.monitor.journal.events import Checkpoint, DataChecked, Event, Heartbeat
 from evenkeel.monitor.journal.run_state import RunState
 
 
@@ -26,12 +26,7 @@ class Dispatcher:
         before, after = self._firing, find_firing_alerts(self._state, self._origin)
         self._firing = after
         changes = [replace(before[key], resolved_at=event.time) for key in before if key not in after]
-        # Every incident is sent, but a save that fails again is not.
-        changes += [
-            alert
-            for key, alert in after.items()
-            if alert.event is event and not (key in before and isinstance(event, Checkpoint))
-        ]
+        changes += [alert for key, alert in after.items() if _is_news(alert, before.get(key), event)]
         for alert in changes:
             for sender in self._senders:
                 sender.put(alert)
@@ -42,3 +37,10 @@ class Dispatcher:
             sender.flush()
         for sender in self._senders:
             sender.close(deadline)
+
+
+def _is_news(alert: Alert, before: Alert | None, event: Event) -> bool:
+    """Every incident is sent, but not a save that fails again, nor findings that an earlier launch had."""
+    if isinstance(alert.event, DataChecked):
+        return before is None or before.event.time != alert.event.time
+    return alert.event is event and not (before and isinstance(event, Checkpoint))

@@ -11,7 +11,9 @@ _MAX_CHARACTERS = 3000
 
 def render(alert: Alert, settings: AlertSettings) -> dict[str, object]:
     if alert.resolved_at is None:
-        text = f"[{alert.severity}] {alert.summary}\n{alert.event.message}\nRun folder: {alert.origin.folder}"
+        text = f"[{alert.severity}] {alert.summary}\n{alert.message}\nRun folder: {alert.origin.folder}"
+    elif alert.name == "EvenkeelDataFinding":
+        text = f"[resolved] The findings are gone or waived. Before: {alert.summary}"
     else:
         text = f"[resolved] {alert.origin.run} is healthy again. Before: {alert.summary}"
     if len(text) > _MAX_CHARACTERS:

@@ -9,8 +9,9 @@ _EARLIER_FIELDS = {"number", "time", "step", "rank", "host", "restored_step"}
 
 
 def render(alert: Alert, settings: AlertSettings) -> dict[str, object]:
-    return alert.event.model_dump(mode="json") | {
+    return alert.event.model_dump(mode="json", exclude={"features", "files"}) | {
         "format": WEBHOOK_FORMAT,
+        "message": alert.message,
         "status": "firing" if alert.resolved_at is None else "resolved",
         "resolved_at": alert.resolved_at,
         "alert": alert.name,

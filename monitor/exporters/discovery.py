@@ -27,6 +27,11 @@ class DiscoveryTarget:
         name = f"evenkeel-{hashlib.sha256(os.fsencode(self._folder)).hexdigest()[:16]}.json"
         self._copy = shared / name if shared_directory or shared.is_dir() else None
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether the run announces itself in a folder that a Prometheus is meant to watch."""
+        return self._copy is not None
+
     def announce(self) -> None:
         write_text_atomically(self._path, self._render("open"))
         if self._copy:

@@ -11,7 +11,7 @@ from prometheus_client.metrics_core import Metric
 from evenkeel.monitor.common.errors import EXIT_STATUS
 from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.exporters.liveness import LivenessSnapshot
-from evenkeel.monitor.journal.events import Action, Cause
+from evenkeel.monitor.journal.events import Action, Cause, FindingKind
 from evenkeel.monitor.journal.run_state import RunState
 
 LAST_SUCCESS = "evenkeel_last_success_timestamp_seconds"
@@ -29,7 +29,15 @@ class RunCollector:
     now: float
 
     def collect(self) -> Iterator[Metric]:
-        groups = self._run, self._progress, self._evaluation, self._ranks, self._faults, self._checkpoints
+        groups = (
+            self._run,
+            self._data,
+            self._progress,
+            self._evaluation,
+            self._ranks,
+            self._faults,
+            self._checkpoints,
+        )
         for group in groups:
             yield from (family for family in group() if family.samples)
 
@@ -45,6 +53,36 @@ class RunCollector:
         yield self._gauge("start_timestamp_seconds", "When the run was last launched.", state.launched_at)
         yield self._gauge("updated_timestamp_seconds", "When these metrics were computed.", self.now)
         yield self._gauge("last_success_timestamp_seconds", "When the run finished.", state.succeeded_at)
+
+    def _data(self) -> Iterator[Metric]:
+        if (check := self.state.data_check) is None:
+            return
+        counts = Counter((finding.kind, finding.waived) for finding in check.findings)
+        yield self._gauge(
+            "data_findings",
+            "Findings about the data that are not waived, by kind.",
+            (({"kind": kind}, counts[kind, False]) for kind in get_args(FindingKind)),
+        )
+        yield self._gauge(
+            "waived_data_findings",
+            "Findings about the data that the job waives, by kind.",
+            (({"kind": kind}, counts[kind, True]) for kind in get_args(FindingKind)),
+        )
+        yield self._gauge(
+            "feature_missing_ratio",
+            "The share of the training rows in which a feature is missing.",
+            (({"feature": name}, stats.missing_ratio) for name, stats in check.features.items()),
+        )
+        yield self._gauge(
+            "feature_unknown_ratio",
+            "The share of a feature's ids that are unknown.",
+            (({"feature": name}, stats.unknown_ratio) for name, stats in check.features.items()),
+        )
+        yield self._gauge(
+            "feature_drift",
+            "The distance, from 0 to 1, of a feature's distribution from its reference.",
+            (({"feature": name}, stats.drift) for name, stats in check.features.items()),
+        )
 
     def _progress(self) -> Iterator[Metric]:
         state, window, age = self.state, self.state.window, self.liveness.progress_age

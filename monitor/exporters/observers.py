@@ -66,7 +66,7 @@ class _Observers(ExitStack):
         with warn_on_failure("tell Prometheus of the endpoint"):
             self.callback(warn_on_failure("tell Prometheus that the endpoint is closed")(target.withdraw))
             target.announce()
-        self._close_within(metrics.last_scrape_seconds, partial(self._await_scrape, endpoint))
+        self._close_within(metrics.last_scrape_seconds, partial(self._await_scrape, endpoint, target))
         return f"http://{endpoint.address}"
 
     def start_writers(self) -> None:
@@ -93,8 +93,12 @@ class _Observers(ExitStack):
             self._listen(dispatcher.listen)
         self._close_within(settings.alerts.flush_seconds, dispatcher.close)
 
-    def _await_scrape(self, endpoint: Endpoint, timeout: float) -> None:
-        if self._journal.state.ending:
+    def _await_scrape(self, endpoint: Endpoint, target: DiscoveryTarget, timeout: float) -> None:
+        state = self._journal.state
+        if state.is_rejected_untrained and target.is_shared:
+            # A run that is rejected on its data ends before Prometheus can have discovered it.
+            endpoint.scrapes.wait_for_first(timeout)
+        elif state.ending:
             endpoint.scrapes.wait_for_last(timeout)
 
     def _listen(self, listener: Publish) -> None:

@@ -35,6 +35,10 @@ class ScrapeTracker:
     def wait_for_last(self, timeout: float) -> None:
         self._final_scrape_done.wait(min(timeout, self.next_scrape_timeout()))
 
+    def wait_for_first(self, timeout: float) -> None:
+        """Wait for a scrape of the ending, even though nobody has scraped so far."""
+        self._final_scrape_done.wait(timeout)
+
     def _prometheus_timeout(self) -> float:
         return self._estimate_timeout(list(self._prometheus_times), _DEFAULT_INTERVAL_SECONDS)
 

@@ -9,6 +9,7 @@ from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.journal.events import Curve
 
 _CURVE_POINTS = 101
+_CALIBRATION_POINTS = 10
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,16 @@ class Ranking:
         negatives_below = np.cumsum(self.negatives) - self.negatives / 2
         return float((self.positives * negatives_below).sum() / pairs) if pairs else None
 
-    def curve(self, cut: float) -> Curve | None:
-        """The ROC curve, and the confusion matrix of calling scores from `cut` up positive."""
+    def curve(self, probabilities: Array) -> Curve | None:
+        """Return the ROC and calibration curves and the confusion matrix, given the probability of each score."""
         if self.auc() is None:
             return None
         false, true = (
             np.append(0, np.cumsum(side[::-1])) / side.sum() for side in (self.negatives, self.positives)
         )
         along = np.linspace(0, 2, _CURVE_POINTS)
-        called = self.scores >= cut
+        called = probabilities >= 0.5
+        mean_prediction, label_rate = self._calibration(probabilities)
         return Curve(
             false_positive_rate=np.interp(along, false + true, false).round(4).tolist(),
             true_positive_rate=np.interp(along, false + true, true).round(4).tolist(),
@@ -64,7 +66,23 @@ class Ranking:
             false_positives=self.negatives[called].sum(),
             true_negatives=self.negatives[~called].sum(),
             false_negatives=self.positives[~called].sum(),
+            mean_prediction=mean_prediction.tolist(),
+            label_rate=label_rate.tolist(),
         )
+
+    def _calibration(self, probabilities: Array) -> tuple[Array, Array]:
+        """Return the mean prediction and the label rate of groups of about equal weight.
+
+        Groups of equal width would put all rows of a rare label into the first one.
+        """
+        weights = self.positives + self.negatives
+        share_below = (np.cumsum(weights) - weights / 2) / weights.sum()
+        groups = np.minimum(share_below * _CALIBRATION_POINTS, _CALIBRATION_POINTS - 1).astype(np.int64)
+        total, predicted, positive = (
+            np.bincount(groups, values) for values in (weights, weights * probabilities, self.positives)
+        )
+        has_rows = total > 0
+        return predicted[has_rows] / total[has_rows], positive[has_rows] / total[has_rows]
 
 
 class AucSketch:

@@ -31,5 +31,5 @@ def evaluate(comm: Communicator, step: int, name: str, labels: Any, probabilitie
     loss, rows, positives, left_out = np.sum(comm.all_gather_object(mine), axis=0).tolist()
     found: Scores = {"auc": ranking.auc(), "logloss": loss / rows if rows else None, "rows": rows}
     found |= {"positives": positives, "negatives": rows - positives, "left_out_rows": left_out}
-    curve = ranking.curve(0.5)
+    curve = ranking.curve(ranking.scores)
     return Evaluated(step=step, metrics={name: found}, curves={name: curve} if curve else {})

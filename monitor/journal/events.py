@@ -126,6 +126,9 @@ class Curve(Record):
     false_positives: float
     true_negatives: float
     false_negatives: float
+    mean_prediction: list[float] = []
+    """The calibration curve, with `label_rate`: a point for each tenth of the rows, by rising prediction."""
+    label_rate: list[float] = []
 
 
 class Confusion(Record):
@@ -274,6 +277,14 @@ class DataFinding(Record):
     message: str
     waived: bool = False
     files: list[str] = []
+
+    @property
+    def identity(self) -> tuple[str, str | None, str | None]:
+        """What makes two findings the same one, even if their numbers differ."""
+        return self.kind, self.column, self.file
+
+    def describe(self) -> str:
+        return f"{self.kind}{' (waived)' if self.waived else ''}: {self.message}"
 
     def summary(self) -> dict[str, str | None]:
         """Return the finding as `summary.json` lists it."""

@@ -109,6 +109,19 @@ class GuardState(Record):
 _GUARD_PROGRESS = ("step", "last_step", "learning_rate", "evaluation", "last_save", "last_good_step")
 
 
+def _update_open_findings(
+    before: events.DataChecked | None, check: events.DataChecked
+) -> events.DataChecked | None:
+    """Return the check's findings that are not waived. They keep the earlier time unless one of them is new."""
+    findings = [finding for finding in check.findings if not finding.waived]
+    if not findings:
+        return None
+    time = check.time
+    if before and {one.identity for one in findings} <= {one.identity for one in before.findings}:
+        time = before.time
+    return events.DataChecked(time=time, findings=findings, reference=check.reference)
+
+
 class RunState(Record):
     name: str = ""
     state: Ending | Literal["running"] = "running"
@@ -140,6 +153,7 @@ class RunState(Record):
     pending_gates: list[events.PendingGate] = []
     parent: events.Inherited | None = None
     parent_metrics: dict[str, events.Scores] | None = None
+    # Without its files, which can be megabytes and are for the page alone.
     data_check: events.DataChecked | None = None
     rewinds: list[events.Rewound] = []
     goodput: Goodput = Field(default_factory=Goodput)
@@ -151,6 +165,8 @@ class RunState(Record):
     gave_up: events.Incident | events.Ended | None = None
     gave_up_before_launch: events.Incident | events.Ended | None = None
     rejection: events.Ended | None = None
+    # The findings that are not waived, dated by the check that first had them all.
+    open_findings: events.DataChecked | None = None
 
     def apply(self, event: Event) -> None:
         self.goodput.record_time(event.time, is_launch=isinstance(event, events.Launched))
@@ -193,7 +209,7 @@ class RunState(Record):
             case events.ParentScored():
                 self.parent_metrics = event.metrics
             case events.DataChecked():
-                self.data_check = event
+                self.data_check = event.model_copy(update={"files": []})
             case events.Rewound():
                 self.rewinds = [*self.rewinds, event]
                 self.last_good_step = self.last_good_step and min(self.last_good_step, event.step)
@@ -251,6 +267,8 @@ class RunState(Record):
                 self.gave_up = event
             case events.Incident():
                 self.open_incidents.append(event)
+            case events.DataChecked():
+                self.open_findings = _update_open_findings(self.open_findings, event)
             case events.Ended(state="finished" | "rejected"):
                 self.open_incidents, self.gave_up_before_launch = [], None
                 self.rejection = event if event.state == "rejected" else None
@@ -298,6 +316,10 @@ class RunState(Record):
     @property
     def stragglers(self) -> list[SlowRank]:
         return [slow for slow in self.slow_ranks.values() if slow.is_straggler and self.state == "running"]
+
+    @property
+    def is_rejected_untrained(self) -> bool:
+        return self.state == "rejected" and not self.step
 
     @property
     def data_findings(self) -> list[events.DataFinding]:

@@ -15,12 +15,15 @@ from support.monitoring import (
     Inbox,
     Samples,
     alertmanager,
+    data_checked,
     ended,
     eventually,
+    finding,
     get,
     notified,
     prometheus,
     query,
+    rejected_on_data,
     rollback,
     running,
     tool,
@@ -45,13 +48,13 @@ def stack(tmp_path_factory):
 
 def dashboard_queries(run):
     dashboard = json.loads((DEPLOY / "grafana/dashboards/evenkeel.json").read_text())
-    found = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    found = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", ())]
     found += [annotation["expr"] for annotation in dashboard["annotations"]["list"]]
     for variable in dashboard["templating"]["list"]:
         if variable["type"] == "query":
             selector, _, label = variable["query"].removeprefix("label_values(")[:-1].rpartition(", ")
             found.append(f'{selector} and on ({label}) {{__name__="evenkeel_step", {label}!=""}}')
-    values = {"$run": run, "$instance": ".*", "$__rate_interval": "20s"}
+    values = {"$run": run, "$instance": ".*", "$__rate_interval": "20s", "$__range": "1h"}
     for name, value in values.items():
         found = [expression.replace(name, value) for expression in found]
     return found
@@ -61,6 +64,7 @@ def test_the_dashboard_has_data_and_an_ending_between_two_scrapes_pages(stack):
     metrics = {"labels": {"team": "ads"}, "last_scrape_seconds": 60}
     with running(stack.runs / "doomed", "doomed", metrics=metrics) as run:
         run.publish(
+            data_checked(finding(), finding("leak", waived=True)),
             events.Checkpoint(step=0, status="saved"),
             events.Checkpoint(step=0, status="good"),
             # Dated ahead, since discovery can take as long as the rule's shortened ten minutes.
@@ -82,6 +86,18 @@ def test_the_dashboard_has_data_and_an_ending_between_two_scrapes_pages(stack):
     assert page["labels"]["instance"] == str(stack.runs / "doomed")
     [group] = json.loads(get(f"{stack.prometheus}/api/v1/rules"))["data"]["groups"]
     assert {rule["health"] for rule in group["rules"]} == {"ok"}
+
+
+@pytest.mark.long
+def test_a_run_that_is_rejected_before_its_first_step_waits_to_be_discovered_and_alerts(stack):
+    with running(stack.runs / "cents", "cents", step=None, metrics={"last_scrape_seconds": 60}) as run:
+        run.publish(data_checked(finding(), finding("leak", waived=True)), rejected_on_data())
+    pages = eventually(lambda: notified(stack.inbox, "firing", run="cents", alertname="EvenkeelRejected"))
+    tickets = eventually(
+        lambda: notified(stack.inbox, "firing", run="cents", alertname="EvenkeelDataFinding")
+    )
+    assert {(page["receiver"], page["labels"]["gate"]) for page in pages} == {("pages", "accept.data")}
+    assert {(ticket["receiver"], ticket["labels"]["kind"]) for ticket in tickets} == {("tickets", "scale")}
 
 
 # Long enough never to end by itself.

@@ -13,7 +13,17 @@ from evenkeel.monitor.exporters.metric_families import RunCollector
 from evenkeel.monitor.exporters.prometheus import render_text
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.run_state import RunState
-from support.monitoring import AWKWARD_NAME, DEPLOY, Samples, ended, rollback, running, tool, window
+from support.monitoring import (
+    AWKWARD_NAME,
+    DEPLOY,
+    Samples,
+    data_checked,
+    ended,
+    rollback,
+    running,
+    tool,
+    window,
+)
 
 
 class SimulatedMetrics:
@@ -50,6 +60,7 @@ def make_eventful_run(**options):
     simulated = SimulatedMetrics(**options)
     simulated.now = 4.0
     simulated.publish(
+        data_checked(),
         window(1, 20),
         events.Checkpoint(step=10, status="saved", seconds=0.4, pause_seconds=0.02),
         events.Checkpoint(step=10, status="good"),
@@ -161,7 +172,7 @@ def test_the_manual_lists_every_metric_and_the_rules_use_no_others():
 
 
 def test_no_constant_label_can_overwrite_one_of_ours():
-    # A job may call a label `gate` or `layer`, and on the one metric that has its own, ours stands.
+    # A job may call a label `gate`, `layer`, `kind` or `feature`, and on a metric that has its own, ours stands.
     samples = make_eventful_run(metrics={"labels": {"layer": "mine"}}).scrape()
     assert samples.values("update_ratio", layer="dense") == [0.01]
     assert samples.values("step", layer="mine") == [20]
@@ -170,7 +181,7 @@ def test_no_constant_label_can_overwrite_one_of_ours():
     )
     for name in {
         name for samples in scrape_running_and_ended() for sample in samples.all for name in sample.labels
-    } - {"gate", "layer"}:
+    } - {"gate", "layer", "kind", "feature"}:
         with pytest.raises(ValueError, match="choose another name"):
             MetricsSettings(labels={name: "mine"})
 
