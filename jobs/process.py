@@ -12,6 +12,7 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
+from evenkeel.jobs.gpus import take_gpu, visible_gpus
 from evenkeel.monitor.distributed.communicator import Communicator
 
 _PR_SET_PDEATHSIG = 1
@@ -38,16 +39,12 @@ def claim_cores(comm: Communicator) -> list[int]:
 
 def claim_gpu(comm: Communicator) -> str | None:
     """Collective, before TensorFlow is imported. Ranks that see the same GPUs take one each, in turn."""
-    visible = _visible_gpus()
+    visible = visible_gpus()
     places = comm.all_gather_object((socket.gethostname(), visible))
     if not visible:
         return None
     sharing = [rank for rank, place in enumerate(places) if place == places[comm.rank]]
-    assigned = os.environ["CUDA_VISIBLE_DEVICES"] = visible[sharing.index(comm.rank) % len(visible)]
-    if len(sharing) > len(visible):
-        # TensorFlow would otherwise give all of a GPU's memory to the first rank.
-        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    return assigned
+    return take_gpu(visible, sharing.index(comm.rank), len(sharing))
 
 
 def share_of_cores(cores: list[int], index: int, ranks: int) -> list[int]:
@@ -75,12 +72,6 @@ def gc_paused_for_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-
-
-def _visible_gpus() -> list[str]:
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name for name in listed.replace(" ", "").split(",") if name not in ("", "-1")]
-    return [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
 
 
 def _topology_key(core: int) -> tuple[int, ...]:

@@ -5,11 +5,14 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field
 
+from evenkeel.jobs import gpus
 from evenkeel.jobs.spec.cluster import ClusterSpec
 from evenkeel.launcher.cluster.cluster import Cluster
+from evenkeel.launcher.cluster.gpu_choice import picks_own_gpu
 from evenkeel.launcher.cluster.processes import run_with_timeout
 from evenkeel.launcher.console.progress import Terminal
 from evenkeel.launcher.supervision.supervisor import Supervisor
@@ -28,6 +31,8 @@ class ScriptSpec(MonitorSettings):
     """The settings that `--set` takes for a script."""
 
     ranks: int | None = Field(None, ge=1)
+    gpus: Literal["auto", "one", "all"] = "auto"
+    """What each rank sees of its host's GPUs. `auto` is `one`, unless the script picks by its local rank."""
     cluster: ClusterSpec = Field(default_factory=ClusterSpec)
 
 
@@ -46,6 +51,9 @@ class Script:
         if command[1:2] == [name] and name.endswith(".py") and not Path(name).is_file():
             raise InputError(f"The script {name} does not exist.")
         self._command = [program, *command[1:]]
+        sees_all_gpus = spec.gpus == "all" or (spec.gpus == "auto" and picks_own_gpu(command))
+        if self.cluster.placement.ranks > 1 and not sees_all_gpus:
+            self._command = [sys.executable, "-P", "-m", gpus.__name__, *self._command]
 
     def rank_program(self, *, report_steps: bool = False) -> list[str]:
         # The sections that can hold a secret are left out, since this shows in the list of processes.

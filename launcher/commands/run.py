@@ -1,6 +1,7 @@
 """`evenkeel run`."""
 
 import shlex
+import shutil
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +15,7 @@ _USES = {"language_model": "generate {} --prompt TEXT", "seq2seq": "generate {} 
 
 def run(
     target: Annotated[
-        list[str], typer.Argument(metavar="JOB.yaml | -- COMMAND...", help="A job file, or a guarded script.")
+        list[str], typer.Argument(metavar="JOB.yaml | -- COMMAND...", help="A job file, or any command.")
     ],
     ranks: options.Ranks = None,
     run_dir: options.RunDir = None,
@@ -42,7 +43,7 @@ def run(
 
     injections = [Injection.parse(text) for text in inject or ()]
     overrides = options.with_hosts(options.with_flags(overrides, ranks=ranks, engine=engine), hosts, hostfile)
-    if len(target) > 1 and not target[0].endswith((".yaml", ".yml")):
+    if _is_command(target):
         if injections:
             raise InputError("--inject is for job files: a script runs its own steps.")
         if exclude or from_step is not None:
@@ -67,6 +68,15 @@ def run(
         use = _USES.get(job.model.kind, "predict {} FILE")
         terminal.say(f"To use the model: evenkeel {use.format(shlex.quote(str(folder.path)))}")
     raise typer.Exit(status)
+
+
+def _is_command(target: list[str]) -> bool:
+    """One word alone is a job file, unless it names a program, such as `./train.sh`."""
+    first = target[0]
+    if first.endswith((".yaml", ".yml")):
+        return False
+    is_file_here = "/" not in first and Path(first).is_file()
+    return len(target) > 1 or bool(shutil.which(first) and not is_file_here and not first.endswith(".json"))
 
 
 def _run_script(command: list[str], overrides: list[str], run_dir: Path | None, dry_run: bool) -> int:

@@ -1,12 +1,16 @@
 """`evenkeel run -- COMMAND` on a real mpirun, with scripts that need no TensorFlow."""
 
+import re
 import signal
 
 import pytest
 
+from evenkeel.jobs import gpus
+from evenkeel.launcher.script import Script, ScriptSpec
 from support.cluster import finish, while_alive
 from support.common import evenkeel, events_of, started, summary_of
 
+LONG = pytest.mark.long
 SHORT_LIMITS = ("--set", "recovery={hang_seconds: 1, phase_seconds: {connecting: 0.1, preparing: 0.1}}")
 
 # It tells the launcher what a guard does, and trains nothing.
@@ -117,3 +121,54 @@ def test_a_signal_stops_a_script_with_no_guard(tmp_path):
         launcher.send_signal(signal.SIGTERM)
         finish(launcher, 75)
     assert summary_of(tmp_path / "runs/train")["state"] == "stopped"
+
+
+PRINT_GPUS = "#!/bin/sh\necho sees ${CUDA_VISIBLE_DEVICES-all} ${TF_FORCE_GPU_ALLOW_GROWTH-whole}\n"
+
+
+@pytest.mark.parametrize(
+    ("visible", "flags", "seen"),
+    [
+        ("5,GPU-b", (), ["5 whole", "GPU-b whole"]),
+        pytest.param("5,7", ("--set", "cluster.mpirun=mpirun.mpich"), ["5 whole", "7 whole"], marks=LONG),
+        pytest.param("5,7", (), ["5 true", "7 true", "5 true"], marks=LONG),
+        pytest.param("5,7", (), ["5,7 whole"], marks=LONG),
+        pytest.param("5,7", ("--set", "gpus=all"), ["5,7 whole", "5,7 whole"], marks=LONG),
+        pytest.param("-1", (), ["-1 whole", "-1 whole"], marks=LONG),
+    ],
+)
+def test_each_local_rank_gets_one_of_the_users_gpus(tmp_path, monkeypatch, visible, flags, seen):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.delenv("TF_FORCE_GPU_ALLOW_GROWTH", raising=False)
+    (tmp_path / "show.sh").write_text(PRINT_GPUS)
+    (tmp_path / "show.sh").chmod(0o755)
+    evenkeel("run", "-n", len(seen), *flags, "--", "./show.sh", cwd=tmp_path)
+    logs = [(tmp_path / f"runs/show/logs/rank-{rank}.log").read_text() for rank in range(len(seen))]
+    assert [re.search("sees (?!GPU .* alone)(.*)", log)[1] for log in logs] == seen
+
+
+PICKS = "tf.config.set_visible_devices(gpus[hvd.local_rank()], 'GPU')"
+
+
+@pytest.mark.parametrize(
+    ("command", "files", "sees_all"),
+    [
+        ("train.py", {"train.py": PICKS}, True),
+        ("train.py", {"train.py": f"# {PICKS}\nhvd.rank()"}, False),
+        ("train.py", {"train.py": "print(os.environ['OMPI_COMM_WORLD_LOCAL_RANK'])"}, False),
+        ("train.py", {"train.py": "set_visible_devices(gpus[int(environ['MPI_LOCALRANKID'])])"}, True),
+        ("train.py", {"train.py": "import train", "unused.py": PICKS}, False),
+        ("train.py", {"train.py": "not Python ("}, False),
+        ("src/train.py", {"src/train.py": "from tools.gpu import pin", "src/tools/gpu.py": PICKS}, True),
+        ("-m app.train", {"app/train.py": "from . import gpu", "app/gpu.py": PICKS}, True),
+    ],
+)
+def test_a_script_that_picks_its_gpu_by_local_rank_sees_them_all(
+    tmp_path, monkeypatch, command, files, sees_all
+):
+    monkeypatch.chdir(tmp_path)
+    for name, source in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(source)
+    script = Script(["python", *command.split()], ScriptSpec(ranks=2), None)
+    assert (gpus.__name__ not in script.rank_program()) == sees_all
