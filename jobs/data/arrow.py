@@ -15,6 +15,16 @@ def to_mask(flags: pa.Array) -> Array:
     return np.asarray(flags.fill_null(False).to_numpy(zero_copy_only=False))
 
 
+def string_buffers(texts: pa.Array) -> tuple[Array, Array]:
+    """Return where each string begins and the last one ends, counted from 0, and a view of the strings' bytes."""
+    if not len(texts):
+        return np.zeros(1, np.int64), np.empty(0, np.uint8)
+    dtype = np.dtype(np.int64 if pa.types.is_large_string(texts.type) else np.int32)
+    _, stored, characters = texts.buffers()
+    offsets = np.frombuffer(stored, dtype, len(texts) + 1, dtype.itemsize * texts.offset).astype(np.int64)
+    return offsets - offsets[0], np.frombuffer(characters or b"", np.uint8)[offsets[0] : offsets[-1]]
+
+
 def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 

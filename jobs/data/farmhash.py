@@ -7,6 +7,7 @@ each class of lengths, and its arithmetic wraps around at 64 bits. Stored runs a
 import numpy as np
 import pyarrow as pa
 
+from evenkeel.jobs.data.arrow import string_buffers
 from evenkeel.monitor.common.arrays import Array
 
 _K0, _K1, _K2 = np.array([0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F], np.uint64)
@@ -18,10 +19,8 @@ def fingerprint64(ids: pa.Array) -> Array:
     """Return the hash of each id's UTF-8 bytes. A missing id hashes as the empty string."""
     hashes = np.full(len(ids), _K2)
     for first in range(0, len(ids), _BATCH_IDS):
-        batch = ids[first : first + _BATCH_IDS].fill_null("")
-        stored = np.frombuffer(batch.buffers()[1], np.int32, len(batch) + 1, 4 * batch.offset)
-        offsets = stored.astype(np.int64)
-        data, lengths = np.frombuffer(batch.buffers()[2] or b"", np.uint8), np.diff(offsets)
+        offsets, data = string_buffers(ids[first : first + _BATCH_IDS].fill_null(""))
+        lengths = np.diff(offsets)
         for shortest, longest, formula in _LENGTH_CLASSES:
             if len(rows := np.flatnonzero((lengths >= shortest) & (lengths <= longest))):
                 starts, ends, sizes = offsets[rows], offsets[rows + 1], lengths[rows].astype(np.uint64)

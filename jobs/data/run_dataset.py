@@ -13,8 +13,21 @@ from evenkeel.monitor.common.run_folder import RunFolder
 
 def dataset_of_run(job: Job, folder: RunFolder, inherit_from: Path | None = None) -> Dataset:
     """Return the dataset as the run's ranks had it, without files that have appeared since or were excluded."""
-    if inherit_from is None and job.train.init_from:
+    if inherit_from == folder.features:
+        job = _without_eviction(job)
+    elif inherit_from is None and job.train.init_from:
         inherit_from = ParentFiles(folder).features
     data = Dataset(as_recorded(job, recorded_files(folder)), inherit_from=inherit_from)
     Exclusions.load(folder).apply_to(data)
     return data
+
+
+def _without_eviction(job: Job) -> Job:
+    """The run's own features have had their eviction, and a second one would take ids that the model knows."""
+    sections = {
+        key: {
+            name: feature.model_copy(update={"evict_after_runs": None}) for name, feature in features.items()
+        }
+        for key, features in job.model.feature_sections().items()
+    }
+    return job.model_copy(update={"model": job.model.model_copy(update=sections)})

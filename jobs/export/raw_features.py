@@ -114,7 +114,7 @@ def _build_vocabulary(ids: pa.Array) -> Any:
     """A mutable table is saved with the variables. A static one would be a constant of the graph."""
     table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int32, UNKNOWN_ROW)
     for start in range(0, len(ids), _IDS_PER_INSERT):
-        block = ids[start : start + _IDS_PER_INSERT].to_pylist()
+        block = ids[start : start + _IDS_PER_INSERT].fill_null("").to_pylist()
         table.insert(tf.constant(block), FIRST_ID_ROW + start + tf.range(len(block)))
     return table
 

@@ -13,11 +13,21 @@ Tokens = Literal["words", "characters", "trigrams"]
 MAX_LIST_WIDTH = 10_000
 MAX_BUCKETS = 1000
 TEXT_VOCABULARY_SIZE = 30_000
+MAX_UNSEEN_RUNS = 2**16 - 1
 # In column patterns, `seen_*` matches by name, and `x1..x9` is a range of the header.
 WILDCARD, RANGE = "*", ".."
 
 _WITH_A_TABLE: tuple[FeatureKind, ...] = ("id", "ids", "text")
-_TABLE_OPTIONS = ("dim", "hash_buckets", "min_count", "vocabulary_size", "pretrained", "tokens", "lowercase")
+_TABLE_OPTIONS = (
+    "dim",
+    "hash_buckets",
+    "min_count",
+    "vocabulary_size",
+    "evict_after_runs",
+    "pretrained",
+    "tokens",
+    "lowercase",
+)
 
 _OPTIONS: dict[str, tuple[FeatureKind, ...]] = {
     "separator": ("ids", "numbers"),
@@ -26,6 +36,7 @@ _OPTIONS: dict[str, tuple[FeatureKind, ...]] = {
     "hash_buckets": _WITH_A_TABLE,
     "min_count": _WITH_A_TABLE,
     "vocabulary_size": _WITH_A_TABLE,
+    "evict_after_runs": ("id", "ids"),
     "pretrained": _WITH_A_TABLE,
     "buckets": ("number",),
     "max_length": ("ids", "text"),
@@ -72,6 +83,8 @@ class FeatureSpec(ShorthandSection):
     """An id that the training rows hold less often is the unknown id."""
     vocabulary_size: int | None = Field(None, ge=1, le=2_000_000_000)
     """Keep only so many ids, the most frequent. 30,000 for text unless set."""
+    evict_after_runs: int | None = Field(None, ge=1, le=MAX_UNSEEN_RUNS)
+    """A warm start evicts an id that the last so many runs, itself included, have not seen, and reuses its row."""
     pretrained: JobPath | None = None
     """Vectors to start its embeddings from: GloVe, word2vec or fastText text, or Parquet."""
     tokens: Tokens = "words"
@@ -110,7 +123,7 @@ class FeatureSpec(ShorthandSection):
             raise ValueError("`dim` is for ids, and for a number with `buckets`")
         if self.buckets and self.normalize != "standard":
             raise ValueError("set either `buckets` or `normalize`")
-        for option in ("min_count", "vocabulary_size", "pretrained"):
+        for option in ("min_count", "vocabulary_size", "evict_after_runs", "pretrained"):
             if self.hash_buckets and self.sets(option):
                 raise ValueError(f"`{option}` needs a vocabulary, and `hash_buckets` keeps none")
         if self.encoder == "lstm" and self.pooling == "sum":
@@ -198,3 +211,7 @@ def check_shared_tables(declared: dict[str, FeatureSpec], inputs: dict[str, Feat
                 raise ValueError(
                     f"{name} shares the table of {feature.table}, so set `{option}` on {feature.table} alone"
                 )
+        if owner.evict_after_runs and not feature.dim:
+            raise ValueError(
+                f"`evict_after_runs` needs a `dim` for {name}: the rows of a model's own embedding cannot be reset"
+            )

@@ -35,7 +35,7 @@ def train(
     status = status or RankStatus()
     from_rank_zero(comm, lambda: Exclusions.load(folder)).apply_to(data)
     feed = Feed(data, comm.rank, comm.world_size)
-    warm_start = WarmStart(folder, data.layout, comm, status) if job.train.init_from else None
+    warm_start = WarmStart(folder, data.features, comm, status) if job.train.init_from else None
     trainer = make_trainer(job, data, comm, feed.capacity, warm_start=warm_start)
     size = RunSize(rows=data.order.split.kept, steps=data.last_step)
     guard = Guard(

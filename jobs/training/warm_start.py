@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
-from evenkeel.jobs.data.features import UNKNOWN_ROW, Layout
+from evenkeel.jobs.data.features import UNKNOWN_ROW
+from evenkeel.jobs.data.preprocessing.fitted_features import FittedFeatures
 from evenkeel.monitor.checkpoints import format as checkpoint_format
 from evenkeel.monitor.checkpoints.parent import ParentFiles
 from evenkeel.monitor.common.arrays import Array, Arrays
@@ -22,15 +23,22 @@ _DENSE_WEIGHTS, _DENSE_SLOTS = "weights/dense/", "slots/dense/"
 class WarmStart:
     """Gives a trainer its parent's weights in place of fresh ones. All methods are collective."""
 
-    def __init__(self, folder: RunFolder, layout: Layout, comm: Communicator, status: RankStatus) -> None:
-        self._parent_files, self._layout, self._comm, self._status = ParentFiles(folder), layout, comm, status
+    def __init__(
+        self, folder: RunFolder, features: FittedFeatures, comm: Communicator, status: RankStatus
+    ) -> None:
+        self._parent_files, self._features, self._comm, self._status = (
+            ParentFiles(folder),
+            features,
+            comm,
+            status,
+        )
         parent = from_rank_zero(comm, self._parent_files.parent)
         if parent is None:
             raise InputError(f"{self._parent_files.path} is gone. Start a new run with another --run-dir.")
         self.parent = parent
 
     def load_into(self, arrays: Arrays, *, new_ids_are_unknown: bool) -> None:
-        """Overwrite fresh `arrays`. New ids keep their fresh rows, or else get that of the unknown id."""
+        """Overwrite fresh `arrays`. New ids, also in reused rows, keep their fresh rows or get the unknown id's."""
         with self._status.in_phase("saving"):
             from_rank_zero(self._comm, lambda: self._copy_into(arrays, new_ids_are_unknown))
             for array in arrays.values():
@@ -49,7 +57,13 @@ class WarmStart:
             raise InputError("\n".join([heading, *list_rows(mismatches), "Undo that, or start without it."]))
         old, new = _by_variable(stored), _by_variable(arrays)
         for name, array in new.items():
+            kind, _, table = name.partition("/table/")
+            is_table = kind in ("weights", "slots")
+            evicted = (..., self._features.fresh_rows(table), slice(None)) if is_table else None
+            fresh = array[evicted] if evicted else None
             array[tuple(map(slice, old[name].shape))] = old[name]
+            if evicted:
+                array[evicted] = array[UNKNOWN_ROW] if new_ids_are_unknown and kind == "weights" else fresh
             if new_ids_are_unknown and name.startswith("weights/"):
                 _fill_with_unknown(array, old[name].shape)
 
@@ -58,7 +72,7 @@ class WarmStart:
         before = StoredFeatures(self._parent_files.features).layout.features
         return {
             (before[name].vocabulary_size or 0, feature.vocabulary_size)
-            for name, feature in self._layout.features.items()
+            for name, feature in self._features.layout.features.items()
             if feature.vocabulary_size
         }
 

@@ -4,9 +4,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
-from evenkeel.jobs.data.arrow import compose_accents
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.parts import CachedFile, hash_file
 from evenkeel.jobs.data.cache.store import digest, map_columns
@@ -16,7 +13,7 @@ from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.storage import atomic_write, read_record, write_record
 
-FEATURES_FORMAT = 2
+FEATURES_FORMAT = 3
 FEATURES_FILE = "features.json"
 
 _STORED_KEYS = ("features", "columns", "vocabularies", "label", "label_column", "histories")
@@ -34,7 +31,7 @@ class StoredFeatures(FittedFeatures):
             for path in self.files:
                 if path.suffix == ".arrow":
                     map_columns(path)
-            if any(len(history.entries) != history.offsets[-1] for history in self.history_indexes.values()):
+            if any(len(history.entries) != history.size for history in self.history_indexes.values()):
                 raise ValueError("a history is cut off")
         except (KeyError, TypeError, ValueError, OSError) as error:
             raise InputError(f"{folder} is damaged: {error}") from None
@@ -43,11 +40,6 @@ class StoredFeatures(FittedFeatures):
     def fingerprint(self) -> str:
         """A hash of everything that a warm start inherits."""
         return digest([[self.record[key] for key in _STORED_KEYS], list(map(hash_file, self.files))])
-
-    def vocabulary(self, table: str) -> pa.Array:
-        """Ids are composed here, because 0.2.0 stored them decomposed with PyArrow before 26. Tokens stay so."""
-        has_tokens = any(f.tokens for f in self.layout.features.values() if f.table == table)
-        return super().vocabulary(table) if has_tokens else compose_accents(super().vocabulary(table))
 
     def side_copy(self, number: int, options: Files) -> tuple[list[CachedFile], list[Column]] | None:
         """Return the run's copy of a side table's files, and the columns that they supplied."""

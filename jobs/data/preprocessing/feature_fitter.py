@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.store import write_columns
@@ -12,12 +13,14 @@ from evenkeel.jobs.data.cache.tables import Tables
 from evenkeel.jobs.data.features import FIRST_ID_ROW, UNKNOWN_ROW, Feature
 from evenkeel.jobs.data.preprocessing import statistics
 from evenkeel.jobs.data.preprocessing.fitted_features import FittedFeatures
-from evenkeel.jobs.data.preprocessing.histories import HistoryIndex, write_history_index
+from evenkeel.jobs.data.preprocessing.histories import HistoryIndex, InheritedHistory, write_history_index
+from evenkeel.jobs.data.preprocessing.id_counts import IdCounter
 from evenkeel.jobs.data.preprocessing.pretrained import read_vectors
 from evenkeel.jobs.data.preprocessing.remaps import Remaps, hash_lookup, vocabulary_lookup
-from evenkeel.jobs.data.preprocessing.statistics import RowCounts, VocabularyBuilder
+from evenkeel.jobs.data.preprocessing.statistics import RowCounts
+from evenkeel.jobs.data.preprocessing.vocabulary import Vocabulary, fit_vocabulary
 from evenkeel.jobs.spec.data import Files
-from evenkeel.jobs.spec.features import FeatureSpec
+from evenkeel.jobs.spec.features import FeatureSpec, find_id_feature
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.common.text_decoding import LEGACY_ENCODING
@@ -48,6 +51,8 @@ class FeatureFitter:
         self._folder, self._remaps, self._tables = folder, Remaps(folder), tables
         self._specs, self._sources, self._parent = specs, sources, parent
         self._sizes: dict[str, int] = {}
+        # On NFS an unnamed file has a name while it is open, and would be taken for part of the cache's entry.
+        self._scratch = folder.parent
 
     def feature(self, name: str, width: int) -> Feature:
         spec, (column, row_counts) = self._specs[name], self._sources[name]
@@ -92,11 +97,27 @@ class FeatureFitter:
         stem, max_length = f"history-{len(self.histories)}", self._specs[name].max_length
         self.histories[name] = asdict(self._tables.train.histories[name]) | {"files": stem}
         index, row_counts = HistoryIndex(self._folder, stem), self._sources[name].row_counts
-        inherited = self._parent.history_indexes[name] if self._parent else None
-        write_history_index(index, name, self._tables, row_counts, self._remaps, inherited, max_length)
+        inherited, table = None, self._specs[name].table
+        if self._parent:
+            items = self._load_vocabulary(table) if table in self.vocabularies else None
+            inherited = InheritedHistory(self._parent.history_indexes[name], items)
+        users = self._fit_history_users(name)
+        write_history_index(index, name, self._tables, users, row_counts, self._remaps, inherited, max_length)
         if not index.longest:
             self.remarks.append(f"No training row counts for {name}, so every history is empty.")
         return min(index.longest, max_length)
+
+    def _fit_history_users(self, name: str) -> Vocabulary:
+        """If the history is `by` a feature, any row of a user counts as seen, and that feature's eviction applies."""
+        history, column = self._specs[name].history, self._tables.train.histories[name].by
+        assert history
+        counter, evict_after_runs = IdCounter(self._scratch), None
+        counter.add_column(column, 1, self._sources[name].row_counts)
+        if by := find_id_feature(history.by, self._specs):
+            counter.add_column(column, 1, self._sources[by].row_counts)
+            evict_after_runs = self._specs[self._specs[by].table or by].evict_after_runs
+        parent = self._parent.history_indexes[name].users if self._parent else None
+        return fit_vocabulary(counter.finish(), parent, self._scratch, evict_after_runs=evict_after_runs)[0]
 
     def _write_table(self, owner: str) -> int:
         """Map the ids of all features that share an embedding table to its rows. Return the number of rows for ids."""
@@ -104,51 +125,67 @@ class FeatureFitter:
         if spec.hash_buckets:
             size, lookup = spec.hash_buckets, hash_lookup(spec.hash_buckets, FIRST_ID_ROW, UNKNOWN_ROW)
         else:
-            ids = self._write_vocabulary(owner, sharing)
-            size, lookup = len(ids), vocabulary_lookup(ids, FIRST_ID_ROW, UNKNOWN_ROW)
+            vocabulary = self._write_vocabulary(owner, sharing)
+            size, lookup = len(vocabulary.ids), vocabulary_lookup(vocabulary.index, FIRST_ID_ROW, UNKNOWN_ROW)
             if spec.pretrained:
-                self._write_vectors(owner, Path(spec.pretrained), ids)
+                self._write_vectors(owner, Path(spec.pretrained), vocabulary)
         for name in sharing:
             for table in self._tables.all:
                 if name in table.columns or name in table.histories:
                     self._remaps.write(table, name, self._sources[name].column, lookup)
         return size
 
-    def _write_vocabulary(self, owner: str, sharing: list[str]) -> pa.Array:
-        spec, vocabulary = self._specs[owner], VocabularyBuilder()
+    def _write_vocabulary(self, owner: str, sharing: list[str]) -> Vocabulary:
+        spec, counter = self._specs[owner], IdCounter(self._scratch)
         read = [self._sources[name].column for name in sharing if not self._specs[name].history]
         for name in sharing:
             column, row_counts = self._sources[name]
             # A history repeats its items' own column, which must not count twice.
             if not (self._specs[name].history and column in read):
-                vocabulary.add_counts(column, self._specs[name].max_length, row_counts)
-        inherited = self._parent.vocabulary(owner) if self._parent else pa.array([], pa.string())
-        ids = vocabulary.ids(spec.min_count, spec.max_vocabulary_size, inherited)
+                counter.add_column(column, self._specs[name].max_length, row_counts)
+        vocabulary, change = fit_vocabulary(
+            counter.finish(),
+            self._parent.open_vocabulary(owner) if self._parent else None,
+            self._scratch,
+            min_count=spec.min_count,
+            max_size=spec.max_vocabulary_size,
+            evict_after_runs=spec.evict_after_runs,
+        )
         self.vocabularies[owner] = f"vocabulary-{len(self.vocabularies)}.arrow"
-        write_columns(self._folder / self.vocabularies[owner], {"id": ids})
-        if not len(ids):
+        vocabulary.save(self._folder / self.vocabularies[owner])
+        if not vocabulary.id_count:
             reason = (
                 "is empty in all training rows" if spec.min_count == 1 else "has no id that reaches min_count"
             )
             self.remarks.append(f"{owner} {reason}, so every id is out of vocabulary.")
-        elif self._parent and len(ids) > len(inherited):
-            new = counted(len(ids) - len(inherited), "new id")
-            self.remarks.append(f"{owner} has {new}, beside the {len(inherited):,} that it inherits.")
-        return ids
+        elif self._parent and change.new:
+            new = counted(change.new, "new id")
+            self.remarks.append(f"{owner} has {new}, beside the {change.kept:,} that it inherits.")
+        if change.evicted:
+            self.remarks.append(
+                f"{owner} evicts {counted(change.evicted, 'id')}, unseen for "
+                f"{counted(spec.evict_after_runs or 0, 'run')}. Its table has "
+                f"{counted(vocabulary.ids.null_count, 'free row')} left."
+            )
+        return self._load_vocabulary(owner)
 
-    def _write_vectors(self, owner: str, path: Path, ids: pa.Array) -> None:
+    def _load_vocabulary(self, owner: str) -> Vocabulary:
+        return Vocabulary.load(self._folder / self.vocabularies[owner])
+
+    def _write_vectors(self, owner: str, path: Path, vocabulary: Vocabulary) -> None:
         if (dim := self._specs[owner].dim) is None:
             raise InputError(f"{owner} has pretrained vectors, so set its `dim` to their width.")
         is_legacy = any(file.options.encoding == LEGACY_ENCODING for file in self._tables.train.files)
         options = Files(files=[str(path)], encoding=LEGACY_ENCODING if is_legacy else None)
-        covered, vectors = read_vectors(options, ids, self._sources[owner].column, dim)
-        if len(ids) and not len(covered):
-            raise InputError(f"{path} has a vector for no id of {owner}, such as {ids[0]}.")
+        covered, vectors = read_vectors(options, vocabulary, self._sources[owner].column, dim, self._scratch)
+        if vocabulary.id_count and not len(covered):
+            example = vocabulary.ids[pc.index(vocabulary.ids.is_valid(), True).as_py()]
+            raise InputError(f"{path} has a vector for no id of {owner}, such as {example}.")
         self.pretrained[owner] = f"pretrained-{len(self.pretrained)}.arrow"
         lists = pa.FixedSizeListArray.from_arrays(vectors.ravel(), dim)
         write_columns(
             self._folder / self.pretrained[owner], {"row": pa.array(FIRST_ID_ROW + covered), "vector": lists}
         )
         self.remarks.append(
-            f"{path} has vectors for {len(covered):,} of the {counted(len(ids), 'id')} of {owner}."
+            f"{path} has vectors for {len(covered):,} of the {counted(vocabulary.id_count, 'id')} of {owner}."
         )

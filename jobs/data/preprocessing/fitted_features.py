@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.store import map_columns
 from evenkeel.jobs.data.cache.tables import HistoryColumns
 from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, Feature, Layout
 from evenkeel.jobs.data.preprocessing.histories import HistoryIndex
 from evenkeel.jobs.data.preprocessing.labels import LabelEncoder
 from evenkeel.jobs.data.preprocessing.remaps import Lookup, hash_lookup, vocabulary_lookup
+from evenkeel.jobs.data.preprocessing.vocabulary import Vocabulary
 from evenkeel.monitor.common.arrays import Array
 
 UNKNOWN_TOKEN = "\N{REPLACEMENT CHARACTER}"
@@ -49,7 +50,7 @@ class FittedFeatures:
             name: HistoryIndex(folder, history["files"]) for name, history in record["histories"].items()
         }
         self.record = record
-        self._lookups: dict[str, Lookup] = {}
+        self._vocabularies: dict[str, Vocabulary] = {}
 
     @property
     def files(self) -> list[Path]:
@@ -57,23 +58,43 @@ class FittedFeatures:
         return vocabularies + [path for index in self.history_indexes.values() for path in index.files]
 
     def vocabulary(self, table: str) -> pa.Array:
-        """Return a table's ids. The id at position n has row `FIRST_ID_ROW` + n. Hashed ids and buckets have none."""
-        return map_columns(self.folder / self.record["vocabularies"][table])["id"]
+        """Return a table's ids, memory-mapped. Hashed ids and buckets have none.
+
+        The id at position n has row `FIRST_ID_ROW` + n. It is null if eviction has left that row free.
+        """
+        return self.open_vocabulary(table).ids
+
+    def open_vocabulary(self, table: str) -> Vocabulary:
+        if table not in self._vocabularies:
+            has_tokens = any(f.tokens for f in self.layout.features.values() if f.table == table)
+            path = self.folder / self.record["vocabularies"][table]
+            self._vocabularies[table] = Vocabulary.load(path, has_tokens=has_tokens)
+        return self._vocabularies[table]
+
+    def id_of(self, table: str, row: int) -> str | None:
+        """Return the id of an embedding row. Padding, the unknown id, free rows and buckets have none."""
+        if row < FIRST_ID_ROW or table not in self.record["vocabularies"]:
+            return None
+        name: str | None = self.vocabulary(table)[int(row) - FIRST_ID_ROW].as_py()
+        return name
+
+    def fresh_rows(self, table: str) -> Array:
+        """Return, sorted, the rows of the parent's table that a warm start must not inherit: their ids are evicted."""
+        if table not in self.record["vocabularies"] or not len(self.vocabulary(table)):
+            return np.empty(0, np.int64)
+        positions = pc.indices_nonzero(self.open_vocabulary(table).is_replaced).to_numpy()
+        return np.asarray(positions.view(np.int64) + FIRST_ID_ROW)
 
     def lookup_for(self, table: str) -> Lookup:
-        if table not in self._lookups:
-            owner = self.layout.features[table]
-            self._lookups[table] = (
-                hash_lookup((owner.vocabulary_size or 0) - FIRST_ID_ROW, FIRST_ID_ROW, UNKNOWN_ROW)
-                if owner.is_hashed
-                else vocabulary_lookup(self.vocabulary(table), FIRST_ID_ROW, UNKNOWN_ROW)
-            )
-        return self._lookups[table]
+        owner = self.layout.features[table]
+        if owner.is_hashed:
+            return hash_lookup((owner.vocabulary_size or 0) - FIRST_ID_ROW, FIRST_ID_ROW, UNKNOWN_ROW)
+        return vocabulary_lookup(self.open_vocabulary(table).index, FIRST_ID_ROW, UNKNOWN_ROW)
 
     def encode(self, feature: str, text: str) -> Array:
         """Return the embedding row of each token of a text, without truncating it."""
         tokens, _ = self.columns[feature].tokenizer.tokenize(pa.array([text], pa.string()))
-        return np.asarray(self.lookup_for(self._table_of(feature)).rows(tokens), np.int32)
+        return np.asarray(self.lookup_for(self._table_of(feature))(tokens), np.int32)
 
     def decode(self, feature: str, rows: Iterable[int]) -> str:
         """Return the text of these embedding rows, without the padding."""

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.arrow import compose_accents
 from evenkeel.jobs.data.cache.parts import Part
-from evenkeel.jobs.data.cache.store import map_columns, write_columns
+from evenkeel.jobs.data.cache.store import map_columns
 from evenkeel.jobs.data.cache.tables import HistoryColumns, Table, Tables
 from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW
 from evenkeel.jobs.data.preprocessing.remaps import Remaps, vocabulary_lookup
-from evenkeel.jobs.data.preprocessing.statistics import RowCounts, VocabularyBuilder
+from evenkeel.jobs.data.preprocessing.statistics import RowCounts
+from evenkeel.jobs.data.preprocessing.vocabulary import Vocabulary
 from evenkeel.monitor.common.arrays import Array
 
 NO_USER = -1
@@ -33,28 +33,32 @@ class HistoryIndex:
         self.files = [folder / f"{stem}-users.arrow", folder / f"{stem}-entries.bin"]
 
     @cached_property
-    def users(self) -> pa.Array:
-        # Release 0.2.0 stored them decomposed with PyArrow before 26.
-        return compose_accents(map_columns(self.files[0])["id"])
+    def users(self) -> Vocabulary:
+        return Vocabulary.load(self.files[0])
 
     @cached_property
-    def offsets(self) -> Array:
-        return np.concatenate([[0], map_columns(self.files[0])["end"].to_numpy()])
+    def ends(self) -> Array:
+        """Where each user's entries end."""
+        return np.asarray(map_columns(self.files[0])["end"].to_numpy())
+
+    @property
+    def size(self) -> int:
+        return int(self.ends[-1]) if len(self.ends) else 0
 
     @cached_property
     def entries(self) -> Array:
-        return np.asarray(np.memmap(self.files[1], _ENTRY, "r")) if self.offsets[-1] else np.empty(0, _ENTRY)
+        return np.asarray(np.memmap(self.files[1], _ENTRY, "r")) if self.size else np.empty(0, _ENTRY)
 
     @property
     def longest(self) -> int:
-        return int(np.diff(self.offsets).max(initial=0))
+        return int(np.diff(self.ends, prepend=0).max(initial=0))
 
     def before(self, users: Array, times: Array, width: int) -> Array:
         """Return each user's latest items of a strictly earlier time, oldest first. A time of NaN sees all items."""
         if not len(self.entries):
             return np.full((len(users), width), PADDING_ROW, np.int32)
-        starts = np.where(users == NO_USER, 0, self.offsets[users])
-        ends, high = starts, self.offsets[users + 1]
+        starts = np.where(users > 0, self.ends[np.maximum(users - 1, 0)], 0)
+        ends, high = starts, np.where(users == NO_USER, 0, self.ends[users])
         while (is_open := ends < high).any():
             middle = (ends + high) // 2
             is_earlier = is_open & ~(self.entries["time"][np.where(is_open, middle, 0)] >= times)
@@ -64,8 +68,8 @@ class HistoryIndex:
         return np.where(is_item, self.entries["item"][np.where(is_item, positions, 0)], PADDING_ROW)
 
 
-def match_users(table: Table, name: str, users: pa.Array, remaps: Remaps) -> None:
-    lookup = vocabulary_lookup(users, 0, NO_USER)
+def match_users(table: Table, name: str, users: Vocabulary, remaps: Remaps) -> None:
+    lookup = vocabulary_lookup(users.index, 0, NO_USER)
     remaps.write(table, _user_remap_name(name), table.histories[name].by, lookup)
 
 
@@ -85,20 +89,24 @@ class _Events(NamedTuple):
     origins: Array
 
 
+class InheritedHistory(NamedTuple):
+    history: HistoryIndex
+    items: Vocabulary | None
+    """This run's vocabulary of the items, which says whose rows were evicted. Hashed items have none."""
+
+
 def write_history_index(
     index: HistoryIndex,
     name: str,
     tables: Tables,
+    users: Vocabulary,
     row_counts: RowCounts,
     remaps: Remaps,
-    inherited: HistoryIndex | None,
+    inherited: InheritedHistory | None,
     max_length: int,
 ) -> None:
     """Index the training rows that `row_counts` marks, after each user's latest entries in `inherited`."""
     columns: HistoryColumns = tables.train.histories[name]
-    vocabulary = VocabularyBuilder()
-    vocabulary.add_counts(columns.by, 1, row_counts)
-    users = vocabulary.ids(1, None, inherited.users if inherited else pa.array([], pa.string()))
     for table in tables.labelled:
         match_users(table, name, users, remaps)
 
@@ -110,7 +118,7 @@ def write_history_index(
         return _Events(owners[rows], times[rows], items[rows], np.where(counts[rows], _COUNTED, _UNCOUNTED))
 
     def events() -> Iterator[_Events]:
-        yield from _inherited_events(inherited) if inherited else ()
+        yield from _inherited_events(inherited, users) if inherited else ()
         for number, (part, counts) in enumerate(row_counts()):
             yield read_events(tables.train, number, part, counts)
         for table in tables.sets.values() if inherited else ():
@@ -118,10 +126,10 @@ def write_history_index(
                 yield read_events(table, number, part, np.zeros(part.rows, bool))
 
     scratch = index.files[1].with_suffix(".unsorted")
-    grouped, offsets = _group_by_user(events, len(users), scratch)
-    lengths, first = np.zeros(len(users), np.int64), 0
+    grouped, offsets = _group_by_user(events, len(users.ids), scratch)
+    lengths, first = np.zeros(len(users.ids), np.int64), 0
     with index.files[1].open("wb") as file:
-        while first < len(users):
+        while first < len(lengths):
             fitting = int(np.searchsorted(offsets, offsets[first] + _EVENTS_PER_SORT, "right")) - 1
             stop = max(first + 1, fitting)
             block = np.array(grouped[offsets[first] : offsets[stop]])
@@ -131,18 +139,24 @@ def write_history_index(
             file.write(block[kept][["time", "item"]].astype(_ENTRY).tobytes())
             first = stop
     scratch.unlink()
-    write_columns(index.files[0], {"id": users, "end": pa.array(np.cumsum(lengths))})
+    users.save(index.files[0], end=pa.array(np.cumsum(lengths)))
 
 
 def _user_remap_name(name: str) -> str:
     return f"the users of {name}"
 
 
-def _inherited_events(index: HistoryIndex) -> Iterator[_Events]:
+def _inherited_events(inherited: InheritedHistory, users: Vocabulary) -> Iterator[_Events]:
+    """Yield the parent's entries, except those of evicted users and items, whose numbers other ids may have now."""
+    index, items = inherited
     for start in range(0, len(index.entries), _EVENTS_PER_SORT):
         entries = index.entries[start : start + _EVENTS_PER_SORT]
-        users = np.searchsorted(index.offsets, start + np.arange(len(entries)), "right") - 1
-        yield _Events(users, entries["time"], entries["item"], np.full(len(entries), _INHERITED))
+        owners = np.searchsorted(index.ends, start + np.arange(len(entries)), "right")
+        is_evicted = users.is_replaced_at(owners)
+        if items:
+            is_evicted = is_evicted | items.is_replaced_at(entries["item"] - FIRST_ID_ROW)
+        owners, entries = owners[~is_evicted], entries[~is_evicted]
+        yield _Events(owners, entries["time"], entries["item"], np.full(len(entries), _INHERITED))
 
 
 def _group_by_user(events: Callable[[], Iterator[_Events]], users: int, path: Path) -> tuple[Array, Array]:

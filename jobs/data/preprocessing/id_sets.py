@@ -1,16 +1,24 @@
 """Counting, sorting and finding ids.
 
-Most ids fit in eight bytes. Those are handled as integers that sort as their text does, which is several
-times quicker than hashing text.
+Most ids fit in eight bytes. Those are counted and sorted as integers that sort as their text does, which is
+several times quicker than handling text.
 """
+
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evenkeel.jobs.data.arrow import string_buffers, to_mask
+from evenkeel.jobs.data.cache.scratch import blocks
+from evenkeel.jobs.data.farmhash import fingerprint64
 from evenkeel.monitor.common.arrays import Array
 
 _KEPT_BYTES = np.array([2**64 - 2 ** (64 - 8 * length) for length in range(9)], np.uint64)
+_POSITION_BITS = np.uint64(2**32 - 1)
+_HASH_BITS = ~_POSITION_BITS
+_NULL_ENTRY = np.uint64(2**64 - 1)
 
 
 def sum_counts(ids: pa.Array, counts: Array) -> tuple[pa.Array, Array]:
@@ -23,43 +31,56 @@ def sum_counts(ids: pa.Array, counts: Array) -> tuple[pa.Array, Array]:
     return ids.take(order[firsts]), np.add.reduceat(counts[order], firsts)
 
 
-def sort_ids(ids: pa.Array) -> pa.Array:
-    """Sort ids by their UTF-8 bytes."""
-    return ids.sort() if (keys := _pack_ids(ids)) is None else ids.take(np.argsort(keys, kind="stable"))
+def sort_order(ids: pa.Array) -> Array:
+    """Return the positions that sort distinct ids by their UTF-8 bytes."""
+    keys = _pack_ids(ids)
+    return np.asarray(pc.array_sort_indices(ids)) if keys is None else np.argsort(keys, kind="stable")
+
+
+def index_entries(ids: pa.Array) -> Iterator[Array]:
+    """Yield the entries of an `IdIndex` in blocks, unsorted: the upper half of an id's hash, then its position."""
+    for block in blocks(len(ids)):
+        entries = fingerprint64(ids[block]) & _HASH_BITS | np.arange(block.start, block.stop, dtype=np.uint64)
+        yield np.where(to_mask(ids[block].is_valid()), entries, _NULL_ENTRY)
 
 
 class IdIndex:
-    """Finds the first position of each id in `known`, or -1. A null is never found."""
+    """Finds the first position of each id in `known`, or -1. A null is never found.
 
-    def __init__(self, known: pa.Array) -> None:
-        self._known = known
-        self._keys = None if known.null_count else _pack_ids(known)
-        if self._keys is not None:
-            self._positions = np.argsort(self._keys, kind="stable").astype(np.int32)
-            self._keys = self._keys[self._positions]
+    `entries` holds the sorted `index_entries` of `known`. If it is given, both may be memory-mapped, and only
+    the pages that a search passes through are read.
+    """
 
-    @property
-    def cost(self) -> int:
-        """The fixed cost of a call of `find`, measured in ids."""
-        return len(self._known) if self._keys is None else 0
+    def __init__(self, known: pa.Array, entries: Array | None = None) -> None:
+        if entries is None:
+            entries = np.sort(np.concatenate([np.empty(0, np.uint64), *index_entries(known)]))
+        self._known, self._entries = known, entries[: len(known) - known.null_count]
 
     def find(self, ids: pa.Array) -> Array:
-        if self._keys is None or (keys := _pack_ids(ids.fill_null(""))) is None:
-            return np.asarray(pc.index_in(ids, self._known, skip_nulls=True).fill_null(-1))
-        # Searching in order keeps the search in the processor's cache.
-        order, positions = np.argsort(keys), np.empty(len(keys), np.int64)
-        positions[order] = np.minimum(np.searchsorted(self._keys, keys[order]), len(self._keys) - 1)
-        return np.where(self._keys[positions] == keys, self._positions[positions], np.int32(-1))
+        found = np.full(len(ids), -1, np.int32)
+        for sought in index_entries(ids) if len(self._entries) else ():
+            # Searching in order keeps the search in the processor's cache.
+            sought = np.sort(sought[sought != _NULL_ENTRY])
+            places = np.searchsorted(self._entries, sought & _HASH_BITS)
+            # Several ids may share a hash, so their entries are tried in turn.
+            while len(sought):
+                entries = self._entries.take(places, mode="clip")
+                is_candidate = (places < len(self._entries)) & ((entries ^ sought) <= _POSITION_BITS)
+                sought, places = sought[is_candidate], places[is_candidate]
+                own, known = sought & _POSITION_BITS, entries[is_candidate] & _POSITION_BITS
+                is_equal = to_mask(pc.equal(ids.take(own).cast(self._known.type), self._known.take(known)))
+                found[own[is_equal]] = known[is_equal]
+                sought, places = sought[~is_equal], places[~is_equal] + 1
+        return found
 
 
 def _pack_ids(ids: pa.Array) -> Array | None:
     """Pack each id into an integer. Return None if any id is longer than eight bytes or holds a zero byte."""
     if not len(ids):
         return None
-    offsets = np.frombuffer(ids.buffers()[1], np.int32, len(ids) + 1, 4 * ids.offset)
+    offsets, characters = string_buffers(ids)
     lengths = np.diff(offsets)
-    characters = np.frombuffer(ids.buffers()[2] or b"", np.uint8)[: offsets[-1]]
-    if lengths.max() > 8 or not characters[offsets[0] :].all():
+    if lengths.max() > 8 or not characters.all():
         return None
     padded = np.concatenate([characters, np.zeros(8, np.uint8)])
     from_each_byte: Array = np.ndarray((len(characters) + 1,), ">u8", padded, strides=(1,))

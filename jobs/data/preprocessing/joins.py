@@ -2,9 +2,9 @@
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from evenkeel.jobs.data.cache.tables import Tables
+from evenkeel.jobs.data.preprocessing.id_sets import IdIndex
 from evenkeel.jobs.data.preprocessing.remaps import Remaps, vocabulary_lookup
 from evenkeel.jobs.data.preprocessing.statistics import RowCounts
 from evenkeel.monitor.common.arrays import Array
@@ -19,7 +19,8 @@ def write_joins(tables: Tables, remaps: Remaps) -> list[str]:
     remarks = []
     for number, (side, key) in enumerate(zip(tables.side_tables, tables.keys, strict=True)):
         ids = pa.concat_arrays([part.dictionary(key).take(part.values(key)) for part in side.parts])
-        firsts = pc.index_in(ids, ids).to_numpy()
+        index = IdIndex(ids)
+        firsts = index.find(ids)
         repeated = np.flatnonzero((firsts != np.arange(len(ids))) & np.asarray(ids.is_valid()))
         if len(repeated):
             part, row = side.find(int(repeated[0]))
@@ -28,7 +29,7 @@ def write_joins(tables: Tables, remaps: Remaps) -> list[str]:
                 f"The first row counts, for {counted(len(repeated), 'such key')}."
             )
         for table in tables.labelled:
-            remaps.write(table, number, key, vocabulary_lookup(ids, 0, NO_MATCH))
+            remaps.write(table, number, key, vocabulary_lookup(index, 0, NO_MATCH))
     return remarks
 
 

@@ -9,9 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evenkeel.jobs.data.arrow import is_list, to_mask
+from evenkeel.jobs.data.cache import scratch
 from evenkeel.jobs.data.cache.cells import Column, convert_column
 from evenkeel.jobs.data.cache.parsing import NumberFormat
-from evenkeel.jobs.data.preprocessing.id_sets import IdIndex
+from evenkeel.jobs.data.preprocessing.vocabulary import Vocabulary
 from evenkeel.jobs.data.readers import READERS, detect_format, parquet, text_file
 from evenkeel.jobs.data.readers.chunk import has_column, normalize_name
 from evenkeel.jobs.data.text.tokenizer import Tokenizer
@@ -30,8 +31,10 @@ class _Block(NamedTuple):
     """The vectors are left unparsed, since most are not needed."""
 
 
-def read_vectors(options: Files, vocabulary: pa.Array, column: Column, dim: int) -> tuple[Array, Array]:
-    """Return the positions in the vocabulary that the file covers, and their vectors.
+def read_vectors(
+    options: Files, vocabulary: Vocabulary, column: Column, dim: int, folder: Path
+) -> tuple[Array, Array]:
+    """Return the positions in the vocabulary that the file covers, and their vectors, in a temporary file in `folder`.
 
     Of several lines for one id the first counts. In lower case, `Paris` is used only if there is no `paris`.
     """
@@ -45,20 +48,23 @@ def read_vectors(options: Files, vocabulary: pa.Array, column: Column, dim: int)
         blocks = _read_parquet_blocks(path, options, column)
     else:
         blocks = _read_text_blocks(path, options.encoding, dim)
-    index, matches = IdIndex(vocabulary), np.full(len(vocabulary), _UNMATCHED, np.int8)
-    vectors = np.zeros((len(vocabulary), dim), np.float32)
+    matches = np.full(len(vocabulary.ids), _UNMATCHED, np.int8)
+    parsed, places = scratch.ArrayWriter(folder, np.float32), np.zeros(len(matches), np.uint32)
     for block in blocks:
         ids, is_exact = _normalize_ids(block.ids, column)
-        positions = index.find(ids)
+        positions = vocabulary.index.find(ids)
         for row in np.flatnonzero(positions >= 0).tolist():
             position, match = positions[row], _EXACT if is_exact[row] else _OTHER_CASE
             if match > matches[position]:
                 cells = block.vectors[row]
                 numbers = cells.split() if isinstance(cells, str) else cells.as_py() or []
-                vectors[position] = _parse_vector(numbers, dim, f"{path}, line {block.lines[row]}")
-                matches[position] = match
+                matches[position], places[position] = match, parsed.size // dim
+                parsed.append(_parse_vector(numbers, dim, f"{path}, line {block.lines[row]}"))
     covered = np.flatnonzero(matches)
-    return covered, vectors[covered]
+    vectors, in_order = parsed.finish().reshape(-1, dim), scratch.ArrayWriter(folder, np.float32)
+    for span in scratch.blocks(len(covered), scratch.BLOCK_ITEMS // dim):
+        in_order.append(vectors[places[covered[span]]])
+    return covered, in_order.finish().reshape(-1, dim)
 
 
 def _normalize_ids(ids: pa.Array, column: Column) -> tuple[pa.Array, Array]:

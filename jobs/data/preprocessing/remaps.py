@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,25 +14,23 @@ from evenkeel.jobs.data.farmhash import fingerprint64
 from evenkeel.jobs.data.preprocessing.id_sets import IdIndex
 from evenkeel.monitor.common.arrays import Array
 
+# Small parts are looked up together, to spread the fixed cost of a call.
 _MIN_IDS_PER_LOOKUP = 1 << 17
 _SCHEMA = pa.schema({"row": pa.int32()})
 
 
-class Lookup(NamedTuple):
-    rows: Callable[[pa.Array], Array]
-    cost: int = 0
-    """The fixed cost of a call, measured in ids. Small parts are batched into one call to spread it."""
+# Gives the row of each id.
+Lookup = Callable[[pa.Array], Array]
 
 
-def vocabulary_lookup(known: pa.Array, first: int, absent: int) -> Lookup:
+def vocabulary_lookup(index: IdIndex, first: int, absent: int) -> Lookup:
     """Return a lookup that maps the id at position n to `first` + n, and any other id to `absent`."""
-    index = IdIndex(known)
 
     def rows(ids: pa.Array) -> Array:
         found = index.find(ids)
         return np.where(found < 0, absent, first + found)
 
-    return Lookup(rows, index.cost)
+    return rows
 
 
 def hash_lookup(buckets: int, first: int, absent: int) -> Lookup:
@@ -41,7 +38,7 @@ def hash_lookup(buckets: int, first: int, absent: int) -> Lookup:
         hashes = (fingerprint64(ids) % np.uint64(buckets)).astype(np.int32)
         return np.where(to_mask(ids.is_valid()), first + hashes, absent)
 
-    return Lookup(rows)
+    return rows
 
 
 class Remaps:
@@ -54,8 +51,8 @@ class Remaps:
     def write(self, table: Table, purpose: str | int, column: Column, lookup: Lookup) -> None:
         path = str(self._path(table, purpose))
         with pa.OSFile(path, "wb") as file, pa.ipc.new_file(file, _SCHEMA) as writer:
-            for group in _batch_dictionaries([part.dictionary(column) for part in table.parts], lookup.cost):
-                rows = pa.array(lookup.rows(pa.concat_arrays(group)), pa.int32())
+            for group in _batch_dictionaries([part.dictionary(column) for part in table.parts]):
+                rows = pa.array(lookup(pa.concat_arrays(group)), pa.int32())
                 for dictionary in group:
                     writer.write_batch(pa.record_batch([rows[: len(dictionary)]], schema=_SCHEMA))
                     rows = rows[len(dictionary) :]
@@ -73,12 +70,12 @@ class Remaps:
         return self._folder / f"remap-{digest([table.name, purpose])}.arrow"
 
 
-def _batch_dictionaries(dictionaries: list[pa.Array], lookup_cost: int) -> Iterator[list[pa.Array]]:
+def _batch_dictionaries(dictionaries: list[pa.Array]) -> Iterator[list[pa.Array]]:
     group, size = [], 0
     for dictionary in dictionaries:
         group.append(dictionary)
         size += len(dictionary)
-        if size >= max(2 * lookup_cost, _MIN_IDS_PER_LOOKUP):
+        if size >= _MIN_IDS_PER_LOOKUP:
             yield group
             group, size = [], 0
     if group:

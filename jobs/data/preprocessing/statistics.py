@@ -1,73 +1,20 @@
-"""Fits vocabularies and normalisation statistics, from the training rows alone."""
+"""Fits normalisation statistics and buckets, from the training rows alone."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from evenkeel.jobs.data.arrow import to_mask
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.parts import Part
 from evenkeel.jobs.data.features import FIRST_ID_ROW, Feature, signed_log
-from evenkeel.jobs.data.preprocessing import id_sets
 from evenkeel.jobs.data.preprocessing.quantiles import quantile_boundaries
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.monitor.common.arrays import Array
 
 # Yields each part of a table with a count for each row: 1 or 0, or for a side table how many training rows join it.
 RowCounts = Callable[[], Iterator[tuple[Part, Array]]]
-
-_MIN_IDS_PER_MERGE = 1 << 19
-
-
-class VocabularyBuilder:
-    """Counts ids. The first entry of each list holds what has been merged so far."""
-
-    def __init__(self) -> None:
-        self._ids = [pa.array([], pa.string())]
-        self._counts: list[Array] = [np.zeros(0)]
-
-    def add_counts(self, column: Column, max_length: int, row_counts: RowCounts) -> None:
-        for part, counts in row_counts():
-            if column.kind == "ids":
-                offsets = part.offsets(column)
-                lengths = np.diff(offsets)
-                counts = np.repeat(counts, lengths)
-                if lengths.max() > max_length:
-                    firsts = offsets[:-1] if column.tokens else offsets[1:] - max_length
-                    positions = np.arange(len(counts)) - np.repeat(firsts, lengths)
-                    counts[(positions < 0) | (positions >= max_length)] = 0
-            dictionary = part.dictionary(column)
-            counts = np.bincount(part.values(column), counts, len(dictionary))
-            is_seen = (counts > 0) & to_mask(dictionary.is_valid())
-            self._ids.append(dictionary.filter(is_seen))
-            self._counts.append(counts[is_seen])
-            if sum(map(len, self._ids[1:])) > max(len(self._ids[0]), _MIN_IDS_PER_MERGE):
-                self._merge()
-
-    def ids(self, min_count: int, max_size: int | None, inherited: pa.Array) -> pa.Array:
-        """Return the inherited ids, then the new ones.
-
-        The new ids are sorted, so that the order depends neither on the files' format nor on how they are sharded.
-        Of equally frequent ids, those that sort first are kept.
-        """
-        self._merge()
-        ids, counts = self._ids[0], self._counts[0]
-        is_new = counts >= min_count
-        if len(inherited):
-            is_new &= id_sets.IdIndex(inherited).find(ids) < 0
-        ids, counts = ids.filter(is_new), counts[is_new]
-        if max_size is not None and len(ids) > (room := max(max_size - len(inherited), 0)):
-            table = pa.table({"count": counts, "id": ids})
-            ranked = pc.sort_indices(table, [("count", "descending"), ("id", "ascending")])
-            ids = ids.take(ranked[:room])
-        return pa.concat_arrays([inherited, id_sets.sort_ids(ids)])
-
-    def _merge(self) -> None:
-        ids, counts = id_sets.sum_counts(pa.concat_arrays(self._ids), np.concatenate(self._counts))
-        self._ids, self._counts = [ids], [counts]
 
 
 def longest_list(column: Column, row_counts: RowCounts) -> int:

@@ -12,6 +12,7 @@ import pytest
 from evenkeel.jobs.data.artifacts.features import StoredFeatures, changed_vocabularies
 from evenkeel.jobs.data.artifacts.read_options import ReadOptions
 from evenkeel.jobs.data.cache import parsing
+from evenkeel.jobs.data.cache.store import map_columns, write_columns
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.readers import READERS
 from evenkeel.jobs.job_file import load_job
@@ -152,6 +153,8 @@ def test_a_vocabulary_that_was_stored_decomposed_keeps_its_rows(tmp_path, monkey
         old.setattr(parsing, "compose_accents", decompose)
         stored_run(tmp_path, CITY, cache="old-cache")
     folder = tmp_path / "run/features"
+    as_released = pa.array(map_columns(folder / "vocabulary-0.arrow")["id"].to_pylist(), pa.string())
+    write_columns(folder / "vocabulary-0.arrow", {"id": as_released})
     assert StoredFeatures(folder).vocabulary("city").to_pylist() == [*words.split(), "paris"]
     assert len(changed_vocabularies(folder, prepared(tmp_path, CITY).features)) == changes
 

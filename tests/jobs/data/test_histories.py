@@ -109,4 +109,4 @@ def test_a_chain_of_runs_keeps_only_the_latest_of_what_it_inherits(tmp_path):
         load_job(job_file(tmp_path, features(2), "two.csv")), inherit_from=tmp_path / "run/features"
     )
     assert histories_of(data, data.train) == [["d", "e"]]
-    assert np.diff(data.features.history_indexes["past"].offsets).tolist() == [2, 3]
+    assert np.diff(data.features.history_indexes["past"].ends, prepend=0).tolist() == [2, 3]

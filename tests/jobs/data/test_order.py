@@ -109,6 +109,6 @@ def test_short_and_long_ids_are_counted_sorted_and_found_alike(known, sought):
     stored = pa.array(["sliced off", *known], pa.string())[1:]
     ids, counts = id_sets.sum_counts(stored, np.ones(len(known)))
     assert dict(zip(ids.to_pylist(), counts, strict=True)) == Counter(known)
-    assert id_sets.sort_ids(ids).to_pylist() == sorted(set(known))
+    assert ids.take(id_sets.sort_order(ids)).to_pylist() == sorted(set(known))
     found = id_sets.IdIndex(stored).find(pa.array([*sought, *known, None], pa.string()))
     assert found.tolist() == [known.index(name) if name in known else -1 for name in [*sought, *known, None]]

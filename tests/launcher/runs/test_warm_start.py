@@ -1,12 +1,16 @@
 """`train.init_from`."""
 
+import json
 import shutil
 
 import numpy as np
 import pyarrow.csv
 import pytest
 
+from evenkeel.jobs.data.artifacts.features import StoredFeatures
+from evenkeel.jobs.data.run_dataset import dataset_of_run
 from evenkeel.jobs.job_file import load_job
+from evenkeel.jobs.spec.loading import load_stored_job
 from evenkeel.monitor.checkpoints.selection import choose_checkpoint
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
@@ -14,6 +18,7 @@ from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.writer import Journal
 from support.common import EXAMPLES, MPIRUN, brief, evenkeel, movielens, summary_of, train_here
 from support.daily import hour, hourly_job, refusal, rows_of_ids, state_at, write_hour
+from support.inference import command
 
 OWN_EMBEDDINGS = """
 import keras
@@ -192,6 +197,40 @@ def test_a_custom_models_own_embeddings_grow_and_its_other_shapes_may_not(tmp_pa
 
     (tmp_path / "model.py").write_text(OWN_EMBEDDINGS + "WIDTH = 2")
     assert "kernel is [6, 1] there and [6, 2] here" in refusal(job, tmp_path / "wider", warm)
+
+
+def test_an_evicted_id_is_unknown_and_its_row_starts_afresh_for_a_new_one(parent, tmp_path):
+    """Half of the parent's users are absent, and five new ones take rows of theirs."""
+    before, columns = rows_of_ids(parent, "user"), with_newcomers(3)
+    gone = sorted(before)[::2]
+    columns["user"] = [sorted(before)[1] if user in gone else user for user in columns["user"]]
+    job, run = day(tmp_path, {3: columns}), tmp_path / "run"
+    settings = f"train.init_from={parent}", "model.user.user.evict_after_runs=1"
+    found = train_here(job, run, *settings)
+    after, old, new = rows_of_ids(run, "user"), state_at(parent, 30), state_at(run, 0)
+    assert after.keys() - {None} == set(columns["user"])
+    assert [after[f"a{n}"] for n in range(5)] == [before[user] for user in gone[:5]]
+    assert new["weights/table/user"].shape == old["weights/table/user"].shape
+    is_evicted = np.isin(np.arange(len(old["weights/table/user"])), [before[user] for user in gone])
+    for name, initial in (
+        ("weights/table/user", state_at(parent, 0)["weights/table/user"]),
+        ("slots/table/user", 0),
+    ):
+        assert np.array_equal(new[name], np.where(is_evicted[:, None], initial, old[name]))
+
+    # To the parent the new users are unknown, and not the users whose rows they took.
+    later = with_newcomers(13)
+    later["user"] = ["stranger" if user in gone else user for user in later["user"]]
+    renamed = write_hour(tmp_path / "renamed", 13, later)
+    expected = json.loads(command("evaluate", parent, renamed, "--json").out)["metrics"]["logloss"]
+    assert found["parent"]["metrics"]["validation"]["logloss"] == pytest.approx(expected, abs=1e-6)
+    scores = [
+        command("predict", run, file).numbers("probability") for file in (renamed, tmp_path / "later.csv")
+    ]
+    assert np.array_equal(*scores)
+    own = dataset_of_run(load_stored_job(run / "job.yaml"), RunFolder(run), run / "features")
+    assert own.features.vocabulary("user") == StoredFeatures(run / "features").vocabulary("user")
+    assert "evict_after_runs was 1, and is now None" in refusal(job, run, settings[0])
 
 
 def test_paths_in_overrides_are_relative_to_the_working_directory(child, tmp_path, monkeypatch):
