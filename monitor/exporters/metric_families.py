@@ -75,7 +75,7 @@ class RunCollector:
         )
         yield self._gauge(
             "feature_unknown_ratio",
-            "The share of a feature's ids that are unknown.",
+            "The share of a feature's distinct ids that its reference data lacks.",
             (({"feature": name}, stats.unknown_ratio) for name, stats in check.features.items()),
         )
         yield self._gauge(

@@ -67,8 +67,13 @@ class PageApp:
                 history = follower.history
                 return {"share_read": share_read, "charts": build_chart_data(history, history.state, ranks)}
             state = own_state or mark_if_abandoned(follower.history.state, has_writer)
-            version = f"{follower.version}-{state.state}-{state.step}-{len(state.incidents)}"
+            check = follower.history.data_check
+            data_version = f"-{check.time if check else 'unchecked'}"
+            version = f"{follower.version}-{state.state}-{state.step}-{len(state.incidents)}{data_version}"
             if version == known_version:
                 return {"version": version}
             is_last = own_state is not None and state.state != "running"
-            return {"version": version, "is_last": is_last, **build_view(follower.history, state, ranks)}
+            view = build_view(
+                follower.history, state, ranks, with_files=not known_version.endswith(data_version)
+            )
+            return {"version": version, "is_last": is_last, **view}

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from evenkeel.monitor.journal.events import Curve, Evaluated
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.page.buckets import HIGH, LOW, MEAN, Bucket, Values, stack_buckets
 from evenkeel.monitor.page.formatting import title
@@ -50,9 +51,25 @@ def build_chart_data(history: History, state: RunState, requested_ranks: Sequenc
             if incident.guard == history.charted_guard
         ],
         "roc": [
-            {"name": name, "x": _rounded(roc.false_positive_rate), "y": _rounded(roc.true_positive_rate)}
+            {"name": name, "x": rounded(roc.false_positive_rate), "y": rounded(roc.true_positive_rate)}
             for name, roc in (state.evaluation.curves if state.evaluation else {}).items()
         ],
+        "calibration": [
+            {"name": name, "x": rounded(curve.mean_prediction), "y": rounded(curve.label_rate)}
+            for name, curve in probability_curves(state.evaluation).items()
+            if curve.mean_prediction
+        ],
+    }
+
+
+def probability_curves(evaluation: Evaluated | None) -> dict[str, Curve]:
+    """Return the curves of the sets whose scores are probabilities, which a retrieval model's are not."""
+    if evaluation is None:
+        return {}
+    return {
+        name: curve
+        for name, curve in evaluation.curves.items()
+        if "ranked_rows" not in evaluation.metrics.get(name, ())
     }
 
 
@@ -111,14 +128,16 @@ def _line(buckets: list[Bucket], low: Any, mean: Any, high: Any) -> Json:
     return {
         "first": [bucket.first for bucket in buckets],
         "last": [bucket.last for bucket in buckets],
-        "low": _rounded(low.tolist()),
-        "mean": _rounded(mean.tolist()),
-        "high": _rounded(high.tolist()),
+        "low": rounded(low.tolist()),
+        "mean": rounded(mean.tolist()),
+        "high": rounded(high.tolist()),
     }
 
 
-def _rounded(numbers: Sequence[float]) -> list[float | None]:
-    return [float(f"{number:.5g}") if math.isfinite(number) else None for number in numbers]
+def rounded(numbers: Sequence[float | None]) -> list[float | None]:
+    return [
+        float(f"{number:.5g}") if number is not None and math.isfinite(number) else None for number in numbers
+    ]
 
 
 def _all_buckets(series: Series) -> list[Bucket]:

@@ -13,7 +13,7 @@ from evenkeel.monitor.page.charts import Json
 from evenkeel.monitor.page.journal_follower import JournalFollower
 from evenkeel.monitor.page.view import ASSETS, TEMPLATES, build_view
 
-_OWN_SCRIPTS = ("scales.js", "shapes.js", "overlays.js", "plot.js", "charts.js", "page.js")
+_OWN_SCRIPTS = ("scales.js", "shapes.js", "overlays.js", "plot.js", "charts.js", "files.js", "page.js")
 
 
 def _read_bokehjs(name: str) -> str:

@@ -43,6 +43,7 @@ class History(Record):
     discarded_spans: list[tuple[int, int]] = []
     discarded_steps: int = 0
     remarks: list[events.Notice | events.Crashed] = []
+    data_check: events.DataChecked | None = None
     last_event_at: float | None = None
     # The charts are of the guard that trained last. A resumed script passes through the finished ones.
     charted_guard: int = 1
@@ -55,6 +56,8 @@ class History(Record):
             case events.Steps() if self.state.guard != self.charted_guard:
                 self._chart_guard(self.state.guard)
                 self._add_window(event)
+            case events.DataChecked():
+                self.data_check = event
             case events.Notice() | events.Crashed():
                 self.remarks = [*self.remarks, event][-_MAX_NOTICES:]
             case _ if self.state.guard != self.charted_guard:

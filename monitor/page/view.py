@@ -11,13 +11,16 @@ from evenkeel.monitor.journal.events import Confusion, Evaluated
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.page import formatting
 from evenkeel.monitor.page.buckets import MEAN
-from evenkeel.monitor.page.charts import MAX_INCIDENTS, Json, build_chart_data
+from evenkeel.monitor.page.charts import MAX_INCIDENTS, Json, build_chart_data, probability_curves
+from evenkeel.monitor.page.files import build_file_data
+from evenkeel.monitor.page.gates import build_gate_rows
 from evenkeel.monitor.page.history import History
 from evenkeel.monitor.page.ranks import build_rank_rows
+from evenkeel.monitor.page.scores import build_score_rows
 
 ASSETS = Path(__file__).with_name("assets")
 
-_PANELS = ("heading", "tiles", "incidents", "evaluation", "ranks", "checkpoints")
+_PANELS = ("heading", "tiles", "findings", "gates", "incidents", "evaluation", "ranks", "checkpoints")
 _MAX_CLASSES = 12
 _FILTERS = (
     formatting.compact,
@@ -49,14 +52,16 @@ def _confusion_matrices(evaluation: Evaluated) -> dict[str, Confusion]:
             classes=["0", "1"],
             weights=[[c.true_negatives, c.false_positives], [c.false_negatives, c.true_positives]],
         )
-        for name, c in evaluation.curves.items()
-        if "ranked_rows" not in evaluation.metrics.get(name, ())
+        for name, c in probability_curves(evaluation).items()
     }
     found = from_curves | evaluation.confusions
     return {name: own for name, own in found.items() if len(own.classes) <= _MAX_CLASSES}
 
 
-def build_view(history: History, state: RunState, requested_ranks: Sequence[int] = ()) -> Json:
+def build_view(
+    history: History, state: RunState, requested_ranks: Sequence[int] = (), *, with_files: bool = True
+) -> Json:
+    """Return the view. The charts by file can be large and rarely change, so a page that has them gets none."""
     losses = [loss for loss in state.window.loss_mean if loss is not None] if state.window else []
     aucs = history.training_auc.kept
     context = {
@@ -66,6 +71,8 @@ def build_view(history: History, state: RunState, requested_ranks: Sequence[int]
         # The state's own AUC may be from a step that was discarded since.
         "training_auc": float(aucs[-1].values[MEAN, 0]) if aucs else None,
         "rank_rows": build_rank_rows(state),
+        "gate_rows": build_gate_rows(state),
+        "score_rows": build_score_rows(state),
         "metric_title": formatting.title(history.score_name),
         "confusions": _confusion_matrices(state.evaluation) if state.evaluation else {},
         "max_incidents": MAX_INCIDENTS,
@@ -73,7 +80,9 @@ def build_view(history: History, state: RunState, requested_ranks: Sequence[int]
     return {
         "title": f"{state.name or 'Run'} \N{MIDDLE DOT} {state.state}",
         "state": state.state,
+        "is_rejected_untrained": state.is_rejected_untrained,
         "last_event_at": history.last_event_at,
         "panels": {name: TEMPLATES.get_template(f"{name}.html").render(context) for name in _PANELS},
         "charts": build_chart_data(history, state, requested_ranks),
+        **({"files": build_file_data(history.data_check)} if with_files else {}),
     }

@@ -7,8 +7,14 @@ const STARTING_AT_ZERO = ["learning_rate", "throughput"];
 Bokeh.logger.set_level("warn");
 
 const choices = { steps: null, isLog: {}, hidden: new Set() };
-const chartsById = Object.fromEntries([...STEP_CHARTS, "roc"].map((id) => [
-  id, new Chart(byId(id), { isRoc: id === "roc", isMain: id === "loss", onZoom: zoomTo, onHover: showHover }),
+const BY_STEP = { makeShapes: makeStepShapes, describe: describeSteps };
+const CHART_KINDS = {
+  ...Object.fromEntries(STEP_CHARTS.map((id) => [id, BY_STEP])),
+  roc: { axisLabels: ["false positive rate", "true positive rate"], makeShapes: makeRocShapes, describe: describeRoc },
+  calibration: { axisLabels: ["mean prediction", "label rate"], makeShapes: makeCalibrationShapes, describe: describeCalibration },
+};
+const chartsById = Object.fromEntries(Object.entries(CHART_KINDS).map(([id, kind]) => [
+  id, new Chart(byId(id), { ...kind, isMain: id === "loss", onZoom: zoomTo, onHover: showHover }),
 ]));
 let drawnCharts = null;
 
@@ -44,12 +50,15 @@ function drawStepChart(id, charts, theme) {
   return chartsById[id].draw({ charts, theme, curves, xRange, yRange, isLog });
 }
 
-function drawRoc(charts, theme) {
+// Both axes end a little above the highest value, so that the calibration of a rare label fills its chart.
+function drawEvaluationChart(id, charts, theme) {
   const sets = charts.curves.auc.map(({ name }) => name);
   const addColor = (curve) => ({ ...curve, color: colorAt(theme, Math.max(sets.lastIndexOf(curve.name), 0)) });
-  const curves = selectVisibleCurves("roc", charts.roc.map(addColor));
-  const range = [-0.005, 1.005];
-  if (curves) return chartsById.roc.draw({ theme, curves, xRange: range, yRange: range });
+  const curves = selectVisibleCurves(id, charts[id].map(addColor));
+  if (!curves) return;
+  const top = Math.min(1, 1.1 * Math.max(0, ...curves.flatMap(({ x, y }) => [...x, ...y]))) || 1;
+  const range = [-0.005 * top, 1.005 * top];
+  return chartsById[id].draw({ theme, curves, xRange: range, yRange: range });
 }
 
 // Shows the tooltip, and the cursor on every chart that shares the x axis. An event of null hides them.
@@ -57,13 +66,13 @@ function showHover(chart, event) {
   const { left, width } = chart.frame.getBoundingClientRect();
   const share = (event?.clientX - left) / width;
   const isInside = share >= 0 && share <= 1;
-  for (const { cursor, isRoc } of Object.values(chartsById)) {
-    Object.assign(cursor, { hidden: !isInside || isRoc !== chart.isRoc, style: `left: ${100 * share}%` });
+  for (const other of Object.values(chartsById)) {
+    const sharesAxis = other === chart || (other.isByStep && chart.isByStep);
+    Object.assign(other.cursor, { hidden: !isInside || !sharesAxis, style: `left: ${100 * share}%` });
   }
   if (!isInside) return hideTooltip();
   const [from, to] = chart.spec.xRange;
-  const describe = chart.isRoc ? describeRoc : describeSteps;
-  showTooltip(describe(chart.spec, from + share * (to - from), (5 * (to - from)) / width), event);
+  showTooltip(chart.describe(chart.spec, from + share * (to - from), (5 * (to - from)) / width), event);
 }
 
 function zoomTo(steps) {
@@ -80,7 +89,8 @@ async function drawCharts(charts = drawnCharts) {
   const theme = readTheme();
   byId("auc-card").querySelector("h2").textContent = charts.metric_title;
   byId("auc").ariaLabel = `${charts.metric_title}: over the rows of all ranks`;
-  await Promise.all([...STEP_CHARTS.map((id) => drawStepChart(id, charts, theme)), drawRoc(charts, theme)]);
+  const draw = ([id, { isByStep }]) => (isByStep ? drawStepChart : drawEvaluationChart)(id, charts, theme);
+  await Promise.all(Object.entries(chartsById).map(draw));
 }
 
 byId("zoom-out").onclick = () => zoomTo(null);

@@ -95,6 +95,14 @@ function describeRoc({ curves }, rate) {
   return [["true positive rate", rows]];
 }
 
+function describeCalibration({ curves }, prediction) {
+  const rows = curves.map(({ name, color, x, y }) => {
+    const index = nearestIndex(x, prediction);
+    return { name, color, value: PERCENT.format(y[index]), spread: `where ${PERCENT.format(x[index])} is predicted` };
+  });
+  return [["label rate", rows]];
+}
+
 const hideTooltip = () => (byId("tooltip").hidden = true);
 
 function showTooltip(groups, { clientX, clientY }) {

@@ -39,7 +39,9 @@ function showView(view) {
   shown = view;
   document.title = view.title;
   document.body.classList.remove("waiting", "reading");
+  document.body.classList.toggle("untrained", view.is_rejected_untrained);
   showPanels(view.panels);
+  if (view.files !== undefined) drawFiles(view.files);
   for (const time of document.querySelectorAll("time[data-at]")) time.textContent = localTime(time.dataset.at);
   byId("evaluation").hidden = !document.querySelector('[data-panel="evaluation"] *');
   byId("add-rank").hidden = !view.charts.is_aggregate || !view.version || view.is_last;

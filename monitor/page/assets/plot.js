@@ -25,9 +25,10 @@ function makeAxis(axis_label) {
 }
 
 // The main chart is the large one, which also has the markers of incidents and checkpoints.
+// A chart with no `axisLabels` has steps on its x axis.
 class Chart {
-  constructor(container, { isRoc, isMain, onZoom, onHover }) {
-    Object.assign(this, { container, isRoc, isMain, onZoom });
+  constructor(container, { axisLabels, makeShapes, describe, isMain, onZoom, onHover }) {
+    Object.assign(this, { container, axisLabels, makeShapes, describe, isMain, onZoom, isByStep: !axisLabels });
     this.cursor = createElement("i", { className: "cursor", hidden: true });
     this.markers = createElement("div", { className: "markers" });
     this.frame = createElement("div", { className: "frame" }, this.cursor, this.markers);
@@ -41,7 +42,7 @@ class Chart {
   draw(spec) {
     this.spec = spec;
     this.plot ??= this.createPlot();
-    const shapes = this.isRoc ? makeRocShapes(spec) : makeStepShapes(spec);
+    const shapes = this.makeShapes(spec);
     for (const [name, source] of Object.entries(this.sources)) {
       const columns = ["name", ...Object.values(GLYPHS[name][1])];
       source.data = Object.fromEntries(columns.map((column) => [column, shapes[name].map((row) => row[column])]));
@@ -53,10 +54,10 @@ class Chart {
 
   createPlot() {
     this.sources = mapValues(GLYPHS, () => new Bokeh.ColumnDataSource());
-    this.axes = (this.isRoc ? ["false positive rate", "true positive rate"] : [null, null]).map(makeAxis);
+    this.axes = (this.axisLabels ?? [null, null]).map(makeAxis);
     const desired_num_ticks = this.isMain ? 7 : 4;
     this.linearTicker = new Bokeh.BasicTicker({ desired_num_ticks });
-    this.axes[0].ticker.setv({ desired_num_ticks, min_interval: this.isRoc ? 0 : 1 });
+    this.axes[0].ticker.setv({ desired_num_ticks, min_interval: this.isByStep ? 1 : 0 });
     this.axes[0].major_label_standoff = this.isMain ? 15 : 3;
     const grids = this.axes.map((axis, dimension) => new Bokeh.Grid({ axis, dimension }));
     const plot = new Bokeh.Plot({
@@ -65,7 +66,7 @@ class Chart {
       y_range: new Bokeh.Range1d(),
       below: [this.axes[0]],
       left: [this.axes[1]],
-      center: this.isRoc ? grids : [grids[1]],
+      center: this.isByStep ? [grids[1]] : grids,
       min_border_top: this.isMain ? 20 : 10,
       min_border_right: 17,
       min_border_left: 32,
@@ -76,7 +77,7 @@ class Chart {
       plot.add_glyph(new Glyph({ ...mapValues(fields, (field) => ({ field })), ...constants }), this.sources[name]);
     }
     // On a touch screen, a drag must scroll the page.
-    if (!this.isRoc && matchMedia("(pointer: fine)").matches) {
+    if (this.isByStep && matchMedia("(pointer: fine)").matches) {
       this.zoomTool = new Bokeh.BoxZoomTool({ dimensions: "width" });
       plot.add_tools(this.zoomTool);
       plot.on_event("rangesupdate", ({ x0, x1 }) => this.onZoom([x0, Math.max(x1, x0 + 2)]));

@@ -57,11 +57,17 @@ function makeStepShapes(spec) {
   return { areas, lines, points };
 }
 
-function makeRocShapes({ curves, theme }) {
+function makeCalibrationShapes({ curves, theme }) {
   const diagonal = makeLine([0, 1], [0, 1], theme.faint, 1, 1, [3, 3]);
   return {
-    areas: curves.map(({ x, y, color }) => ({ xs: [...x, 1], ys: withGaps([...y, 0]), color, fill: 0.08, outline: 0 })),
+    areas: [],
     lines: [diagonal, ...curves.map(({ name, x, y, color }) => ({ name, ...makeLine(x, y, color, 2) }))],
     points: curves.flatMap(({ x, y, color }) => (x.length <= MAX_POINTS_MARKED ? makePoints(x, y, color) : [])),
   };
+}
+
+// An ROC curve is drawn alike, with the area under it filled.
+function makeRocShapes(spec) {
+  const makeArea = ({ x, y, color }) => ({ xs: [...x, 1], ys: withGaps([...y, 0]), color, fill: 0.08, outline: 0 });
+  return { ...makeCalibrationShapes(spec), areas: spec.curves.map(makeArea) };
 }

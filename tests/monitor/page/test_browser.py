@@ -8,6 +8,7 @@ from evenkeel.launcher.commands.page import report
 from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.exporters.observers import observed
 from evenkeel.monitor.journal import events
+from support.monitoring import data_checked, finding, rejected_on_data
 from support.page import journal_at, rollback, served, start, window, write_journal
 
 MARKUP = "</script><script>window.ran=1</script><img src=x onerror='window.ran=1'>"
@@ -202,3 +203,84 @@ def test_a_page_whose_server_is_gone_says_so_and_keeps_its_curves(browser, tmp_p
     browser.wait_for("!byId('connection').hidden")
     assert "does not answer" in browser.text("#connection")
     assert list(browser.lines("loss")) == ["rank 0", "rank 1"]
+
+
+def strips(browser):
+    """Return the name and the extent of each chart by file."""
+    strip = "[h3.firstChild.textContent, h3.parentNode.lastChild.textContent]"
+    return dict(browser.value(f"[...document.querySelectorAll('.strip h3')].map((h3) => {strip})"))
+
+
+def test_a_live_page_shows_gates_as_pending_and_then_scores_beside_the_parents(browser, tmp_path):
+    limits = {"accept.at_least.auc": 0.7, "accept.max_drop.auc": 0.01}
+    pending = [events.PendingGate(name=name, limit=limit) for name, limit in limits.items()]
+    gates = [
+        events.Gate(**gate.model_dump(), passed=passed, value=value, message="It fell.")
+        for gate, passed, value in zip(pending, (True, False), (0.74, 0.02), strict=True)
+    ]
+    curve = next(event for event in SimulatedRun().events() if event.type == "evaluated").curves["validation"]
+    curve = curve.model_copy(update={"mean_prediction": [0.01, 0.03], "label_rate": [0.02, 0.04]})
+
+    def words(selector):
+        return " ".join(browser.text(selector).split())
+
+    with journal_at(tmp_path) as journal, served(journal.folder) as url:
+        journal.publish(events.Launched(name="clicks", ranks=1, engine="mpi", gates=pending))
+        journal.publish(data_checked())
+        journal.publish(events.ParentScored(metrics={"day": {"auc": 0.76, "logloss": 0.5, "rows": 90}}))
+        browser.open(url)
+        assert words(".gates").count("pending") == 2 and "0.7600" in words(".scores")
+        assert "None" in browser.text("[data-panel=findings]")
+
+        metrics = {"day": {"auc": 0.74, "logloss": 0.4, "rows": 90}}
+        journal.publish(events.Evaluated(step=9, metrics=metrics, curves={"day": curve}))
+        journal.publish(events.Ended(state="rejected", exit_status=5, step=9, gates=gates))
+        browser.wait_for("shown.state === 'rejected'")
+    assert words(".gates").endswith(
+        "at_least.auc 0.7400 ≥ 0.7 passed max_drop.auc 0.02000 ≤ 0.01 failed It fell."
+    )
+    assert words(".scores").endswith("AUC 0.7400 0.7600 -0.0200 log loss 0.4000 0.5000 -0.1000 rows 90 90")
+    assert (browser.text(".worse"), browser.text(".better")) == ("-0.0200", "-0.1000")
+    assert browser.lines("calibration") == {"day": [0.02, 0.04]}
+    assert browser.color_at("calibration", 0.02, 0.03)
+    # The charts by file came with the first view only, and have stayed.
+    assert browser.value("'files' in shown") is False
+    assert strips(browser) == {
+        "label rate": "20%",
+        "rows": "500",
+        "price": "up to 0.90, in 12.csv",
+        "item": "up to 0.03, in 11.csv",
+    }
+
+
+def test_one_bad_file_in_500_can_be_found_on_a_phone_and_names_stay_text(browser, tmp_path):
+    paths = [f"s3://logs/{MARKUP}/{number}.csv" for number in range(500)]
+    drifts = {f"f{number}": 0.5 + number / 100 for number in range(20)}
+    files = [events.FileStats(file=path, rows=9, drift=drifts | {MARKUP: 0.01}) for path in paths]
+    files[333].drift[MARKUP] = 0.3
+    bad = finding(column=MARKUP, file=paths[333], files=[paths[333]], message=MARKUP)
+    pending = [events.PendingGate(name=name, limit=0) for name in ("accept.data", f"accept.at_most.{MARKUP}")]
+    launched = events.Launched(name="clicks", ranks=2, engine="mpi", gates=pending)
+    check = data_checked(bad, files=files, reference=MARKUP)
+    browser.resize(375, 2500)
+    open_report(browser, write_journal(tmp_path / "run", [launched, check, rejected_on_data()]))
+
+    assert "nothing was trained" in browser.text("header") and browser.text("#loss-card") == ""
+    assert browser.text(".finding p") == MARKUP
+    assert browser.text(".gates .failed .result") == "failed" and MARKUP in browser.text(".not-checked")
+    assert browser.text(".strip:has(.flagged[d^=M]) h3") == MARKUP
+    assert browser.value("[...document.querySelectorAll('.strip h3')].map((h3) => h3.textContent)")[:3] == [
+        "rows",
+        MARKUP,
+        "f19",
+    ]
+    bars = browser.driver.find_element("css selector", "svg:has(.flagged[d^=M])")
+    offset = round((333.5 / 500 - 0.5) * bars.size["width"]) + 1
+    ActionChains(browser.driver, duration=0).move_to_element_with_offset(bars, offset, 0).perform()
+    assert browser.text("#tooltip").split("\n") == ["333.csv", MARKUP, "0.30"]
+    assert len(strips(browser)) == 1 + 8
+    browser.click("#more-features summary")
+    browser.wait_for("document.querySelectorAll('.strip h3').length === 1 + 21")
+    assert browser.value("document.documentElement.scrollWidth") == 375
+    assert browser.value("[window.ran, document.querySelector('img, main script')]") == [None, None]
+    assert browser.console_messages() == []

@@ -1,0 +1,39 @@
+"""The rows of the page's tables of metrics: a run's latest evaluation beside its parent's on the same rows."""
+
+import math
+from dataclasses import dataclass
+
+from evenkeel.monitor.common.metric_names import COUNTS, merit
+from evenkeel.monitor.journal.run_state import RunState
+
+
+@dataclass(frozen=True)
+class ScoreRow:
+    metric: str
+    own: float | None
+    parent: float | None
+
+    @property
+    def change(self) -> float | None:
+        """The run's value less its parent's. A count of rows has none."""
+        if self.own is None or self.parent is None or self.metric in COUNTS:
+            return None
+        return self.own - self.parent if math.isfinite(self.own - self.parent) else None
+
+    @property
+    def verdict(self) -> str:
+        """Whether the run is `better` or `worse` than its parent. It is empty if it is neither."""
+        if self.own is None or self.parent is None or not self.change:
+            return ""
+        return "better" if merit(self.metric, self.own) > merit(self.metric, self.parent) else "worse"
+
+
+def build_score_rows(state: RunState) -> dict[str, list[ScoreRow]]:
+    """Return the rows of each validation set that the run or its parent has been evaluated on."""
+    own_sets, parent_sets = state.evaluation.metrics if state.evaluation else {}, state.parent_metrics or {}
+    tables = {}
+    for name in own_sets | parent_sets:
+        own, parent = own_sets.get(name, {}), parent_sets.get(name, {})
+        rows = [ScoreRow(metric, own.get(metric), parent.get(metric)) for metric in own | parent]
+        tables[name] = [row for row in rows if row.metric != "left_out_rows" or row.own or row.parent]
+    return tables
