@@ -17,6 +17,7 @@ from evenkeel.monitor.distributed.table import Table
 from evenkeel.monitor.health.checker import HealthChecker
 from evenkeel.monitor.health.faults import Fault
 from evenkeel.monitor.health.resync import resync
+from evenkeel.monitor.health.state_check import replicated
 from evenkeel.monitor.health.step_stats import SLOT_WIDTH, Health, Slot
 from evenkeel.monitor.health.step_windows import StepWindows
 from evenkeel.monitor.journal.events import Event, Incident, Notice, Publish, Training
@@ -82,7 +83,7 @@ class Guard:
         self._size = size
         self._comm = comm
         self._publish = publish if comm.rank == 0 else _drop
-        self._checker = HealthChecker(settings.recovery.detectors, self._publish, self._resync)
+        self._checker = HealthChecker(settings.recovery.detectors, self._publish, self._resync, tables)
         self._spot_checker = SpotChecker(settings.recovery.spot_check_steps if spot_checks else 0, comm)
         self._checkpoints = CheckpointManager(folder, settings.checkpoint, comm, self._publish)
         self._weights = WeightLoader(self._checkpoints, train_state)
@@ -104,6 +105,7 @@ class Guard:
         )
         self._process = psutil.Process()
         self._memory_bytes = 0
+        self._reported_bytes = self._slot_bytes = 0
         self._checkpointed_step = 0
         self._slots: Array
         self._replayable: ReplayableStep | None = None
@@ -147,8 +149,15 @@ class Guard:
         if done:
             self._publish(Notice(message=f"Resuming from checkpoint {done}."))
         hosts = self._recovery.hosts
+        held = sum(table.weights.nbytes + table.slots.nbytes for table in self._tables)
         self._publish(
-            Training(step=done, last_step=self._size.steps, hosts=hosts, learning_rate=self.learning_rate)
+            Training(
+                step=done,
+                last_step=self._size.steps,
+                hosts=hosts,
+                learning_rate=self.learning_rate,
+                table_bytes=self._comm.all_gather_object(held) if self._tables else [],
+            )
         )
         if self._windows:
             self._windows.start_clock()
@@ -158,7 +167,10 @@ class Guard:
         if not self._memory_bytes or self.step % _STEPS_BETWEEN_MEMORY_READINGS == 0:
             self._memory_bytes = self._process.memory_info().rss
         requests = self.stop_requested, self._checkpoints.is_due_by_clock(), self._checkpoints.is_checked()
-        return (*health, *requests, *(seconds or Seconds()), self._memory_bytes)
+        # Only what is new travels, since float32 could not hold the total.
+        self._slot_bytes = self._comm.exchanged_bytes
+        exchanged = self._slot_bytes - self._reported_bytes
+        return (*health, *requests, *(seconds or Seconds()), self._memory_bytes, exchanged)
 
     def clears(
         self,
@@ -191,6 +203,7 @@ class Guard:
     def applied(self) -> None:
         """Record that the update is done. An evaluation may follow, then `end_step`."""
         self._checker.learn()
+        self._reported_bytes = self._slot_bytes
         if self._replayable and self._checker.stats.weight:
             self._recovery.note_applied(self.step, self._replayable)
         if self._windows:
@@ -294,7 +307,7 @@ class Guard:
     def _resync(self) -> float | None:
         arrays = self._train_state.arrays()
         with self._status.in_phase("saving"):
-            difference = resync(arrays, self._comm)
+            difference = resync(replicated(arrays, self._tables), self._comm)
         if difference is not None:
             self._train_state.restore(arrays, self._train_state.notes())
         return difference

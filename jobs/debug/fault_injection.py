@@ -102,8 +102,11 @@ class FaultInjectingTrainer(Trainer):
         elif kind == "slow":
             self._slow_steps = _SLOW_STEPS
         else:
-            weight = self.weights.dense[:1]
-            weight += np.nan if kind == "nan-weight" else _DRIFT * (1 + abs(weight))
+            # The last row that this rank holds of its largest table.
+            tables = [table.weights for table in self.embeddings.tables if len(table.weights)]
+            in_table = "embedding" in kind and tables
+            weight = max(tables, key=len)[-1, :1] if in_table else self.weights.dense[:1]
+            weight += np.nan if kind.startswith("nan") else _DRIFT * (1 + abs(weight))
 
     def _take_due(self, step: int, rows: int) -> list[Injection]:
         """Return the injections that fire now. One that needs rows waits for a step in which its rank has some."""

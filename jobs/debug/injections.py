@@ -7,7 +7,7 @@ from evenkeel.jobs.spec.validation_errors import closest_match
 from evenkeel.monitor.common.errors import InputError
 
 KINDS: tuple[str, ...] = ("nan-prediction", "nan-gradient", "inf-gradient", "nan-weight", "drift", "lr-surge")
-KINDS += ("crash", "hang", "slow", "wrong-rank")
+KINDS += ("crash", "hang", "slow", "wrong-rank", "nan-embedding", "embedding-drift")
 
 
 @dataclass(frozen=True)

@@ -1,133 +1,154 @@
 """The sparse tables, behind a narrow interface: look up, take gradients, merge, update."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from typing import TypeVar
 
 import numpy as np
 
 from evenkeel.jobs import kernels
-from evenkeel.jobs.data.features import FIRST_ID_ROW, Layout
+from evenkeel.jobs.data.features import Layout
+from evenkeel.jobs.embeddings import shard_kernels
+from evenkeel.jobs.embeddings.blocks import gather_weights
+from evenkeel.jobs.embeddings.gradients import GradientAccumulator, SparseGradient
+from evenkeel.jobs.embeddings.initial_values import initialize
+from evenkeel.jobs.embeddings.pooling import Pooling, distinct_rows
+from evenkeel.jobs.embeddings.routing import Router
 from evenkeel.jobs.optim.optimizer import Optimizer
 from evenkeel.monitor.common.arrays import Array, Arrays
+from evenkeel.monitor.distributed.communicator import Communicator, SingleProcess
+from evenkeel.monitor.distributed.placement import Placement
+from evenkeel.monitor.distributed.serving import ServingCommunicator
+from evenkeel.monitor.distributed.table import Table, checksum_factors, slots_name, weights_name
 
-_INITIAL_STDDEV = 0.05
-
-
-@dataclass(frozen=True, slots=True)
-class SparseGradient:
-    """Distinct rows of one table, and the gradient of each."""
-
-    rows: Array
-    sums: Array
-
-
-class _GradientAccumulator:
-    """Sums gradients by row. Its result is valid until it is healthy."""
-
-    def __init__(self, most_rows: int, dim: int) -> None:
-        self._index = np.empty(1 << (2 * most_rows).bit_length(), np.int32)
-        self._rows = np.empty(most_rows, np.int32)
-        self._sums = kernels.aligned(most_rows, dim)
-        self._count = 0
-
-    def clear(self) -> None:
-        self._index.fill(kernels.FREE)
-        self._count = 0
-
-    def add(self, ids: Array, first: int, width: int, pooling: int, gradients: Array, column: int) -> None:
-        self._count = kernels.accumulate(
-            ids, first, width, pooling, gradients, column, self._index, self._rows, self._sums, self._count
-        )
-
-    def result(self) -> SparseGradient:
-        return SparseGradient(self._rows[: self._count], self._sums[: self._count])
-
-
-@dataclass(frozen=True)
-class _Table:
-    name: str
-    weights: Array
-    slots: Array
-    uses: list[tuple[int, int, int, int]]
-    """For each feature: its first column of ids, their number, its pooling, its first column of embeddings."""
-    own: _GradientAccumulator
-    all_ranks: _GradientAccumulator
+T = TypeVar("T")
 
 
 class Embeddings:
-    def __init__(self, layout: Layout, optimizer: Optimizer, capacity: int, ranks: int) -> None:
-        self._optimizer = optimizer
-        columns = layout.embedded
-        self.width = layout.embedded_width
-        self._tables: list[_Table] = []
-        for name in dict.fromkeys(layout.features[name].table for name in columns):
-            sharing = [f for f in layout.features.values() if f.table == name]
-            size, dim = sharing[0].vocabulary_size or 0, sharing[0].dim or 0
-            weights = kernels.aligned(size, dim)
-            uses = [
-                (layout.columns[f.name].start, f.width, kernels.POOLINGS[f.pooling], columns[f.name].start)
-                for f in sharing
-            ]
-            most = capacity * sum(feature.width for feature in sharing)
-            mergers = (
-                _GradientAccumulator(min(most, size), dim),
-                _GradientAccumulator(min(most * ranks, size), dim),
+    """One rank's rows of all tables: every row of a replicated table, and its own rows of a sharded one.
+
+    Each row's gradient is summed in the same order in both cases, so the weights do not depend on the placement.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        optimizer: Optimizer,
+        comm: Communicator | None = None,
+        sharded: Collection[str] = (),
+    ) -> None:
+        comm = comm or SingleProcess()
+        self._optimizer, self._pooling = optimizer, Pooling(layout)
+        self.width = self._pooling.width
+        self.tables: list[Table] = []
+        for own in self._pooling.tables:
+            placement = (
+                Placement.sharded(own.size, own.dim, comm.rank, comm.world_size)
+                if own.name in sharded
+                else Placement.replicated(own.size, own.dim)
             )
-            self._tables.append(_Table(str(name), weights, optimizer.slots_for(weights), uses, *mergers))
-        self.dims = [table.weights.shape[1] for table in self._tables]
+            weights = kernels.aligned(placement.local_size, own.dim)
+            slots = optimizer.slots_for(weights)
+            self.tables.append(
+                Table(own.name, placement, weights, slots, updates_checksums=placement.is_sharded)
+            )
+        self._replicated, self._shards = self.split(self.tables)
+        self._sharded_layouts = self.split(self._pooling.tables)[1]
+        self.replicated_dims = [table.weights.shape[1] for table in self._replicated]
+        self._own = [GradientAccumulator(own.dim) for own in self._pooling.tables]
+        self._all_ranks = [GradientAccumulator(dim) for dim in self.replicated_dims]
+        self._router = Router(comm, self._shards)
+        self.comm: Communicator = ServingCommunicator(comm, self._router.serve) if self._shards else comm
+        """The communicator for every collective that may follow a `look_up` which not all ranks make."""
+
+    @property
+    def waited_seconds(self) -> float:
+        """The time so far that this rank has spent in the collectives of sharded tables."""
+        return self._router.waited_seconds
+
+    def split(self, by_table: list[T]) -> tuple[list[T], list[T]]:
+        """Split a list with an entry for each table into those of replicated tables and those of sharded ones."""
+        parts: tuple[list[T], list[T]] = [], []
+        for table, entry in zip(self.tables, by_table, strict=True):
+            parts[table.placement.is_sharded].append(entry)
+        return parts
 
     def reset(self, seed: int, pretrained: Mapping[str, tuple[Array, Array]]) -> None:
-        """Initialise the tables. Padding and the unknown id start at zero, so that an unseen id has no effect."""
-        for number, table in enumerate(self._tables):
-            np.random.default_rng([seed, number]).random(dtype=np.float32, out=table.weights)
-            table.weights[:] -= 0.5
-            table.weights[:] *= _INITIAL_STDDEV * math.sqrt(12)
-            table.weights[:FIRST_ID_ROW] = 0
-            if table.name in pretrained:
-                rows, vectors = pretrained[table.name]
-                table.weights[rows] = vectors
+        """Give the tables and their slots their first values. Collective."""
+        for number, table in enumerate(self.tables):
+            initialize(table, [seed, number], pretrained.get(table.name), self.comm)
             self._optimizer.reset(table.slots)
 
     def arrays(self) -> Arrays:
-        weights = {f"weights/table/{table.name}": table.weights for table in self._tables}
-        return weights | {f"slots/table/{table.name}": table.slots for table in self._tables}
+        weights = {weights_name(table.name): table.weights for table in self.tables}
+        return weights | {slots_name(table.name): table.slots for table in self.tables}
+
+    def stream_weights(self) -> Iterator[Array]:
+        """Yield the weights of each whole table on rank 0, in blocks of consecutive rows. Collective."""
+        for table in self.tables:
+            yield from gather_weights(table, self.comm)
 
     def look_up(self, ids: Array) -> Array:
-        embedded = np.zeros((len(ids), self.width), np.float32)
-        for table in self._tables:
-            for first, width, pooling, column in table.uses:
-                kernels.look_up(table.weights, ids, first, width, pooling, embedded, column)
-        return embedded
+        """Return a batch's embeddings. If a table is sharded, every other rank must be here too, or wait in `comm`."""
+        matrices = {table.name: table.weights for table in self._replicated}
+        if not self._shards:
+            return self._pooling.look_up(ids, matrices)
+        numbered = ids.copy()
+        fetched = self._router.fetch([distinct_rows(own, ids, numbered) for own in self._sharded_layouts])
+        matrices |= {table.name: rows for table, rows in zip(self._shards, fetched, strict=True)}
+        return self._pooling.look_up(numbered, matrices)
 
     def gradients(self, ids: Array, embedding_grads: Array) -> list[SparseGradient]:
-        """Return the sparse gradient of each table. The result is valid until the next call."""
-        for table in self._tables:
-            table.own.clear()
+        """Return this rank's sparse gradient of each table. The result is valid until the next call."""
+        for table, accumulator in zip(self._pooling.tables, self._own, strict=True):
+            accumulator.clear(table.most_rows(ids))
             for first, width, pooling, column in table.uses:
-                table.own.add(ids, first, width, pooling, embedding_grads, column)
-        return [table.own.result() for table in self._tables]
+                accumulator.add(ids, first, width, pooling, embedding_grads, column)
+        return [accumulator.result() for accumulator in self._own]
+
+    def send_to_owners(self, gradients: list[SparseGradient]) -> list[SparseGradient]:
+        """Replace each sharded table's gradient by all ranks' sum for this rank's local rows. Collective."""
+        if not self._shards:
+            return gradients
+        owned = iter(self._router.send_gradients(self.split(gradients)[1]))
+        return [
+            next(owned) if table.placement.is_sharded else gradient
+            for table, gradient in zip(self.tables, gradients, strict=True)
+        ]
+
+    def has_altered_rows(self, gradients: list[SparseGradient]) -> bool:
+        """Return whether a row of a shard, of those that `send_to_owners` returned, has changed since its update."""
+        return any(
+            (_checksums(table, own.rows) != table.checksums.take(own.rows)).any()
+            for table, own in zip(self._shards, self.split(gradients)[1], strict=True)
+        )
 
     def touched(self, gradients: list[SparseGradient]) -> list[tuple[str, Array, Array]]:
-        """Return the name and the weights of each table, with the rows that have a gradient."""
+        """Return the name and the weights of each table, with the rows that `send_to_owners` returned."""
         return [
-            (table.name, table.weights, own.rows) for table, own in zip(self._tables, gradients, strict=False)
+            (table.name, table.weights, own.rows) for table, own in zip(self.tables, gradients, strict=False)
         ]
 
     def merged(self, by_rank: list[list[SparseGradient]]) -> list[SparseGradient]:
+        """Sum all ranks' gradients of the replicated tables, in rank order."""
         if len(by_rank) == 1:
             return by_rank[0]
-        for number, table in enumerate(self._tables):
-            table.all_ranks.clear()
-            for gradients in by_rank:
-                table.all_ranks.add(
-                    gradients[number].rows.reshape(-1, 1), 0, 1, kernels.SUM, gradients[number].sums, 0
-                )
-        return [table.all_ranks.result() for table in self._tables]
+        for table, accumulator, *gradients in zip(self._replicated, self._all_ranks, *by_rank, strict=True):
+            accumulator.clear(min(len(table.weights), sum(len(own.rows) for own in gradients)))
+            for own in gradients:
+                accumulator.add(own.rows.reshape(-1, 1), 0, 1, kernels.SUM, own.sums, 0)
+        return [accumulator.result() for accumulator in self._all_ranks]
 
-    def update(self, gradients: list[SparseGradient]) -> int:
-        """Apply the gradients, and return how many values are not finite afterwards."""
-        return sum(
-            self._optimizer.update(table.weights, table.slots, gradient.sums, gradient.rows, decays=True)
-            for table, gradient in zip(self._tables, gradients, strict=True)
-        )
+    def update(self, replicated: list[SparseGradient], owned: list[SparseGradient]) -> int:
+        """Apply the merged gradients of both kinds of table, and return how many values are not finite afterwards."""
+        broken = 0
+        for table, own in zip([*self._replicated, *self._shards], [*replicated, *owned], strict=True):
+            table.touch(own.rows)
+            broken += self._optimizer.update(table.weights, table.slots, own.sums, own.rows, decays=True)
+            if table.updates_checksums:
+                table.checksums[own.rows] = _checksums(table, own.rows)
+        return broken
+
+
+def _checksums(table: Table, local_rows: Array) -> Array:
+    words = table.weights.view(np.uint32), table.slots.view(np.uint32)
+    return shard_kernels.row_checksums(*words, local_rows, checksum_factors(table.width))

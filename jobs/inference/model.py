@@ -84,7 +84,7 @@ class TrainedModel:
 
     @cached_property
     def _embeddings(self) -> Embeddings:
-        embeddings = Embeddings(self._layout, Optimizer(OptimizerSpec(kind="sgd")), 1, 1)
+        embeddings = Embeddings(self._layout, Optimizer(OptimizerSpec(kind="sgd")))
         arrays = {name: array for name, array in embeddings.arrays().items() if name.startswith(_TABLE)}
         self._load(arrays, {_TABLE + name: table for name, table in self.tables.items()})
         return embeddings

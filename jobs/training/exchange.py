@@ -1,8 +1,8 @@
-"""The two collectives of a step: an all-reduce before the verdict, and an all-gather of sparse rows after it."""
+"""Exchanges a step's replicated gradients: an all-reduce before the verdict, and an all-gather of rows after it."""
 
 import numpy as np
 
-from evenkeel.jobs.embeddings.tables import SparseGradient
+from evenkeel.jobs.embeddings.gradients import SparseGradient
 from evenkeel.monitor.distributed.communicator import Communicator
 
 
@@ -15,20 +15,24 @@ class Exchange:
     def __init__(self, comm: Communicator, dense: int, moving: int, slot_width: int, dims: list[int]) -> None:
         self._comm = comm
         self._dims = dims
-        self._buffer = np.zeros(dense + moving + comm.world_size * (slot_width + 2 * len(dims)), np.float32)
+        self._buffer = np.zeros(
+            dense + moving + comm.world_size * (slot_width + 1 + 2 * len(dims)), np.float32
+        )
         self.dense, self.moves, rest = np.split(self._buffer, [dense, dense + moving])
         self._rows = rest.reshape(comm.world_size, -1)
         self.slots = self._rows[:, :slot_width]
-        self._counts = self._rows[:, slot_width:]
+        self.shard_squares = self._rows[:, slot_width]
+        """For each rank, the sum of squares of its shards' gradients, for clipping."""
+        self._counts = self._rows[:, slot_width + 1 :]
         self._sparse: list[SparseGradient] = []
 
-    def all_reduce(self, slot: tuple[float, ...], sparse: list[SparseGradient]) -> None:
+    def all_reduce(self, slot: tuple[float, ...], sparse: list[SparseGradient], shard_squares: float) -> None:
         self._sparse = sparse
         self._rows.fill(0)
         # In two halves, because float32 holds whole numbers only up to 2**24.
         counts = [half for gradient in sparse for half in divmod(len(gradient.rows), 1 << 16)]
         with np.errstate(over="ignore"):
-            self._rows[self._comm.rank] = (*slot, *counts)
+            self._rows[self._comm.rank] = (*slot, shard_squares, *counts)
         self._comm.all_reduce(self._buffer)
 
     def sparse_by_rank(self) -> list[list[SparseGradient]]:

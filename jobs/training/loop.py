@@ -50,11 +50,13 @@ class Loop:
         rows, left_out = self._feed.rows(step), guard.quarantined(step)
         rows = rows[:0] if guard.skips(step) else rows.without(left_out)
         fed = perf_counter()
+        waited_before = trainer.embeddings.waited_seconds
         health = trainer.compute(step, rows, left_out)
         computed = perf_counter()
-        slots = trainer.exchange_gradients(
-            guard.slot(health, Seconds(fed - started, computed - fed + self._updated, self._waited))
-        )
+        # Otherwise a rank that waits for a straggler's rows would look as slow as the straggler.
+        waited = trainer.embeddings.waited_seconds - waited_before
+        seconds = Seconds(fed - started, computed - fed - waited + self._updated, self._waited + waited)
+        slots = trainer.exchange_gradients(guard.slot(health, seconds))
         self._waited = perf_counter() - computed
         attempt = TrainingStep(trainer, step, rows, left_out)
         return rows if guard.clears(slots, attempt, is_last_step_again=step < guard.step) else None

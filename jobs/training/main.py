@@ -37,6 +37,7 @@ def train(
     feed = Feed(data, comm.rank, comm.world_size)
     warm_start = WarmStart(folder, data.features, comm, status) if job.train.init_from else None
     trainer = make_trainer(job, data, comm, feed.capacity, warm_start=warm_start)
+    comm = trainer.comm
     size = RunSize(rows=data.order.split.kept, steps=data.last_step)
     guard = Guard(
         folder,
@@ -47,6 +48,7 @@ def train(
         publish=publish,
         trials=TrialRun(trainer, feed),
         status=status,
+        tables=trainer.embeddings.tables,
     )
     status.phase = "training"
     validator = Validator(trainer, guard, status)
@@ -70,7 +72,7 @@ def train(
                 exit_status=ended.exit_status,
                 message=str(ended),
                 step=ended.step if stopped else guard.step - 1,
-                weights_sha256=trainer.weights_sha256() if stopped and comm.rank == 0 else None,
+                weights_sha256=_hash_weights(trainer, status) if stopped else None,
             )
     stopped_early = guard.step <= data.last_step
     return Ended(
@@ -78,6 +80,11 @@ def train(
         exit_status=0,
         message=STOPPED_EARLY if stopped_early else "",
         step=guard.step - 1,
-        weights_sha256=trainer.weights_sha256() if comm.rank == 0 else None,
+        weights_sha256=_hash_weights(trainer, status),
         stopped_early=stopped_early,
     )
+
+
+def _hash_weights(trainer: Trainer, status: RankStatus) -> str | None:
+    with status.in_phase("saving"):
+        return trainer.weights_sha256()

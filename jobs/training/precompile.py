@@ -20,9 +20,11 @@ def precompile() -> None:
     kernels.sum_by_group(layer, layer[0], np.zeros(2, np.int64), 1)
     kernels.sum_of_squares(np.zeros(2, np.float32))
     for kind in RULES:
-        embeddings = Embeddings(layout, Optimizer(UpdateRuleSpec(kind=kind)), len(rows), ranks=1)
-        embeddings.reset(seed=0, pretrained={})
-        embeddings.update(embeddings.gradients(rows.ids, embeddings.look_up(rows.ids)))
+        for sharded in ((), ("id",)):
+            embeddings = Embeddings(layout, Optimizer(UpdateRuleSpec(kind=kind)), sharded=sharded)
+            embeddings.reset(seed=0, pretrained={})
+            gradients = embeddings.gradients(rows.ids, embeddings.look_up(rows.ids))
+            embeddings.update(*embeddings.split(embeddings.send_to_owners(gradients)))
 
 
 if __name__ == "__main__":

@@ -2,8 +2,10 @@
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import asdict
+from functools import partial
+from itertools import chain
 
 import keras
 import numpy as np
@@ -12,7 +14,8 @@ import xxhash
 from evenkeel.jobs import kernels
 from evenkeel.jobs.data.dataset import Dataset, ValidationSet
 from evenkeel.jobs.data.features import Rows
-from evenkeel.jobs.embeddings.tables import Embeddings, SparseGradient
+from evenkeel.jobs.embeddings.gradients import SparseGradient
+from evenkeel.jobs.embeddings.tables import Embeddings
 from evenkeel.jobs.evaluation.evaluator import Report, evaluate
 from evenkeel.jobs.evaluation.predictor import Predictor
 from evenkeel.jobs.execution.network import Network, PassResult
@@ -34,7 +37,10 @@ from evenkeel.monitor.health.update_ratio import layer_of, update_ratios
 
 
 class Trainer:
-    """The constructor, `reset`, `exchange_gradients`, `update` and `evaluate` are collective."""
+    """The constructor, `reset`, `evaluate`, `weights_sha256` and the methods of a step are collective.
+
+    Any other collective must go through `comm`, where waiting ranks answer the look-ups of sharded tables.
+    """
 
     def __init__(
         self,
@@ -44,9 +50,13 @@ class Trainer:
         capacity: int,
         like: Batch | None = None,
         warm_start: WarmStart | None = None,
+        sharded: Collection[str] = (),
     ) -> None:
-        """Build the model. With `like`, it runs batches of that shape and not the batcher's."""
-        self.job, self.data, self.comm, self.capacity = job, data, comm, capacity
+        """Build the model, with the tables named in `sharded` split over the ranks.
+
+        With `like`, it runs batches of that shape and not the batcher's.
+        """
+        self.job, self.data, self.capacity = job, data, capacity
         keras.backend.clear_session(free_memory=False)
         keras.utils.set_random_seed(job.seed)
         bundle = build_model(job.model, data.layout, data.classes, data.positive_share)
@@ -57,10 +67,13 @@ class Trainer:
         )
         self.network = Network(bundle, self.weights, data.layout, example)
         self._optimizers = Optimizers(job.train)
-        self.embeddings = Embeddings(data.layout, self._optimizers.tables, len(example.ids), comm.world_size)
+        self.embeddings = Embeddings(data.layout, self._optimizers.tables, comm, sharded)
+        self.comm = self.embeddings.comm
+        for table in self.embeddings.tables:
+            table.id_of = partial(data.features.id_of, table.name)
         self.predict = Predictor(bundle, self.weights, data.layout, self.embeddings.look_up, capacity)
         sizes = len(self.weights.dense), len(self.network.moving)
-        self._exchange = Exchange(comm, *sizes, Guard.slot_width, self.embeddings.dims)
+        self._exchange = Exchange(comm, *sizes, Guard.slot_width, self.embeddings.replicated_dims)
         # Matrices decay, and biases and scales do not. To the optimizer each group is a table of one row.
         groups = {"matrices": slice(self.weights.decaying), "vectors": slice(self.weights.decaying, None)}
         self._groups = {
@@ -92,21 +105,21 @@ class Trainer:
         if len(rows):
             batch = self.batcher.batch(step, rows, left_out)
             result = self.last_result = self.forward_backward(step, batch)
-            health, self._sparse = self.measure_health(result, batch, len(rows))
+            health, sparse = self.measure_health(result, batch, len(rows))
             self.outputs = result.outputs[: len(rows)]
             exchange.dense[:] = result.dense_grads
             if len(result.moved) and not health.nonfinite_state:
                 exchange.moves[:] = (result.moved - self.weights.state[self.network.moving]) * health.weight
         else:
             health, self.outputs = Health(), self.outputs[:0]
-            self._sparse = self.embeddings.gradients(
-                rows.ids, np.empty((0, self.embeddings.width), np.float32)
-            )
+            # A rank without rows still answers the others' look-ups.
+            sparse = self.embeddings.gradients(rows.ids, self.embeddings.look_up(rows.ids))
             exchange.dense[:], exchange.moves[:] = 0, 0
+        self._sparse = self.embeddings.send_to_owners(sparse)
         digest = self._digest()
         return health._replace(
             nonfinite_weights=self._broken_values,
-            weights_altered=digest != self._expected_digest,
+            weights_altered=digest != self._expected_digest or self.embeddings.has_altered_rows(self._sparse),
             weights_digest=digest,
         )
 
@@ -152,7 +165,9 @@ class Trainer:
 
     def exchange_gradients(self, slot: tuple[float, ...]) -> Array:
         """Sum the dense gradients over the ranks. Returns every rank's slot."""
-        self._exchange.all_reduce(slot, self._sparse)
+        replicated, owned = self.embeddings.split(self._sparse)
+        squares = sum(_squares(own.sums for own in owned)) if self.job.train.optimizer.clip_norm else 0.0
+        self._exchange.all_reduce(slot, replicated, squares)
         return self._exchange.slots
 
     def update(self, step: int, learning_rate: float) -> None:
@@ -160,11 +175,11 @@ class Trainer:
         weight = sum(exchange.slots[:, Slot.WEIGHT].tolist())
         if not weight:
             return
-        sparse = self.embeddings.merged(exchange.sparse_by_rank())
-        sums = [exchange.dense, *(gradient.sums for gradient in sparse)]
-        squares = (kernels.sum_of_squares(part.reshape(-1)) for part in sums)
+        replicated = self.embeddings.merged(exchange.sparse_by_rank())
+        sums = [exchange.dense, *(gradient.sums for gradient in replicated)]
+        squares = chain(_squares(sums), exchange.shard_squares.tolist())
         self._optimizers.begin(self.parent_updates + step, learning_rate, weight, squares)
-        self._broken_values = self.embeddings.update(sparse)
+        self._broken_values = self.embeddings.update(replicated, self.embeddings.split(self._sparse)[1])
         for name, (weights, gradients) in self._groups.items():
             self._broken_values += self._optimizers.dense.update(
                 weights, self._slots[name], gradients, decays=name == "matrices"
@@ -200,12 +215,13 @@ class Trainer:
         rank = self.comm.rank if rank is None else rank
         return xxhash.xxh32_intdigest(b"%d %d" % (step, rank), self.job.seed) >> 1
 
-    def weights_sha256(self) -> str:
+    def weights_sha256(self) -> str | None:
+        """Return the hash of all weights on rank 0, and None elsewhere. It does not depend on the tables' placement."""
         digest = hashlib.sha256()
-        for name, array in self.arrays().items():
-            if name.startswith("weights/"):
+        for array in chain(self.weights.arrays().values(), self.embeddings.stream_weights()):
+            if self.comm.rank == 0:
                 digest.update(array.reshape(-1).data)
-        return digest.hexdigest()
+        return digest.hexdigest() if self.comm.rank == 0 else None
 
     def arrays(self) -> Arrays:
         slots = {f"slots/dense/{name}": slots for name, slots in self._slots.items()}
@@ -228,7 +244,11 @@ class Trainer:
         for slots in self._slots.values():
             self._optimizers.dense.reset(slots)
         if self._warm_start:
-            self._warm_start.load_into(self.arrays(), new_ids_are_unknown=new_ids_are_unknown)
+            self._warm_start.load_into(
+                self.arrays(), self.embeddings.tables, new_ids_are_unknown=new_ids_are_unknown
+            )
+        for table in self.embeddings.tables:
+            table.compute_checksums()
         self._start_from(EvaluationHistory())
 
     def learning_rate(self, step: int) -> float:
@@ -248,5 +268,9 @@ class Trainer:
         self._broken_values, self._expected_digest = 0, self._digest()
 
     def _digest(self) -> int:
-        """Hash the dense weights. The tables are too large to hash each step, so checkpoints compare them."""
+        """Hash the dense weights. The tables are too large to hash each step, so their rows have checksums."""
         return xxhash.xxh3_64_intdigest(self.weights.dense.data) >> 40
+
+
+def _squares(parts: Iterable[Array]) -> Iterator[float]:
+    return (kernels.sum_of_squares(part.reshape(-1)) for part in parts)

@@ -1,21 +1,29 @@
 """Starts a trainer from the parent's weights and slots, which rank 0 reads from the run's own folder."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.features import UNKNOWN_ROW
 from evenkeel.jobs.data.preprocessing.fitted_features import FittedFeatures
-from evenkeel.monitor.checkpoints import format as checkpoint_format
+from evenkeel.jobs.embeddings.blocks import block_rows, scatter_rows
+from evenkeel.monitor.checkpoints.format import DamagedCheckpoint
 from evenkeel.monitor.checkpoints.parent import ParentFiles
+from evenkeel.monitor.checkpoints.stored import StoredCheckpoint
 from evenkeel.monitor.common.arrays import Array, Arrays
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import list_rows
 from evenkeel.monitor.common.rank_status import RankStatus
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.distributed.communicator import Communicator, from_rank_zero
+from evenkeel.monitor.distributed.table import Table, slots_name, weights_name
+
+T = TypeVar("T")
+_Shapes = dict[str, list[int]]
 
 _DENSE_WEIGHTS, _DENSE_SLOTS = "weights/dense/", "slots/dense/"
 
@@ -26,46 +34,87 @@ class WarmStart:
     def __init__(
         self, folder: RunFolder, features: FittedFeatures, comm: Communicator, status: RankStatus
     ) -> None:
-        self._parent_files, self._features, self._comm, self._status = (
-            ParentFiles(folder),
-            features,
-            comm,
-            status,
-        )
+        self._parent_files, self._features = ParentFiles(folder), features
+        self._comm, self._status = comm, status
         parent = from_rank_zero(comm, self._parent_files.parent)
         if parent is None:
             raise InputError(f"{self._parent_files.path} is gone. Start a new run with another --run-dir.")
         self.parent = parent
 
-    def load_into(self, arrays: Arrays, *, new_ids_are_unknown: bool) -> None:
-        """Overwrite fresh `arrays`. New ids, also in reused rows, keep their fresh rows or get the unknown id's."""
+    def load_into(self, arrays: Arrays, tables: Sequence[Table], *, new_ids_are_unknown: bool) -> None:
+        """Overwrite the fresh state. New ids keep their fresh rows, or else get that of the unknown id."""
+        in_tables = {name(table.name) for table in tables for name in (weights_name, slots_name)}
+        dense = {name: array for name, array in arrays.items() if name not in in_tables}
         with self._status.in_phase("saving"):
-            from_rank_zero(self._comm, lambda: self._copy_into(arrays, new_ids_are_unknown))
-            for array in arrays.values():
+            sizes = self._read(lambda: self._copy_dense(dense, tables, new_ids_are_unknown))
+            for array in dense.values():
                 self._comm.broadcast(array)
+            for table in tables:
+                self._copy_table(table, sizes[table.name], new_ids_are_unknown)
 
-    def _copy_into(self, arrays: Arrays, new_ids_are_unknown: bool) -> None:
-        try:
-            stored = checkpoint_format.read_mapped(self._parent_files.checkpoint)
-        except checkpoint_format.DamagedCheckpoint as error:
-            raise InputError(
-                f"This run needs the weights of its parent {self.parent.run}, and its copy of them in "
-                f"{self._parent_files.checkpoint} is damaged: {error}. Start a new run with another --run-dir."
-            ) from None
-        if mismatches := list(_mismatches(stored, arrays, self._growth())):
+    @cached_property
+    def _stored(self) -> StoredCheckpoint:
+        """The parent's checkpoint, which only rank 0 may open."""
+        return StoredCheckpoint(self._parent_files.checkpoint)
+
+    def _read(self, work: Callable[[], T]) -> T:
+        """Read from the parent's checkpoint on rank 0, and give every rank the result."""
+
+        def checked() -> T:
+            try:
+                return work()
+            except DamagedCheckpoint as error:
+                raise InputError(
+                    f"This run needs the weights of its parent {self.parent.run}, and its copy of them in "
+                    f"{self._parent_files.checkpoint} is damaged: {error}. Start a new run with another --run-dir."
+                ) from None
+
+        return from_rank_zero(self._comm, checked)
+
+    def _copy_dense(
+        self, dense: Arrays, tables: Sequence[Table], new_ids_are_unknown: bool
+    ) -> dict[str, int]:
+        """Check that the parent's model fits, copy all but its tables, and return the number of rows of each table."""
+        shapes = {name: list(array.shape) for name, array in dense.items()}
+        shapes |= {weights_name(own.name): [own.placement.rows, own.weights.shape[1]] for own in tables}
+        if mismatches := list(_mismatches(self._stored.shapes, shapes, self._growth())):
             heading = f"train.init_from: the model of {self.parent.run} does not fit this one:"
             raise InputError("\n".join([heading, *list_rows(mismatches), "Undo that, or start without it."]))
-        old, new = _by_variable(stored), _by_variable(arrays)
+        old, new = _by_variable(self._stored.dense()), _by_variable(dense)
         for name, array in new.items():
-            kind, _, table = name.partition("/table/")
-            is_table = kind in ("weights", "slots")
-            evicted = (..., self._features.fresh_rows(table), slice(None)) if is_table else None
-            fresh = array[evicted] if evicted else None
             array[tuple(map(slice, old[name].shape))] = old[name]
-            if evicted:
-                array[evicted] = array[UNKNOWN_ROW] if new_ids_are_unknown and kind == "weights" else fresh
             if new_ids_are_unknown and name.startswith("weights/"):
                 _fill_with_unknown(array, old[name].shape)
+        return {table.name: self._stored.shapes[weights_name(table.name)][0] for table in tables}
+
+    def _copy_table(self, table: Table, inherited: int, new_ids_are_unknown: bool) -> None:
+        """Copy the parent's `inherited` rows, but for those whose ids it had and this run has evicted."""
+        placement, evicted = table.placement, self._features.fresh_rows(table.name)
+        evicted = placement.to_local(evicted[placement.owner(evicted) == placement.rank])
+        size = block_rows(table.width)
+        for start in range(0, inherited, size):
+            rows = range(start, min(start + size, inherited))
+            span = placement.local_range(rows.start, rows.stop)
+            fresh = evicted[slice(*np.searchsorted(evicted, (span.start, span.stop)))]
+            kept = table.read(fresh)
+            table.write(np.arange(span.start, span.stop), self._receive(table, rows))
+            table.write(fresh, kept)
+        if new_ids_are_unknown:
+            unknown = self._read(lambda: self._stored.table(table.name).weights(np.array([UNKNOWN_ROW])))
+            table.weights[placement.local_range(inherited, placement.rows)] = unknown
+            table.weights[evicted] = unknown
+
+    def _receive(self, table: Table, rows: range) -> Array:
+        """Return the parent's weights and slots for those of the rows that this rank holds."""
+        has_all = self._comm.rank == 0 or not table.placement.is_sharded
+        values = np.empty((len(rows) if has_all else 0, table.width), np.float32)
+        self._read(
+            lambda: np.copyto(values, self._stored.table(table.name).read(np.arange(rows.start, rows.stop)))
+        )
+        if table.placement.is_sharded:
+            return scatter_rows(table.placement, rows.start, values, self._comm)
+        self._comm.broadcast(values)
+        return values
 
     def _growth(self) -> set[tuple[int, int]]:
         """Return the size of each vocabulary, in the parent and here."""
@@ -77,12 +126,12 @@ class WarmStart:
         }
 
 
-def _mismatches(stored: Arrays, arrays: Arrays, growth: set[tuple[int, int]]) -> Iterator[str]:
+def _mismatches(stored: _Shapes, shapes: _Shapes, growth: set[tuple[int, int]]) -> Iterator[str]:
     """Yield the weights whose shapes differ. An axis may grow with a vocabulary, as in a model's own embedding."""
-    for name in {**stored, **arrays}:
+    for name in {**stored, **shapes}:
         if not name.startswith("weights/"):
             continue
-        old, new = (list(own[name].shape) if name in own else None for own in (stored, arrays))
+        old, new = stored.get(name), shapes.get(name)
         if (
             old is None
             or new is None

@@ -33,8 +33,8 @@ Hostfile = Annotated[
     Path | None, typer.Option("--hostfile", metavar="FILE", help="A file that lists the hosts.")
 ]
 _INJECT_HELP = (
-    "Inject a fault: nan-prediction, nan-gradient, inf-gradient, nan-weight, drift, lr-surge, crash, hang, slow, "
-    "or wrong-rank (finite but wrong gradients until the rank restarts)."
+    "Inject a fault: nan-prediction, nan-gradient, inf-gradient, nan-weight, drift, nan-embedding, "
+    "embedding-drift, lr-surge, crash, hang, slow, or wrong-rank (finite but wrong gradients until the rank restarts)."
 )
 Injections = Annotated[Texts, repeatable("--inject", "KIND@STEP[:RANK]", _INJECT_HELP)]
 FromStep = Annotated[

@@ -14,8 +14,10 @@ T = TypeVar("T")
 class Communicator(Protocol):
     rank: int
     world_size: int
-    calls: int
-    """How many collectives this rank has entered. In a hang, the rank with the fewest holds up the others."""
+
+    @property
+    def calls(self) -> int:
+        """How many collectives this rank has entered. In a hang, the rank with the fewest holds up the others."""
 
     @property
     def exchanged_bytes(self) -> int:

@@ -50,6 +50,8 @@ class Table:
         """Each row's `row_checksums`. The guard sets them whenever it resets or restores rows."""
         self.before_change: Callable[[Array], None] | None = None
         """Is called with rows that are about to change, while an experiment needs their present values kept."""
+        self.id_of: Callable[[int], str | None] | None = None
+        """Returns the id that a row of the whole table stands for, if there is one, for messages."""
 
     def touch(self, local_rows: Array) -> None:
         """Record that these distinct rows are about to change."""

@@ -161,6 +161,17 @@ class RunCollector:
             "Time since a rank's last heartbeat or step.",
             (({"rank": str(rank)}, age) for rank, age in self.liveness.heartbeat_ages.items() if is_running),
         )
+        exchanged = state.exchanged_bytes + [0] * (state.ranks - len(state.exchanged_bytes))
+        yield self._counter(
+            "rank_exchanged_bytes",
+            "The bytes that a rank has sent to other ranks, plus those that it has received.",
+            (({"rank": str(rank)}, total) for rank, total in enumerate(exchanged)),
+        )
+        yield self._gauge(
+            "rank_table_bytes",
+            "The memory of a rank's rows of the embedding tables, with their optimizer slots.",
+            (({"rank": str(rank)}, size) for rank, size in enumerate(state.table_bytes)),
+        )
         if window is None:
             return
 

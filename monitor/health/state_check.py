@@ -1,11 +1,13 @@
 """Checks every value of the training state, and gives the checksums by which ranks compare theirs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from evenkeel.monitor.common.arrays import Array, Arrays, checksum
 from evenkeel.monitor.distributed.communicator import Communicator
+from evenkeel.monitor.distributed.table import Table, slots_name, weights_name
 from evenkeel.monitor.health.faults import Fault, ranks_disagree
 
 # Arrays so named may differ between ranks, as a script's batch-norm statistics do. Rank 0's are saved.
@@ -33,6 +35,14 @@ class StateCheck:
 def check_state(arrays: Arrays) -> StateCheck:
     checksums = {name: checksum(array) for name, array in arrays.items()}
     return StateCheck(checksums, [name for name, array in arrays.items() if not _is_finite(array)])
+
+
+def replicated(arrays: Arrays, tables: Sequence[Table]) -> Arrays:
+    """Return the arrays without the shards of tables, which differ between ranks."""
+    shards = {
+        name(own.name) for own in tables if own.placement.is_sharded for name in (weights_name, slots_name)
+    }
+    return {name: array for name, array in arrays.items() if name not in shards}
 
 
 def _is_finite(array: Array) -> bool:

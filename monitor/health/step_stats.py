@@ -67,6 +67,7 @@ class Slot(IntEnum):
     COMPUTE_SECONDS = 18
     WAIT_SECONDS = 19
     MEMORY_BYTES = 20
+    EXCHANGED_BYTES = 21
 
 
 SLOT_WIDTH = len(Slot)

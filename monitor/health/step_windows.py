@@ -75,6 +75,7 @@ class StepWindows:
                 compute_seconds=seconds(Slot.COMPUTE_SECONDS),
                 wait_seconds=seconds(Slot.WAIT_SECONDS),
                 memory_bytes=slots[-1, :, Slot.MEMORY_BYTES].astype(np.int64).tolist(),
+                exchanged_bytes=slots[..., Slot.EXCHANGED_BYTES].sum(axis=0).astype(np.int64).tolist(),
                 thresholds=self._thresholds(),
                 update_ratios=self._update_ratios,
             )

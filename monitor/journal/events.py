@@ -84,6 +84,8 @@ class Training(_Event):
     last_step: int | None
     hosts: list[str]
     learning_rate: float | None = None
+    table_bytes: list[int] = []
+    """For each rank, the size of its rows of the embedding tables, with their optimizer slots."""
 
 
 class Steps(_Event):
@@ -104,6 +106,8 @@ class Steps(_Event):
     compute_seconds: list[float]
     wait_seconds: list[float]
     memory_bytes: list[int]
+    exchanged_bytes: list[int] = []
+    """What each rank has sent plus what it has received since the last window."""
     thresholds: dict[str, float]
     update_ratios: dict[str, float] = {}
     """For each layer and table, if they were measured in one of these steps."""

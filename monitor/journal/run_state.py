@@ -1,6 +1,6 @@
 """The state of a run, folded from its events. The summary, the progress display and /metrics all read it."""
 
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any, Literal
 
 from pydantic import Field
@@ -135,6 +135,8 @@ class RunState(Record):
     last_step: int | None = None
     learning_rate: float | None = None
     examples: int = 0
+    exchanged_bytes: list[int] = []
+    table_bytes: list[int] = []
     training_seconds: float = 0.0
     seconds_per_step: float | None = None
     window: events.Steps | None = None
@@ -183,6 +185,7 @@ class RunState(Record):
             case events.Training():
                 self.last_step, self.hosts, self.ranks = event.last_step, event.hosts, len(event.hosts)
                 self.learning_rate, self.slow_ranks = event.learning_rate, {}
+                self.table_bytes = event.table_bytes
                 self._roll_back_to(event.step)
             case events.Steps():
                 self._advance(event)
@@ -288,6 +291,9 @@ class RunState(Record):
         self.slow_ranks = update_slow_ranks(self.slow_ranks, window)
         self.update_ratios = window.update_ratios or self.update_ratios
         self.examples += window.examples
+        self.exchanged_bytes = list(
+            map(sum, zip_longest(self.exchanged_bytes, window.exchanged_bytes, fillvalue=0))
+        )
         self.training_aucs.rows += window.examples
         self.training_seconds += window.seconds
         self.goodput.advance(window.last, window.seconds)

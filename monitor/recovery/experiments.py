@@ -26,7 +26,11 @@ def diagnose(
     """Return the cause of an alarm. `replayable` is None if an evaluation or a save raised it."""
     fault, arrays = case.fault, case.train_state.arrays()
     case.evidence += fault.evidence
-    if broken := fault if fault.kind == "broken_weights" else case.checker.check_weights(arrays, case.comm):
+    if fault.kind == "broken_weights":
+        # A step knows only that some value is bad, and the tables show in which row.
+        case.fault = case.checker.check_tables(case.comm) or fault
+        return _broken_weights(case)
+    if broken := case.checker.check_weights(arrays, case.comm):
         case.fault = broken
         return _broken_weights(case)
     if found := vary_rank(case, replayable, spot_checker, mismatch):

@@ -54,6 +54,7 @@ def window(first: int, last: int, ranks: int = 2, **fields: Any) -> events.Steps
         "compute_seconds": [0.06 * steps] * ranks,
         "wait_seconds": [0.03 * steps] * ranks,
         "memory_bytes": [2**30] * ranks,
+        "exchanged_bytes": [1000 * steps * (1 + rank) for rank in range(ranks)],
         "thresholds": {"loss_spike": 4.0, "gradient_spike": 300.0},
     }
     return events.Steps(first=first, last=last, **defaults | fields)
@@ -142,7 +143,13 @@ def running(path: Path, name: str = "clicks", step: int | None = 0, **sections: 
                 hosts = ["node0", "node1"]
                 if step is not None:
                     journal.publish(
-                        events.Training(step=step, last_step=1000, hosts=hosts, learning_rate=0.002)
+                        events.Training(
+                            step=step,
+                            last_step=1000,
+                            hosts=hosts,
+                            learning_rate=0.002,
+                            table_bytes=[2**20] * len(hosts),
+                        )
                     )
                 yield Run(journal, url)
         finally:

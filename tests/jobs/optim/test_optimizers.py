@@ -85,7 +85,7 @@ def test_look_ups_and_their_gradients_equal_tensorflows(ids, pooling):
         Feature(name="item", kind="id", **shared),
         Feature(name="seen", kind="ids", width=3, pooling=pooling, **shared),
     ]
-    embeddings = Embeddings(Layout(features), Optimizer(OptimizerSpec()), capacity=5, ranks=2)
+    embeddings = Embeddings(Layout(features), Optimizer(OptimizerSpec()))
     embeddings.reset(seed=0, pretrained={})
     table = tf.constant(embeddings.arrays()["weights/table/item"])
     upstream = np.random.default_rng(0).normal(size=(5, embeddings.width)).astype(np.float32)

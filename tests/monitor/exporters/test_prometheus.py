@@ -36,7 +36,7 @@ class SimulatedMetrics:
         self.liveness = Liveness(self.settings.recovery.hang_seconds, lambda: self.now)
         self.publish(
             events.Launched(name=name, ranks=2, engine="mpi"),
-            events.Training(step=0, last_step=100, hosts=["node0", "node1"]),
+            events.Training(step=0, last_step=100, hosts=["node0", "node1"], table_bytes=[640, 320]),
             *new_events,
         )
 
@@ -83,6 +83,8 @@ def test_values_match_those_computed_by_hand():
         "rank_gradient_norm": [3, 3],
         "rank_up": [1, 1],
         "rank_memory_bytes": [2**30, 2**30],
+        "rank_table_bytes": [640, 320],
+        "rank_exchanged_bytes_total": [30_000, 60_000],
         "rank_step_seconds": [0.01, 0.01, 0.06, 0.06, 0.03, 0.03],
         "auc": [0.7, 0.8],
         "learning_rate": [0.001],

@@ -1,0 +1,85 @@
+"""The inner loops of sharded tables.
+
+A message is a vector of 32-bit words, which the kernels get as `words` (int32) and as `values` (float32). It holds
+records: a row's place in its owner's shard, and then its values, if any. The place is counted from 1, since
+`accumulate` takes 0 for padding. `starts` and `counts` locate one table's records for each rank.
+"""
+
+import numpy as np
+
+from evenkeel.jobs.kernels import AHEAD, SUM, accumulate, kernel, prefetch_row
+from evenkeel.monitor.common.arrays import Array
+
+
+@kernel
+def pack(
+    owners: Array, local_rows: Array, contents: Array, starts: Array, words: Array, values: Array
+) -> None:
+    """Write a record for each row into its owner's part, in the order of the rows."""
+    cursors, dim = starts.copy(), contents.shape[1]
+    for at in range(len(owners)):
+        start = cursors[owners[at]]
+        words[start] = local_rows[at] + 1
+        source, target = contents[at], values[start + 1 : start + 1 + dim]
+        for d in range(dim):
+            target[d] = source[d]
+        cursors[owners[at]] += 1 + dim
+
+
+@kernel
+def answer(shard: Array, words: Array, starts: Array, counts: Array, targets: Array, out: Array) -> None:
+    """Copy the rows that each rank has asked for into `out`, from its entry of `targets` on."""
+    dim, address = shard.shape[1], np.intp(shard.ctypes.data)
+    for rank in range(len(starts)):
+        places = words[starts[rank] : starts[rank] + counts[rank]]
+        for at in range(len(places)):
+            prefetch_row(address, places[min(at + 2 * AHEAD, len(places) - 1)] - 1, dim)
+            start = targets[rank] + at * dim
+            source, target = shard[places[at] - 1], out[start : start + dim]
+            for d in range(dim):
+                target[d] = source[d]
+
+
+@kernel
+def unpack(owners: Array, starts: Array, values: Array, out: Array) -> None:
+    """Copy the owners' answers into `out`, in the order in which the rows were packed."""
+    cursors, dim = starts.copy(), out.shape[1]
+    for at in range(len(owners)):
+        start = cursors[owners[at]]
+        source, target = values[start : start + dim], out[at]
+        for d in range(dim):
+            target[d] = source[d]
+        cursors[owners[at]] += dim
+
+
+@kernel
+def merge(
+    words: Array, values: Array, starts: Array, counts: Array, index: Array, rows: Array, sums: Array
+) -> int:
+    """Sum the records by local row, in rank order, as `accumulate` does. Returns the number of distinct rows."""
+    count, width = 0, 1 + sums.shape[1]
+    for rank in range(len(starts)):
+        start, stop, shape = starts[rank], starts[rank] + counts[rank] * width, (counts[rank], width)
+        places, gradients = words[start:stop].reshape(shape), values[start:stop].reshape(shape)
+        count = accumulate(places, 0, 1, SUM, gradients, 1, index, rows, sums, count)
+    rows[:count] -= 1
+    return count
+
+
+@kernel
+def row_checksums(weights: Array, slots: Array, rows: Array, factors: Array) -> Array:
+    """Return the `row_checksums` of `monitor/distributed/table.py`, without copying the rows. Arrays are uint32."""
+    found, dim, width = np.empty(len(rows), np.uint32), weights.shape[1], slots.shape[2]
+    for at in range(len(rows)):
+        coming = rows[min(at + AHEAD, len(rows) - 1)]
+        prefetch_row(np.intp(weights.ctypes.data), coming, dim)
+        total, own = np.uint64(0), weights[rows[at]]
+        for d in range(dim):
+            total += np.uint64(own[d]) * factors[d]
+        for slot in range(len(slots)):
+            prefetch_row(np.intp(slots.ctypes.data), slot * len(weights) + coming, width)
+            own, own_factors = slots[slot, rows[at]], factors[dim + slot * width :]
+            for d in range(width):
+                total += np.uint64(own[d]) * own_factors[d]
+        found[at] = total >> np.uint64(32)
+    return found
