@@ -21,8 +21,11 @@ def string_buffers(texts: pa.Array) -> tuple[Array, Array]:
         return np.zeros(1, np.int64), np.empty(0, np.uint8)
     dtype = np.dtype(np.int64 if pa.types.is_large_string(texts.type) else np.int32)
     _, stored, characters = texts.buffers()
-    offsets = np.frombuffer(stored, dtype, len(texts) + 1, dtype.itemsize * texts.offset).astype(np.int64)
-    return offsets - offsets[0], np.frombuffer(characters or b"", np.uint8)[offsets[0] : offsets[-1]]
+    offsets = np.frombuffer(stored, dtype, len(texts) + 1, dtype.itemsize * texts.offset)
+    first, offsets = int(offsets[0]), offsets.astype(np.int64, copy=False)
+    return offsets - first if first else offsets, np.frombuffer(characters or b"", np.uint8)[
+        first : offsets[-1]
+    ]
 
 
 def is_list(kind: pa.DataType) -> bool:

@@ -131,10 +131,18 @@ class DistinctIds:
         return cls(distinct, np.concatenate([part.keys for part in parts])[firsts], counts)
 
 
-def find_last_rows(rows: RowSet, layout: Layout, features: Sequence[str]) -> DistinctIds:
-    """Return each item or user that `features` name, with its last usable row."""
-    blocks = ((read_ids(rows, layout, features, keys), keys) for keys in usable_keys(rows, layout, features))
-    return DistinctIds.collect((ids[ids != NO_ID], keys[ids != NO_ID]) for ids, keys in blocks)
+def find_last_rows(
+    rows: RowSet, layout: Layout, features: Sequence[str], among: Array | None = None
+) -> DistinctIds:
+    """Return each item or user that `features` name, or only those `among` sorted ids, with its last usable row."""
+
+    def blocks() -> Iterable[tuple[Array, Array]]:
+        for keys in usable_keys(rows, layout, features):
+            ids = read_ids(rows, layout, features, keys)
+            is_wanted = (ids != NO_ID) & (among is None or find_positions(among, ids) >= 0)
+            yield ids[is_wanted], keys[is_wanted]
+
+    return DistinctIds.collect(blocks())
 
 
 class Catalogue:

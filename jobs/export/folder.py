@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.parquet
 
+from evenkeel.jobs.data.cache.scratch import blocks
 from evenkeel.jobs.inference.items import Items, find_tower_inputs, load_items
 from evenkeel.jobs.inference.output import ROWS_PER_GROUP
 from evenkeel.jobs.inference.trained_run import TrainedRun
@@ -38,9 +39,9 @@ def export(
     # TensorFlow must not be imported before the run has loaded it quietly.
     from evenkeel.jobs.export.saved_model import Servable
 
-    servable = Servable(run)
     with writing_to(to), atomic_write(to.resolve(), durable=True) as folder:
         folder.mkdir(parents=True)
+        servable = Servable(run, folder.parent)
         servable.save(folder)
         if catalogue:
             _write_items(catalogue, folder / ITEMS)
@@ -64,9 +65,12 @@ def _load_items(run: TrainedRun, file: Path | None, settings: Sequence[str]) -> 
 
 
 def _write_items(items: Items, path: Path) -> None:
-    vectors = pa.FixedSizeListArray.from_arrays(items.vectors.reshape(-1), items.vectors.shape[1])
-    with path.open("wb") as file:
-        pyarrow.parquet.write_table(pa.table({"id": items.names, "vector": vectors}), file, ROWS_PER_GROUP)
+    dim = items.vectors.shape[1]
+    schema = pa.schema({"id": items.names.type, "vector": pa.list_(pa.float32(), dim)})
+    with path.open("wb") as file, pyarrow.parquet.ParquetWriter(file, schema) as writer:
+        for span in blocks(len(items.names), ROWS_PER_GROUP):
+            vectors = pa.FixedSizeListArray.from_arrays(items.vectors[span].reshape(-1), dim)
+            writer.write_table(pa.table([items.names[span], vectors], schema=schema))
 
 
 def _describe_export(run: TrainedRun, servable: "Servable", items: Items | None) -> dict[str, Any]:

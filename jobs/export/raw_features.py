@@ -4,6 +4,7 @@ import keyword
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,7 @@ from evenkeel.jobs.data.cache.parsing import canonicalize_ids
 from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, Feature
 from evenkeel.jobs.data.text.tf_tokenizer import tokenize
 from evenkeel.jobs.export.ids import build_id_canonicalizer, is_among, trim_whitespace
-
-_IDS_PER_INSERT = 1 << 18
+from evenkeel.jobs.export.vocabulary import ExportedVocabulary
 
 
 def input_names(features: Sequence[str]) -> dict[str, str]:
@@ -36,13 +36,15 @@ def input_names(features: Sequence[str]) -> dict[str, str]:
 
 
 class RawFeatures:
-    def __init__(self, stored: StoredFeatures, names: Sequence[str]) -> None:
+    def __init__(self, stored: StoredFeatures, names: Sequence[str], scratch: Path) -> None:
         self._stored, self._canonicalize = stored, build_id_canonicalizer()
         self.names = input_names(names)
         """The name of each feature's input."""
         features = [stored.layout.features[name] for name in names]
         tables = {str(f.table) for f in features if f.has_ids and not f.is_hashed and f.boundaries is None}
-        self.vocabularies = {table: _build_vocabulary(stored.vocabulary(table)) for table in sorted(tables)}
+        self.vocabularies = {
+            table: ExportedVocabulary(stored.open_vocabulary(table), scratch) for table in sorted(tables)
+        }
 
     def spec(self, name: str) -> Any:
         feature, column = self._stored.layout.features[name], self._stored.columns[name]
@@ -96,7 +98,7 @@ class RawFeatures:
     def _look_up(self, name: str, ids: Any) -> Any:
         feature = self._stored.layout.features[name]
         if not feature.is_hashed:
-            return tf.ensure_shape(self.vocabularies[str(feature.table)].lookup(ids), [None])
+            return tf.ensure_shape(self.vocabularies[str(feature.table)].look_up(ids), [None])
         buckets = (feature.vocabulary_size or 0) - FIRST_ID_ROW
         return FIRST_ID_ROW + tf.cast(tf.strings.to_hash_bucket_fast(ids, buckets), tf.int32)
 
@@ -108,15 +110,6 @@ def pad_first(lists: Any, width: int) -> Any:
 
 def pad_last(lists: Any, count: int, width: int) -> Any:
     return pad_first(lists[:, -count:], width)
-
-
-def _build_vocabulary(ids: pa.Array) -> Any:
-    """A mutable table is saved with the variables. A static one would be a constant of the graph."""
-    table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int32, UNKNOWN_ROW)
-    for start in range(0, len(ids), _IDS_PER_INSERT):
-        block = ids[start : start + _IDS_PER_INSERT].fill_null("").to_pylist()
-        table.insert(tf.constant(block), FIRST_ID_ROW + start + tf.range(len(block)))
-    return table
 
 
 def _with_nan_for_missing(numbers: Any, column: Column) -> Any:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW
 from evenkeel.jobs.export.raw_features import RawFeatures, pad_last
 from evenkeel.jobs.inference.graph import SAMPLING_SPECS, InferenceGraph
+from evenkeel.jobs.inference.mapped_tensors import mapped_tables
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.jobs.models.bundle import Generation, Tensors, Tower
 from evenkeel.jobs.user_errors import reporting_user_errors
@@ -17,10 +18,17 @@ from evenkeel.monitor.common.errors import InputError
 
 
 class Servable:
-    def __init__(self, run: TrainedRun) -> None:
+    def __init__(self, run: TrainedRun, scratch: Path) -> None:
+        """Tables and vocabularies wait in temporary files in `scratch` until they are saved."""
         self._run, self._bundle = run, run.model.bundle
-        self._graph = InferenceGraph(run.model, run.layout)
-        self.raw = RawFeatures(run.features, run.prediction_features)
+        # Variables are saved beside a graph, and constants inside it, where protobuf allows 2 GB.
+        with tf.device("CPU"):
+            tables = {
+                name: tf.Variable(t, trainable=False)
+                for name, t in mapped_tables(run.weights, scratch).items()
+            }
+        self._graph = InferenceGraph(run.model, run.layout, tables)
+        self.raw = RawFeatures(run.features, run.prediction_features, scratch)
         self._root = root = tf.Module()
         root.tables = list(self._graph.tables.values())
         root.vocabularies = list(self.raw.vocabularies.values())

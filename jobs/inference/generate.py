@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from tempfile import gettempdir
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from evenkeel.jobs.inference.output import TableWriter
 from evenkeel.jobs.inference.reading import find_inputs, open_rows, read_options
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.jobs.models.bundle import Generation
-from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.errors import InputError, writing_to
 from evenkeel.monitor.common.formatting import counted, printable
 
 _DEFAULT_LENGTH = 200
@@ -139,5 +140,10 @@ class _Generator:
     def _generate(self) -> Any:
         # TensorFlow must not be imported before the run has loaded it quietly.
         from evenkeel.jobs.inference.graph import InferenceGraph, trace_generate
+        from evenkeel.jobs.inference.mapped_tensors import mapped_tables
 
-        return trace_generate(InferenceGraph(self._run.model, self._run.layout), self._prompt, self.width)
+        with writing_to(Path(gettempdir())):
+            tables = mapped_tables(self._run.weights, None)
+        return trace_generate(
+            InferenceGraph(self._run.model, self._run.layout, tables), self._prompt, self.width
+        )

@@ -17,12 +17,11 @@ SAMPLING_SPECS = [tf.TensorSpec([], dtype, name) for name, dtype in _SAMPLING.it
 
 
 class InferenceGraph:
-    def __init__(self, model: TrainedModel, layout: Layout) -> None:
+    def __init__(self, model: TrainedModel, layout: Layout, tables: Mapping[str, Any]) -> None:
+        """`tables` holds a tensor or a variable for each embedding table."""
+        self.tables = tables
         self.bundle, self._layout, generation = model.bundle, layout, model.bundle.generation
         self._texts_end = generation is not None and not generation.continues_prompt
-        # Variables are saved beside a graph, and constants inside it, where protobuf allows 2 GB.
-        with tf.device("CPU"):
-            self.tables = {name: tf.Variable(table, trainable=False) for name, table in model.tables.items()}
 
     def inputs(self, cells: Mapping[str, Any]) -> Tensors:
         """Build the model's inputs from each feature's cells, as `Embeddings.look_up` and `model_inputs` do."""

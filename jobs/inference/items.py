@@ -1,15 +1,17 @@
 """The items that a two-tower model can recommend, with their vectors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import gettempdir
 
 import numpy as np
 import pyarrow as pa
 
 from evenkeel.jobs.data.artifacts.inputs import Input
 from evenkeel.jobs.data.artifacts.new_rows import NewRows
+from evenkeel.jobs.data.cache.scratch import ArrayWriter
 from evenkeel.jobs.data.cache.tables import source_column_names
 from evenkeel.jobs.data.catalogue import Catalogue, read_ids
 from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
@@ -21,7 +23,7 @@ from evenkeel.jobs.inference.training_log import TrainingLog
 from evenkeel.jobs.inference.verbatim import read_names, read_verbatim
 from evenkeel.jobs.metrics.retrieval import is_usable_vector
 from evenkeel.monitor.common.arrays import Array
-from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.errors import InputError, writing_to
 from evenkeel.monitor.common.formatting import counted
 
 
@@ -33,6 +35,7 @@ class Items:
     kept: dict[str, pa.Array]
     """The columns that `--keep` names."""
     vectors: Array
+    """They are as large as an embedding table, so they lie in a mapped temporary file."""
 
 
 def load_items(run: TrainedRun, log: TrainingLog, inputs: Sequence[Input], keep: Sequence[str] = ()) -> Items:
@@ -46,16 +49,16 @@ def load_items(run: TrainedRun, log: TrainingLog, inputs: Sequence[Input], keep:
         if not (parts := catalogue.parts):
             raise InputError(f"No usable row names an item by its {feature}.")
         kept = {name: _read_kept(run, catalogue, name) for name in keep}
-        vectors = np.concatenate([tower_vectors(run, "item", rows, keys, log) for rows, keys in parts])
+        vectors, is_usable = _store_usable(
+            block for rows, keys in parts for block in tower_vectors(run, "item", rows, keys, log)
+        )
         names = pa.concat_arrays([read_names(run, rows, feature, keys) for rows, keys in parts])
-    if not (is_usable := is_usable_vector(vectors)).any():
+    if not is_usable.any():
         raise InputError("The model gives NaN or infinity for every item.")
     if broken := int((~is_usable).sum()):
         run.notify(f"The model gives NaN or infinity for {counted(broken, 'item')}, which are left out.")
     kept = {name: cells.filter(is_usable) for name, cells in kept.items()}
-    return Items(
-        catalogue.ids[is_usable], names.filter(is_usable), kept, vectors[is_usable] if broken else vectors
-    )
+    return Items(catalogue.ids[is_usable], names.filter(is_usable), kept, vectors)
 
 
 def find_tower_inputs(run: TrainedRun, tower: str, path: Path | None, settings: Sequence[str]) -> list[Input]:
@@ -74,8 +77,11 @@ def open_tower_rows(
     return open_rows(run, inputs, features=features, keep=keep, allow_absent=True)
 
 
-def tower_vectors(run: TrainedRun, name: str, rows: RowSet, keys: Array, log: TrainingLog) -> Array:
-    """Run a tower. Features without a column come from the log's last row of the same user or item, if any."""
+def tower_vectors(run: TrainedRun, name: str, rows: RowSet, keys: Array, log: TrainingLog) -> Iterator[Array]:
+    """Yield a tower's vectors in blocks.
+
+    Features without a column come from the log's last row of the same user or item, if any.
+    """
     tower, absent, last_rows = run.towers[name], rows.absent if isinstance(rows, NewRows) else [], None
     if absent and not set(tower.key_features) & set(absent) and log.sources:
         last_rows = log.last_rows(tower, read_ids(rows, run.layout, tower.key_features, keys))
@@ -84,7 +90,7 @@ def tower_vectors(run: TrainedRun, name: str, rows: RowSet, keys: Array, log: Tr
         )
     elif absent:
         run.notify(f"Not given, and read as missing: {', '.join(absent)}.")
-    vectors, size = [], rows_at_once(run)
+    size = rows_at_once(run)
     for start in range(0, len(keys), size):
         block = rows.read(keys[start : start + size])
         if last_rows is not None:
@@ -92,8 +98,17 @@ def tower_vectors(run: TrainedRun, name: str, rows: RowSet, keys: Array, log: Tr
             logged = log.row_sets[0].read(log_keys[log_keys >= 0])
             for feature in absent:
                 block.cells(run.layout, feature)[log_keys >= 0] = logged.cells(run.layout, feature)
-        vectors.append(run.model.vectors(name, block))
-    return np.concatenate(vectors)
+        yield run.model.vectors(name, block)
+
+
+def _store_usable(blocks: Iterable[Array]) -> tuple[Array, Array]:
+    """Return the usable vectors, memory-mapped, and which of all vectors those are."""
+    with writing_to(Path(gettempdir())):
+        writer, is_usable = ArrayWriter(None, np.float32), []
+        for block in blocks:
+            is_usable.append(is_usable_vector(block))
+            writer.append(block[is_usable[-1]])
+        return writer.finish().reshape(-1, block.shape[1]), np.concatenate(is_usable)
 
 
 def _open_items(run: TrainedRun, inputs: Sequence[Input], keep: Sequence[str], stack: ExitStack) -> RowSet:

@@ -10,32 +10,32 @@ import tensorflow as tf
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.features import Rows
-from evenkeel.jobs.embeddings.tables import Embeddings
+from evenkeel.jobs.embeddings.pooling import Pooling
 from evenkeel.jobs.evaluation.predictor import Predictor
 from evenkeel.jobs.execution.weights import Weights, views
+from evenkeel.jobs.inference.stored_weights import StoredWeights
 from evenkeel.jobs.metrics.metric import Predictions
 from evenkeel.jobs.models import build_model
-from evenkeel.jobs.optim.optimizer import Optimizer
 from evenkeel.jobs.spec.job import Job
-from evenkeel.jobs.spec.train import OptimizerSpec
 from evenkeel.monitor.common.arrays import Array, Arrays
 from evenkeel.monitor.common.errors import InputError
-
-_TABLE = "weights/table/"
+from evenkeel.monitor.distributed.table import weights_name
 
 
 class TrainedModel:
-    """Unlike in training, the Keras variables hold the trained values too."""
+    """Unlike in training, the Keras variables hold the trained values too, and table rows are read as needed."""
 
-    def __init__(self, job: Job, features: StoredFeatures, stored: Arrays) -> None:
+    def __init__(self, job: Job, features: StoredFeatures, stored: StoredWeights) -> None:
         # Keras numbers its layers, and checkpoints name weights by layer.
         keras.backend.clear_session(free_memory=False)
         keras.utils.set_random_seed(job.seed)
         self._layout = features.layout
         self.bundle = build_model(job.model, features.layout, features.classes)
-        self.tables = {name.removeprefix(_TABLE): stored[name] for name in stored if name.startswith(_TABLE)}
+        self._stored, self._pooling = stored, Pooling(features.layout)
         self._weights = weights = Weights(self.bundle.model)
-        self._load(weights.arrays(), {name: stored[name] for name in stored if not name.startswith(_TABLE)})
+        self._check_shapes()
+        for name, array in weights.arrays().items():
+            array[...] = stored.dense[name]
         for flat, variables in ((weights.dense, weights.trainable), (weights.state, weights.fixed)):
             view = views(flat, variables)
             for variable in variables:
@@ -43,7 +43,7 @@ class TrainedModel:
 
     @cached_property
     def predictor(self) -> Predictor:
-        return Predictor(self.bundle, self._weights, self._layout, self._embeddings.look_up)
+        return Predictor(self.bundle, self._weights, self._layout, self._look_up)
 
     def predict(self, rows: Rows) -> Predictions:
         """Return the objective's predictions. A row that gives NaN affects no other."""
@@ -80,22 +80,21 @@ class TrainedModel:
     def _tower_predictor(self) -> Predictor:
         """Runs the Keras model, since the NumPy pass gives no vectors."""
         bundle = replace(self.bundle, numpy_pass=None)
-        return Predictor(bundle, self._weights, self._layout, self._embeddings.look_up)
+        return Predictor(bundle, self._weights, self._layout, self._look_up)
 
-    @cached_property
-    def _embeddings(self) -> Embeddings:
-        embeddings = Embeddings(self._layout, Optimizer(OptimizerSpec(kind="sgd")))
-        arrays = {name: array for name, array in embeddings.arrays().items() if name.startswith(_TABLE)}
-        self._load(arrays, {_TABLE + name: table for name, table in self.tables.items()})
-        return embeddings
+    def _look_up(self, ids: Array) -> Array:
+        return self._pooling.fetch_and_look_up(ids, self._stored.read_rows)
 
-    def _load(self, arrays: Arrays, stored: Arrays) -> None:
-        for name in arrays | stored:
-            stored_shape, model_shape = (a[name].shape if name in a else "absent" for a in (stored, arrays))
+    def _check_shapes(self) -> None:
+        there = {name: array.shape for name, array in self._stored.dense.items()}
+        there |= {weights_name(name): (table.rows, table.dim) for name, table in self._stored.tables.items()}
+        here = {name: array.shape for name, array in self._weights.arrays().items()}
+        here |= {weights_name(table.name): (table.size, table.dim) for table in self._pooling.tables}
+        for name in here | there:
+            stored_shape, model_shape = there.get(name, "absent"), here.get(name, "absent")
             if stored_shape != model_shape:
                 file = self.bundle.source_file
                 message = f"The checkpoint holds another model: {name} is {stored_shape} there and {model_shape} here."
                 if file:
                     message += f" Restore {file} as it was in training, or pass that as --model-file."
                 raise InputError(message)
-            arrays[name][...] = stored[name]

@@ -72,7 +72,7 @@ def _rank_items(
     run: TrainedRun, request: Request, users: NewRows, items: Items, log: TrainingLog
 ) -> Iterator[pa.Table]:
     keys, count = np.arange(users.size), len(items.ids)
-    vectors = tower_vectors(run, "user", users, keys, log)
+    vectors = np.concatenate(list(tower_vectors(run, "user", users, keys, log)))
     ids = read_ids(users, run.layout, run.towers["user"].key_features, keys)
     names, notes = _user_names(run, users), _user_notes(run, users, ids, log)
     distinct_ids, user_numbers = np.unique(ids, return_inverse=True)

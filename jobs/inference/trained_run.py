@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
+from evenkeel.jobs.inference.stored_weights import StoredWeights
 from evenkeel.jobs.models.bundle import Tower
 from evenkeel.jobs.process import gc_paused_for_imports
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import load_stored_job
 from evenkeel.jobs.spec.models import CustomSpec
-from evenkeel.monitor.checkpoints import format as checkpoint_format
-from evenkeel.monitor.checkpoints.selection import SelectedCheckpoint, choose_checkpoint
-from evenkeel.monitor.common.arrays import Arrays
+from evenkeel.monitor.checkpoints.selection import choose_checkpoint
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.reader import read_state
@@ -39,7 +38,8 @@ class TrainedRun:
             )
         self.job = _with_model_file(load_stored_job(self.folder.job), model_file)
         self.state = read_state(self.folder).state
-        self.choice, self._weights = _load_weights(self.folder, best)
+        self.weights = _open_weights(self.folder, best=best)
+        self.choice = self.weights.choice
         self.features = StoredFeatures(self.folder.features)
         self.layout = self.features.layout
         state_phrases = {"finished": "", "running": ", which is still training"}
@@ -70,7 +70,7 @@ class TrainedRun:
         _import_tensorflow_quietly()
         from evenkeel.jobs.inference.model import TrainedModel
 
-        return TrainedModel(self.job, self.features, self._weights)
+        return TrainedModel(self.job, self.features, self.weights)
 
 
 def _with_model_file(job: Job, file: Path | None) -> Job:
@@ -85,15 +85,15 @@ def _with_model_file(job: Job, file: Path | None) -> Job:
     return job.model_copy(update={"model": job.model.model_copy(update={"file": str(path)})})
 
 
-def _load_weights(folder: RunFolder, best: bool) -> tuple[SelectedCheckpoint, Arrays]:
+def _open_weights(folder: RunFolder, *, best: bool) -> StoredWeights:
     while True:
         choice = choose_checkpoint(folder, best=best)
         try:
-            return choice, checkpoint_format.read_mapped(choice.path, "weights/")
-        except checkpoint_format.DamagedCheckpoint as error:
+            return StoredWeights(choice)
+        except InputError:
             # Otherwise a run that is training has just pruned it, and has a newer one.
             if choose_checkpoint(folder, best=best) == choice:
-                raise InputError(f"{choice.path} is damaged: {error}. Restore it from a copy.") from None
+                raise
 
 
 def _import_tensorflow_quietly() -> None:

@@ -62,7 +62,7 @@ class TrainingLog:
 
     def last_rows(self, tower: Tower, ids: Array) -> Array:
         """Return the key of each user's or item's last row in the training files, or -1."""
-        last = find_last_rows(self.row_sets[0], self._run.layout, tower.key_features)
+        last = find_last_rows(self.row_sets[0], self._run.layout, tower.key_features, among=np.unique(ids))
         return np.asarray(np.append(last.keys, -1)[find_positions(last.ids, ids)])
 
     def seen_pairs(self, towers: dict[str, Tower], users: Array, items: Array) -> Array:

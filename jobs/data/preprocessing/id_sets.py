@@ -54,18 +54,18 @@ class IdIndex:
     def __init__(self, known: pa.Array, entries: Array | None = None) -> None:
         if entries is None:
             entries = np.sort(np.concatenate([np.empty(0, np.uint64), *index_entries(known)]))
-        self._known, self._entries = known, entries[: len(known) - known.null_count]
+        self._known, self.entries = known, entries[: len(known) - known.null_count]
 
     def find(self, ids: pa.Array) -> Array:
         found = np.full(len(ids), -1, np.int32)
-        for sought in index_entries(ids) if len(self._entries) else ():
+        for sought in index_entries(ids) if len(self.entries) else ():
             # Searching in order keeps the search in the processor's cache.
             sought = np.sort(sought[sought != _NULL_ENTRY])
-            places = np.searchsorted(self._entries, sought & _HASH_BITS)
+            places = np.searchsorted(self.entries, sought & _HASH_BITS)
             # Several ids may share a hash, so their entries are tried in turn.
             while len(sought):
-                entries = self._entries.take(places, mode="clip")
-                is_candidate = (places < len(self._entries)) & ((entries ^ sought) <= _POSITION_BITS)
+                entries = self.entries.take(places, mode="clip")
+                is_candidate = (places < len(self.entries)) & ((entries ^ sought) <= _POSITION_BITS)
                 sought, places = sought[is_candidate], places[is_candidate]
                 own, known = sought & _POSITION_BITS, entries[is_candidate] & _POSITION_BITS
                 is_equal = to_mask(pc.equal(ids.take(own).cast(self._known.type), self._known.take(known)))
