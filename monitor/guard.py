@@ -17,7 +17,6 @@ from evenkeel.monitor.distributed.table import Table
 from evenkeel.monitor.health.checker import HealthChecker
 from evenkeel.monitor.health.faults import Fault
 from evenkeel.monitor.health.resync import resync
-from evenkeel.monitor.health.state_check import replicated
 from evenkeel.monitor.health.step_stats import SLOT_WIDTH, Health, Slot
 from evenkeel.monitor.health.step_windows import StepWindows
 from evenkeel.monitor.journal.events import Event, Incident, Notice, Publish, Training
@@ -79,13 +78,12 @@ class Guard:
         self._status = status or RankStatus()
         self._status.step = 1
         self._train_state = train_state
-        self._tables = tables
         self._size = size
         self._comm = comm
         self._publish = publish if comm.rank == 0 else _drop
+        self._checkpoints = CheckpointManager(folder, settings.checkpoint, comm, self._publish, tables)
         self._checker = HealthChecker(settings.recovery.detectors, self._publish, self._resync, tables)
         self._spot_checker = SpotChecker(settings.recovery.spot_check_steps if spot_checks else 0, comm)
-        self._checkpoints = CheckpointManager(folder, settings.checkpoint, comm, self._publish)
         self._weights = WeightLoader(self._checkpoints, train_state)
         self._recovery = RecoveryManager(
             folder,
@@ -232,13 +230,14 @@ class Guard:
         last = self.step - 1
         if last != self._checkpointed_step and not self._save(last, is_checkpoint=True, is_best=False):
             return False
-        if not self._make_durable():
+        if not self._make_durable() or not self._verify_chain(last):
             return False
         self._checkpoints.note_healthy(last, is_final=True)
         return True
 
     def state_is_sound(self) -> bool:
         """Check every value of the state on all ranks, which is slow. If it is not sound, recovery has run."""
+        self._checkpoints.wait()
         if fault := self._checker.check_weights(self._train_state.arrays(), self._comm):
             self.recover(fault)
         return fault is None
@@ -307,7 +306,8 @@ class Guard:
     def _resync(self) -> float | None:
         arrays = self._train_state.arrays()
         with self._status.in_phase("saving"):
-            difference = resync(replicated(arrays, self._tables), self._comm)
+            self._checkpoints.wait()
+            difference = resync(arrays, self._checkpoints.tracked.tables, self._comm)
         if difference is not None:
             self._train_state.restore(arrays, self._train_state.notes())
         return difference
@@ -355,6 +355,22 @@ class Guard:
             raise RunEnded("failed", problem)
         return True
 
+    def _verify_chain(self, step: int) -> bool:
+        """See that a run does not end on a damaged chain of increments. Return False if recovery has run."""
+        with self._status.in_phase("saving"):
+            if not self._checkpoints.ends_in_increment():
+                return True
+            # An increment has checked only its own rows.
+            if not self.state_is_sound():
+                return False
+            problem = self._checkpoints.verify(step)
+        if problem is None:
+            return True
+        self._publish(
+            Notice(message=f"Checkpoint {step} is damaged ({problem}), and is saved again in full.")
+        )
+        return self._save(step, is_checkpoint=True, is_best=False) and self._make_durable()
+
     def _roll_back(self, up_to: int) -> int:
         self._status.rollbacks += 1
         return self._restore(up_to)
@@ -368,7 +384,7 @@ class Guard:
             self._checker.detectors.restore(notes["detectors"])
         else:
             done = 0
-            self._train_state.reset()
+            self._weights.reset()
             self._checker.detectors.restore({})
             self._save(0, is_checkpoint=True, is_best=False)
         self._status.step, self._checkpointed_step = done + 1, done

@@ -19,6 +19,7 @@ from evenkeel.monitor.checkpoints import format as checkpoint_format
 from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
 from evenkeel.monitor.checkpoints.format import TRAIN_STATE_KEY
 from evenkeel.monitor.checkpoints.parent import ParentFiles
+from evenkeel.monitor.checkpoints.stored import StoredCheckpoint
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.distributed.communicator import SingleProcess
@@ -98,7 +99,7 @@ class Replay:
         arrays = trainer.arrays()
         try:
             trainer.restore(
-                arrays, checkpoint_format.read_into(directory.path(start), arrays)[TRAIN_STATE_KEY]
+                arrays, StoredCheckpoint(directory.path(start)).read_into(arrays)[TRAIN_STATE_KEY]
             )
         except checkpoint_format.DamagedCheckpoint as error:
             raise InputError(

@@ -247,8 +247,6 @@ class Trainer:
             self._warm_start.load_into(
                 self.arrays(), self.embeddings.tables, new_ids_are_unknown=new_ids_are_unknown
             )
-        for table in self.embeddings.tables:
-            table.compute_checksums()
         self._start_from(EvaluationHistory())
 
     def learning_rate(self, step: int) -> float:

@@ -40,7 +40,7 @@ class Rewind:
         voids_scores = bool(evaluated & self.added.masked.keys())
         for directory, last_kept in ((checkpoints, self.step), (bests, -1 if voids_scores else self.step)):
             directory.remove_after(last_kept)
-        for step in checkpoints.steps() if voids_scores else ():
+        for step in checkpoints.steps_and_bases() if voids_scores else ():
             _reset_best_metrics(checkpoints, step)
         rows = self.added.rows_of(tables.train)
         quarantined, skipped = self._rewind_recovery_state(rows)
@@ -153,10 +153,10 @@ def _is_repeated(plan: Plan, folder: RunFolder, state: RunState) -> bool:
 def _reset_best_metrics(checkpoints: CheckpointDirectory, step: int) -> None:
     """Metrics of other validation rows must not pick the best model, nor stop the run early."""
     try:
-        notes = checkpoint_format.read_manifest(checkpoints.path(step))["notes"]
+        notes = checkpoint_format.read_manifest(checkpoints.find(step))["notes"]
     except checkpoint_format.DamagedCheckpoint:
         return
     notes[TRAIN_STATE_KEY][EVALUATIONS_KEY] = {
         "plateaus": notes[TRAIN_STATE_KEY][EVALUATIONS_KEY]["plateaus"]
     }
-    checkpoint_format.replace_notes(checkpoints.path(step), notes)
+    checkpoint_format.replace_notes(checkpoints.find(step), notes)

@@ -9,6 +9,7 @@ from evenkeel.launcher.runs.fingerprint import changed_settings, model_settings,
 from evenkeel.monitor.checkpoints import format as checkpoint_format
 from evenkeel.monitor.checkpoints.parent import Parent, ParentFiles
 from evenkeel.monitor.checkpoints.selection import choose_checkpoint
+from evenkeel.monitor.checkpoints.stored import StoredCheckpoint
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import list_rows
 from evenkeel.monitor.common.run_folder import RunFolder
@@ -54,6 +55,7 @@ def _describe_parent(folder: RunFolder, named_as: str) -> tuple[Parent, Path]:
     choice, grandparent = choose_checkpoint(folder), ParentFiles(folder).parent()
     try:
         checksums = checkpoint_format.read_manifest(choice.path)["checksums"]
+        StoredCheckpoint(choice.path).open_files()
     except checkpoint_format.DamagedCheckpoint as error:
         raise InputError(f"{choice.path} is damaged: {error}.") from None
     parent = Parent(

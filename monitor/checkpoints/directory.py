@@ -11,6 +11,8 @@ _GOOD_MARK = "good"
 
 
 class CheckpointDirectory:
+    """A checkpoint that is pruned while later increments need its rows stays as a base, under another name."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -20,15 +22,33 @@ class CheckpointDirectory:
     def partial_path(self, step: int) -> Path:
         return self._folder / f".partial-{step:08d}"
 
+    def base_path(self, step: int) -> Path:
+        return self._folder / f"base-{step:08d}"
+
+    def find(self, step: int) -> Path:
+        """Return the folder of a step, whether that is a checkpoint or a base."""
+        return self.base_path(step) if self.base_path(step).exists() else self.path(step)
+
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
+        return self._numbered("step")
+
+    def bases(self) -> list[int]:
+        return self._numbered("base")
+
+    def steps_and_bases(self) -> list[int]:
+        return sorted({*self.steps(), *self.bases()})
 
     def is_good(self, step: int) -> bool:
-        return step == 0 or (self.path(step) / _GOOD_MARK).exists()
+        return step == 0 or (self.find(step) / _GOOD_MARK).exists()
 
     def mark_good(self, step: int) -> None:
-        (self.path(step) / _GOOD_MARK).touch()
+        (self.find(step) / _GOOD_MARK).touch()
+
+    def make_base(self, step: int) -> None:
+        self.find(step).rename(self.base_path(step))
+
+    def make_checkpoint(self, step: int) -> None:
+        self.find(step).rename(self.path(step))
 
     def publish(self, step: int) -> None:
         """Turn the partial folder into the checkpoint."""
@@ -39,11 +59,11 @@ class CheckpointDirectory:
 
     def remove(self, step: int) -> None:
         # Renamed first, so that a kill never leaves half a checkpoint under a real name.
-        if self.path(step).exists():
-            shutil.rmtree(self.path(step).rename(self._folder / f".retired-{step:08d}"))
+        if self.find(step).exists():
+            shutil.rmtree(self.find(step).rename(self._folder / f".retired-{step:08d}"))
 
     def remove_after(self, step: int) -> None:
-        for later in reversed(self.steps()):
+        for later in reversed(self.steps_and_bases()):
             if later > step:
                 self.remove(later)
 
@@ -51,13 +71,17 @@ class CheckpointDirectory:
         """Keep a damaged checkpoint for its owner to look at, under a name that nothing reads."""
         aside = self._folder / f"damaged-{step:08d}"
         shutil.rmtree(aside, ignore_errors=True)
-        self.path(step).rename(aside)
+        self.find(step).rename(aside)
 
     def remove_partial(self) -> None:
         """Remove what an interrupted save or removal left."""
         for pattern in (".partial-*", ".retired-*"):
             for path in self._folder.glob(pattern):
                 shutil.rmtree(path, ignore_errors=True)
+
+    def _numbered(self, prefix: str) -> list[int]:
+        names = (re.fullmatch(rf"{prefix}-(\d+)", path.name) for path in self._folder.glob(f"{prefix}-*"))
+        return sorted(int(name[1]) for name in names if name)
 
 
 def checkpoints_to_keep(steps: list[int], good: set[int], keep: int) -> set[int]:

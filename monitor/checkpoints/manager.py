@@ -1,18 +1,25 @@
 """Saves and restores on all ranks together, with the slow parts in the background."""
 
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
-from evenkeel.monitor.checkpoints.format import Notes
+from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
+from evenkeel.monitor.checkpoints.format import DamagedCheckpoint, Notes
 from evenkeel.monitor.checkpoints.store import CheckpointStore, Save
+from evenkeel.monitor.checkpoints.stored import StoredCheckpoint
+from evenkeel.monitor.checkpoints.table_save import TableSave
+from evenkeel.monitor.checkpoints.tracked_tables import TrackedTables
+from evenkeel.monitor.checkpoints.undo_log import UndoLog
 from evenkeel.monitor.common.arrays import Arrays
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import CheckpointSettings
 from evenkeel.monitor.distributed.communicator import Communicator, from_rank_zero
+from evenkeel.monitor.distributed.table import Table
 from evenkeel.monitor.health.faults import Fault
 from evenkeel.monitor.health.state_check import StateCheck, check_state
 from evenkeel.monitor.journal.events import Publish
@@ -21,20 +28,30 @@ T = TypeVar("T")
 
 
 class CheckpointManager:
-    """Holds one staging copy of the state. Methods are local unless they say that they are collective.
+    """Holds one staging copy of the state, without the tables that are sharded or saved incrementally.
 
-    One worker thread does all checking and disk work, in the order asked, so outcomes never depend on timing.
+    Methods are local unless they say that they are collective. One worker thread does the background work, in the
+    order asked, so outcomes never depend on timing.
     """
 
     def __init__(
-        self, folder: RunFolder, settings: CheckpointSettings, comm: Communicator, publish: Publish
+        self,
+        folder: RunFolder,
+        settings: CheckpointSettings,
+        comm: Communicator,
+        publish: Publish,
+        tables: Sequence[Table] = (),
     ) -> None:
+        self.tracked = TrackedTables(
+            [own for own in tables if own.placement.is_sharded or settings.incremental], comm
+        )
+        self._folder = folder
         self._settings = settings
         self._comm = comm
         self._store = CheckpointStore(folder, settings, publish) if comm.rank == 0 else None
         self._worker = ThreadPoolExecutor(1, "evenkeel-checkpoints")
         self._staging: Arrays = {}
-        self._pending: tuple[Save, Future[StateCheck]] | None = None
+        self._pending: tuple[Save, Future[StateCheck], TableSave | None] | None = None
         self._accepted: Future[str | None] | None = None
         self._on_probation: list[int] = []
         self._saved_at = time.monotonic()
@@ -57,37 +74,52 @@ class CheckpointManager:
     def start_save(
         self, step: int, arrays: Arrays, notes: Notes, *, is_checkpoint: bool, is_best: bool
     ) -> None:
-        """Copy the state, and check and write the copy in the background. No save may be pending."""
-        started_at = time.monotonic()
+        """Copy the state, and check and write the copy in the background. No save may be pending. Collective."""
+        save = Save(step, notes, is_checkpoint, is_best, time.monotonic())
         self.stage(arrays)
-        save = Save(step, notes, is_checkpoint, is_best, started_at, time.monotonic() - started_at)
-        self._pending = save, self._worker.submit(self._check_and_write, save)
+        table_save = self._start_table_save(save) if self.tracked else None
+        save.pause_seconds = time.monotonic() - save.started_at
+        self._pending = save, self._worker.submit(self._check_and_write, save, table_save), table_save
         if is_checkpoint:
-            self._saved_at = started_at
+            self._saved_at = time.monotonic()
 
     def stage(self, arrays: Arrays) -> Arrays:
-        """Copy the state into the staging copy, and return that. No save may be pending."""
+        """Copy the state into the staging copy, and return that, with the tracked tables themselves.
+
+        No save may be pending.
+        """
         for name, staging in self._staging_like(arrays).items():
             np.copyto(staging, arrays[name])
-        return self._staging
+        return arrays | self._staging
+
+    def open_undo_log(self) -> UndoLog:
+        return UndoLog(self.tracked.tables, self._folder.checkpoints)
+
+    def wait(self) -> None:
+        """Wait for the background work. Until then, a pending save may set the checksums of rows."""
+        self._worker.submit(lambda: None).result()
 
     def finish_save(self, is_tolerated: Callable[[Fault], bool]) -> Fault | None:
         """Finish the pending save, unless its state is not finite or differs between ranks. Collective."""
         if self._pending is None:
             return None
-        (save, checked), self._pending = self._pending, None
+        (save, checked, table_save), self._pending = self._pending, None
         fault = checked.result().fault(self._comm)
         if fault and not is_tolerated(fault):
             self._submit(CheckpointStore.remove_partial)
             return fault
-        self._accepted = self._submit(lambda store: store.accept(save))
+        files = self._comm.all_gather_object(table_save.file) if table_save else []
+        problem = next((file.problem for file in files if file.problem), None)
+        self._accepted = self._submit(
+            lambda store: store.accept(save, table_save.entry(files) if table_save else None, problem)
+        )
         if save.is_checkpoint:
             self._on_probation.append(save.step)
         return None
 
     def write_problem(self) -> str | None:
         """Wait for the disk, and return why the last save was not written, if it was not. Collective."""
-        self._worker.submit(lambda: None).result()
+        self.wait()
         return self._comm.all_gather_object(self._accepted.result() if self._accepted else None)[0]
 
     def note_healthy(self, step: int, *, is_final: bool = False) -> None:
@@ -97,25 +129,53 @@ class CheckpointManager:
             self._on_probation = [waiting for waiting in self._on_probation if waiting > passed]
             self._submit(lambda store: store.promote(passed))
 
+    def ends_in_increment(self) -> bool:
+        """Return whether the last checkpoint is an increment. Collective."""
+        return bool(self.tracked) and self._on_rank_zero(CheckpointStore.ends_in_increment)
+
+    def verify(self, step: int) -> str | None:
+        """Compare the tables with the checkpoint just saved, and return what is wrong with it. Collective.
+
+        After a problem, the next save is a full one.
+        """
+        try:
+            if self.tracked.match(CheckpointDirectory(self._folder.checkpoints).path(step)):
+                return None
+            problem = "its rows differ from those in memory"
+        except DamagedCheckpoint as error:
+            problem = str(error)
+        self._submit(CheckpointStore.end_chain)
+        return problem
+
     def load(self, like: Arrays, *, good_up_to: int | None) -> tuple[int, Arrays, Notes] | None:
-        """Read a checkpoint on rank 0, and broadcast it. No save may be pending. Collective."""
-        staging = self._staging_like(like)
-        found, self._on_probation = self._on_rank_zero(
-            lambda store: (store.load(staging, good_up_to=good_up_to), store.on_probation())
-        )
-        self._saved_at = time.monotonic()
-        if found is None:
-            return None
-        for array in staging.values():
-            self._comm.broadcast(array)
-        return found[0], staging, found[1]
+        """Read a checkpoint and remove all later ones. No save may be pending. Collective.
+
+        None means that the run starts from fresh weights. Tracked tables are restored in place.
+        """
+        arrays, found, damaged = like | self._staging_like(like), None, {}
+        if candidates := self._on_rank_zero(lambda store: store.candidates(good_up_to)):
+            self.tracked.touch_altered()
+        for step in candidates:
+            try:
+                found = step, arrays, self._read(step, arrays)
+                self.tracked.note_loaded(step)
+                break
+            except DamagedCheckpoint as error:
+                damaged[step] = str(error)
+
+        def go_back(store: CheckpointStore) -> list[int]:
+            store.go_back_to(found[0] if found else None, damaged, is_resume=good_up_to is None)
+            return store.on_probation()
+
+        self._on_probation, self._saved_at = self._on_rank_zero(go_back), time.monotonic()
+        return found
 
     def read(self, step: int, arrays: Arrays) -> Notes | None:
         """Fill the arrays from a checkpoint, and return its notes, or None if it is gone or damaged. Collective."""
-        notes = self._on_rank_zero(lambda store: store.read(step, arrays))
-        for array in () if notes is None else arrays.values():
-            self._comm.broadcast(array)
-        return notes
+        try:
+            return self._read(step, arrays)
+        except DamagedCheckpoint:
+            return None
 
     def good_steps(self) -> list[int]:
         """Return the steps of the good checkpoints. Collective."""
@@ -124,11 +184,45 @@ class CheckpointManager:
     def close(self) -> None:
         self._worker.shutdown()
 
-    def _check_and_write(self, save: Save) -> StateCheck:
-        check = check_state(self._staging)
+    def _start_table_save(self, save: Save) -> TableSave:
+        chain, probe = self._on_rank_zero(lambda store: store.prepare(save))
+        folder = save.partial_path(self._folder)
+        if chain and not (self._settings.incremental and self.tracked.continues(chain)):
+            chain = None
+        own = self.tracked.count_touched_values(), os.access(folder / probe, os.F_OK)
+        values, sees_folder = zip(*self._comm.all_gather_object(own), strict=True)
+        # Only a checkpoint can start a new chain.
+        if chain and save.is_checkpoint and not chain.has_room_for(sum(values)):
+            chain = None
+        table_save = TableSave(self.tracked.tables, self._comm, save.step, folder, chain)
+        table_save.start(sees_folder)
+        if save.is_checkpoint:
+            self.tracked.note_saved(save.step)
+        # The slowest rank's time then counts as the save's pause, and not as a slow step.
+        self._comm.all_gather_object(None)
+        return table_save
+
+    def _check_and_write(self, save: Save, table_save: TableSave | None) -> StateCheck:
+        if table_save:
+            table_save.finish()
+        check = check_state(self._staging, table_save.checks if table_save else ())
         if self._store and not check.nonfinite:
             self._store.write(save, self._staging, check.checksums)
         return check
+
+    def _read(self, step: int, arrays: Arrays) -> Notes:
+        others = self.tracked.others(arrays)
+
+        def read(store: CheckpointStore) -> tuple[str, Notes]:
+            folder = store.find(step)
+            return folder.name, StoredCheckpoint(folder).read_into(others, self.tracked.shapes)
+
+        name, notes = self._on_rank_zero(read)
+        for array in others.values():
+            self._comm.broadcast(array)
+        if self.tracked:
+            self.tracked.restore(self._folder.checkpoints / name, step)
+        return notes
 
     def _on_rank_zero(self, work: Callable[[CheckpointStore], T]) -> T:
         """Run the work after all that is queued, and give every rank its result. Collective."""
@@ -145,5 +239,8 @@ class CheckpointManager:
 
     def _staging_like(self, arrays: Arrays) -> Arrays:
         if not self._staging:
-            self._staging = {name: np.empty(array.shape, array.dtype) for name, array in arrays.items()}
+            self._staging = {
+                name: np.empty(array.shape, array.dtype)
+                for name, array in self.tracked.others(arrays).items()
+            }
         return self._staging

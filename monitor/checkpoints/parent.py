@@ -4,7 +4,7 @@ import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from evenkeel.monitor.checkpoints.directory import link_or_copy
+from evenkeel.monitor.checkpoints.chain import link_whole
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.storage import atomic_write, read_record, write_record
 
@@ -42,7 +42,7 @@ class ParentFiles:
         with atomic_write(
             self.path, durable=True, partial=self.path.with_name(".inherited.partial")
         ) as partial:
-            shutil.copytree(checkpoint, partial / self.checkpoint.name, copy_function=link_or_copy)
+            link_whole(checkpoint, partial / self.checkpoint.name)
             features = RunFolder(partial).features
             features.mkdir()
             # Its subfolders are copies of side tables, and each run reads its own.

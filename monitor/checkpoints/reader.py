@@ -27,6 +27,7 @@ class CheckpointReader:
 
         def open_folder() -> tuple[str, dict[str, list[int]]]:
             self._stored = StoredCheckpoint(folder)
+            self._stored.open_files()
             return self._stored.digest, self._stored.shapes
 
         digest, self.shapes = from_rank_zero(comm, open_folder)
@@ -64,7 +65,7 @@ class CheckpointReader:
         if self._stored is None or (self._comm.rank and not self._stored.is_in_shards(table.name)):
             return None, None
         try:
-            return self._stored.table(table.name).read(rows), None
+            return self._stored.table(table.name, opens_files=False).read(rows), None
         except DamagedCheckpoint as problem:
             return None, problem
 

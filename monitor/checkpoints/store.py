@@ -1,12 +1,16 @@
 """Writes, prunes and loads a run's checkpoints and best models."""
 
+import secrets
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from evenkeel.monitor.checkpoints import format as checkpoint_format
+from evenkeel.monitor.checkpoints.chain import Chain, base_steps, bases_to_keep, link_base
 from evenkeel.monitor.checkpoints.directory import CheckpointDirectory, bests_to_keep, checkpoints_to_keep
-from evenkeel.monitor.checkpoints.format import Notes
+from evenkeel.monitor.checkpoints.format import DamagedCheckpoint, Notes, TablesEntry
+from evenkeel.monitor.checkpoints.stored import StoredCheckpoint
 from evenkeel.monitor.common.arrays import Arrays
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
@@ -21,7 +25,13 @@ class Save:
     is_checkpoint: bool
     is_best: bool
     started_at: float
-    pause_seconds: float
+    pause_seconds: float = 0.0
+
+    def partial_path(self, folder: RunFolder) -> Path:
+        """Return where the save is written. If it is a checkpoint and a best model, the second is made of links."""
+        return CheckpointDirectory(folder.checkpoints if self.is_checkpoint else folder.best).partial_path(
+            self.step
+        )
 
 
 class CheckpointStore:
@@ -32,29 +42,45 @@ class CheckpointStore:
             CheckpointDirectory(folder.checkpoints),
             CheckpointDirectory(folder.best),
         )
+        self._folder = folder
         self._settings = settings
         self._publish = publish
         self._write_error: str | None = None
+        self._chain: Chain | None = None
+        self._probe = f".probe-{secrets.token_hex(8)}"
+
+    def prepare(self, save: Save) -> tuple[Chain | None, str]:
+        """Make the partial folder for the ranks' shard files.
+
+        Return the chain that ends in the last checkpoint, and the name of a file in the folder, by which a rank
+        can tell that it shares rank 0's storage.
+        """
+        probe = save.partial_path(self._folder) / self._probe
+        # What fails here fails again in `write`, which reports it.
+        with suppress(OSError):
+            self.remove_partial()
+            probe.parent.mkdir(parents=True)
+            probe.touch()
+        return self._chain, self._probe
 
     def write(self, save: Save, arrays: Arrays, checksums: dict[str, str]) -> None:
-        """Write partial folders. A failure is reported when the ranks have agreed, by `accept`."""
-        first, *others = self._directories_for(save)
+        """Write the partial folder. A failure is reported when the ranks have agreed, by `accept`."""
         self._write_error = None
         try:
-            checkpoint_format.write(first.partial_path(save.step), arrays, checksums, save.notes)
-            for directory in others:
-                directory.link_partial(save.step, first.partial_path(save.step))
+            checkpoint_format.write(save.partial_path(self._folder), arrays, checksums, save.notes)
         except OSError as error:
             self._write_error = error.strerror or str(error)
 
-    def accept(self, save: Save) -> str | None:
-        """Put the save in place. Returns what went wrong, if it could not be written."""
-        problem = self._write_error
+    def accept(self, save: Save, tables: TablesEntry | None, problem: str | None) -> str | None:
+        """Put the save in place, unless a rank has had a problem. Return what went wrong, if anything did."""
+        problem = self._write_error or problem
         try:
-            for directory in self._directories_for(save) if problem is None else ():
-                directory.publish(save.step)
+            if problem is None:
+                self._commit(save, tables)
         except OSError as error:
             problem = error.strerror or str(error)
+        except DamagedCheckpoint as error:
+            problem, self._chain = str(error), None
         if problem:
             self.remove_partial()
             problem = f"checkpoint {save.step} could not be written: {problem}. Older checkpoints stay."
@@ -76,11 +102,13 @@ class CheckpointStore:
 
     def promote(self, up_to_step: int) -> None:
         """Mark every checkpoint up to that step as good."""
-        for step in self._checkpoints.steps():
+        bases = self._checkpoints.bases()
+        for step in self._checkpoints.steps_and_bases():
             if step <= up_to_step and not self._checkpoints.is_good(step):
                 with suppress(OSError):
                     self._checkpoints.mark_good(step)
-                    self._publish(Checkpoint(step=step, status="good"))
+                    if step not in bases:
+                        self._publish(Checkpoint(step=step, status="good"))
         self._prune()
 
     def on_probation(self) -> list[int]:
@@ -89,54 +117,95 @@ class CheckpointStore:
     def good_steps(self) -> list[int]:
         return list(filter(self._checkpoints.is_good, self._checkpoints.steps()))
 
-    def read(self, step: int, arrays: Arrays) -> Notes | None:
-        """Read a checkpoint and change nothing on the disk. Return None if it is gone or damaged."""
-        try:
-            return checkpoint_format.read_into(self._checkpoints.path(step), arrays)
-        except checkpoint_format.DamagedCheckpoint:
-            return None
+    def find(self, step: int) -> Path:
+        return self._checkpoints.find(step)
 
-    def load(self, arrays: Arrays, *, good_up_to: int | None) -> tuple[int, Notes] | None:
-        """Read a checkpoint and remove all later ones. None means that the run starts from fresh weights.
+    def candidates(self, good_up_to: int | None) -> list[int]:
+        """Return the steps to load, in the order to try them.
 
         A resume takes the newest intact one. A rollback takes the newest good one up to a step, or else the
-        oldest good one after it, unless it asks for step 0.
+        oldest good one after it, unless it asks for step 0. Bases serve where checkpoints are damaged.
         """
         self.remove_partial()
-        steps = self._checkpoints.steps()[::-1]
-        if good_up_to is not None:
-            good = self.good_steps()[::-1]
-            later = [step for step in reversed(good) if step > good_up_to > 0]
-            steps = [step for step in good if step <= good_up_to] + later
-        damaged: dict[int, str] = {}
-        found = None
-        for step in steps:
-            try:
-                found = step, checkpoint_format.read_into(self._checkpoints.path(step), arrays)
-                break
-            except checkpoint_format.DamagedCheckpoint as error:
-                damaged[step] = f"checkpoint {step} is damaged ({error})"
-        if found is None and good_up_to is None and max(damaged, default=0) > 0:
+        on_disk = self._checkpoints.steps_and_bases()[::-1]
+        if good_up_to is None:
+            return on_disk
+        good = self.good_steps()
+        newest = max((step for step in good if step <= good_up_to), default=-1)
+        earlier = [step for step in on_disk if step <= newest and self._checkpoints.is_good(step)]
+        return earlier + [step for step in good if step > good_up_to > 0]
+
+    def go_back_to(self, step: int | None, damaged: dict[int, str], *, is_resume: bool) -> None:
+        """Remove all that is later than the checkpoint that was loaded. None stands for fresh weights."""
+        problems = {own: f"checkpoint {own} is damaged ({problem})" for own, problem in damaged.items()}
+        if step is None and is_resume and max(damaged, default=0) > 0:
             raise InputError(
-                f"No checkpoint in {self._checkpoints.path(0).parent} is intact: {'; '.join(damaged.values())}. "
+                f"No checkpoint in {self._folder.checkpoints} is intact: {'; '.join(problems.values())}. "
                 "Restore one from a backup, or start again with another --run-dir."
             )
-        for step, problem in damaged.items():
-            self._checkpoints.mark_damaged(step)
-            self._publish(Checkpoint(step=step, status="damaged", message=f"{problem}; taking another"))
+        needed = [] if step is None else base_steps(self.find(step))
+        for own, problem in problems.items():
+            (self._checkpoints.make_base if own in needed else self._checkpoints.mark_damaged)(own)
+            self._publish(Checkpoint(step=own, status="damaged", message=f"{problem}; taking another"))
         for directory in (self._checkpoints, self._bests):
-            directory.remove_after(found[0] if found else -1)
-        return found
+            directory.remove_after(-1 if step is None else step)
+        self._chain = None
+        if step is not None:
+            if step in self._checkpoints.bases():
+                self._checkpoints.make_checkpoint(step)
+            # An increment must not build on a checkpoint that is known to be damaged.
+            if not damaged.keys() & needed:
+                self._chain = Chain.ending_in(checkpoint_format.read_manifest(self.find(step)))
+
+    def ends_in_increment(self) -> bool:
+        return self._chain is not None and len(self._chain.links) > 1
+
+    def end_chain(self) -> None:
+        """Make the next save a full one."""
+        self._chain = None
+
+    def _commit(self, save: Save, tables: TablesEntry | None) -> None:
+        partial, best = save.partial_path(self._folder), self._bests.partial_path(save.step)
+        if tables:
+            (partial / self._probe).unlink(missing_ok=True)
+            checkpoint_format.add_tables(partial, tables)
+        if save.is_best and save.is_checkpoint:
+            self._bests.link_partial(save.step, partial)
+        if save.is_best and tables:
+            for base in tables.bases:
+                link_base(self.find(base["step"]), best, base["step"])
+        if tables:
+            StoredCheckpoint(partial).open_files()
+        if save.is_checkpoint:
+            chain = Chain.ending_in(checkpoint_format.read_manifest(partial)) if tables else None
+            self._checkpoints.publish(save.step)
+            self._chain = chain
+        if save.is_best:
+            self._bests.publish(save.step)
 
     def _prune(self) -> None:
-        steps = self._checkpoints.steps()
-        kept = checkpoints_to_keep(steps, set(filter(self._checkpoints.is_good, steps)), self._settings.keep)
-        kept_bests = bests_to_keep(self._bests.steps(), kept)
+        checkpoints, steps = self._checkpoints, self._checkpoints.steps()
+        kept = checkpoints_to_keep(steps, set(filter(checkpoints.is_good, steps)), self._settings.keep)
+        bases = self._bases_to_keep(kept)
         with suppress(OSError):
-            for directory, wanted in ((self._checkpoints, kept), (self._bests, kept_bests)):
-                for step in set(directory.steps()) - wanted:
-                    directory.remove(step)
+            # From the newest on, so that no increment outlasts its base.
+            for step in sorted(set(checkpoints.steps_and_bases()) - kept, reverse=True):
+                if step not in bases:
+                    checkpoints.remove(step)
+                elif step in steps:
+                    checkpoints.make_base(step)
+            for step in set(self._bests.steps()) - bests_to_keep(self._bests.steps(), kept):
+                self._bests.remove(step)
 
-    def _directories_for(self, save: Save) -> list[CheckpointDirectory]:
-        wanted = ((self._checkpoints, save.is_checkpoint), (self._bests, save.is_best))
-        return [directory for directory, is_wanted in wanted if is_wanted]
+    def _bases_to_keep(self, kept: set[int]) -> set[int]:
+        on_disk = self._checkpoints.steps_and_bases()
+
+        def bases_of(step: int) -> list[int]:
+            try:
+                return base_steps(self.find(step))
+            except DamagedCheckpoint:
+                return [base for base in self._checkpoints.bases() if base < step]
+
+        return bases_to_keep(
+            kept, on_disk, bases_of, keeps_spare=self._settings.incremental and bool(self._chain)
+        )

@@ -30,6 +30,8 @@ class CheckpointSettings(Section):
     """Healthy steps that must follow a checkpoint before a rollback may go to it."""
     keep: int = Field(3, ge=1)
     """How many of the newest checkpoints stay. The last good one stays as well."""
+    incremental: bool = False
+    """Save only the rows of the embedding tables that were updated since the last checkpoint."""
 
     @property
     def seconds(self) -> float | None:

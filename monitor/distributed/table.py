@@ -1,6 +1,6 @@
 """One rank's rows of an embedding table, with what checks and checkpoints need to know about each row."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
 import numpy as np
@@ -27,8 +27,8 @@ class Table:
     `weights` has the shape (local rows, dim), and `slots` (slots, local rows, any width). Both are float32, and
     are the very arrays that the `TrainState` returns under `weights_name` and `slots_name`.
 
-    A loop that passes `updates_checksums` sets `checksums` for the rows that it has updated. Otherwise a touched
-    row's checksum is out of date until the next save.
+    For a sharded table, a loop may pass `updates_checksums`, and then sets `checksums` for the rows that it has
+    updated. Otherwise a touched row's checksum is unknown until the next save.
     """
 
     def __init__(
@@ -50,8 +50,18 @@ class Table:
         """Each row's `row_checksums`. The guard sets them whenever it resets or restores rows."""
         self.before_change: Callable[[Array], None] | None = None
         """Is called with rows that are about to change, while an experiment needs their present values kept."""
-        self.id_of: Callable[[int], str | None] | None = None
-        """Returns the id that a row of the whole table stands for, if there is one, for messages."""
+        self.id_of: Callable[[int], object] = lambda row: None
+        """Gives the id of a row of the whole table for a message, or None if it has none."""
+        self.is_tracked = placement.is_sharded
+        """Whether the table is saved row by row. Only then are the `checksums` kept."""
+
+    def shapes(self) -> dict[str, list[int]]:
+        """Return the shape that each of the two arrays has with all rows of the table."""
+        rows, (slots, _, width) = self.placement.rows, self.slots.shape
+        return {
+            weights_name(self.name): [rows, self.weights.shape[1]],
+            slots_name(self.name): [slots, rows, width],
+        }
 
     def touch(self, local_rows: Array) -> None:
         """Record that these distinct rows are about to change."""
@@ -84,12 +94,25 @@ class Table:
             pieces = (np.flatnonzero(wanted[turn::step]) * step + turn for turn in range(step))
             yield from filter(len, pieces)
         elif len(rows := np.flatnonzero(wanted)):
-            yield rows[np.argsort(rows % step, kind="stable")]
+            yield rows[self.shard_order(rows)]
+
+    def shard_order(self, local_rows: Array) -> Array:
+        """Return the permutation that sorts rising local rows by their shard."""
+        return np.argsort(local_rows % max(1, len(self.placement.own_shards)), kind="stable")
+
+    def known_checksums(self, local_rows: Array | slice) -> tuple[Array, Array]:
+        """Return the checksums of rows, and whether each is up to date."""
+        return self.checksums[local_rows], (~self.touched[local_rows] & self.is_tracked) | self.updates_checksums
 
     def compute_checksums(self) -> None:
         """Take the present values of all rows for the right ones."""
         for block in self.blocks():
             self.checksums[block] = row_checksums(self.read(block))
+
+
+def buffer_values(tables: Sequence[Table]) -> int:
+    """Return how many values of its tables a rank may hold a copy of: an eighth, or one block if that is more."""
+    return max(BLOCK_VALUES, sum(len(table.weights) * table.width for table in tables) // 8)
 
 
 @cache

@@ -14,9 +14,9 @@ from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.distributed.table import Table
 from evenkeel.monitor.health.detectors import Detectors
 from evenkeel.monitor.health.faults import Fault, drift_fault, numerical_fault
-from evenkeel.monitor.health.state_check import check_state, replicated
+from evenkeel.monitor.health.state_check import check_state
 from evenkeel.monitor.health.step_stats import Health, Slot, StepStats, healths_of
-from evenkeel.monitor.health.table_check import table_fault
+from evenkeel.monitor.health.table_check import check_table
 from evenkeel.monitor.journal.events import Notice, Publish
 
 _HISTORY_STEPS = 50
@@ -35,10 +35,11 @@ class HealthChecker:
         tables: Sequence[Table] = (),
     ) -> None:
         """`resync` makes the ranks' weights equal if they differ only by rounding, and returns by how much."""
+        self._tables = tables
         self._resync, self._resyncs, self._next_drift_check = resync, 0, 0
         self.detectors = Detectors(settings)
         self.history: deque[tuple[int, Array]] = deque(maxlen=_HISTORY_STEPS)
-        self._publish, self._tables = publish, tables
+        self._publish = publish
         self._step = 0
         self.healths: list[Health] = []
         self.stats = StepStats.of([])
@@ -87,15 +88,13 @@ class HealthChecker:
 
     def check_weights(self, arrays: Arrays, comm: Communicator) -> Fault | None:
         """Check that every value of the state is finite, and that the ranks agree on it. Collective."""
-        if fault := self.check_tables(comm):
-            return fault
-        fault = check_state(replicated(arrays, self._tables)).fault(comm)
+        fault = check_state(arrays, [check_table(table) for table in self._tables if table.is_tracked]).fault(comm)
         return fault if fault and not self.is_tolerated(fault) else None
 
     def check_tables(self, comm: Communicator) -> Fault | None:
         """Check every row of the embedding tables. A fault names the first bad one. Collective."""
-        fault = table_fault(self._tables, comm)
-        return fault if fault and not self.is_tolerated(fault) else None
+        fault = check_state({}, [check_table(table) for table in self._tables]).fault(comm)
+        return fault if fault and not fault.may_be_rounding and not self.is_tolerated(fault) else None
 
     def is_tolerated(self, fault: Fault) -> bool:
         """Return whether the fault needs no recovery: it was only rounding, or its detector only warns or is off."""

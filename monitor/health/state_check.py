@@ -7,8 +7,8 @@ import numpy as np
 
 from evenkeel.monitor.common.arrays import Array, Arrays, checksum
 from evenkeel.monitor.distributed.communicator import Communicator
-from evenkeel.monitor.distributed.table import Table, slots_name, weights_name
 from evenkeel.monitor.health.faults import Fault, ranks_disagree
+from evenkeel.monitor.health.table_check import TableCheck
 
 # Arrays so named may differ between ranks, as a script's batch-norm statistics do. Rank 0's are saved.
 LOCAL_PREFIX = "local/"
@@ -21,28 +21,34 @@ class StateCheck:
     checksums: dict[str, str]
     nonfinite: list[str]
     """The names of the arrays that hold NaN or infinity."""
+    tables: Sequence[TableCheck] = ()
 
     def fault(self, comm: Communicator) -> Fault | None:
-        """Return the fault if any rank's state is not finite, or the ranks' states differ. Collective."""
-        shared = tuple(value for name, value in self.checksums.items() if not name.startswith(LOCAL_PREFIX))
-        digests, nonfinite = zip(*comm.all_gather_object((shared, self.nonfinite)), strict=True)
-        if ranks := tuple(rank for rank, names in enumerate(nonfinite) if names):
+        """Return the fault if any rank's state is not finite or was altered, or if replicas differ. Collective."""
+        replicated = (
+            *(value for name, value in self.checksums.items() if not name.startswith(LOCAL_PREFIX)),
+            *(check.digest for check in self.tables if not check.table.placement.is_sharded),
+        )
+        own_nonfinite = self.nonfinite + [own.describe(own.nonfinite) for own in self.tables if own.nonfinite]
+        own_altered = [own.describe(own.altered) for own in self.tables if own.altered]
+        digests, nonfinite, altered = zip(
+            *comm.all_gather_object((replicated, own_nonfinite, own_altered)), strict=True
+        )
+        if ranks := tuple(rank for rank, places in enumerate(nonfinite) if places):
             what = f"holds values that are not finite in {nonfinite[ranks[0]][0]}"
             return Fault(kind="broken_weights", tensor="weights", what=what, ranks=ranks)
+        if ranks := tuple(rank for rank, places in enumerate(altered) if places):
+            what = f"holds values that changed between two updates in {altered[ranks[0]][0]}"
+            return Fault(kind="broken_weights", tensor="weights", what=what, ranks=ranks, detector="drift")
         return ranks_disagree(digests)
 
 
-def check_state(arrays: Arrays) -> StateCheck:
+def check_state(arrays: Arrays, tables: Sequence[TableCheck] = ()) -> StateCheck:
+    """Check the arrays, except those of the tables, which have been checked row by row."""
+    of_tables = {name for check in tables for name in check.table.shapes()}
+    arrays = {name: array for name, array in arrays.items() if name not in of_tables}
     checksums = {name: checksum(array) for name, array in arrays.items()}
-    return StateCheck(checksums, [name for name, array in arrays.items() if not _is_finite(array)])
-
-
-def replicated(arrays: Arrays, tables: Sequence[Table]) -> Arrays:
-    """Return the arrays without the shards of tables, which differ between ranks."""
-    shards = {
-        name(own.name) for own in tables if own.placement.is_sharded for name in (weights_name, slots_name)
-    }
-    return {name: array for name, array in arrays.items() if name not in shards}
+    return StateCheck(checksums, [name for name, array in arrays.items() if not _is_finite(array)], tables)
 
 
 def _is_finite(array: Array) -> bool:

@@ -1,73 +1,70 @@
-"""Finds the rows of embedding tables that hold bad values, and names them.
+"""Checks the rows of a table: that they are finite, and that only updates have changed them.
 
-A sharded row has no copy on another rank to be compared with, so it is compared with the checksum of its last update.
+A sharded row has no copy on another rank to be compared with, so it is compared with its checksum.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
+import xxhash
 
+from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.formatting import counted
-from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.distributed.table import Table, row_checksums
-from evenkeel.monitor.health.faults import Fault
 
 
-class _Damage(NamedTuple):
-    is_nonfinite: bool
-    place: str
-    """The first such row, in words."""
-    rows: int
+@dataclass(frozen=True)
+class TableRows:
+    """A copy of some of a rank's rows, with the checksum of each, where it is known."""
+
+    local_rows: Array
+    values: Array
+    checksums: Array
+    is_known: Array
+
+    @classmethod
+    def of(cls, table: Table, local_rows: Array) -> "TableRows":
+        return cls(local_rows, table.read(local_rows), *table.known_checksums(local_rows))
 
 
-def table_fault(tables: Sequence[Table], comm: Communicator) -> Fault | None:
-    """Read every row, and return the fault if one is not finite or has changed since its update. Collective."""
-    if not tables:
-        return None
-    by_rank = comm.all_gather_object([damage for table in tables for damage in _find_damage(table)])
-    for is_nonfinite in (True, False):
-        found = [
-            (rank, own) for rank, all_own in enumerate(by_rank) for own in all_own if own[0] == is_nonfinite
-        ]
-        if not found:
-            continue
-        rank, first = found[0]
-        others = sum(own.rows for own_rank, own in found if own_rank == rank) - 1
-        place = f"{first.place}, and in {counted(others, 'other row')}" if others else first.place
-        problem = "are not finite" if is_nonfinite else "changed between two updates"
-        return Fault(
-            kind="broken_weights",
-            tensor="weights",
-            what=f"holds values that {problem} in {place}",
-            ranks=tuple(dict.fromkeys(rank for rank, _ in found)),
-            detector=None if is_nonfinite else "drift",
-        )
-    return None
+class TableCheck:
+    """What one rank has found in the rows that it was given."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.nonfinite: list[Array] = []
+        """The local rows that hold NaN or infinity."""
+        self.altered: list[Array] = []
+        """The local rows that do not match their checksums."""
+        self._digest = xxhash.xxh3_128()
+
+    @property
+    def digest(self) -> str:
+        return self._digest.hexdigest()
+
+    def add(self, rows: TableRows) -> Array:
+        """Check more rows, and return the checksums of their present values."""
+        checksums, is_finite = row_checksums(rows.values), np.isfinite(rows.values)
+        if not is_finite.all():
+            self.nonfinite.append(rows.local_rows[~is_finite.all(axis=1)])
+        if len(altered := rows.local_rows[rows.is_known & (checksums != rows.checksums)]):
+            self.altered.append(altered)
+        self._digest.update(checksums.data)
+        return checksums
+
+    def describe(self, local_rows: list[Array]) -> str:
+        """Name the table and the first of the rows, and count the others."""
+        row = int(self.table.placement.to_global(np.array(min(own.min() for own in local_rows))))
+        name, others = self.table.id_of(row), sum(map(len, local_rows)) - 1
+        place = f"row {row} of the table {self.table.name}" + ("" if name is None else f" (id {name!r})")
+        return f"{place}, and in {counted(others, 'other row')}" if others else place
 
 
-def _find_damage(table: Table) -> list[_Damage]:
-    """Return the damage of each kind. The rows are marked as touched, so that a rollback restores them."""
-    firsts: dict[bool, int] = {}
-    counts = {True: 0, False: 0}
+def check_table(table: Table) -> TableCheck:
+    """Check all of this rank's rows."""
+    check = TableCheck(table)
     for block in table.blocks():
-        values = table.read(block)
-        kinds = {}
-        if not (is_finite := np.isfinite(values)).all():
-            kinds[True] = ~is_finite.all(axis=1)
-        if table.updates_checksums:
-            kinds[False] = row_checksums(values) != table.checksums[block]
-        for kind, is_damaged in kinds.items():
-            if count := int(np.count_nonzero(is_damaged)):
-                table.touched[block] |= is_damaged
-                firsts.setdefault(kind, block.start + int(is_damaged.argmax()))
-                counts[kind] += count
-    return [
-        _Damage(kind, _describe_row(table, local_row), counts[kind]) for kind, local_row in firsts.items()
-    ]
-
-
-def _describe_row(table: Table, local_row: int) -> str:
-    row = int(table.placement.to_global(np.array(local_row)))
-    name = table.id_of(row) if table.id_of else None
-    return f"row {row} of the table {table.name}" + ("" if name is None else f" (id {name!r})")
+        check.add(
+            TableRows(np.arange(block.start, block.stop), table.read(block), *table.known_checksums(block))
+        )
+    return check

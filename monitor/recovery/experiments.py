@@ -26,12 +26,9 @@ def diagnose(
     """Return the cause of an alarm. `replayable` is None if an evaluation or a save raised it."""
     fault, arrays = case.fault, case.train_state.arrays()
     case.evidence += fault.evidence
-    if fault.kind == "broken_weights":
-        # A step knows only that some value is bad, and the tables show in which row.
-        case.fault = case.checker.check_tables(case.comm) or fault
-        return _broken_weights(case)
-    if broken := case.checker.check_weights(arrays, case.comm):
-        case.fault = broken
+    if broken := fault if fault.kind == "broken_weights" else case.checker.check_weights(arrays, case.comm):
+        # A step may know only that some value is bad, and the tables show in which row.
+        case.fault = case.checker.check_tables(case.comm) or broken
         return _broken_weights(case)
     if found := vary_rank(case, replayable, spot_checker, mismatch):
         return found

@@ -14,7 +14,8 @@ from evenkeel.jobs.embeddings.tables import Embeddings
 from evenkeel.jobs.optim.optimizer import RULES, Optimizer
 from evenkeel.jobs.spec.train import UpdateRuleSpec
 from evenkeel.monitor.distributed.table import row_checksums
-from evenkeel.monitor.health.table_check import table_fault
+from evenkeel.monitor.health.state_check import check_state
+from evenkeel.monitor.health.table_check import check_table
 from support.guard import on_ranks
 
 SIZES = {"item": (211, 3), "user": (97, 4), "flag": (3, 1)}
@@ -131,6 +132,10 @@ def test_ranks_that_wait_in_a_collective_answer_those_that_still_look_up():
     assert on_ranks(3, look_up_unevenly) == [True] * 3
 
 
+def table_fault(tables, comm):
+    return check_state({}, [check_table(table) for table in tables]).fault(comm)
+
+
 @pytest.mark.parametrize(
     ("array", "change", "problem"),
     [
@@ -155,11 +160,10 @@ def test_a_bad_value_in_a_shard_is_seen_by_the_step_that_uses_it_and_named(array
             gradients = embeddings.send_to_owners(embeddings.gradients(ids, embeddings.look_up(ids)))
             seen.append(embeddings.has_altered_rows(gradients))
         fault = table_fault(embeddings.tables, embeddings.comm)
-        return seen, fault, table.placement.to_global(np.flatnonzero(table.touched)).tolist()
+        return seen, fault
 
-    seen, faults, touched = zip(*on_ranks(3, damage), strict=True)
+    seen, faults = zip(*on_ranks(3, damage), strict=True)
     assert seen == ([False, False], [False, True], [False, False])
     assert {(fault.ranks, fault.what) for fault in faults} == {
         ((1,), f"holds values that {problem} in row 68 of the table user (id 'u68')")
     }
-    assert touched == ([], [68], [])

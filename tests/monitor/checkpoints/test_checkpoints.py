@@ -52,7 +52,9 @@ def test_another_shape_and_a_newer_format_are_refused(tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"a is \[2, 3\] there and \[3, 3\] here"):
         checkpoint_format.read_into(saved(tmp_path / "c"), arrays() | {"a": np.empty((3, 3), np.float32)})
     with monkeypatch.context() as later_release:
-        later_release.setattr(checkpoint_format, "CHECKPOINT_FORMAT", 2)
+        later_release.setattr(
+            checkpoint_format, "_FORMAT_WITHOUT_SHARDS", checkpoint_format.CHECKPOINT_FORMAT + 1
+        )
         saved(tmp_path / "newer")
     with pytest.raises(InputError, match="Upgrade Evenkeel"):
         checkpoint_format.read_into(tmp_path / "newer", arrays())
