@@ -86,7 +86,7 @@ class Rank:
         from evenkeel.jobs.data.dataset import Dataset
         from evenkeel.jobs.data.sources.changes import recorded_files, refuse_changed_files
         from evenkeel.jobs.data.sources.listing import as_recorded
-        from evenkeel.jobs.host import consistency, memory, software
+        from evenkeel.jobs.host import consistency, software
         from evenkeel.jobs.host.parent_features import share_parent_features
 
         comm, host = self.engine, self._hosts[self.engine.rank]
@@ -104,7 +104,6 @@ class Rank:
             raise InputError(f"rank {comm.rank} ({host}): {error}\n{consistency.SAME_FILES}") from None
         from_rank_zero(comm, lambda: refuse_changed_files(record, data.tables))
         consistency.require_identical(comm, consistency.fingerprint_job(job, data), consistency.SAME_FILES)
-        memory.check_tables_fit(data.layout, job.train.table_optimizer, self._hosts.count(host))
         return data
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from evenkeel.jobs.data.cache.store import Cache
 from evenkeel.jobs.host.consistency import SAME_SOFTWARE, diff_fingerprints
 from evenkeel.jobs.host.doctor import LIBRARY_FIX, Finding
-from evenkeel.jobs.host.memory import gigabytes
 from evenkeel.jobs.host.probe import HostInfo, nearest_existing_folder
 from evenkeel.jobs.host.software import MISSING, versions
 from evenkeel.jobs.spec.cluster import ClusterSpec
@@ -17,6 +16,7 @@ from evenkeel.launcher.cluster.processes import first_lines, run_with_timeout
 from evenkeel.launcher.supervision.host_pool import MAX_PROBE_SECONDS
 from evenkeel.launcher.supervision.postmortem import INTERFACE_HINT
 from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import format_bytes
 from evenkeel.monitor.common.settings import PhaseSeconds, Section
 from evenkeel.monitor.journal.pipe import parse_replies
 
@@ -85,7 +85,7 @@ def _check_hosts(cluster: Cluster, cache: Path, run_folder: Path, seconds: float
 def _check_disk(host: str, answer: HostInfo, use: str, path: str, alternative: str) -> Finding:
     free = answer.free_bytes[path]
     fix = f"Free some space under {path}, or {alternative}." if free < _MIN_FREE_BYTES else None
-    return Finding(f"disk of {host}", f"{gigabytes(free)} free for {use}", fix, is_blocking=False)
+    return Finding(f"disk of {host}", f"{format_bytes(free)} free for {use}", fix, is_blocking=False)
 
 
 def _check_mpi(cluster: Cluster, seconds: float) -> Iterator[Finding]:

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.debug.injections import Injection
-from evenkeel.jobs.host.memory import check_tables_fit
+from evenkeel.jobs.host.memory import HostMemory, TablePlan
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.models import CustomSpec
-from evenkeel.launcher.cluster.cluster import Cluster
+from evenkeel.launcher.cluster.cluster import Cluster, find_placement
+from evenkeel.launcher.cluster.placement import Placement
 from evenkeel.launcher.console.progress import Terminal
 from evenkeel.launcher.runs.open import JobRunOpener
 from evenkeel.launcher.runs.plan import Plan, RewindOptions, plan_run
@@ -50,15 +51,32 @@ def launch(
     job = job.model_copy(update={"ranks": cluster.placement.ranks})
     plan = plan_run(job, folder, rewind)
     data = prepare(job, injections, terminal, plan)
-    check_tables_fit(data.layout, job.train.table_optimizer, cluster.placement.local_ranks)
+    TablePlan(
+        data.layout, job.train, job.ranks, [HostMemory.here(cluster.placement.local_ranks)]
+    ).check_fits()
     with JobRunOpener(job, data, folder, terminal, plan).open() as journal:
         if journal:
             Supervisor(journal, cluster, rank_program(job, cluster, folder, injections), job.recovery).run()
     return read_exit_status(folder, journal)
 
 
+def describe_tables(job: Job, data: Dataset) -> list[str]:
+    """Say where a run would put its tables, and what memory they take, on hosts that have as much as this one."""
+    try:
+        placement = find_placement(job.cluster, _given_ranks(job))
+    except InputError:
+        # A job is often checked away from its cluster, where the hostfile does not exist.
+        placement = Placement((), job.ranks)
+    busiest = max((host.slots or 0 for host in placement.used), default=placement.ranks)
+    plan = TablePlan(data.layout, job.train, placement.ranks, [HostMemory.here(busiest)])
+    return [
+        f"memory: {plan.describe_memory()}",
+        *(plan.find_shortage() or filter(None, [plan.describe_choice()])),
+    ]
+
+
 def find_cluster(job: Job) -> Cluster:
-    return Cluster.find(job.cluster, job.ranks if "ranks" in job.model_fields_set else None)
+    return Cluster.find(job.cluster, _given_ranks(job))
 
 
 def rank_program(job: Job, cluster: Cluster, folder: RunFolder, injections: Sequence[Injection]) -> list[str]:
@@ -66,6 +84,10 @@ def rank_program(job: Job, cluster: Cluster, folder: RunFolder, injections: Sequ
     # -P keeps the working directory off the path, so the user's files cannot shadow a library.
     python = [sys.executable, "-P", "-u", "-m", "evenkeel.jobs.rank"]
     return [*python, str(path), job.engine, *map(str, injections)]
+
+
+def _given_ranks(job: Job) -> int | None:
+    return job.ranks if "ranks" in job.model_fields_set else None
 
 
 def _check_syntax(path: Path) -> None:

@@ -68,12 +68,10 @@ def _check_data(comm: Communicator, job: Job) -> Iterator[Finding]:
     from evenkeel.jobs.data.dataset import Dataset
     from evenkeel.jobs.host import consistency, memory
 
-    host, problem, fingerprint, shortage = socket.gethostname(), None, {}, None
-    ranks_here = comm.all_gather_object(host).count(host)
+    host, problem, fingerprint = socket.gethostname(), None, {}
     try:
         data = Dataset(job)
         fingerprint = consistency.fingerprint_job(job, data)
-        shortage = memory.find_shortage(data.layout, job.train.table_optimizer, ranks_here)
     except InputError as error:
         problem = f"on {host}: {error}"
     if problem := next(filter(None, comm.all_gather_object(problem)), None):
@@ -83,10 +81,11 @@ def _check_data(comm: Communicator, job: Job) -> Iterator[Finding]:
         yield Finding("data", problem, consistency.SAME_FILES)
     else:
         yield Finding("data", "prepared, and the same on every host")
-    if shortage := next(filter(None, comm.all_gather_object(shortage)), None):
+    plan = memory.TablePlan(data.layout, job.train, comm.world_size, memory.gather_hosts(comm))
+    if shortage := plan.find_shortage():
         yield Finding("memory", *shortage)
     else:
-        yield Finding("memory", "the embedding tables fit on every host")
+        yield Finding("memory", f"the embedding tables fit on every host: {plan.describe_memory()}")
 
 
 def main() -> None:

@@ -1,48 +1,149 @@
-"""Whether a job's embedding tables fit in a host's memory."""
+"""Which embedding tables are sharded, and whether a job's tables fit in its hosts' memory."""
 
 import socket
+from collections import Counter
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from evenkeel.jobs.data.features import Layout
-from evenkeel.jobs.spec.train import UpdateRuleSpec
+from evenkeel.jobs.spec.train import TrainSpec
 from evenkeel.monitor.common.errors import InputError
-from evenkeel.monitor.common.formatting import counted
+from evenkeel.monitor.common.formatting import counted, format_bytes
+from evenkeel.monitor.distributed.communicator import Communicator
+from evenkeel.monitor.distributed.placement import Placement
 
-# The state in use, and the copy that a checkpoint is written from.
-_COPIES = 2
-
-
-def table_bytes(layout: Layout, optimizer: UpdateRuleSpec) -> dict[str, int]:
-    """Return the memory that each embedding table takes in one rank."""
-    return {
-        feature.table: (feature.vocabulary_size or 0) * optimizer.row_bytes(feature.dim) * _COPIES
-        for feature in layout.features.values()
-        if feature.table and feature.dim
-    }
+# Each row has a checksum, and a flag that says whether it has changed since the last checkpoint.
+_BOOKKEEPING_BYTES = 5
+# TensorFlow and the batches; and beside the tables, the rows that a save or an experiment has copied.
+_RANK_BYTES, _TABLE_HEADROOM = 10**9, 1.5
+# Below this, sharding saves too little memory to be worth its messages.
+_SMALL_TABLE_BYTES = 64 * 10**6
 
 
-def check_tables_fit(layout: Layout, optimizer: UpdateRuleSpec, ranks_here: int) -> None:
-    if found := find_shortage(layout, optimizer, ranks_here):
-        raise InputError("\n".join(found))
+class HostMemory(NamedTuple):
+    name: str
+    ranks: int
+    limit: int
+
+    @classmethod
+    def here(cls, ranks: int) -> "HostMemory":
+        return cls(socket.gethostname(), ranks, memory_limit())
 
 
-def find_shortage(layout: Layout, optimizer: UpdateRuleSpec, ranks_here: int) -> tuple[str, str] | None:
-    """If the tables do not fit on this host, return the problem and its fix."""
-    tables, limit = table_bytes(layout, optimizer), memory_limit()
-    needed = ranks_here * sum(tables.values())
-    if needed <= limit:
-        return None
-    largest = max(tables, key=tables.__getitem__)
-    fewer = "Run fewer ranks a host (each then gets more threads), or make" if ranks_here > 1 else "Make"
-    return (
-        f"The embedding tables need {gigabytes(needed)} for {counted(ranks_here, 'rank')} on "
-        f"{socket.gethostname()}, which has {gigabytes(limit)}. The largest is {largest}: "
-        f"{gigabytes(tables[largest])} a rank, with the optimizer's slots and the copy for checkpoints.",
-        f"{fewer} the tables smaller: fewer ids, fewer dimensions, or `train.embedding_optimizer: rowwise_adagrad`.",
-    )
+def gather_hosts(comm: Communicator) -> list[HostMemory]:
+    """Return each host of the job, with the lowest limit that one of its ranks has. Collective."""
+    by_rank = comm.all_gather_object(HostMemory.here(1))
+    return [
+        HostMemory(name, ranks, min(own.limit for own in by_rank if own.name == name))
+        for name, ranks in Counter(own.name for own in by_rank).items()
+    ]
+
+
+@dataclass(frozen=True)
+class _TableSize:
+    rows: int
+    dim: int
+    row_bytes: int
+
+    def bytes_a_rank(self, owners: int) -> int:
+        """Return the memory that the table takes in rank 0, whose share is the largest."""
+        return Placement.sharded(self.rows, self.dim, 0, owners).local_size * (
+            self.row_bytes + _BOOKKEEPING_BYTES
+        )
+
+
+class TablePlan:
+    """The placement of a job's tables on a number of ranks. Equal arguments give an equal plan."""
+
+    def __init__(self, layout: Layout, train: TrainSpec, ranks: int, hosts: Sequence[HostMemory]) -> None:
+        self._mode, self._ranks, self._hosts = train.tables, ranks, hosts
+        self._sizes = {
+            f.table: _TableSize(f.vocabulary_size or 0, f.dim, train.table_optimizer.row_bytes(f.dim))
+            for f in layout.features.values()
+            if f.table and f.dim
+        }
+        self.sharded: list[str] = list(self._sizes) if self._mode == "sharded" else []
+        """The names of the tables to shard."""
+        if self._mode == "auto" and ranks > 1 and self._tight_host(()):
+            whole = self._bytes_a_rank(())
+            for name in sorted(whole, key=lambda name: -whole[name]):
+                # Many small tables can be too much together.
+                rest = sum(size for other, size in whole.items() if other not in self.sharded)
+                if whole[name] >= _SMALL_TABLE_BYTES or (
+                    rest >= _SMALL_TABLE_BYTES and self._tight_host(self.sharded)
+                ):
+                    self.sharded.append(name)
+
+    def describe_choice(self) -> str | None:
+        """Say which tables `auto` shards and why, if it shards any."""
+        host = self._tight_host(())
+        if self._mode != "auto" or not self.sharded or host is None:
+            return None
+        tables = (
+            f"table {self.sharded[0]} is"
+            if len(self.sharded) == 1
+            else f"tables {', '.join(self.sharded)} are"
+        )
+        return (
+            f"The embedding {tables} sharded over {counted(self._ranks, 'rank')} (train.tables: auto). With "
+            f"replicated tables, {counted(host.ranks, 'rank')} would need up to "
+            f"{format_bytes(host.ranks * self._peak_bytes(()))} on {host.name}, which has {format_bytes(host.limit)}."
+        )
+
+    def describe_memory(self) -> str:
+        """Say how much memory a rank needs."""
+        state = sum(size.rows * size.row_bytes for size in self._sizes.values())
+        spread = (
+            f", with {', '.join(self.sharded)} sharded over {counted(self._ranks, 'rank')}"
+            if self.sharded
+            else ""
+        )
+        return (
+            f"up to {format_bytes(self._peak_bytes(self.sharded))} a rank, "
+            f"for {format_bytes(state)} of embeddings and optimizer slots{spread}, layers aside"
+        )
+
+    def find_shortage(self) -> tuple[str, str] | None:
+        """If the tables alone exceed the memory of a host, return the problem and its fix."""
+        tables = self._bytes_a_rank(self.sharded)
+        host = next((own for own in self._hosts if own.ranks * sum(tables.values()) > own.limit), None)
+        if host is None:
+            return None
+        largest = max(tables, key=tables.__getitem__)
+        if self._mode == "replicated" and self._ranks > 1:
+            first = "Set `train.tables: sharded`"
+        else:
+            first = "Shard them over more hosts"
+        return (
+            f"The embedding tables need {format_bytes(host.ranks * sum(tables.values()))} for "
+            f"{counted(host.ranks, 'rank')} on {host.name}, which has {format_bytes(host.limit)}. The largest is "
+            f"{largest}, {'sharded' if largest in self.sharded else 'replicated'}: {format_bytes(tables[largest])} "
+            "a rank, with the optimizer's slots.",
+            f"{first}, or make the tables smaller: fewer ids, fewer dimensions, or "
+            "`train.embedding_optimizer: rowwise_adagrad`.",
+        )
+
+    def check_fits(self) -> None:
+        if found := self.find_shortage():
+            raise InputError("\n".join(found))
+
+    def _bytes_a_rank(self, sharded: Collection[str]) -> dict[str, int]:
+        return {
+            name: size.bytes_a_rank(self._ranks if name in sharded else 1)
+            for name, size in self._sizes.items()
+        }
+
+    def _peak_bytes(self, sharded: Collection[str]) -> float:
+        return _RANK_BYTES + _TABLE_HEADROOM * sum(self._bytes_a_rank(sharded).values())
+
+    def _tight_host(self, sharded: Collection[str]) -> HostMemory | None:
+        """Return the first host on which the ranks may run out of memory with these tables sharded."""
+        return next((own for own in self._hosts if own.ranks * self._peak_bytes(sharded) > own.limit), None)
 
 
 def memory_limit(groups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
@@ -59,7 +160,3 @@ def memory_limit(groups: Path = Path("/sys/fs/cgroup"), membership: Path = Path(
                 with suppress(OSError, ValueError):
                     limits.append(int((groups / controllers / folder / name).read_text()))
     return min(limits)
-
-
-def gigabytes(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB"

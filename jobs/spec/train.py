@@ -102,6 +102,8 @@ class TrainSpec(Section):
     """The update rule."""
     embedding_optimizer: EmbeddingOptimizerSpec | None = None
     """The update rule of the embedding tables, with its own learning rate. Else they share `optimizer`."""
+    tables: Literal["auto", "replicated", "sharded"] = "auto"
+    """Whether a rank holds the embedding tables whole, or a share of their rows. `auto` shards what would not fit."""
     schedule: ScheduleSpec = Field(default_factory=ScheduleSpec)
     """The learning rate over time."""
     evaluate_every_steps: int | None = Field(None, ge=1)

@@ -6,6 +6,7 @@ from contextlib import closing
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.feed import Feed
 from evenkeel.jobs.data.sources.exclusions import Exclusions
+from evenkeel.jobs.host.memory import TablePlan, gather_hosts
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.training.loop import Loop
 from evenkeel.jobs.training.trainer import Trainer
@@ -36,7 +37,9 @@ def train(
     from_rank_zero(comm, lambda: Exclusions.load(folder)).apply_to(data)
     feed = Feed(data, comm.rank, comm.world_size)
     warm_start = WarmStart(folder, data.features, comm, status) if job.train.init_from else None
-    trainer = make_trainer(job, data, comm, feed.capacity, warm_start=warm_start)
+    plan = TablePlan(data.layout, job.train, comm.world_size, gather_hosts(comm))
+    plan.check_fits()
+    trainer = make_trainer(job, data, comm, feed.capacity, warm_start=warm_start, sharded=plan.sharded)
     comm = trainer.comm
     size = RunSize(rows=data.order.split.kept, steps=data.last_step)
     guard = Guard(
@@ -50,6 +53,8 @@ def train(
         status=status,
         tables=trainer.embeddings.tables,
     )
+    if choice := plan.describe_choice():
+        guard.publish(Notice(message=choice))
     status.phase = "training"
     validator = Validator(trainer, guard, status)
     if (

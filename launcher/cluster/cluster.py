@@ -33,8 +33,7 @@ class Cluster:
     @classmethod
     def find(cls, spec: ClusterSpec, ranks: int | None) -> "Cluster":
         """Find the hosts and the MPI, or raise `InputError`. If `ranks` is None, each slot gets a rank."""
-        hosts = read_hostfile(Path(spec.hostfile)) if spec.hostfile else parse_hosts(spec.hosts)
-        cluster = cls(spec, find_mpi(spec.mpirun), Placement.of(hosts or allocated_hosts(), ranks))
+        cluster = cls(spec, find_mpi(spec.mpirun), find_placement(spec, ranks))
         cluster.command([])  # Building a command validates the settings.
         return cluster
 
@@ -57,3 +56,8 @@ class Cluster:
             return HostInfo.model_validate(replies[0])
         timeout = [f"no answer in {seconds:g} s"] if status is None else []
         return Unreachable(first_lines(timeout + output.splitlines()))
+
+
+def find_placement(spec: ClusterSpec, ranks: int | None) -> Placement:
+    hosts = read_hostfile(Path(spec.hostfile)) if spec.hostfile else parse_hosts(spec.hosts)
+    return Placement.of(hosts or allocated_hosts(), ranks)

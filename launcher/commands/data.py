@@ -48,7 +48,10 @@ def check(job_file: options.JobFile, overrides: options.Overrides = None) -> Non
     from evenkeel.jobs.data.inspect.profile import profile
     from evenkeel.jobs.job_file import load_job
     from evenkeel.launcher.console.progress import Terminal
-    from evenkeel.launcher.launch import prepare
+    from evenkeel.launcher.launch import describe_tables, prepare
 
     job, terminal = load_job(job_file, overrides or ()), Terminal()
-    terminal.say("\n".join([*profile(job, prepare(job, (), terminal)), f"{job_file} is ready to run."]))
+    data = prepare(job, (), terminal)
+    terminal.say(
+        "\n".join([*profile(job, data), *describe_tables(job, data), f"{job_file} is ready to run."])
+    )

@@ -27,3 +27,8 @@ def list_rows(places: list[str], total: int | None = None) -> list[str]:
 def list_evidence(evidence: Sequence[str]) -> list[str]:
     """Return an incident's evidence as lines of its message."""
     return ["Evidence:", *(f"  - {sentence}" for sentence in evidence)] if evidence else []
+
+
+def format_bytes(count: float) -> str:
+    unit, scale = next((u, s) for u, s in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= s or u == "kB")
+    return f"{count / scale:,.1f} {unit}"

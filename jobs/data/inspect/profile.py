@@ -7,12 +7,10 @@ from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, 
 from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.models import DssmSpec
-from evenkeel.monitor.common.formatting import counted
+from evenkeel.monitor.common.formatting import counted, format_bytes
 
 _CELLS_PER_READ = 1 << 21
 _LISTED_CLASSES = 6
-# TensorFlow itself, and a checkpoint's copy of the state beside the state.
-_RANK_BYTES, _STATE_COPIES = 1e9, 2.2
 
 
 def profile(job: Job, data: Dataset) -> list[str]:
@@ -34,7 +32,7 @@ def profile(job: Job, data: Dataset) -> list[str]:
     if data.set_aside:
         lines.append(f"set aside: {counted(data.set_aside, 'row')}")
         lines += describe_row_errors(data.row_errors, data.set_aside)
-    return [*lines, _estimate_memory(job, data), *data.remarks]
+    return [*lines, f"cache: {format_bytes(data.cached_bytes)} on disk", *data.remarks]
 
 
 def _describe_balance(classes: list[str], rows: list[int], unlabelled: int) -> str:
@@ -90,19 +88,3 @@ def _describe_feature(feature: Feature) -> str:
     shared = f" shared with {feature.table}" if feature.table != feature.name else ""
     listed = f", up to {feature.width} a row" if feature.kind == "ids" else ""
     return counted(feature.vocabulary_size - FIRST_ID_ROW, noun) + shared + listed
-
-
-def _estimate_memory(job: Job, data: Dataset) -> str:
-    owners = [feature for feature in data.layout.features.values() if feature.table == feature.name]
-    row_bytes = job.train.table_optimizer.row_bytes
-    state = sum((feature.vocabulary_size or 0) * row_bytes(feature.dim) for feature in owners if feature.dim)
-    return (
-        f"memory: up to {_format_bytes(_RANK_BYTES + _STATE_COPIES * state)} a rank, "
-        f"for {_format_bytes(state)} of embeddings and optimizer slots, layers aside; "
-        f"{_format_bytes(data.cached_bytes)} of cache on disk"
-    )
-
-
-def _format_bytes(count: float) -> str:
-    unit, scale = next((u, s) for u, s in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= s or u == "kB")
-    return f"{count / scale:,.1f} {unit}"

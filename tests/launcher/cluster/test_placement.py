@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import socket
 import subprocess
 
 import pytest
@@ -10,10 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evenkeel.jobs import process
-from evenkeel.jobs.data.features import Feature, Layout
 from evenkeel.jobs.host import consistency, memory
 from evenkeel.jobs.spec.cluster import ClusterSpec
-from evenkeel.jobs.spec.train import OptimizerSpec
 from evenkeel.launcher.cluster.hosts import Host, parse_hosts, read_hostfile, tasks_by_node
 from evenkeel.launcher.cluster.mpi_discovery import Mpi, find_mpi, identify_mpi
 from evenkeel.launcher.cluster.mpirun import mpirun_command
@@ -140,17 +137,6 @@ def test_other_versions_are_named():
 
     with pytest.raises(InputError, match=r"rank 1 \(n2\) differs(.|\n)*Python: 3.12.1, not 3.11.7"):
         consistency.require_identical(FakeCommunicator(0, 2, other), {"Python": "3.11.7"}, "Fix it.")
-
-
-def test_tables_that_do_not_fit_are_refused(monkeypatch):
-    shared = {"kind": "id", "table": "user", "vocabulary_size": 10**7, "dim": 25}
-    layout = Layout([Feature(name="user", **shared), Feature(name="friend", **shared)])
-    monkeypatch.setattr(memory, "memory_limit", lambda: 10**10)
-    memory.check_tables_fit(layout, OptimizerSpec(kind="adam"), ranks_here=1)
-    with pytest.raises(
-        InputError, match=rf"12.0 GB for 2 ranks on {socket.gethostname()}, which has 10.0 GB"
-    ):
-        memory.check_tables_fit(layout, OptimizerSpec(kind="adam"), ranks_here=2)
 
 
 @pytest.mark.parametrize(
