@@ -78,6 +78,7 @@ class Guard:
         self._status = status or RankStatus()
         self._status.step = 1
         self._train_state = train_state
+        self._tables = tables
         self._size = size
         self._comm = comm
         self._publish = publish if comm.rank == 0 else _drop

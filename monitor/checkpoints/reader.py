@@ -25,21 +25,16 @@ class CheckpointReader:
         self._comm = comm
         self._stored: StoredCheckpoint | None = None
 
-        def open_folder() -> tuple[str, dict[str, list[int]]]:
+        def open_folder() -> str:
             self._stored = StoredCheckpoint(folder)
             self._stored.open_files()
-            return self._stored.digest, self._stored.shapes
+            return self._stored.digest
 
-        digest, self.shapes = from_rank_zero(comm, open_folder)
+        digest = from_rank_zero(comm, open_folder)
         if comm.rank:
             with suppress(DamagedCheckpoint):
                 stored = StoredCheckpoint(folder)
                 self._stored = stored if stored.digest == digest else None
-
-    def fill(self, table: Table, wanted: Array) -> None:
-        """Overwrite those of this rank's rows that the mask `wanted` selects. The stored table must have them."""
-        for local_rows, values in self.pieces(table, table.pieces(wanted)):
-            table.write(local_rows, values)
 
     def pieces(self, table: Table, pieces: Iterable[Array]) -> Iterator[tuple[Array, Array]]:
         """Yield each piece of local rows with its stored values. Ranks may have unequal numbers of pieces."""

@@ -20,7 +20,7 @@ class UndoLog:
 
     def __init__(self, tables: Sequence[Table], folder: Path) -> None:
         self._folder = folder if folder.is_dir() else Path(tempfile.gettempdir())
-        self._file = tempfile.SpooledTemporaryFile(4 * buffer_values(tables), dir=self._folder)  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(4 * buffer_values(tables), dir=str(self._folder))  # noqa: SIM115
         self._entries: list[tuple[Table, int]] = []
         self._touched = [(table, table.touched.copy()) for table in tables]
         for table in tables:
@@ -30,12 +30,10 @@ class UndoLog:
         """Put every row back as it was when the log was opened. The log goes on."""
         self._file.seek(0)
         for table, count in self._entries:
-            local_rows, checksums, values = (
-                np.frombuffer(self._file.read(count * size), dtype)
-                for size, dtype in ((8, np.int64), (4, np.uint32), (4 * table.width, np.float32))
-            )
+            local_rows = np.frombuffer(self._file.read(8 * count), np.int64)
+            table.checksums[local_rows] = np.frombuffer(self._file.read(4 * count), np.uint32)
+            values = np.frombuffer(self._file.read(4 * count * table.width), np.float32)
             table.write(local_rows, values.reshape(count, -1))
-            table.checksums[local_rows] = checksums
         for table, touched in self._touched:
             table.touched[:] = touched
 

@@ -49,7 +49,7 @@ class Placement:
 
     def owner(self, rows: Array) -> Array:
         """Return the rank that owns each row."""
-        return rows % self.shards % self.owners
+        return np.asarray(rows % self.shards % self.owners)
 
     def to_local(self, rows: Array) -> Array:
         """Return the local row of each row, on whichever rank owns it."""

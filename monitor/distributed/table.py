@@ -102,7 +102,9 @@ class Table:
 
     def known_checksums(self, local_rows: Array | slice) -> tuple[Array, Array]:
         """Return the checksums of rows, and whether each is up to date."""
-        return self.checksums[local_rows], (~self.touched[local_rows] & self.is_tracked) | self.updates_checksums
+        return self.checksums[local_rows], (
+            ~self.touched[local_rows] & self.is_tracked
+        ) | self.updates_checksums
 
     def compute_checksums(self) -> None:
         """Take the present values of all rows for the right ones."""

@@ -88,7 +88,9 @@ class HealthChecker:
 
     def check_weights(self, arrays: Arrays, comm: Communicator) -> Fault | None:
         """Check that every value of the state is finite, and that the ranks agree on it. Collective."""
-        fault = check_state(arrays, [check_table(table) for table in self._tables if table.is_tracked]).fault(comm)
+        fault = check_state(arrays, [check_table(table) for table in self._tables if table.is_tracked]).fault(
+            comm
+        )
         return fault if fault and not self.is_tolerated(fault) else None
 
     def check_tables(self, comm: Communicator) -> Fault | None:

@@ -208,7 +208,9 @@ def test_the_rows_of_a_save_that_met_a_full_disk_are_in_the_next(tmp_path, check
 
 
 @pytest.mark.parametrize("incremental", [False, True])
-@pytest.mark.parametrize(("value", "words"), [(np.nan, "are not finite"), (0.5, "changed between two updates")])
+@pytest.mark.parametrize(
+    ("value", "words"), [(np.nan, "are not finite"), (0.5, "changed between two updates")]
+)
 def test_a_bad_value_in_a_shard_is_named_and_rolled_back(tmp_path, checkpoints, incremental, value, words):
     fresh, last = after_steps(0), after_steps(15)
     is_never_updated = (fresh["weights/table/users"] == last["weights/table/users"]).all(axis=1)
