@@ -38,9 +38,10 @@ class ScriptSpec(MonitorSettings):
 
 class Script:
     def __init__(self, command: Sequence[str], spec: ScriptSpec, run_dir: Path | None) -> None:
-        self._spec = spec
+        self._spec, self._given_command = spec, command
         name = next((word for word in command if word.endswith(".py")), command[-1])
-        self.folder = RunFolder(run_dir or default_run_dir(name))
+        is_inline_code = tuple(command[-2:]) == ("-c", name)
+        self.folder = RunFolder(run_dir or default_run_dir("script" if is_inline_code else name))
         self.cluster = Cluster.find(spec.cluster, spec.ranks)
         # Evenkeel's own Python has the monitor, and an mpi4py that matches mpirun.
         program = sys.executable if command[0] in ("python", "python3") else shutil.which(command[0])
@@ -68,8 +69,9 @@ class Script:
     def launch(self, terminal: Terminal) -> int:
         folder, ranks = self.folder, self.cluster.placement.ranks
         get_last_step = self._query_steps if read_snapshot(folder).state.guards else None
+        opener = RunOpener(folder, self._spec, terminal, ranks, get_last_step, command=self._given_command)
         try:
-            with RunOpener(folder, self._spec, terminal, ranks, get_last_step).open() as journal:
+            with opener.open() as journal:
                 if journal is None:
                     return read_exit_status(folder)
                 program, recovery = self.rank_program(), self._recovery_settings()

@@ -1,7 +1,9 @@
 """Opens a run folder for training. Job files and scripts open it alike, with or without a launcher."""
 
+import hashlib
+import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -42,6 +44,8 @@ class RunOpener:
     """Returns the length that is asked for now. If it is None, a finished run is opened like any other."""
     name: str | None = None
     engine: str = SCRIPT_ENGINE
+    command: Sequence[str] = ()
+    """A script's command line, if it is known."""
 
     @contextmanager
     def open(self) -> Iterator[Journal | None]:
@@ -63,9 +67,14 @@ class RunOpener:
                 notices = [*self._before_launch(previous), *_reset_recovery_budgets(folder, previous)]
                 journal = stack.enter_context(closing(Journal(folder, self._finalize_ending)))
             stack.enter_context(self.console.follow(journal))
-            name = self.name or folder.path.resolve().name
             journal.publish(
-                Launched(name=name, ranks=self.ranks, engine=self.engine, gates=self._list_gates())
+                Launched(
+                    name=self.name or folder.path.resolve().name,
+                    ranks=self.ranks,
+                    engine=self.engine,
+                    gates=self._list_gates(),
+                    command_sha256=self._hash_command(),
+                )
             )
             if url := stack.enter_context(observed(journal, self.settings)):
                 self.console.say(f"Live page: {url}/   Metrics: {url}/metrics")
@@ -85,7 +94,15 @@ class RunOpener:
 
     def _before_launch(self, previous: RunState) -> list[str]:
         """Write what the ranks need, and return notices for the user."""
+        if self.command and previous.trained_command not in (None, self._hash_command()):
+            return [
+                f"{self.folder.path} was trained by another command line. The script's guards go on from its "
+                "checkpoints, and do not repeat finished training. For a new model, pass another --run-dir."
+            ]
         return []
+
+    def _hash_command(self) -> str | None:
+        return hashlib.sha256(json.dumps(list(self.command)).encode()).hexdigest() if self.command else None
 
     def _after_launch(self, journal: Journal) -> None:
         """Publish what precedes training. Publishing an ending means that no ranks start."""

@@ -72,7 +72,7 @@ def _open_mpi_flags(mpi: Mpi, spec: ClusterSpec, placement: Placement) -> list[s
 
 def _mpich_flags(mpi: Mpi, spec: ClusterSpec, placement: Placement) -> list[str]:
     """MPICH passes on every variable by itself."""
-    flags = ["-prepend-pattern", "[0,%r]<stdout>:", "-print-all-exitcodes"]
+    flags = ["-prepend-pattern", "[0,%r]<stdout>: ", "-print-all-exitcodes"]
     if placement.hosts:
         flags += ["-hosts", _host_list(placement)]
     if spec.interface:

@@ -6,7 +6,7 @@ from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.common.metric_names import COUNTS, display_name
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Scores
-from evenkeel.monitor.journal.run_state import RunState
+from evenkeel.monitor.journal.run_state import SCRIPT_ENGINE, RunState
 
 _LISTED_RANKS = 8
 _BRIEF_METRICS = 2
@@ -75,7 +75,8 @@ def format_summary(state: RunState) -> list[str]:
     if state.state == "failed" and not state.ending:
         why = ": its launcher died. The same command resumes it"
     when = "before the first step" if state.is_rejected_untrained else f"at {format_step(state)}"
-    lines = [f"{state.name}: {state.state} {when}{why}"]
+    has_steps = state.engine != SCRIPT_ENGINE or state.guards or state.step
+    lines = [f"{state.name}: {state.state} {when}{why}" if has_steps else f"{state.name}: {state.state}{why}"]
     for number in sorted(state.guards) if len(state.guards) > 1 else ():
         guard = state.describe_guard(number)
         how = "finished" if guard.is_finished else "unfinished"

@@ -23,7 +23,8 @@ Echo = Callable[[int, str], None]
 
 class RankOutput:
     def __init__(self, folder: RunFolder, pipes: list[IO[bytes]], echo: Echo | None = None) -> None:
-        """`echo` also gets each line of a rank's log, with the rank."""
+        """`pipes` are mpirun's standard output and error. `echo` also gets each line of a rank's log."""
+        self._error_pipe = pipes[-1]
         self._folder, self._echo = folder, echo
         self._receiver = EventReceiver()
         self._selector = selectors.DefaultSelector()
@@ -50,7 +51,7 @@ class RankOutput:
                 self._selector.unregister(key.fileobj)
             for line in lines:
                 if not self._receiver.is_frame(line):
-                    self._log(line)
+                    self._log(line, is_error=key.fileobj is self._error_pipe)
                 # mpirun tags each piece that it reads, so a frame that it read in two has a tag inside.
                 elif event := self._receiver.receive(_with_one_tag(line)):
                     yield event
@@ -58,16 +59,15 @@ class RankOutput:
     def close(self) -> None:
         self._selector.close()
 
-    def _log(self, line: bytes) -> None:
+    def _log(self, line: bytes, *, is_error: bool) -> None:
         """Ranks that print at once may share a line, each piece with its own tag."""
         own, *tagged = RANK_TAG.split(line + b"\n")
         logs = [self._folder.rank_log(int(rank)) for rank in tagged[::2]]
         pieces = list(zip(logs, tagged[1::2], strict=True))
         if self._echo:
-            for tag, piece in zip(RANK_TAG.finditer(line), tagged[1::2], strict=True):
-                rank, shown = int(tag[1]), _as_displayed(piece)
+            for rank, shown in zip(map(int, tagged[::2]), map(_as_displayed, tagged[1::2]), strict=True):
                 self._echo(rank, shown)
-                if b"<stderr>" in tag[0]:
+                if is_error:
                     self.error_lines[rank].append(shown)
         if own.strip():
             self.mpirun_messages.append(own.decode(errors="replace").rstrip())

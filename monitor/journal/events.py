@@ -57,6 +57,8 @@ class Launched(_Event):
     name: str
     ranks: int
     engine: str
+    command_sha256: str | None = None
+    """Of a script's command line, which itself may hold a secret."""
     gates: list[PendingGate] = []
 
 

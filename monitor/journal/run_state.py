@@ -128,6 +128,9 @@ class RunState(Record):
     ranks: int = 0
     engine: str = ""
     hosts: list[str] = []
+    # The hashes of a script's command in this launch, and in the last one that trained.
+    launched_command: str | None = None
+    trained_command: str | None = None
     guard: int = 1
     # A script's guards by number. Read one through `describe_guard`, since the present one's entry is not kept up.
     guards: dict[int, GuardState] = {}
@@ -178,6 +181,7 @@ class RunState(Record):
                 self.name, self.ranks, self.engine = event.name, event.ranks, event.engine
                 self.state, self.ending, self.window = "running", None, None
                 self.launched_at, self.slow_ranks, self.pending_gates = event.time, {}, event.gates
+                self.launched_command = event.command_sha256
             case events.GuardEntered():
                 self._enter_guard(event)
             case events.GuardFinished():
@@ -284,7 +288,7 @@ class RunState(Record):
         return self.model_copy(update={**growing, "goodput": self.goodput.model_copy()})
 
     def _advance(self, window: events.Steps) -> None:
-        self.window, self.step = window, window.last
+        self.window, self.step, self.trained_command = window, window.last, self.launched_command
         if self.guard in self.guards and self.guards[self.guard].is_finished:
             self._update_guard(is_finished=False, weights_sha256=None)
         self.learning_rate = window.learning_rate

@@ -9,11 +9,15 @@ from evenkeel.launcher.console.status_text import format_summary
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.guard_folders import claim_guard_folder
 from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.exporters.tensorboard_scalars import extract_scalars
+from evenkeel.monitor.integrations.event_sink import StderrConsole
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Evaluated
+from evenkeel.monitor.open_run import RunOpener
 from evenkeel.monitor.page.history import History
 from evenkeel.monitor.page.view import build_view
+from support.common import events_of
 from support.monitoring import AWKWARD_NAME, running
 from support.page import rollback, window
 
@@ -80,6 +84,20 @@ def test_a_second_guard_is_no_rollback_and_a_resume_passes_through_the_first():
         "  guard 1 (<model 1>), finished at step 50",
         "  guard 2 (<model 2>), unfinished at step 20",
     ]
+
+
+def test_another_command_line_in_a_trained_folder_gets_a_notice_and_is_not_stored(tmp_path):
+    def count_notices(*command, trains=False):
+        settings = MonitorSettings(metrics={"tensorboard": False, "last_scrape_seconds": 0})
+        before = len(events_of(tmp_path, "notice"))
+        with RunOpener(RunFolder(tmp_path), settings, StderrConsole(), 1, command=command).open() as journal:
+            if trains:
+                journal.publish(window(1, 5, [1.0]))
+        return len(events_of(tmp_path, "notice")) - before
+
+    assert count_notices("train.py", "--help") == count_notices("train.py", "s3cret", trains=True) == 0
+    assert [count_notices("train.py", word) for word in ("other", "other", "s3cret")] == [1, 1, 0]
+    assert "s3cret" not in (tmp_path / "events.jsonl").read_text()
 
 
 def test_a_guard_keeps_its_folder_whichever_guards_a_later_launch_enters(tmp_path):
