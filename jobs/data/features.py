@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -34,6 +34,11 @@ class Feature:
     """The value imputed for a missing number. Like `center` and `scale`, it applies after the signed log."""
     center: Sequence[float] = ()
     scale: Sequence[float] = ()
+    constants: Sequence[float | None] = field(default_factory=list)
+    """For each number that had just one value in training, that value, after the signed log.
+
+    The model has not learned what another would mean, so it gets this one whatever the input holds.
+    """
 
     @property
     def has_ids(self) -> bool:
@@ -53,7 +58,11 @@ class Feature:
 
     def normalize(self, raw: Array) -> Array:
         values = signed_log(raw) if self.signed_log else raw.astype(np.float64)
-        values = np.where(np.isnan(values), self.mean, values)
+        is_missing = np.isnan(values)
+        if self.constants:
+            constants = np.array(self.constants, float)
+            values = np.where(np.isnan(constants), values, constants)
+        values = np.where(is_missing, self.mean, values)
         normalized: Array = (values - self.center) / self.scale
         return normalized
 

@@ -12,10 +12,11 @@ _ROUNDS = 6
 def hash_integers(values: Array, *keys: int) -> Array:
     """Return a seeded 64-bit hash of each value, using the SplitMix finaliser."""
     salt = np.random.SeedSequence(keys).generate_state(1, np.uint64)[0]
-    return _scramble(values.astype(np.uint64) + salt)
+    return scramble(values.astype(np.uint64) + salt)
 
 
-def _scramble(values: Array) -> Array:
+def scramble(values: Array) -> Array:
+    """Mix the bits of unsigned 64-bit integers, one to one."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     scrambled: Array = values ^ (values >> np.uint64(31))
@@ -37,7 +38,7 @@ def permute(positions: Array, size: int, *keys: int, variants: Array | None = No
         for salt in salts if variants is None else salts[:, None] ^ variants[pending]:
             high_bits = bits - low_bits
             low, high = values & np.uint64((1 << low_bits) - 1), values >> np.uint64(low_bits)
-            noise = _scramble(low + salt) >> np.uint64(64 - high_bits)
+            noise = scramble(low + salt) >> np.uint64(64 - high_bits)
             values, low_bits = (low << np.uint64(high_bits)) | (high ^ noise), high_bits
         result[pending] = values
         pending = pending[values >= size]

@@ -36,6 +36,7 @@ train:
 checkpoint: {every_steps: 20, probation_steps: 20, keep: 10}    # enough to go back to any part of the day
 
 accept:
+  data: true                        # a column that went missing or changed its unit rejects the day untrained
   at_least: {auc: 0.7, calibration: 0.8}
   at_most: {calibration: 1.25}
   max_drop: {auc: 0.01}

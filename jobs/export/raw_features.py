@@ -133,4 +133,7 @@ def _normalize(numbers: Any, feature: Feature) -> Any:
     mean, center, scale = (
         np.asarray(value, np.float64) for value in (feature.mean, feature.center, feature.scale)
     )
+    if feature.constants:
+        constants = np.array(feature.constants, np.float64)
+        values = tf.where(np.isnan(constants), values, np.nan_to_num(constants))
     return tf.cast((tf.where(tf.math.is_nan(numbers), mean, values) - center) / scale, tf.float32)

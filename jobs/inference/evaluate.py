@@ -35,6 +35,7 @@ def evaluate(run: TrainedRun, files: Sequence[Path], settings: Sequence[str] = (
             if unusable == rows.size:
                 raise InputError("\n".join(["No row can be used:", *details]))
             run.notify("\n".join([f"The metrics leave out {counted(unusable, 'unusable row')}:", *details]))
+        findings = reading.report_findings(run, rows)
         predictor = run.model.predictor
         # TensorFlow must not be imported before the run has loaded it quietly.
         from evenkeel.jobs.evaluation.evaluator import evaluate as evaluate_set
@@ -54,6 +55,7 @@ def evaluate(run: TrainedRun, files: Sequence[Path], settings: Sequence[str] = (
         "unusable_rows": unusable,
         "classes": report.classes,
         "confusion": report.confusion,
+        "data_findings": [finding.summary() for finding in findings],
     }
 
 

@@ -55,6 +55,7 @@ def predict(
 
 def _table_blocks(run: TrainedRun, inputs: list[Input], keep: Sequence[str]) -> Iterator[_Block]:
     with reading.open_rows(run, inputs, features=run.prediction_features, keep=keep) as rows:
+        reading.report_findings(run, rows)
         for batch in rows.batches(reading.rows_at_once(run)):
             errors = {n: rows.row_errors[key] for n, key in enumerate(batch.keys) if key in rows.row_errors}
             problems = {n: error.describe(with_file=len(inputs) > 1) for n, error in errors.items()}

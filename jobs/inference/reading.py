@@ -10,10 +10,13 @@ from evenkeel.jobs.data.artifacts.inputs import Input, file_inputs
 from evenkeel.jobs.data.artifacts.new_rows import NewRows, model_columns, new_rows
 from evenkeel.jobs.data.artifacts.read_options import ReadOptions
 from evenkeel.jobs.data.cache.tables import source_column_names
+from evenkeel.jobs.data.findings.new_input import check_input
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.jobs.spec.data import LISTING_KEYS, Source
 from evenkeel.jobs.spec.loading import load_overrides
 from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import counted
+from evenkeel.monitor.journal.events import DataFinding
 
 READ_HINT = "To set an option of the input's source, pass --read KEY=VALUE."
 _CELLS_AT_ONCE, _MAX_ROWS_AT_ONCE = 1 << 22, 1 << 14
@@ -60,6 +63,15 @@ def open_rows(run: TrainedRun, inputs: Sequence[Input], **options: Any) -> Itera
         for notice in rows.notices:
             run.notify(notice)
         yield rows
+
+
+def report_findings(run: TrainedRun, rows: NewRows) -> list[DataFinding]:
+    """Compare the input with the training rows, and tell the user of each finding."""
+    findings = check_input(run.features, rows.tables)
+    if findings:
+        heading = f"{counted(len(findings), 'finding')} in the input, so the results may be wrong:"
+        run.notify("\n".join([heading, *(f"  {finding.describe()}" for finding in findings)]))
+    return findings
 
 
 def rows_at_once(run: TrainedRun) -> int:

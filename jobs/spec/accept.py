@@ -1,11 +1,42 @@
 """The `accept` section of the job file."""
 
-from pydantic import Field, NonNegativeFloat, model_validator
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Annotated, Any, get_args
 
+from pydantic import BeforeValidator, Field, NonNegativeFloat, field_validator, model_validator
+
+from evenkeel.jobs.spec.data import ShorthandSection, as_list
 from evenkeel.monitor.common.settings import Section
+from evenkeel.monitor.journal.events import DataFinding, FindingKind
+
+
+class Waiver(ShorthandSection):
+    kind: FindingKind | None = None
+    """The kind of finding. Else any."""
+    column: str | None = None
+    """Its column. Else any, and findings about whole rows."""
+    file: str | None = Field(None, min_length=1)
+    """A file's name, or a glob for the end of its path, that every file of the finding must match."""
+
+    @model_validator(mode="after")
+    def _check_not_empty(self) -> "Waiver":
+        if not (self.kind or self.column or self.file):
+            raise ValueError("say which findings are intended, by `kind`, `column` or `file`")
+        if self.file and not PurePath(self.file).parts:
+            raise ValueError("`file` names no file")
+        return self
+
+    def covers(self, kind: FindingKind, column: str | None, files: Sequence[str]) -> bool:
+        has_files = self.file is None or all(PurePath(path).match(self.file) for path in files)
+        return self.kind in (None, kind) and self.column in (None, column) and has_files
 
 
 class AcceptSpec(Section):
+    data: bool | list[FindingKind] = False
+    """Whether any data finding rejects the run before it trains, or a list of the kinds that do."""
+    waive: Annotated[list[Waiver], BeforeValidator(as_list)] = []
+    """Data findings that are intended. They are still shown, but reject nothing and raise no alert."""
     at_least: dict[str, float] = {}
     """Metrics and their minimum values, such as `{auc: 0.7}`. `SET/auc` names another set than the first."""
     at_most: dict[str, float] = {}
@@ -20,6 +51,24 @@ class AcceptSpec(Section):
     @property
     def metrics(self) -> list[str]:
         return [*self.at_least, *self.at_most, *self.max_drop]
+
+    def rejecting(self, findings: Sequence[DataFinding]) -> list[DataFinding]:
+        """Return the findings that reject a run."""
+        kinds = self.data if isinstance(self.data, list) else None
+        return [
+            own for own in findings if self.data and not own.waived and (kinds is None or own.kind in kinds)
+        ]
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _check_kinds(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            return value
+        kinds = get_args(FindingKind)
+        for kind in as_list(value):
+            if kind not in kinds:
+                raise ValueError(f"{kind!r} is not true, false or a kind of finding: {', '.join(kinds)}")
+        return as_list(value)
 
     @model_validator(mode="after")
     def _check_bounds(self) -> "AcceptSpec":

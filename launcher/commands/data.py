@@ -1,7 +1,9 @@
 """`evenkeel init` and `evenkeel check`, which inspect the data before any run."""
 
+import json
 import os
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +11,8 @@ import typer
 
 from evenkeel.launcher.commands import options
 from evenkeel.monitor.common.errors import InputError, writing_to
+
+CHECK_FORMAT = 1
 
 
 def init(
@@ -43,15 +47,41 @@ def init(
     )
 
 
-def check(job_file: options.JobFile, overrides: options.Overrides = None) -> None:
-    """Validate a job and its data, and print what a run would train on."""
-    from evenkeel.jobs.data.inspect.profile import profile
+def check(
+    job_file: options.JobFile,
+    overrides: options.Overrides = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the findings and the profile as JSON.")
+    ] = False,
+) -> None:
+    """Validate a job and its data, and print what a run would train on and what is wrong with it."""
+    from evenkeel.jobs.data.findings.report import DataReport
+    from evenkeel.jobs.data.inspect.overview import count_rows, describe_data
     from evenkeel.jobs.job_file import load_job
     from evenkeel.launcher.console.progress import Terminal
+    from evenkeel.launcher.console.status_text import format_data_findings
     from evenkeel.launcher.launch import describe_tables, prepare
+    from evenkeel.launcher.runs.gates import reject_on_data
+    from evenkeel.launcher.runs.plan import plan_run
 
-    job, terminal = load_job(job_file, overrides or ()), Terminal()
-    data = prepare(job, (), terminal)
-    terminal.say(
-        "\n".join([*profile(job, data), *describe_tables(job, data), f"{job_file} is ready to run."])
-    )
+    job, terminal = load_job(job_file, overrides or ()), Terminal(sys.stderr if as_json else None)
+    plan = plan_run(job, None)
+    data = prepare(job, (), terminal, plan)
+    report = DataReport(job, data, plan.inherits_from)
+    rejection = reject_on_data(job.accept, report.findings)
+    if as_json:
+        result = {
+            "format": CHECK_FORMAT,
+            "data_findings": [finding.summary() for finding in report.findings],
+            "waived_data_findings": [finding.summary() for finding in report.findings if finding.waived],
+            "rows": count_rows(data),
+            "profile": report.profile(),
+        }
+        print(json.dumps(result, indent=1))
+    else:
+        lines = [*describe_data(job, data, report), *describe_tables(job, data), *report.notices]
+        lines += format_data_findings(report.event(str(plan.inherits_from)))
+        verdict = f"would be rejected: {rejection.message}." if rejection else "is ready to run."
+        terminal.say("\n".join([*lines, f"{job_file} {verdict}"]))
+    if rejection:
+        raise typer.Exit(rejection.exit_status)

@@ -1,22 +1,33 @@
 """Checks a finished run against its acceptance gates. It is pure, and needs only the journal's state."""
 
+import glob
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
+from pathlib import Path
+
+import yaml
 
 from evenkeel.jobs.spec.accept import AcceptSpec, split_metric_name
 from evenkeel.jobs.spec.validation_errors import closest_match
 from evenkeel.monitor.common.errors import EXIT_STATUS, Ending
+from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.common.metric_names import as_stored, merit
-from evenkeel.monitor.journal.events import STOPPED_EARLY, Ended, Gate, PendingGate, Scores
+from evenkeel.monitor.journal.events import STOPPED_EARLY, DataFinding, Ended, Gate, PendingGate, Scores
 from evenkeel.monitor.journal.run_state import RunState
 
+_NAMED_FINDINGS = 5
 
-def check_gates(ending: Ended, state: RunState, accept: AcceptSpec, rows: int) -> Ended:
+
+def check_gates(
+    ending: Ended, state: RunState, accept: AcceptSpec, rows: int, findings: Sequence[DataFinding] = ()
+) -> Ended:
     """Return the ending as `finished` or `rejected`, with its gates. `rows` counts the training files' rows."""
     if ending.state not in ("finished", "rejected"):
         return ending
-    gates = _check_each_gate(state, accept, rows, stopped_early=ending.stopped_early)
+    gates = _check_data(accept, findings)
+    if all(gate.passed for gate in gates):
+        gates += _check_each_gate(state, accept, rows, stopped_early=ending.stopped_early)
     failures = [f"{gate.name}: {gate.message}" for gate in gates if not gate.passed]
     result: Ending = "rejected" if failures else "finished"
     message = "; ".join(failures) or (STOPPED_EARLY if ending.stopped_early else "")
@@ -25,10 +36,44 @@ def check_gates(ending: Ended, state: RunState, accept: AcceptSpec, rows: int) -
     )
 
 
+def reject_on_data(accept: AcceptSpec, findings: Sequence[DataFinding]) -> Ended | None:
+    """Return the ending of a run that its data findings reject before it trains, or None if they do not."""
+    if not accept.rejecting(findings):
+        return None
+    return check_gates(
+        Ended(state="rejected", exit_status=EXIT_STATUS["rejected"]), RunState(), accept, 1, findings
+    )
+
+
+def _describe_waiver(finding: DataFinding) -> str:
+    """Say how to waive a finding, in a form that the job file and `--set` both take."""
+    keys: dict[str, str] = {"kind": finding.kind}
+    if finding.column:
+        keys["column"] = finding.column
+    if len(finding.files) == 1:
+        keys["file"] = glob.escape(Path(finding.files[0]).name)
+    waiver = yaml.safe_dump(
+        [keys], default_flow_style=True, sort_keys=False, allow_unicode=True, width=math.inf
+    )
+    return f"accept.waive: {waiver.strip()}"
+
+
 def list_gates(accept: AcceptSpec) -> list[PendingGate]:
     """Return the gates that `check_gates` will check, in its order."""
-    gates = _check_each_gate(RunState(), accept, rows=1, stopped_early=False)
+    gates = _check_data(accept, ()) + _check_each_gate(RunState(), accept, rows=1, stopped_early=False)
     return [PendingGate(name=gate.name, limit=gate.limit) for gate in gates]
+
+
+def _check_data(accept: AcceptSpec, findings: Sequence[DataFinding]) -> list[Gate]:
+    if not accept.data:
+        return []
+    rejecting, message = accept.rejecting(findings), "no data finding rejects the run"
+    if rejecting:
+        named = [f"{own.kind} in {own.column}" if own.column else own.kind for own in rejecting]
+        listed = ", ".join(named[:_NAMED_FINDINGS]) + (", ..." if len(named) > _NAMED_FINDINGS else "")
+        advice = f"Fix the data, or waive what is intended, as in `{_describe_waiver(rejecting[0])}`"
+        message = f"{counted(len(named), 'data finding')}: {listed}. {advice}"
+    return [Gate(name="accept.data", passed=not rejecting, value=len(rejecting), limit=0, message=message)]
 
 
 def _check_each_gate(state: RunState, accept: AcceptSpec, rows: int, *, stopped_early: bool) -> list[Gate]:

@@ -1,11 +1,12 @@
-"""What opening a run adds for a job file: its fingerprint, warm start, rewind and gates."""
+"""What opening a run adds for a job file: its fingerprint, warm start, rewind, data checks and gates."""
 
 import time
+from functools import cached_property
 from pathlib import Path
 
 from evenkeel.jobs.data.artifacts.features import changed_vocabularies
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.data.inspect.column_checks import ColumnProblem, find_column_problems
+from evenkeel.jobs.data.findings.report import DataReport
 from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
 from evenkeel.jobs.data.sources.exclusions import Exclusions
 from evenkeel.jobs.spec.job import Job
@@ -16,7 +17,7 @@ from evenkeel.launcher.runs.fingerprint import (
     read_fingerprint,
     refuse_changes,
 )
-from evenkeel.launcher.runs.gates import check_gates, list_gates
+from evenkeel.launcher.runs.gates import check_gates, list_gates, reject_on_data
 from evenkeel.launcher.runs.plan import Plan, plan_run
 from evenkeel.launcher.runs.rewind import Rewind, plan_rewind
 from evenkeel.monitor.checkpoints.parent import ParentFiles
@@ -59,13 +60,23 @@ class JobRunOpener(RunOpener):
         self._rewind = plan_rewind(plan, self._data, folder, previous)
         if self._rewind or super()._has_work_left(previous):
             return True
+        assert previous.ending
+        # Data findings reject a run before it has trained, and a waiver lets it go on.
+        if (
+            previous.state == "rejected"
+            and not previous.ending.stopped_early
+            and previous.step < self._data.last_step
+        ):
+            return True
         # Exit status 0 would tell a scheduler that the model has learned from the new files.
         if plan.new_files and previous.state == "finished":
             files = list_rows([f"{path} is new" for path in plan.new_files])
             advice = f"To learn from them, pass another --run-dir and --set train.init_from={folder.path}"
             raise InputError("\n".join([f"{describe_ending(folder, previous)} Since then:", *files, advice]))
-        assert previous.ending
         self._ending_to_recheck = previous.ending
+        # Waivers decide what the next run takes for usual, also where no gate depends on them.
+        if self._job.accept.waive and self._data_report.findings != previous.data_findings:
+            return True
         return self._finalize_ending(previous.ending, previous) != previous.ending
 
     def _before_launch(self, previous: RunState) -> list[str]:
@@ -93,18 +104,32 @@ class JobRunOpener(RunOpener):
         is_reported = any(own.step == 0 and own.action == "quarantine" for own in journal.state.incidents)
         if self._data.set_aside and not is_reported:
             report_incident(self.folder, journal.publish, IncidentRecord(_invalid_rows_incident(self._data)))
-        for problem in find_column_problems(self._data) if self._is_new else ():
-            report_incident(self.folder, journal.publish, IncidentRecord(_column_incident(problem)))
+        report = self._data_report
+        report.store(self.folder)
+        for message in report.notices if self._is_new else ():
+            journal.publish(Notice(message=message))
+        parent = ParentFiles(self.folder).parent()
+        journal.publish(report.event(parent.run if parent else None))
         if self._ending_to_recheck:
             journal.publish(Notice(message="Training is over. The result is checked against the new gates."))
             journal.publish(self._ending_to_recheck.model_copy(update={"time": time.time()}))
+        elif ending := reject_on_data(self._job.accept, report.findings):
+            journal.publish(ending)
+
+    @cached_property
+    def _data_report(self) -> DataReport:
+        """The data checks, without the files that are excluded. A rewind must have been applied before."""
+        return DataReport(
+            self._job, self._data, self._plan.inherits_from, Exclusions.load(self.folder).masked
+        )
 
     def _list_gates(self) -> list[PendingGate]:
         return list_gates(self._job.accept)
 
     def _finalize_ending(self, ending: Ended, state: RunState) -> Ended:
         excluded = Exclusions.load(self.folder).rows_of(self._data.tables.train)
-        return check_gates(ending, state, self._job.accept, max(1, self._data.train.size - len(excluded)))
+        accept, rows = self._job.accept, max(1, self._data.train.size - len(excluded))
+        return check_gates(ending, state, accept, rows, self._data_report.findings if accept.data else ())
 
     def _find_changes(self) -> list[str]:
         if not self.folder.identity.exists():
@@ -148,18 +173,4 @@ def _invalid_rows_incident(data: Dataset) -> Incident:
         evidence=evidence,
         quarantined_rows=data.set_aside,
         message="\n".join([heading, *lines, "Such rows are set aside, and count as quarantined."]),
-    )
-
-
-def _column_incident(problem: ColumnProblem) -> Incident:
-    places = list_rows([f"{row.file}, line {row.line}" for row in problem.rows])
-    ending = f"Nothing was changed, and the model may be poor. {problem.advice}"
-    message = "\n".join([problem.heading, *places, *list_evidence(problem.evidence), ending])
-    return Incident(
-        step=0,
-        cause=problem.cause,
-        action="notice",
-        rows=problem.rows,
-        evidence=problem.evidence,
-        message=message,
     )

@@ -12,6 +12,7 @@ import pyarrow as pa
 from evenkeel.jobs.data.artifacts.read_options import ReadOptions
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.parts import CachedFile, read_chunks, store_chunks
+from evenkeel.jobs.data.cache.profiling import LabelRule
 from evenkeel.jobs.data.cache.tables import source_column_names
 from evenkeel.jobs.data.files import find_files
 from evenkeel.jobs.data.readers import reader_for
@@ -39,13 +40,19 @@ class Input:
             return list(self.cells)
         return reader_for(self.path, self.options).columns(self.path, self.options, wanted)
 
-    def parse(self, scratch: Path, columns: Sequence[Column], constants: Mapping[str, str]) -> CachedFile:
+    def parse(
+        self,
+        scratch: Path,
+        columns: Sequence[Column],
+        constants: Mapping[str, str],
+        label: LabelRule | None = None,
+    ) -> CachedFile:
         """Convert the columns as training does, but into a folder under `scratch`."""
         columns, folder = sorted(set(columns)), Path(mkdtemp(dir=scratch))
         chunks: Iterator[Chunk] = map(_with_malformed_lines, self._chunks(columns, constants))
         if self.may_have_decimal_comma:
             chunks = (replace(chunk, decimal_comma=True) for chunk in chunks)
-        index = store_chunks(folder, chunks, columns, self.path, self.options, max_errors=sys.maxsize)
+        index = store_chunks(folder, chunks, columns, self.path, self.options, label, max_errors=sys.maxsize)
         return CachedFile(self.path, self.options, folder, index)
 
     def _chunks(self, columns: Sequence[Column], constants: Mapping[str, str]) -> Iterator[Chunk]:

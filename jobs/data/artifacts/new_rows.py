@@ -13,6 +13,7 @@ from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.artifacts.inputs import Input
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.parts import CachedFile, RowError
+from evenkeel.jobs.data.cache.profiling import LabelRule
 from evenkeel.jobs.data.cache.tables import (
     Table,
     Tables,
@@ -52,6 +53,7 @@ class NewRows(RowSet):
         self.absent = absent
         """The features that were asked for and have no column. They read as missing."""
         self.notices = notices
+        self.tables = tables
 
     def batches(self, size: int) -> Iterator[Rows]:
         """Yield all rows. An unusable one has missing values in its bad cells."""
@@ -217,4 +219,5 @@ class _Loader:
     ) -> CachedFile:
         roles = [label if file.options.reads_labels else None, weight_column(file.options)]
         constants = constant_columns(file.options, features)
-        return file.parse(self.scratch, [*needed, *filter(None, roles)], constants)
+        rule = LabelRule(roles[0], self.stored.label_encoder.at_least) if roles[0] else None
+        return file.parse(self.scratch, [*needed, *filter(None, roles)], constants, rule)

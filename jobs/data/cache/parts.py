@@ -16,8 +16,10 @@ import xxhash
 from evenkeel.jobs.data.cache import cells, text_windows
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.parsing import NumberFormat
+from evenkeel.jobs.data.cache.profiling import LabelRule, profile_part
 from evenkeel.jobs.data.cache.store import Cache, map_columns, write_columns
 from evenkeel.jobs.data.files import file_key
+from evenkeel.jobs.data.profiles.profile import Profile, ProfileMerger
 from evenkeel.jobs.data.readers import reader_for
 from evenkeel.jobs.data.readers.chunk import Chunk
 from evenkeel.jobs.spec.data import Files
@@ -27,6 +29,7 @@ from evenkeel.monitor.common.errors import InputError
 MAX_LISTED_ERRORS = 1000
 MAX_SET_ASIDE_SHARE = 0.01
 _LINE, _IS_BAD = "line", "is bad"
+_PROFILE = "profile.json"
 _CONVERTING_THREADS = 2
 
 _LineError = tuple[int, str | None, str]
@@ -114,6 +117,10 @@ class CachedFile:
         return str(self.index["fingerprint"])
 
     @property
+    def rows(self) -> int:
+        return sum(self.index["rows"])
+
+    @property
     def malformed_lines(self) -> int:
         return int(self.index["malformed"])
 
@@ -125,6 +132,11 @@ class CachedFile:
     def parts(self) -> list[Part]:
         return [Part(self.folder / f"{n}.arrow", rows, self) for n, rows in enumerate(self.index["rows"])]
 
+    def profile(self) -> Profile:
+        """Load the file's profile. A run's copy of a side table has none, and gives an empty one."""
+        path = self.folder / _PROFILE
+        return Profile.model_validate_json(path.read_bytes()) if path.exists() else Profile()
+
 
 def cache_file(
     cache: Cache,
@@ -132,6 +144,7 @@ def cache_file(
     options: Files,
     columns: Sequence[Column],
     constants: Mapping[str, str] | None = None,
+    label: LabelRule | None = None,
 ) -> CachedFile:
     """Return the file's cache entry, reading it if needed. `constants` maps extra columns to their one value."""
     columns, constants = sorted(set(columns)), dict(constants or {})
@@ -141,12 +154,12 @@ def cache_file(
         with ThreadPoolExecutor(1, "evenkeel-hash") as pool:
             fingerprint = pool.submit(hash_file, path)
             chunks = read_chunks(path, options, columns, constants)
-            index = store_chunks(folder, chunks, columns, path, options)
+            index = store_chunks(folder, chunks, columns, path, options, label)
         if file_key(path, options) != before:
             raise InputError(f"{path} changed while it was read. Wait until it is written whole.")
         return index | {"fingerprint": fingerprint.result()}
 
-    key = [file_key(path, options), [column.key for column in columns], constants]
+    key = [file_key(path, options), [column.key for column in columns], constants, label and label.at_least]
     return CachedFile(path, options, *cache.entry("files", key, read_into))
 
 
@@ -171,39 +184,55 @@ def store_chunks(
     columns: Sequence[Column],
     path: Path,
     options: Files,
+    label: LabelRule | None,
     max_errors: int = MAX_LISTED_ERRORS,
 ) -> dict[str, Any]:
-    """Write a part for each chunk, and return the index of a `CachedFile`."""
+    """Write a part for each chunk and the profile of them all, and return the index of a `CachedFile`."""
     rows: list[int] = []
     errors: list[_LineError] = []
-    malformed = 0
+    malformed, profiles = 0, ProfileMerger()
+    pending: deque[Future[tuple[list[_LineError], Profile]]] = deque()
+
+    def collect() -> None:
+        chunk_errors, profile = pending.popleft().result()
+        errors.extend(chunk_errors[: max_errors - len(errors)])
+        profiles.add(profile)
+
     with ThreadPoolExecutor(_CONVERTING_THREADS, "evenkeel-prepare") as pool:
-        pending: deque[Future[list[_LineError]]] = deque()
         for chunk in chunks:
             malformed += len(chunk.malformed)
             target = folder / f"{len(rows)}.arrow"
-            pending.append(pool.submit(_store_chunk, chunk, columns, path, options, target, max_errors))
+            pending.append(
+                pool.submit(_store_chunk, chunk, columns, path, options, label, target, max_errors)
+            )
             if len(chunk.lines):
                 rows.append(len(chunk.lines))
             if len(pending) > _CONVERTING_THREADS:
-                errors += pending.popleft().result()[: max_errors - len(errors)]
-        for stored in pending:
-            errors += stored.result()[: max_errors - len(errors)]
+                collect()
+        while pending:
+            collect()
+    (folder / _PROFILE).write_text(profiles.result().model_dump_json(), encoding="utf-8")
     return {"rows": rows, "flaws": errors, "malformed": malformed}
 
 
 def _store_chunk(
-    chunk: Chunk, columns: Sequence[Column], path: Path, options: Files, target: Path, max_errors: int
-) -> list[_LineError]:
-    """Write the chunk as a part, unless it has no rows, and return its first row errors."""
+    chunk: Chunk,
+    columns: Sequence[Column],
+    path: Path,
+    options: Files,
+    label: LabelRule | None,
+    target: Path,
+    max_errors: int,
+) -> tuple[list[_LineError], Profile]:
+    """Write the chunk as a part, unless it has no rows, and return its first row errors and its profile."""
     errors: list[_LineError] = [(line, None, problem_text) for line, problem_text in chunk.malformed.items()]
     if not len(chunk.lines):
-        return errors
+        return errors, Profile()
     is_bad, stored = np.isin(chunk.lines, list(chunk.malformed)), {}
     notation = NumberFormat(options.decimal, chunk.decimal_comma)
     for column in columns:
         try:
-            stored[column.key], bad = cells.convert_column(chunk.columns, column, notation)
+            stored[column], bad = cells.convert_column(chunk.columns, column, notation)
         except pa.ArrowException as error:
             found = chunk.columns[column.sources[0]].type
             raise InputError(
@@ -219,8 +248,9 @@ def _store_chunk(
                 cell = _format_cell(chunk.columns[source][row])
                 errors.append((int(chunk.lines[row]), source, f"{cell} {problem}"))
             is_bad[rows] = True
-    write_columns(target, {_LINE: pa.array(chunk.lines), _IS_BAD: pa.array(is_bad), **stored})
-    return sorted(errors, key=lambda row_error: row_error[0])
+    by_key = {column.key: array for column, array in stored.items()}
+    write_columns(target, {_LINE: pa.array(chunk.lines), _IS_BAD: pa.array(is_bad), **by_key})
+    return sorted(errors, key=lambda row_error: row_error[0]), profile_part(stored, chunk.lines, label)
 
 
 def _format_cell(cell: pa.Scalar) -> str:

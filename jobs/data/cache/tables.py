@@ -10,6 +10,7 @@ import numpy as np
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.parallel import run_in_parallel
 from evenkeel.jobs.data.cache.parts import CachedFile, Part, cache_file
+from evenkeel.jobs.data.cache.profiling import LabelRule
 from evenkeel.jobs.data.cache.store import Cache
 from evenkeel.jobs.data.files import file_key, find_files
 from evenkeel.jobs.data.readers import reader_for
@@ -144,7 +145,8 @@ def open_tables(
 
     def prepare(path: Path, source: Files, needed: list[Column], constants: dict[str, str]) -> CachedFile:
         on_file(path)
-        return cache_file(cache, path, source, needed, constants)
+        rule = LabelRule(label, data.label.at_least) if label in needed else None
+        return cache_file(cache, path, source, needed, constants, rule)
 
     def table(
         name: str, sources: Sequence[Files], supplied: dict[str, Column], others: list[Column]

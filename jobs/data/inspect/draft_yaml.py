@@ -43,6 +43,10 @@ def render_job(draft: Draft, name: str, files: str) -> str:
         "",
         "train:",
         *_train_lines(draft),
+        "",
+        "accept:",
+        "  # A finding in the data, such as a file in another unit, rejects the run. `waive` lists intended ones.",
+        "  data: true",
     ]
     return "\n".join(lines) + "\n"
 

@@ -62,8 +62,10 @@ class FeatureFitter:
         )
         if spec.buckets:
             return inherited or statistics.fit_buckets(name, spec, column, row_counts)
+        if spec.table is None and inherited:
+            return statistics.refit_constants(inherited, spec, column, row_counts)
         if spec.table is None:
-            return inherited or statistics.fit_numbers(name, spec, column, width, row_counts)
+            return statistics.fit_numbers(name, spec, column, width, row_counts)
         if spec.table not in self._sizes:
             self._sizes[spec.table] = self._write_table(spec.table)
         if spec.history:

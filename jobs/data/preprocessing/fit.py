@@ -18,7 +18,7 @@ from evenkeel.jobs.data.preprocessing.feature_fitter import FeatureFitter, Featu
 from evenkeel.jobs.data.preprocessing.fitted_features import FittedFeatures
 from evenkeel.jobs.data.preprocessing.labels import LabelEncoder, describe_similar_classes, fit_label_encoder
 from evenkeel.jobs.data.preprocessing.remaps import Remaps
-from evenkeel.jobs.data.preprocessing.row_checks import check_rows, most_common_length
+from evenkeel.jobs.data.preprocessing.row_checks import check_rows, most_common_length, refuse_lost_class
 from evenkeel.jobs.data.preprocessing.row_weights import check_binary_corrections, fit_row_weights
 from evenkeel.jobs.data.preprocessing.splits import split_rows
 from evenkeel.jobs.data.preprocessing.statistics import RowCounts
@@ -47,6 +47,7 @@ def fit(folder: Path, tables: Tables, job: Job, parent: FittedFeatures | None) -
     check_binary_corrections(data, encoder.classes)
     remarks += describe_similar_classes(encoder.classes)
     bad_rows = check_rows(tables, encoder, widths, remaps)
+    refuse_lost_class(train, encoder, bad_rows["train"], needs_negatives=job.model.labels() != "clicks")
     for number, table in enumerate(tables.labelled):
         write_columns(folder / f"set-aside-{number}.arrow", {"row": pa.array(bad_rows[table.name].rows)})
 

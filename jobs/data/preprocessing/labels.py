@@ -67,6 +67,12 @@ class LabelEncoder:
         raw = convert_column({"": pa.array([str(source.label)])}, as_cell, NumberFormat())[0].to_numpy()
         return float(self._to_classes(raw)[0])
 
+    def encode_names(self, names: list[str]) -> Array:
+        """Return the class number of each label as a profile names it, or NaN if it is no class."""
+        if not self.column or self.column.kind != "id":
+            return np.array(names, float)
+        return self._to_classes(self._parse_names(pa.array(names, pa.string())))
+
     def checks(self, part: Part) -> list[RowCheck]:
         if not (self.column and part.has(self.column)):
             return []
@@ -91,12 +97,13 @@ class LabelEncoder:
         if self.column.kind != "id":
             return values
         if part not in self._numbers_by_part:
-            names = part.dictionary(self.column)
-            known = pa.array(self.names, pa.string())
-            numbers = pc.index_in(names, known).to_numpy(False) if self.names else _parse_as_numbers(names)
-            is_unknown = np.isnan(numbers) & to_mask(names.is_valid())
-            self._numbers_by_part[part] = np.where(is_unknown, np.inf, numbers)
+            self._numbers_by_part[part] = self._parse_names(part.dictionary(self.column))
         return np.asarray(self._numbers_by_part[part][values])
+
+    def _parse_names(self, names: pa.Array) -> Array:
+        known = pa.array(self.names, pa.string())
+        numbers = pc.index_in(names, known).to_numpy(False) if self.names else _parse_as_numbers(names)
+        return np.where(np.isnan(numbers) & to_mask(names.is_valid()), np.inf, numbers)
 
     @cached_property
     def _numbers_by_part(self) -> dict[Part, Array]:

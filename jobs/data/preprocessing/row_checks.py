@@ -9,13 +9,16 @@ import numpy as np
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.parts import MAX_LISTED_ERRORS, MAX_SET_ASIDE_SHARE, Part, RowError
 from evenkeel.jobs.data.cache.tables import Table, Tables, weight_column
-from evenkeel.jobs.data.preprocessing.labels import LabelEncoder, RowCheck
+from evenkeel.jobs.data.preprocessing.labels import NO_LABEL, LabelEncoder, RowCheck
 from evenkeel.jobs.data.preprocessing.remaps import Remaps
+from evenkeel.jobs.data.readers.chunk import has_column
 from evenkeel.jobs.spec.data import Source
 from evenkeel.jobs.spec.features import MAX_LIST_WIDTH
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import list_rows
+
+_MIN_CLASS_ROWS = 5
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,33 @@ def check_rows(
         joins = [(key, remaps.of(table, n), sides[n]) for n, key in enumerate(tables.keys)]
         found[table.name] = _check_table(table, tables, encoder, widths, joins, is_training)
     return found
+
+
+def refuse_lost_class(table: Table, encoder: LabelEncoder, bad: BadRows, *, needs_negatives: bool) -> None:
+    """Raise `InputError` if the rows that are set aside are all that a class has. A rare class stays under 1%."""
+    if not bad.count or not encoder.column:
+        return
+    usable, lost = np.zeros(len(encoder.classes), np.int64), Counter[str]()
+    for part, span in table.spans():
+        rows = bad.rows[slice(*np.searchsorted(bad.rows, [span.start, span.stop]))] - span.start
+        labels = np.delete(encoder.encode(part), rows).astype(np.int64)
+        usable += np.bincount(labels[labels != NO_LABEL], minlength=len(usable))
+        if encoder.names and part.has(encoder.column):
+            lost.update(part.stored(encoder.column).take(rows).drop_null().to_pylist())
+    absent = [name for name, rows in zip(encoder.classes, usable.tolist(), strict=True) if not rows]
+    if encoder.names:
+        # A name that only bad rows have may be a repeated header, or a cell of a broken line.
+        unseen = [
+            name for name, rows in lost.items() if rows >= _MIN_CLASS_ROWS and name not in encoder.names
+        ]
+        absent = [name for name in absent if lost[name]]
+        absent += [name for name in unseen if not has_column([name], encoder.column.name)]
+    elif not needs_negatives and usable[1]:
+        absent = []
+    if absent:
+        heading = f"No usable training row is of the class {absent[0]}, once these rows are set aside:"
+        lines = describe_row_errors(bad.row_errors, bad.count)
+        raise InputError("\n".join([heading, *lines, "Fix these rows, or the job file."]))
 
 
 def describe_row_errors(errors: list[RowError], total: int) -> list[str]:

@@ -1,6 +1,7 @@
 """Fits normalisation statistics and buckets, from the training rows alone."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -77,11 +78,16 @@ class _Moments:
         self.high = np.maximum(self.high, values.max(axis=0, where=weights > 0, initial=-np.inf))
 
 
-def fit_numbers(name: str, spec: FeatureSpec, column: Column, width: int, row_counts: RowCounts) -> Feature:
+def _measure_moments(spec: FeatureSpec, column: Column, width: int, row_counts: RowCounts) -> _Moments:
     moments = _Moments(width)
     for part, counts in row_counts():
         raw = read_numbers(part, column, width, slice(None))
         moments.add(signed_log(raw) if spec.normalize == "log" else raw.astype(np.float64), counts)
+    return moments
+
+
+def fit_numbers(name: str, spec: FeatureSpec, column: Column, width: int, row_counts: RowCounts) -> Feature:
+    moments = _measure_moments(spec, column, width, row_counts)
     varies = moments.high > moments.low
     center, scale = np.zeros(width), np.ones(width)
     if spec.normalize == "minmax":
@@ -98,7 +104,30 @@ def fit_numbers(name: str, spec: FeatureSpec, column: Column, width: int, row_co
         mean=round_statistics(moments.mean),
         center=round_statistics(center),
         scale=round_statistics(scale),
+        constants=_list_constants(np.where(moments.count > 0, moments.low, 0), ~varies),
     )
+
+
+def refit_constants(inherited: Feature, spec: FeatureSpec, column: Column, row_counts: RowCounts) -> Feature:
+    """Fit a scale for each number that was constant in the parent and has other values now.
+
+    The old value still reads as it did, and the new ones lie at a distance of about 1 from it.
+    """
+    if not inherited.constants:
+        return inherited
+    moments = _measure_moments(spec, column, inherited.width, row_counts)
+    constants = np.array(inherited.constants, float)
+    has_changed = (moments.low < constants) | (moments.high > constants)
+    distance = np.sqrt(moments.squares / np.maximum(moments.count, 1) + (moments.mean - constants) ** 2)
+    scale = np.where(has_changed & (spec.normalize != "none"), distance, inherited.scale)
+    still_constant = _list_constants(constants, ~np.isnan(constants) & ~has_changed)
+    return replace(inherited, scale=round_statistics(scale), constants=still_constant)
+
+
+def _list_constants(values: Array, is_constant: Array) -> list[float | None]:
+    if not is_constant.any():
+        return []
+    return [value if own else None for value, own in zip(values.tolist(), is_constant, strict=True)]
 
 
 def read_numbers(part: Part, column: Column, width: int, rows: Array | slice) -> Array:

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.data.inspect.profile import profile
+from evenkeel.jobs.data.findings.report import DataReport
+from evenkeel.jobs.data.inspect.overview import describe_data
 from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.spec.accept import AcceptSpec
 from evenkeel.launcher.cli import main
@@ -64,7 +65,8 @@ def test_clicks_alone_get_a_ranking_loss(tmp_path, label):
         ("product_price", "number"),
     ]
     assert job.train.early_stopping
-    report = "\n".join(profile(job, Dataset(job)))
+    data = Dataset(job)
+    report = "\n".join(describe_data(job, data, DataReport(job, data)))
     assert "100.0% positive" in report
     assert not re.search("undefined|little to learn", report)
 

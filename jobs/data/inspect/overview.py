@@ -4,7 +4,9 @@ import numpy as np
 
 from evenkeel.jobs.data.dataset import Dataset, ValidationSet
 from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, Feature, Layout
+from evenkeel.jobs.data.findings.report import DataReport
 from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
+from evenkeel.jobs.data.profiles.profile import ColumnProfile
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.models import DssmSpec
 from evenkeel.monitor.common.formatting import counted, format_bytes
@@ -13,7 +15,18 @@ _CELLS_PER_READ = 1 << 21
 _LISTED_CLASSES = 6
 
 
-def profile(job: Job, data: Dataset) -> list[str]:
+def count_rows(data: Dataset) -> dict[str, int]:
+    """Return the usable rows that train, and those of all validation sets."""
+    held_out = 0
+    for own in data.validation.values():
+        for start in range(0, own.size, _CELLS_PER_READ):
+            keys = own.keys(np.arange(start, min(start + _CELLS_PER_READ, own.size)))
+            held_out += int(np.count_nonzero(~np.isin(keys, own.rows.set_aside)))
+    return {"train": sum(data.class_rows) + data.unlabelled_rows, "validation": held_out}
+
+
+def describe_data(job: Job, data: Dataset, report: DataReport) -> list[str]:
+    """Return the lines that describe the rows and each feature. The figures are those of the job's own files."""
     rows = sum(data.class_rows) + data.unlabelled_rows
     balance = _describe_balance(data.classes, data.class_rows, data.unlabelled_rows)
     if len(data.classes) == 2 and abs(data.positive_share - data.class_rows[1] / sum(data.class_rows)) > 5e-4:
@@ -28,7 +41,8 @@ def profile(job: Job, data: Dataset) -> list[str]:
         missing = data.missing[name]
         empty = f"; {missing:,} empty, first in {data.first_missing[name]}" if missing else ""
         kind = "number" if feature.boundaries is not None else "text" if feature.tokens else feature.kind
-        lines.append(f"  {name:{width}}  {kind:7}  {_describe_feature(feature)}{empty}")
+        values = _describe_feature(feature, report.columns_of(name), report.parent is not None)
+        lines.append(f"  {name:{width}}  {kind:7}  {values}{empty}")
     if data.set_aside:
         lines.append(f"set aside: {counted(data.set_aside, 'row')}")
         lines += describe_row_errors(data.row_errors, data.set_aside)
@@ -77,14 +91,28 @@ def _unit_name(feature: Feature) -> str:
     return feature.tokens.removesuffix("s") if feature.tokens else "id"
 
 
-def _describe_feature(feature: Feature) -> str:
+def _describe_feature(feature: Feature, columns: list[ColumnProfile], is_inherited: bool) -> str:
     if feature.vocabulary_size is None:
         if feature.kind == "numbers":
             return f"{feature.width} a row"
-        return f"mean {feature.mean[0]:.4g}{' as a log' if feature.signed_log else ''}"
+        numbers, as_log = columns[0].numbers, " as a log" if feature.signed_log else ""
+        text = "no value"
+        if numbers:
+            median = numbers.quantile(0.5)
+            text = (
+                f"mean {numbers.mean:.4g}, median {median:.4g}, from {numbers.low:.4g} to {numbers.high:.4g}"
+            )
+        if is_inherited:
+            return f"{text}; normalised{as_log} as in the parent, around {feature.center[0]:.4g}"
+        return f"{text}; read{as_log}" if as_log else text
     noun = _unit_name(feature)
     if feature.is_hashed or feature.boundaries is not None:
         noun = "hash bucket" if feature.is_hashed else "bucket"
     shared = f" shared with {feature.table}" if feature.table != feature.name else ""
     listed = f", up to {feature.width} a row" if feature.kind == "ids" else ""
-    return counted(feature.vocabulary_size - FIRST_ID_ROW, noun) + shared + listed
+    size = counted(feature.vocabulary_size - FIRST_ID_ROW, noun) + shared + listed
+    if is_inherited and columns and (ids := columns[0].ids):
+        return (
+            f"{counted(ids.sample.distinct, _unit_name(feature))} in these files; with the parent's, {size}"
+        )
+    return size

@@ -1,0 +1,1 @@
+"""How often the data checks are right, and what they cost."""

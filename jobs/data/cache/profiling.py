@@ -1,0 +1,171 @@
+"""Profiles the typed columns of a part, while they are still in memory from being prepared."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from evenkeel.jobs.data.arrow import to_mask
+from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.farmhash import fingerprint64
+from evenkeel.jobs.data.order import scramble
+from evenkeel.jobs.data.profiles.hash_sample import HashSample
+from evenkeel.jobs.data.profiles.ids import FREQUENT_IDS, Ids
+from evenkeel.jobs.data.profiles.label_auc import LabelSample
+from evenkeel.jobs.data.profiles.numbers import Numbers
+from evenkeel.jobs.data.profiles.profile import WHOLE_ROWS, ColumnProfile, Profile
+from evenkeel.monitor.common.arrays import Array
+
+_MAX_GATHERED_COLUMNS, _MAX_LABELS = 200, 1024
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_BINARY_NAMES = pa.array(["0", "1", None])
+
+
+@dataclass(frozen=True)
+class LabelRule:
+    """Which column is the label, and from which value on it is positive if it is a rating."""
+
+    column: Column
+    at_least: float | None = None
+
+
+@dataclass(frozen=True)
+class _Cells:
+    """A column's numbers, or the positions of its ids in `names`. With `offsets`, they are the items of lists."""
+
+    values: Array
+    offsets: Array | None = None
+    names: pa.Array | None = None
+    name_hashes: Array | None = None
+
+
+def profiled_names(column: Column) -> tuple[str, ...]:
+    """Return the names under which a profile has the column. Numbers gathered from columns are profiled apart."""
+    is_split = column.kind == "numbers" and 0 < len(column.gathered) <= _MAX_GATHERED_COLUMNS
+    return column.gathered if is_split else (column.name,)
+
+
+def profile_part(stored: Mapping[Column, pa.Array], lines: Array, label: LabelRule | None) -> Profile:
+    """Profile the columns, and the whole rows. A column of the file that is read in two ways is profiled in one."""
+    cells: dict[str, _Cells] = {}
+    for column, array in sorted(stored.items(), key=lambda item: item[0].kind == "time"):
+        if label and column == label.column:
+            cells[column.name] = _label_cells(array, label)
+        elif column.kind != "verbatim":
+            for name, own in _column_cells(column, array):
+                cells.setdefault(name, own)
+    row_hashes = _hash_rows(cells, len(lines))
+    label_name = label.column.name if label and label.column in stored else None
+    labels = _sample_labels(cells[label_name], row_hashes) if label_name else None
+    columns = {
+        name: _profile_column(own, lines, None, _MAX_LABELS)
+        if name == label_name
+        else _profile_column(own, lines, labels, FREQUENT_IDS)
+        for name, own in cells.items()
+    }
+    columns[WHOLE_ROWS] = ColumnProfile(rows=len(lines), hashes=HashSample.of(row_hashes))
+    return Profile(columns=columns)
+
+
+def _column_cells(column: Column, array: pa.Array) -> Iterator[tuple[str, _Cells]]:
+    offsets = None
+    if column.kind in ("ids", "numbers"):
+        array, offsets = array.values, array.offsets.to_numpy()
+    if column.kind in ("id", "ids"):
+        names = array.dictionary
+        yield column.name, _Cells(array.indices.to_numpy(), offsets, names, fingerprint64(names))
+    elif (sources := profiled_names(column)) == column.gathered:
+        for number, name in enumerate(sources):
+            yield name, _Cells(np.ascontiguousarray(array.to_numpy()[number :: len(sources)]))
+    else:
+        yield column.name, _Cells(array.to_numpy(), offsets)
+
+
+def _label_cells(array: pa.Array, label: LabelRule) -> _Cells:
+    """Return class names as they are, and any other label as the ids 0 and 1."""
+    if label.column.kind == "id":
+        return next(_column_cells(label.column, array))[1]
+    raw = array.to_numpy()
+    codes = (raw == 1 if label.at_least is None else raw >= np.float32(label.at_least)).astype(np.int32)
+    codes[np.isnan(raw)] = 2
+    return _Cells(codes, None, _BINARY_NAMES, np.arange(1, 4, dtype=np.uint64) * _MULTIPLIER)
+
+
+def _hash_rows(cells: Mapping[str, _Cells], rows: int) -> Array:
+    hashes = np.zeros(rows, np.uint64)
+    for _, own in sorted(cells.items()):
+        items = (
+            own.values.view(f"u{own.values.itemsize}")
+            if own.name_hashes is None
+            else own.name_hashes[own.values]
+        )
+        if own.offsets is not None:
+            sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(scramble(items.astype(np.uint64)))])
+            items = np.diff(sums[own.offsets])
+        hashes += items
+        hashes *= _MULTIPLIER
+    return scramble(hashes)
+
+
+def _sample_labels(labels: _Cells, row_hashes: Array) -> LabelSample | None:
+    """With several classes, every other one in the order of their names counts as positive.
+
+    A column that gives the label away predicts any such grouping, and one that marks a single class does not.
+    """
+    assert labels.names is not None
+    is_valid = to_mask(labels.names.is_valid())
+    ranks = np.unique(labels.names.fill_null("").to_numpy(False)[is_valid], return_inverse=True)[1]
+    sides = np.full(len(is_valid), -1, np.int8)
+    sides[is_valid] = ranks % 2
+    sides = sides[labels.values]
+    sample = LabelSample(sides == 1, sides == 0, row_hashes)
+    return sample if sample.minority else None
+
+
+def _profile_column(
+    cells: _Cells, lines: Array, labels: LabelSample | None, most_frequent: int
+) -> ColumnProfile:
+    lengths = None if cells.offsets is None else np.diff(cells.offsets)
+    if cells.names is None:
+        profile = _profile_numbers(cells.values, lengths, lines)
+    else:
+        profile = _profile_ids(cells, lengths, lines, most_frequent)
+    # A list of ids is judged by its length, and a vector not at all.
+    if labels and (lengths is None or cells.names is not None):
+        if lengths is None and cells.names is not None:
+            profile.label_auc = labels.auc_of_codes(cells.values)
+        else:
+            profile.label_auc = labels.auc_of_numbers(cells.values if lengths is None else lengths)
+        profile.label_auc_rows = labels.minority
+    return profile
+
+
+def _profile_numbers(values: Array, lengths: Array | None, lines: Array) -> ColumnProfile:
+    rows, width = len(lines), 1.0
+    if lengths is not None and len(values):
+        lines, width = np.repeat(lines, lengths), len(values) / int(np.count_nonzero(lengths))
+    if (is_missing := np.isnan(values)).any():
+        values, lines = values[~is_missing], lines[~is_missing]
+    missing = max(rows - len(values) / width, 0)
+    return ColumnProfile(
+        rows=rows, missing=missing, changes=_count_changes(values), numbers=Numbers.of(values, lines)
+    )
+
+
+def _profile_ids(cells: _Cells, lengths: Array | None, lines: Array, most_frequent: int) -> ColumnProfile:
+    assert cells.names is not None and cells.name_hashes is not None
+    codes, rows = cells.values, len(lines)
+    if cells.names.null_count:
+        codes = codes[to_mask(cells.names.is_valid())[codes]]
+    return ColumnProfile(
+        rows=rows,
+        missing=rows - (len(codes) if lengths is None else int(np.count_nonzero(lengths))),
+        changes=_count_changes(codes),
+        ids=Ids.of(codes, cells.names, cells.name_hashes, most_frequent),
+        lengths=None if lengths is None else Numbers.of(lengths[lengths > 0], lines[lengths > 0]),
+    )
+
+
+def _count_changes(values: Array) -> int:
+    return int(np.count_nonzero(values[1:] != values[:-1]))
