@@ -41,7 +41,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:
         small, large = (
-            _write_job(Path(directory) / name, rows, options.history)
+            write_job(Path(directory) / name, rows, options.history)
             for name, rows in (("small", options.rows), ("large", options.rows * options.factor))
         )
         rounds = []
@@ -80,7 +80,7 @@ def main() -> None:
             )
 
 
-def _write_job(folder: Path, rows: int, history: int) -> Path:
+def write_job(folder: Path, rows: int, history: int) -> Path:
     """A generated log: uniform users, Zipf items with their category, eight numbers and a label."""
     folder.mkdir()
     random = np.random.default_rng(0)

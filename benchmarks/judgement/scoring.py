@@ -51,7 +51,12 @@ class Outcome:
 
     @property
     def incidents(self) -> list[dict[str, Any]]:
-        return self.guarded["incidents"]
+        """The guard's incidents, and each data finding as a notice."""
+        findings = [
+            {"cause": "finding", "action": "notice", "rank": None, "rows": [], "file": own["file"]}
+            for own in self.guarded.get("data_findings", [])
+        ]
+        return [*findings, *self.guarded["incidents"]]
 
     @property
     def actions(self) -> list[dict[str, Any]]:
@@ -119,6 +124,8 @@ class Outcome:
         return [name for name, applies in checks.items() if applies]
 
     def _is_right(self, incident: dict[str, Any]) -> bool:
+        if incident["cause"] == "finding":
+            return self.fault is not None and Path(incident["file"]).name in self.fault.lines
         return (
             self.fault is not None
             and incident["cause"] in self.fault.causes

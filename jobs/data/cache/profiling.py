@@ -11,13 +11,13 @@ from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.farmhash import fingerprint64
 from evenkeel.jobs.data.order import scramble
 from evenkeel.jobs.data.profiles.hash_sample import HashSample
-from evenkeel.jobs.data.profiles.ids import FREQUENT_IDS, Ids
+from evenkeel.jobs.data.profiles.ids import Ids
 from evenkeel.jobs.data.profiles.label_auc import LabelSample
 from evenkeel.jobs.data.profiles.numbers import Numbers
 from evenkeel.jobs.data.profiles.profile import WHOLE_ROWS, ColumnProfile, Profile
 from evenkeel.monitor.common.arrays import Array
 
-_MAX_GATHERED_COLUMNS, _MAX_LABELS = 200, 1024
+_MAX_GATHERED_COLUMNS, _MAX_JOINED_BYTES = 200, 1 << 22
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _BINARY_NAMES = pa.array(["0", "1", None])
 
@@ -30,7 +30,7 @@ class LabelRule:
     at_least: float | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Cells:
     """A column's numbers, or the positions of its ids in `names`. With `offsets`, they are the items of lists."""
 
@@ -55,15 +55,11 @@ def profile_part(stored: Mapping[Column, pa.Array], lines: Array, label: LabelRu
         elif column.kind != "verbatim":
             for name, own in _column_cells(column, array):
                 cells.setdefault(name, own)
+    _hash_names([own for own in cells.values() if own.names is not None])
     row_hashes = _hash_rows(cells, len(lines))
     label_name = label.column.name if label and label.column in stored else None
     labels = _sample_labels(cells[label_name], row_hashes) if label_name else None
-    columns = {
-        name: _profile_column(own, lines, None, _MAX_LABELS)
-        if name == label_name
-        else _profile_column(own, lines, labels, FREQUENT_IDS)
-        for name, own in cells.items()
-    }
+    columns = {name: _profile_column(own, lines, labels, name == label_name) for name, own in cells.items()}
     columns[WHOLE_ROWS] = ColumnProfile(rows=len(lines), hashes=HashSample.of(row_hashes))
     return Profile(columns=columns)
 
@@ -73,8 +69,7 @@ def _column_cells(column: Column, array: pa.Array) -> Iterator[tuple[str, _Cells
     if column.kind in ("ids", "numbers"):
         array, offsets = array.values, array.offsets.to_numpy()
     if column.kind in ("id", "ids"):
-        names = array.dictionary
-        yield column.name, _Cells(array.indices.to_numpy(), offsets, names, fingerprint64(names))
+        yield column.name, _Cells(array.indices.to_numpy(), offsets, array.dictionary)
     elif (sources := profiled_names(column)) == column.gathered:
         for number, name in enumerate(sources):
             yield name, _Cells(np.ascontiguousarray(array.to_numpy()[number :: len(sources)]))
@@ -89,7 +84,19 @@ def _label_cells(array: pa.Array, label: LabelRule) -> _Cells:
     raw = array.to_numpy()
     codes = (raw == 1 if label.at_least is None else raw >= np.float32(label.at_least)).astype(np.int32)
     codes[np.isnan(raw)] = 2
-    return _Cells(codes, None, _BINARY_NAMES, np.arange(1, 4, dtype=np.uint64) * _MULTIPLIER)
+    return _Cells(codes, None, _BINARY_NAMES)
+
+
+def _hash_names(columns: list[_Cells]) -> None:
+    """Hash the ids of all columns in one call, which in a small file costs less than one for each."""
+    dictionaries = [own.names for own in columns if own.names is not None]
+    hashes = np.empty(0, np.uint64)
+    if sum(own.nbytes for own in dictionaries) < _MAX_JOINED_BYTES and dictionaries:
+        hashes = fingerprint64(pa.concat_arrays(dictionaries))
+    elif dictionaries:
+        hashes = np.concatenate(list(map(fingerprint64, dictionaries)))
+    for own, names in zip(columns, dictionaries, strict=True):
+        own.name_hashes, hashes = hashes[: len(names)], hashes[len(names) :]
 
 
 def _hash_rows(cells: Mapping[str, _Cells], rows: int) -> Array:
@@ -98,7 +105,7 @@ def _hash_rows(cells: Mapping[str, _Cells], rows: int) -> Array:
         items = (
             own.values.view(f"u{own.values.itemsize}")
             if own.name_hashes is None
-            else own.name_hashes[own.values]
+            else own.name_hashes.take(own.values)
         )
         if own.offsets is not None:
             sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(scramble(items.astype(np.uint64)))])
@@ -114,25 +121,21 @@ def _sample_labels(labels: _Cells, row_hashes: Array) -> LabelSample | None:
     A column that gives the label away predicts any such grouping, and one that marks a single class does not.
     """
     assert labels.names is not None
-    is_valid = to_mask(labels.names.is_valid())
-    ranks = np.unique(labels.names.fill_null("").to_numpy(False)[is_valid], return_inverse=True)[1]
-    sides = np.full(len(is_valid), -1, np.int8)
-    sides[is_valid] = ranks % 2
-    sides = sides[labels.values]
+    names = labels.names.to_pylist()
+    ranks = {name: rank for rank, name in enumerate(sorted(set(names) - {None}))}
+    sides = np.array([-1 if name is None else ranks[name] % 2 for name in names], np.int8).take(labels.values)
     sample = LabelSample(sides == 1, sides == 0, row_hashes)
     return sample if sample.minority else None
 
 
-def _profile_column(
-    cells: _Cells, lines: Array, labels: LabelSample | None, most_frequent: int
-) -> ColumnProfile:
+def _profile_column(cells: _Cells, lines: Array, labels: LabelSample | None, is_label: bool) -> ColumnProfile:
     lengths = None if cells.offsets is None else np.diff(cells.offsets)
     if cells.names is None:
         profile = _profile_numbers(cells.values, lengths, lines)
     else:
-        profile = _profile_ids(cells, lengths, lines, most_frequent)
+        profile = _profile_ids(cells, lengths, lines, is_label)
     # A list of ids is judged by its length, and a vector not at all.
-    if labels and (lengths is None or cells.names is not None):
+    if labels and not is_label and (lengths is None or cells.names is not None):
         if lengths is None and cells.names is not None:
             profile.label_auc = labels.auc_of_codes(cells.values)
         else:
@@ -153,7 +156,7 @@ def _profile_numbers(values: Array, lengths: Array | None, lines: Array) -> Colu
     )
 
 
-def _profile_ids(cells: _Cells, lengths: Array | None, lines: Array, most_frequent: int) -> ColumnProfile:
+def _profile_ids(cells: _Cells, lengths: Array | None, lines: Array, is_label: bool) -> ColumnProfile:
     assert cells.names is not None and cells.name_hashes is not None
     codes, rows = cells.values, len(lines)
     if cells.names.null_count:
@@ -162,7 +165,7 @@ def _profile_ids(cells: _Cells, lengths: Array | None, lines: Array, most_freque
         rows=rows,
         missing=rows - (len(codes) if lengths is None else int(np.count_nonzero(lengths))),
         changes=_count_changes(codes),
-        ids=Ids.of(codes, cells.names, cells.name_hashes, most_frequent),
+        ids=Ids.of(codes, cells.names, cells.name_hashes, names_all=is_label),
         lengths=None if lengths is None else Numbers.of(lengths[lengths > 0], lines[lengths > 0]),
     )
 

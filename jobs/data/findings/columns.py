@@ -25,8 +25,6 @@ from evenkeel.monitor.common.arrays import Array
 
 # Fewer files do not show how much files usually differ.
 MIN_REFERENCE_FILES = 3
-# A table that is sorted by a column has very long runs of it, and still shows its distribution.
-_MAX_RUN_LENGTH = 200
 _SIMILAR_SIZE = 4
 _APPLY_TO_ANY_COLUMN = (MISSING, LABEL_AUC, LABEL_AUC_OF_IDS)
 _OTHER_FILES = "in the other files"
@@ -52,10 +50,6 @@ class Comparison:
         return "in the last run without this finding" if column.is_older else self.place
 
 
-def as_baseline(profile: ColumnProfile, *, is_sample: bool = False) -> Baseline:
-    return Baseline(profile, profile.run_length if is_sample else min(profile.run_length, _MAX_RUN_LENGTH))
-
-
 def compare_with_reference(table: ProfiledTable, comparison: Comparison) -> Iterator[Found]:
     """Yield every change against the reference, by column in the order of `STATISTICS`."""
     references = {
@@ -64,7 +58,7 @@ def compare_with_reference(table: ProfiledTable, comparison: Comparison) -> Iter
         if name in table.roles and _is_comparable(own.profile, table.total.columns[name])
     }
     baselines = {
-        name: as_baseline(own.profile, is_sample=comparison.is_sample) for name, own in references.items()
+        name: table.baseline(own.profile, is_sample=comparison.is_sample) for name, own in references.items()
     }
     measured = table.measure(baselines, STATISTICS)
     sizes = np.median(table.rows) + 1, np.median(comparison.reference.rows) + 1
@@ -101,7 +95,7 @@ def compare_with_reference(table: ProfiledTable, comparison: Comparison) -> Iter
 def compare_files(table: ProfiledTable, names: list[str]) -> Iterator[Found]:
     """Yield the changes from file to file in some columns. Files are compared only with those of their own kind."""
     for group in table.similar_files:
-        baselines = {name: as_baseline(own) for name, own in _first_typical(table, group, names).items()}
+        baselines = {name: table.baseline(own) for name, own in _first_typical(table, group, names).items()}
         measured = table.measure(baselines, STATISTICS)
         for name in baselines:
             follows_files, usual = calendar_columns.follows_files(table, name), group.copy()
@@ -134,12 +128,12 @@ class _Test:
     comparison: Comparison
 
     def by_file(self, series: Series, usual: Series | None) -> Array:
-        """Compare each file with the reference's files around the same position, or else with all of them."""
+        """Compare each file with the reference's files: if those follow a rhythm, with the ones at its position."""
         pooled, error = self.statistic.measure(self.baseline.profile, self.baseline)
         edges: Array | float = furthest(
             [pooled, *(usual.edges(self.direction) if usual else ())], self.direction
         )
-        if usual and self.comparison.is_aligned(self.table):
+        if usual and usual.has_rhythm and self.comparison.is_aligned(self.table):
             edges = np.where(np.isnan(own := usual.edges(self.direction)), edges, own)
             error = 0
         errors = np.hypot(series.errors, np.nan_to_num(error))

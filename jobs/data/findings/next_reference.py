@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from evenkeel.jobs.data.findings import calendar_columns
-from evenkeel.jobs.data.findings.columns import as_baseline
 from evenkeel.jobs.data.findings.reference import REMEMBERED_RUNS, ColumnReference, TableReference
 from evenkeel.jobs.data.findings.statistics import LABEL_RATE, STATISTICS
 from evenkeel.jobs.data.findings.table import ProfiledTable
@@ -18,7 +17,7 @@ from evenkeel.monitor.common.arrays import Array
 
 def describe_columns(table: ProfiledTable, files: dict[str, Array]) -> dict[str, ColumnReference]:
     """Return some columns as references, each from the files of its own mask."""
-    baselines = {name: as_baseline(table.pooled(name, own)) for name, own in files.items()}
+    baselines = {name: table.baseline(table.pooled(name, own)) for name, own in files.items()}
     measured = table.measure(baselines, STATISTICS) if files else {}
     return {
         name: ColumnReference(
@@ -62,7 +61,7 @@ def make_reference(
     replaced |= describe_columns(table, {name: own for name, own in usual_files.items() if own.any()})
 
     if (label := table.label) in before and label in columns:
-        rate = LABEL_RATE.measure(before[label].profile, as_baseline(before[label].profile))[0]
+        rate = LABEL_RATE.measure(before[label].profile, table.baseline(before[label].profile))[0]
         rates = [*before[label].earlier.get(LABEL_RATE.name, []), *([rate] if math.isfinite(rate) else [])]
         for column in (columns[label], replaced.get(label)):
             if column and not column.is_older:

@@ -14,7 +14,7 @@ Limit = Callable[[Array], Array]
 _STANDARD_ERRORS = 5.0
 # As a share of the limit. Files differ by this much however large they are, so none outweighs all others.
 _NATURAL_SCATTER = 0.15
-_BASELINE_FILES = 3
+_BASELINE_FILES, _MIN_RHYTHM_FILES = 3, 8
 
 
 class Series(Record):
@@ -26,6 +26,12 @@ class Series(Record):
     @property
     def is_measured(self) -> Array:
         return np.asarray(np.isfinite(self.values))
+
+    @property
+    def has_rhythm(self) -> bool:
+        """Whether each file resembles the next more than it does the others, as the hours of a day do."""
+        values = self.values[self.errors <= 3 * np.nanmedian(self.errors)]
+        return len(values) >= _MIN_RHYTHM_FILES and bool(np.mean(np.diff(values) ** 2) < values.var())
 
     def only(self, files: Array) -> "Series":
         return Series(

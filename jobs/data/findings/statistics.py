@@ -11,6 +11,7 @@ from typing import Literal
 import numpy as np
 
 from evenkeel.jobs.data.findings.series import Limit
+from evenkeel.jobs.data.profiles.ids import MAX_CATEGORIES
 from evenkeel.jobs.data.profiles.numbers import Numbers
 from evenkeel.jobs.data.profiles.profile import ColumnProfile
 from evenkeel.monitor.common.arrays import Array
@@ -20,7 +21,6 @@ Estimate = tuple[float, float]
 
 UP, DOWN = 1, -1
 UNDEFINED: Estimate = math.nan, math.nan
-MAX_CATEGORIES = 100
 _MIN_VALUES = 10
 
 
@@ -29,11 +29,11 @@ class Baseline:
     """What a column is compared with."""
 
     profile: ColumnProfile
-    run_length: float
-    """How many rows count as one observation."""
+    design_effect: float
+    """How many rows count as one independent observation."""
 
     def observations(self, values: float) -> float:
-        return max(values / self.run_length, 1)
+        return max(values / self.design_effect, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +107,7 @@ def _log_magnitude(numbers: Numbers | None, rows: int, baseline: Baseline) -> Es
 def _drift(column: ColumnProfile, baseline: Baseline) -> Estimate:
     """Which ids are popular changes from day to day, so ids are compared only if they are a few categories."""
     usual, distance = baseline.profile, column.distance(baseline.profile)
-    if distance is None or (usual.ids and usual.ids.sample.distinct > MAX_CATEGORIES):
+    if distance is None or (usual.ids and not usual.ids.are_categories):
         return UNDEFINED
     assert column.values and usual.values
     counts = [baseline.observations(min(own.values.count, own.rows)) for own in (column, usual) if own.values]

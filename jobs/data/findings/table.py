@@ -32,6 +32,7 @@ Measurements = dict[str, dict[str, Series]]
 """By column, and then by the name of the statistic."""
 
 _MAX_KEPT_COLUMNS, _MAX_POOLED_FILES = 2000, 64
+_MAX_DESIGN_EFFECT = 200
 
 
 class FileLabels(NamedTuple):
@@ -97,6 +98,23 @@ class ProfiledTable:
             own_class = labels.mode if labels and is_split_by_class else None
             groups.setdefault((key, own_class), ~self.all_files)[number] = self.rows[number] > 0
         return [group for group in groups.values() if group.sum() > 1]
+
+    def baseline(self, profile: ColumnProfile, *, is_sample: bool = False) -> Baseline:
+        """Rows of one visit resemble each other, so together they tell less than as many independent rows.
+
+        A table that is sorted by a column has very long runs of it, and as a whole still shows its distribution. A
+        sample of such a table need not.
+        """
+        correlation = 1 - 1 / profile.run_length
+        # A row is more likely to lie in a long visit, which doubles the length that counts.
+        effect = max(profile.run_length, 1 + 2 * (self._visit_length - 1) * correlation)
+        return Baseline(profile, effect if is_sample else min(effect, _MAX_DESIGN_EFFECT))
+
+    @cached_property
+    def _visit_length(self) -> float:
+        """The mean number of consecutive rows that share a user, a session or another id of which there are many."""
+        columns = [own for own in self.total.columns.values() if own.ids and not own.ids.are_categories]
+        return min(max((own.run_length for own in columns), default=1), _MAX_DESIGN_EFFECT)
 
     def profile(self, number: int) -> Profile:
         if number in self._kept:
@@ -193,6 +211,8 @@ class ProfiledTable:
             np.array(list(map(int, counts)), np.uint64), np.array(list(counts.values()), int)
         )
         ids = (
-            Ids(count=counts.total(), frequent=dict(counts.most_common()), sample=sample) if counts else None
+            Ids(count=counts.total(), frequent=dict(counts.most_common()), sample=sample, returning_rows=1)
+            if counts
+            else None
         )
         return Profile(columns=profile.columns | {self.label: column.model_copy(update={"ids": ids})})

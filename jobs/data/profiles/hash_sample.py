@@ -25,16 +25,16 @@ class HashSample(Record):
     def of(cls, hashes: Array, counts: Array | None = None, limit: int = _LARGEST_HASH) -> "HashSample":
         """Sample values by their hashes, which may repeat. Each counts once, unless `counts` is given."""
         # Sorting only the lowest hashes is enough, unless they repeat so often that they fill no sample.
-        cut = min(limit, _LARGEST_HASH * 2 * SAMPLE_SIZE // max(len(hashes), 1))
+        cut = min(limit, _LARGEST_HASH * 5 * SAMPLE_SIZE // max(4 * len(hashes), 1))
         while True:
-            is_low = hashes <= np.uint64(cut)
-            distinct, totals = _sum_by_hash(hashes[is_low], None if counts is None else counts[is_low])
+            low = slice(None) if cut == _LARGEST_HASH else (hashes <= np.uint64(cut)).nonzero()[0]
+            distinct, totals = _sum_by_hash(hashes[low], None if counts is None else counts[low])
             if len(distinct) > SAMPLE_SIZE:
                 kept = slice(SAMPLE_SIZE)
                 return cls(hashes=distinct[kept], counts=totals[kept], limit=int(distinct[SAMPLE_SIZE - 1]))
             if cut == limit:
                 return cls(hashes=distinct, counts=totals, limit=limit)
-            cut = min(limit, 8 * cut)
+            cut = min(limit, 4 * cut)
 
     @classmethod
     def merged(cls, samples: Sequence["HashSample"]) -> "HashSample":
@@ -57,11 +57,13 @@ class HashSample(Record):
 
 
 def _sum_by_hash(hashes: Array, counts: Array | None) -> tuple[Array, Array]:
-    if not len(hashes):
-        return hashes, np.zeros(0, np.int64)
-    order = None if counts is None else np.argsort(hashes)
-    rising = np.sort(hashes) if order is None else hashes[order]
-    firsts = np.flatnonzero(np.concatenate([[True], rising[1:] != rising[:-1]]))
     if counts is None:
-        return rising[firsts], np.diff(firsts, append=len(rising))
-    return rising[firsts], np.add.reduceat(counts[order], firsts)
+        hashes, counts = np.sort(hashes), np.ones(len(hashes), np.int64)
+    else:
+        order = hashes.argsort()
+        hashes, counts = hashes[order], counts[order]
+    differs = hashes[1:] != hashes[:-1]
+    if differs.all():
+        return hashes, counts
+    firsts = np.concatenate([[0], differs.nonzero()[0] + 1])
+    return hashes[firsts], np.add.reduceat(counts, firsts)

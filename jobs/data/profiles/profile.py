@@ -77,11 +77,12 @@ class ColumnProfile(Record):
 
     @property
     def run_length(self) -> float:
-        """How many consecutive values tell as much as one that is drawn independently.
+        """How many times rarer a change of value is than in shuffled rows, or a lower bound of that.
 
-        It is about 1 in shuffled rows, and the length of a visit in a column such as the age of the visiting user.
+        It is 1 in shuffled rows, and the length of a visit in a column such as the age of the visiting user.
         """
-        return max(1.0, self.variety * self.values.count / (self.changes + 1)) if self.values else 1.0
+        by_chance = max(self.variety, 2 * self.variety * (1 - self.variety))
+        return max(1.0, by_chance * self.values.count / (self.changes + 1)) if self.values else 1.0
 
     def distance(self, other: "ColumnProfile") -> float | None:
         """Return the distance between the distributions of the values, or None if they cannot be compared."""
