@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.speed import faults, movielens, overheads, runs, tables, throughput
+from benchmarks.speed import faults, movielens, overheads, runs, sharding, tables, throughput
 from benchmarks.speed.plot import bar_chart
 from benchmarks.speed.results import Options, Table
 from benchmarks.speed.workload import Workload
@@ -31,6 +31,8 @@ PARTS = {
     "bad-row": faults.bad_row,
     "tables": tables.ten_times,
     "20-million": tables.twenty_million,
+    "sharded": sharding.speed,
+    "traffic": sharding.traffic,
 }
 
 

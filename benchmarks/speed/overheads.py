@@ -15,7 +15,7 @@ from benchmarks.speed.workload import Workload
 from evenkeel.monitor.common.settings import CheckpointSettings
 from evenkeel.monitor.journal.events import Checkpoint, Steps
 
-_TURNS_A_REPEAT = 20
+TURNS_A_REPEAT = 20
 _SMALL_JOB = Workload(users=2000, items=500, rows=20_000)
 
 
@@ -31,7 +31,8 @@ def guard(options: Options) -> Table:
             bare.wait_for(lambda: len(bare.events(Steps)) > 2)
             bare.signal(signal.SIGSTOP)
             turns = [
-                (_turn(guarded, turn), _turn(bare, turn)) for _ in range(_TURNS_A_REPEAT * options.repeats)
+                (take_turn(guarded, turn), take_turn(bare, turn))
+                for _ in range(TURNS_A_REPEAT * options.repeats)
             ]
     with_guard, without = ([1000 * seconds for seconds in side] for side in zip(*turns, strict=True))
     cost = [ratio - 1 for ratio in ratios(with_guard, without)]
@@ -65,7 +66,7 @@ def watches(options: Options) -> Table:
     return Table("Spot checks, update ratios and moving variances", figures)
 
 
-def _turn(run: runs.Run, seconds: float) -> float:
+def take_turn(run: runs.Run, seconds: float) -> float:
     """The time of a step while the run is thawed."""
     run.signal(signal.SIGCONT)
     thawed_at = time.time()

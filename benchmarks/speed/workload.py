@@ -15,6 +15,8 @@ import yaml
 from evenkeel.monitor.common.arrays import Array
 
 ROWS_A_RANK = 1024
+# The weights of the two towers.
+DENSE_WEIGHTS = 117_634
 BAD_LINES = (2, 5, 7)
 
 _VERSION = 1

@@ -21,7 +21,7 @@ class Communicator(Protocol):
 
     @property
     def exchanged_bytes(self) -> int:
-        """The bytes of arrays that this rank has sent plus those it has received, as `traffic.py` counts them."""
+        """The bytes that this rank has sent plus those it has received, as `traffic.py` counts them."""
 
     def all_reduce(self, values: Array) -> None:
         """Sum a float32 array over the ranks, in place. All ranks get the same bits."""

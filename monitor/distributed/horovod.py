@@ -102,7 +102,9 @@ class HorovodEngine(HorovodCommunicator):
 
     def all_gather_object(self, mine: T) -> list[T]:
         self.calls += 1
-        return self._mpi.all_gather_object(mine)
+        before, gathered = self._mpi.exchanged_bytes, self._mpi.all_gather_object(mine)
+        self.exchanged_bytes += self._mpi.exchanged_bytes - before
+        return gathered
 
     def close(self) -> None:
         if "_horovod" in vars(self):

@@ -1,6 +1,7 @@
 """Collectives on MPI, through mpi4py."""
 
 import os
+import pickle
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, TypeVar
 
@@ -74,7 +75,10 @@ class MpiCommunicator:
 
     def all_gather_object(self, mine: T) -> list[T]:
         self.calls += 1
-        return self._world.allgather(mine)
+        # Pickled here, so that the sizes are known.
+        parts = self._world.allgather(pickle.dumps(mine, pickle.HIGHEST_PROTOCOL))
+        self.exchanged_bytes += traffic.all_gather_bytes(list(map(len, parts)), self.rank, item_bytes=1)
+        return list(map(pickle.loads, parts))
 
     def _receive_buffer(self, length: int) -> Array:
         if len(self._received) < length:

@@ -14,9 +14,9 @@ def all_reduce_bytes(size: int, ranks: int) -> int:
     return 4 * size * (ranks - 1) // ranks
 
 
-def all_gather_bytes(lengths: Sequence[int], rank: int) -> int:
+def all_gather_bytes(lengths: Sequence[int], rank: int, item_bytes: int = _FLOAT_BYTES) -> int:
     """A rank receives every part but its own, and passes on every part but that of the next rank."""
-    return _FLOAT_BYTES * (2 * sum(lengths) - lengths[rank] - lengths[(rank + 1) % len(lengths)])
+    return item_bytes * (2 * sum(lengths) - lengths[rank] - lengths[(rank + 1) % len(lengths)])
 
 
 def all_to_all_bytes(lengths: Sequence[int], incoming: Sequence[int], rank: int) -> int:
