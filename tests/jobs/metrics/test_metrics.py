@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from sklearn import metrics as sk
 
 from evenkeel.jobs.data.features import Feature, Layout, Rows
-from evenkeel.jobs.metrics import per_user, retrieval
+from evenkeel.jobs.evaluation.evaluator import evaluate
+from evenkeel.jobs.metrics import large_catalogue, per_user, retrieval
 from evenkeel.jobs.metrics.binary import Auc, BinaryAccuracy, LogLoss
 from evenkeel.jobs.metrics.multiclass import DomainAuc, LabelledRowsOnly, MulticlassAccuracy
 from evenkeel.jobs.metrics.tokens import Perplexity
@@ -165,6 +166,13 @@ def test_retrieval_metrics_rank_each_distinct_item_id_including_those_that_train
         expected[f"ndcg_at_{k}"] = sk.ndcg_score(wanted, logits, k=k)
     scores = trainer.evaluate(validation).values
     assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-4)
+
+    # A large catalogue is split between the ranks, and ranked block by block.
+    monkeypatch.setattr(retrieval, "MAX_HELD_ITEMS", 42)
+    monkeypatch.setattr(retrieval, "_ITEMS_AT_ONCE", 5)
+    monkeypatch.setattr(large_catalogue, "_PAIRS_AT_ONCE", 1000)
+    for report in on_ranks(3, lambda comm: evaluate(trainer.predict, validation, comm, lambda: trainer.data)):
+        assert {name: report.values[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
     monkeypatch.setattr(retrieval, "MAX_PAIRS", 43 * 250)
     monkeypatch.setattr(retrieval, "MIN_ROWS", 1)
