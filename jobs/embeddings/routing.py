@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from time import perf_counter
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,20 +13,13 @@ from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.distributed.table import Table
 
 
-class _Parts(NamedTuple):
-    """Where a message has each table's records for each rank. Both matrices have a row a table, and a column a rank."""
-
-    counts: Array
-    starts: Array
-    lengths: list[int]
-
-
 class Router:
     """All tables share each message. A rank's part of one begins with the number of its records for each table."""
 
     def __init__(self, comm: Communicator, tables: Sequence[Table]) -> None:
         self._comm, self._tables = comm, tables
         self._dims = np.array([table.weights.shape[1] for table in tables])
+        self._request_widths, self._gradient_widths = np.ones_like(self._dims), 1 + self._dims
         self._accumulators = [GradientAccumulator(dim) for dim in self._dims.tolist()]
         self._buffer = np.empty(0, np.float32)
         self._fetched = [kernels.aligned(1, dim) for dim in self._dims.tolist()]
@@ -39,14 +31,14 @@ class Router:
 
         Every other rank must be in `fetch` or in `serve`.
         """
-        requests = [SparseGradient(own, np.empty((len(own), 0), np.float32)) for own in rows]
-        message, asked, owners = self._pack(requests)
-        expected = _lay_out(asked.counts, self._dims, header=0)
-        answers = self._answer(*self._all_to_all(message, asked.lengths), expected.lengths)
+        no_values = np.empty((max(map(len, rows)), 0), np.float32)
+        message, lengths, counts, owners = self._pack(rows, [no_values] * len(rows), self._request_widths)
+        starts, expected = shard_kernels.lay_out(counts, self._dims, 0)
+        answers = self._answer(*self._all_to_all(message, lengths), expected.tolist())
         for number, own in enumerate(owners):
             if len(self._fetched[number]) <= len(own):
                 self._fetched[number] = kernels.aligned(2 * len(own), int(self._dims[number]))
-            shard_kernels.unpack(own, expected.starts[number], answers, self._fetched[number][1:])
+            shard_kernels.unpack(own, starts[number], answers, self._fetched[number][1:])
         return self._fetched
 
     def serve(self) -> None:
@@ -61,48 +53,44 @@ class Router:
 
     def send_gradients(self, gradients: Sequence[SparseGradient]) -> list[SparseGradient]:
         """Return the sum of all ranks' gradients for this rank's rows, by their place in the shard. Collective."""
-        message, sent, _ = self._pack(gradients)
-        received, lengths = self._all_to_all(message, sent.lengths)
-        words, merged = received.view(np.int32), []
-        parts = self._parse(words, lengths, 1 + self._dims)
-        for accumulator, starts, counts in zip(self._accumulators, parts.starts, parts.counts, strict=True):
-            accumulator.clear(int(counts.sum()))
-            accumulator.count = shard_kernels.merge(words, received, starts, counts, *accumulator.buffers)
-            merged.append(accumulator.result())
-        return merged
-
-    def _pack(self, records: Sequence[SparseGradient]) -> tuple[Array, _Parts, list[Array]]:
-        """Return the message, its parts, and the owner of each table's rows."""
-        placements = [table.placement for table in self._tables]
-        owners = [placement.owner(own.rows) for placement, own in zip(placements, records, strict=True)]
-        counts = np.array([np.bincount(own, minlength=self._comm.world_size) for own in owners])
-        parts = _lay_out(counts, np.array([1 + own.sums.shape[1] for own in records]), header=len(records))
-        message = self._send_buffer(sum(parts.lengths))
-        words = message.view(np.int32)
-        words[parts.starts[0] + np.arange(-len(records), 0)[:, None]] = counts
-        for number, own in enumerate(records):
-            local_rows = placements[number].to_local(own.rows)
-            shard_kernels.pack(owners[number], local_rows, own.sums, parts.starts[number], words, message)
-        return message, parts, owners
-
-    def _parse(self, words: Array, lengths: Sequence[int], widths: Array) -> _Parts:
-        """Locate the records of a message that has arrived. A rank that only serves has sent no part at all."""
-        sizes, tables = np.array(lengths), len(self._tables)
-        firsts, has_sent = sizes.cumsum() - sizes, sizes > 0
-        counts = np.zeros((tables, len(sizes)), np.int64)
-        counts[:, has_sent] = words[firsts[has_sent] + np.arange(tables)[:, None]]
-        return _lay_out(counts, widths, header=tables * has_sent)
-
-    def _answer(self, requests: Array, lengths: Sequence[int], expected: Sequence[int]) -> Array:
-        words = requests.view(np.int32)
-        asked = self._parse(words, lengths, np.ones_like(self._dims))
-        parts = _lay_out(asked.counts, self._dims, header=0)
-        message = self._send_buffer(sum(parts.lengths))
-        for n, table in enumerate(self._tables):
-            shard_kernels.answer(
-                table.weights, words, asked.starts[n], asked.counts[n], parts.starts[n], message
+        rows, sums = [own.rows for own in gradients], [own.sums for own in gradients]
+        received, lengths = self._all_to_all(*self._pack(rows, sums, self._gradient_widths)[:2])
+        words = received.view(np.int32)
+        counts, starts = shard_kernels.read_counts(words, np.array(lengths), self._gradient_widths)
+        for n, accumulator in enumerate(self._accumulators):
+            accumulator.clear(sum(counts[n].tolist()))
+            accumulator.count = shard_kernels.merge(
+                words, received, starts[n], counts[n], *accumulator.buffers
             )
-        return self._all_to_all(message, parts.lengths, expected)[0]
+        return [accumulator.result() for accumulator in self._accumulators]
+
+    def _pack(
+        self, rows: Sequence[Array], contents: Sequence[Array], widths: Array
+    ) -> tuple[Array, list[int], Array, list[Array]]:
+        """Return the message, the lengths of its parts, their counts of records, and the owners of the rows."""
+        counts = np.zeros((len(rows), self._comm.world_size), np.int64)
+        places = [
+            shard_kernels.locate(rows[n], own.placement.shards, counts[n])
+            for n, own in enumerate(self._tables)
+        ]
+        starts, sizes = shard_kernels.lay_out(counts, widths, len(rows))
+        lengths = sizes.tolist()
+        message = self._send_buffer(sum(lengths))
+        words = message.view(np.int32)
+        shard_kernels.write_counts(counts, starts, words)
+        for n, (owners, local_rows) in enumerate(places):
+            shard_kernels.pack(owners, local_rows, contents[n], starts[n], words, message)
+        return message, lengths, counts, [owners for owners, _ in places]
+
+    def _answer(self, requests: Array, incoming: Sequence[int], expected: Sequence[int]) -> Array:
+        words = requests.view(np.int32)
+        counts, starts = shard_kernels.read_counts(words, np.array(incoming), self._request_widths)
+        targets, sizes = shard_kernels.lay_out(counts, self._dims, 0)
+        lengths = sizes.tolist()
+        message = self._send_buffer(sum(lengths))
+        for n, table in enumerate(self._tables):
+            shard_kernels.answer(table.weights, words, starts[n], counts[n], targets[n], message)
+        return self._all_to_all(message, lengths, expected)[0]
 
     def _send_buffer(self, length: int) -> Array:
         # With one process, what arrives is the very array that was sent, so that cannot be written again.
@@ -117,11 +105,3 @@ class Router:
         result = self._comm.all_to_all(message, lengths, incoming)
         self.waited_seconds += perf_counter() - started
         return result
-
-
-def _lay_out(counts: Array, widths: Array, header: int | Array) -> _Parts:
-    """Place the ranks' parts end to end: in each `header` words, and then the records of one table after another."""
-    sizes = counts * widths[:, None]
-    ends = sizes.cumsum(axis=0) + header
-    lengths = ends[-1]
-    return _Parts(counts, ends - sizes + (lengths.cumsum() - lengths), lengths.tolist())

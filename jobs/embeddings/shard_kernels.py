@@ -2,13 +2,63 @@
 
 A message is a vector of 32-bit words, which the kernels get as `words` (int32) and as `values` (float32). It holds
 records: a row's place in its owner's shard, and then its values, if any. The place is counted from 1, since
-`accumulate` takes 0 for padding. `starts` and `counts` locate one table's records for each rank.
+`accumulate` takes 0 for padding. `starts` and `counts` locate the records. They have a column for each rank, and a
+row for each table, unless a kernel gets those of one table.
 """
 
 import numpy as np
 
 from evenkeel.jobs.kernels import AHEAD, SUM, accumulate, kernel, prefetch_row
 from evenkeel.monitor.common.arrays import Array
+
+
+@kernel
+def locate(rows: Array, shards: int, counts: Array) -> tuple[Array, Array]:
+    """Return `Placement.owner` and `Placement.to_local` of the rows, and count each owner's in `counts`."""
+    owners, local_rows = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
+    ranks, modulus = np.uint32(len(counts)), np.uint32(shards)
+    fewest, with_more = modulus // ranks, modulus % ranks
+    for at in range(len(rows)):
+        depth, shard = np.uint32(rows[at]) // modulus, np.uint32(rows[at]) % modulus
+        turn, owner = np.uint32(shard) // ranks, np.uint32(shard) % ranks
+        owners[at], local_rows[at] = owner, depth * (fewest + np.uint32(owner < with_more)) + turn
+        counts[owner] += 1
+    return owners, local_rows
+
+
+@kernel
+def lay_out(counts: Array, widths: Array, header: int) -> tuple[Array, Array]:
+    """Return the starts and each part's length: `header` words, and then the records of one table after another."""
+    starts, lengths, end = np.empty_like(counts), np.empty(counts.shape[1], np.int64), 0
+    for rank in range(len(lengths)):
+        first, end = end, end + header
+        for table in range(len(counts)):
+            starts[table, rank] = end
+            end += counts[table, rank] * widths[table]
+        lengths[rank] = end - first
+    return starts, lengths
+
+
+@kernel
+def write_counts(counts: Array, starts: Array, words: Array) -> None:
+    """Write the header of each part, which is the number of its records for each table."""
+    for rank in range(counts.shape[1]):
+        for table in range(len(counts)):
+            words[starts[0, rank] - len(counts) + table] = counts[table, rank]
+
+
+@kernel
+def read_counts(words: Array, lengths: Array, widths: Array) -> tuple[Array, Array]:
+    """Return the counts and starts of a message that has arrived. A rank that only serves has sent no part at all."""
+    counts, first = np.zeros((len(widths), len(lengths)), np.int64), 0
+    starts = np.zeros_like(counts)
+    for rank in range(len(lengths)):
+        end = first + len(widths)
+        for table in range(len(widths) if lengths[rank] else 0):
+            counts[table, rank], starts[table, rank] = words[first + table], end
+            end += counts[table, rank] * widths[table]
+        first += lengths[rank]
+    return counts, starts
 
 
 @kernel

@@ -118,7 +118,7 @@ class Embeddings:
     def has_altered_rows(self, gradients: list[SparseGradient]) -> bool:
         """Return whether a row of a shard, of those that `send_to_owners` returned, has changed since its update."""
         return any(
-            (_checksums(table, own.rows) != table.checksums.take(own.rows)).any()
+            _checksums(table, own.rows).tobytes() != table.checksums.take(own.rows).tobytes()
             for table, own in zip(self._shards, self.split(gradients)[1], strict=True)
         )
 
@@ -145,7 +145,7 @@ class Embeddings:
             table.touch(own.rows)
             broken += self._optimizer.update(table.weights, table.slots, own.sums, own.rows, decays=True)
             if table.updates_checksums:
-                table.checksums[own.rows] = _checksums(table, own.rows)
+                table.checksums.put(own.rows, _checksums(table, own.rows))
         return broken
 
 
