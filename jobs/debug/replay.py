@@ -1,5 +1,6 @@
 """Runs the failing step of an incident again: one process, no MPI."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,16 +9,15 @@ import tensorflow as tf
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.feed import Feed
 from evenkeel.jobs.data.run_dataset import dataset_of_run
+from evenkeel.jobs.debug.partial_tables import PartialTrainer
 from evenkeel.jobs.execution.nan_origin import first_nonfinite
 from evenkeel.jobs.execution.network import PassResult
-from evenkeel.jobs.models.batches import Batch
+from evenkeel.jobs.models.batches import Batch, Batcher
 from evenkeel.jobs.spec.loading import load_stored_job
-from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.jobs.training.trial_run import TrialRun
 from evenkeel.monitor import Health, InputError
 from evenkeel.monitor.checkpoints import format as checkpoint_format
 from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
-from evenkeel.monitor.checkpoints.format import TRAIN_STATE_KEY
 from evenkeel.monitor.checkpoints.parent import ParentFiles
 from evenkeel.monitor.checkpoints.stored import StoredCheckpoint
 from evenkeel.monitor.common.arrays import Array
@@ -26,7 +26,7 @@ from evenkeel.monitor.distributed.communicator import SingleProcess
 from evenkeel.monitor.health.checker import HealthChecker
 from evenkeel.monitor.health.faults import Fault
 from evenkeel.monitor.recovery.incident_store import RECOVERY_STATE_KEY, IncidentRecord
-from evenkeel.monitor.recovery.state import RecoveryState
+from evenkeel.monitor.recovery.state import LeftOutRows, RecoveryState
 from evenkeel.monitor.recovery.trials import Trials
 
 _SHAPE_CHANGED = "The model or the data has changed shape since the incident, so its weights do not fit."
@@ -50,12 +50,19 @@ class Replay:
         # A batch that holds nothing but its rows may be stored without a context.
         self._batch = Batch(**{"context": np.empty((len(batch["keys"]), 0), np.float32)} | batch)
         data = dataset_of_run(self._job, folder)
-        weights = record.tensors.get("weights") or self._weights_from_checkpoint(folder, data)
         widths = self._batch.ids.shape[1], self._batch.numbers.shape[1]
         if widths != (data.layout.id_width, data.layout.number_width):
             raise InputError(_SHAPE_CHANGED)
+        weights = record.tensors.get("weights") or self._weights_from_checkpoint(folder, data)
         # Files that were excluded since may have left fewer items to be negatives.
-        self._trainer = Trainer(self._job, data, SingleProcess(), len(self._batch), like=self._batch)
+        self._trainer = PartialTrainer(
+            lambda batcher: [self._batch.ids],
+            self._job,
+            data,
+            SingleProcess(),
+            len(self._batch),
+            like=self._batch,
+        )
         own = self._trainer.weights
         if (own.dense.shape, own.state.shape) != (weights["dense"].shape, weights["state"].shape):
             raise InputError(_SHAPE_CHANGED)
@@ -93,19 +100,25 @@ class Replay:
                 f"{folder.checkpoints}. Raise checkpoint.keep to hold them for longer."
             )
         feed, state = Feed(data, 0, 1), RecoveryState.model_validate(self._record.context[RECOVERY_STATE_KEY])
-        trainer = Trainer(self._job, data, SingleProcess(), feed.capacity)
+        steps, left_out = range(start + 1, step), LeftOutRows(state)
+
+        def read_ids(batcher: Batcher) -> Iterator[Array]:
+            yield self._batch.ids
+            for own in steps:
+                if len(rows := feed.rows(own).without(left_out.at(own))):
+                    yield batcher.batch(own, rows, left_out.at(own)).ids
+
+        trainer = PartialTrainer(read_ids, self._job, data, SingleProcess(), feed.capacity)
         if parent := ParentFiles(folder).parent():
             trainer.parent_updates = parent.updates
-        arrays = trainer.arrays()
         try:
-            trainer.restore(
-                arrays, StoredCheckpoint(directory.path(start)).read_into(arrays)[TRAIN_STATE_KEY]
-            )
+            if not trainer.load(StoredCheckpoint(directory.path(start))):
+                raise InputError(_SHAPE_CHANGED)
         except checkpoint_format.DamagedCheckpoint as error:
             raise InputError(
                 f"This replay needs {directory.path(start)}, which is damaged: {error}."
             ) from None
-        Trials(TrialRun(trainer, feed), trainer, state).train(range(start + 1, step))
+        Trials(TrialRun(trainer, feed), trainer, state).train(steps)
         feed.close()
         embedded = trainer.embeddings.look_up(self._batch.ids)
         return {"dense": trainer.weights.dense, "state": trainer.weights.state, "embedded": embedded}

@@ -67,7 +67,7 @@ class Trainer:
         )
         self.network = Network(bundle, self.weights, data.layout, example)
         self._optimizers = Optimizers(job.train)
-        self.embeddings = Embeddings(data.layout, self._optimizers.tables, comm, sharded)
+        self.embeddings = self._build_embeddings(comm, sharded)
         self.comm = self.embeddings.comm
         for table in self.embeddings.tables:
             table.id_of = partial(data.features.id_of, table.name)
@@ -260,6 +260,9 @@ class Trainer:
 
     def rows_in(self, steps: range) -> int:
         return sum(map(self.data.order.rows_in, steps))
+
+    def _build_embeddings(self, comm: Communicator, sharded: Collection[str]) -> Embeddings:
+        return Embeddings(self.data.layout, self._optimizers.tables, comm, sharded)
 
     def _start_from(self, evaluations: EvaluationHistory) -> None:
         self.evaluations = evaluations
