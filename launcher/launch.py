@@ -51,9 +51,7 @@ def launch(
     job = job.model_copy(update={"ranks": cluster.placement.ranks})
     plan = plan_run(job, folder, rewind)
     data = prepare(job, injections, terminal, plan)
-    TablePlan(
-        data.layout, job.train, job.ranks, [HostMemory.here(cluster.placement.local_ranks)]
-    ).check_fits()
+    TablePlan(data.layout, job, job.ranks, [HostMemory.here(cluster.placement.local_ranks)]).check_fits()
     with JobRunOpener(job, data, folder, terminal, plan).open() as journal:
         if journal:
             Supervisor(journal, cluster, rank_program(job, cluster, folder, injections), job.recovery).run()
@@ -68,7 +66,7 @@ def describe_tables(job: Job, data: Dataset) -> list[str]:
         # A job is often checked away from its cluster, where the hostfile does not exist.
         placement = Placement((), job.ranks)
     busiest = max((host.slots or 0 for host in placement.used), default=placement.ranks)
-    plan = TablePlan(data.layout, job.train, placement.ranks, [HostMemory.here(busiest)])
+    plan = TablePlan(data.layout, job, placement.ranks, [HostMemory.here(busiest)])
     return [
         f"memory: {plan.describe_memory()}",
         *(plan.find_shortage() or filter(None, [plan.describe_choice()])),

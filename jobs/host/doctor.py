@@ -81,7 +81,7 @@ def _check_data(comm: Communicator, job: Job) -> Iterator[Finding]:
         yield Finding("data", problem, consistency.SAME_FILES)
     else:
         yield Finding("data", "prepared, and the same on every host")
-    plan = memory.TablePlan(data.layout, job.train, comm.world_size, memory.gather_hosts(comm))
+    plan = memory.TablePlan(data.layout, job, comm.world_size, memory.gather_hosts(comm))
     if shortage := plan.find_shortage():
         yield Finding("memory", *shortage)
     else:

@@ -11,16 +11,17 @@ from typing import NamedTuple
 import psutil
 
 from evenkeel.jobs.data.features import Layout
-from evenkeel.jobs.spec.train import TrainSpec
+from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted, format_bytes
 from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.distributed.placement import Placement
 
-# Each row has a checksum, and a flag that says whether it has changed since the last checkpoint.
-_BOOKKEEPING_BYTES = 5
-# TensorFlow and the batches; and beside the tables, the rows that a save or an experiment has copied.
-_RANK_BYTES, _TABLE_HEADROOM = 10**9, 1.5
+# Each row has a checksum, a flag that says whether it has changed, and the step of the last save that found it so.
+_BOOKKEEPING_BYTES = 9
+# What a rank takes beside its tables: TensorFlow and the batches, and a share of the tables for rows that a save or an
+# experiment has copied.
+_RANK_BYTES, _TABLE_HEADROOM = 10**9, 0.25
 # Below this, sharding saves too little memory to be worth its messages.
 _SMALL_TABLE_BYTES = 64 * 10**6
 
@@ -60,7 +61,8 @@ class _TableSize:
 class TablePlan:
     """The placement of a job's tables on a number of ranks. Equal arguments give an equal plan."""
 
-    def __init__(self, layout: Layout, train: TrainSpec, ranks: int, hosts: Sequence[HostMemory]) -> None:
+    def __init__(self, layout: Layout, job: Job, ranks: int, hosts: Sequence[HostMemory]) -> None:
+        train, self._is_incremental = job.train, job.checkpoint.incremental
         self._mode, self._ranks, self._hosts = train.tables, ranks, hosts
         self._sizes = {
             f.table: _TableSize(f.vocabulary_size or 0, f.dim, train.table_optimizer.row_bytes(f.dim))
@@ -69,8 +71,9 @@ class TablePlan:
         }
         self.sharded: list[str] = list(self._sizes) if self._mode == "sharded" else []
         """The names of the tables to shard."""
-        if self._mode == "auto" and ranks > 1 and self._tight_host(()):
-            whole = self._bytes_a_rank(())
+        # On one rank too, since a sharded table has no second copy.
+        if self._mode == "auto" and self._tight_host(()):
+            whole = {name: size.bytes_a_rank(1) for name, size in self._sizes.items()}
             for name in sorted(whole, key=lambda name: -whole[name]):
                 # Many small tables can be too much together.
                 rest = sum(size for other, size in whole.items() if other not in self.sharded)
@@ -115,15 +118,13 @@ class TablePlan:
         if host is None:
             return None
         largest = max(tables, key=tables.__getitem__)
-        if self._mode == "replicated" and self._ranks > 1:
-            first = "Set `train.tables: sharded`"
-        else:
-            first = "Shard them over more hosts"
+        has_copy = largest not in self.sharded and not self._is_incremental
+        first = "Set `train.tables: sharded`" if self._mode == "replicated" else "Shard them over more hosts"
         return (
             f"The embedding tables need {format_bytes(host.ranks * sum(tables.values()))} for "
             f"{counted(host.ranks, 'rank')} on {host.name}, which has {format_bytes(host.limit)}. The largest is "
             f"{largest}, {'sharded' if largest in self.sharded else 'replicated'}: {format_bytes(tables[largest])} "
-            "a rank, with the optimizer's slots.",
+            f"a rank, with the optimizer's slots{' and the copy for checkpoints' if has_copy else ''}.",
             f"{first}, or make the tables smaller: fewer ids, fewer dimensions, or "
             "`train.embedding_optimizer: rowwise_adagrad`.",
         )
@@ -133,13 +134,18 @@ class TablePlan:
             raise InputError("\n".join(found))
 
     def _bytes_a_rank(self, sharded: Collection[str]) -> dict[str, int]:
+        """A replicated table has a second copy, which checkpoints are written from, unless they are incremental."""
+        copies = 1 if self._is_incremental else 2
         return {
-            name: size.bytes_a_rank(self._ranks if name in sharded else 1)
+            name: size.bytes_a_rank(self._ranks) if name in sharded else copies * size.bytes_a_rank(1)
             for name, size in self._sizes.items()
         }
 
     def _peak_bytes(self, sharded: Collection[str]) -> float:
-        return _RANK_BYTES + _TABLE_HEADROOM * sum(self._bytes_a_rank(sharded).values())
+        held = sum(
+            size.bytes_a_rank(self._ranks if name in sharded else 1) for name, size in self._sizes.items()
+        )
+        return _RANK_BYTES + sum(self._bytes_a_rank(sharded).values()) + _TABLE_HEADROOM * held
 
     def _tight_host(self, sharded: Collection[str]) -> HostMemory | None:
         """Return the first host on which the ranks may run out of memory with these tables sharded."""

@@ -37,7 +37,7 @@ def train(
     from_rank_zero(comm, lambda: Exclusions.load(folder)).apply_to(data)
     feed = Feed(data, comm.rank, comm.world_size)
     warm_start = WarmStart(folder, data.features, comm, status) if job.train.init_from else None
-    plan = TablePlan(data.layout, job.train, comm.world_size, gather_hosts(comm))
+    plan = TablePlan(data.layout, job, comm.world_size, gather_hosts(comm))
     plan.check_fits()
     trainer = make_trainer(job, data, comm, feed.capacity, warm_start=warm_start, sharded=plan.sharded)
     comm = trainer.comm

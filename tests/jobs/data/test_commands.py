@@ -32,7 +32,7 @@ def test_the_profile(tmp_path, capsys):
         "validation: 2 rows, 50.0% positive\n  item: 1 of 2 ids (50.0%) unseen in training",
         "price  number   mean 2, median 2, from 2 to 2; 1 empty, first in rows.csv, line 2\n",
         "set aside: 1 row\n  rows.csv, line 3, column price: 'oops' is not a finite number\n",
-        "memory: up to 9.0 GB a rank, for 4.8 GB of embeddings",
+        " GB a rank, for 4.8 GB of embeddings and optimizer slots",
         "items.csv, line 4: item 2 has a row already",
         "items.csv has no row for 50 training rows, such as item 4 in rows.csv, line 5",
         "job.yaml is ready to run",

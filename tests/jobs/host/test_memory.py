@@ -7,27 +7,37 @@ from hypothesis import strategies as st
 from evenkeel.jobs.data.features import Feature, Layout
 from evenkeel.jobs.host import memory
 from evenkeel.jobs.host.memory import HostMemory, TablePlan
-from evenkeel.jobs.spec.train import TrainSpec
+from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.common.errors import InputError
+from support.common import SMALL_JOB
 from support.guard import on_ranks
 
 GB = 10**9
 
 
-def plan(sizes, hosts, tables="auto"):
-    """Each row takes 300 bytes with Adam's slots, and 5 more for its checksum and flag."""
+def plan(sizes, hosts, tables="auto", incremental=False):
+    """Each row takes 300 bytes with Adam's slots, and 9 more for bookkeeping."""
     features = [
         Feature(name=f"{name}{use}", kind="id", table=name, vocabulary_size=size, dim=25)
         for name, size in sizes.items()
         for use in ("", "_again")
     ]
     hosts = [HostMemory(f"node{number}", *host) for number, host in enumerate(hosts)]
-    return TablePlan(Layout(features), TrainSpec(tables=tables), sum(host.ranks for host in hosts), hosts)
+    job = Job.model_validate(
+        SMALL_JOB | {"name": "big", "train": {"tables": tables}, "checkpoint": {"incremental": incremental}}
+    )
+    return TablePlan(Layout(features), job, sum(host.ranks for host in hosts), hosts)
 
 
 def test_auto_leaves_tables_that_fit_replicated():
-    found = plan({"user": 10**7, "country": 200}, [(2, 12 * GB)])
+    found = plan({"user": 10**7, "country": 200}, [(2, 16 * GB)])
     assert (found.sharded, found.describe_choice(), found.find_shortage()) == ([], None, None)
+
+
+def test_the_copy_for_checkpoints_counts_only_where_there_is_one():
+    assert plan({"user": 10**7}, [(2, 10 * GB)]).sharded == ["user"]
+    assert plan({"user": 10**7}, [(2, 10 * GB)], incremental=True).sharded == []
+    plan({"user": 10**7}, [(1, 5 * GB)]).check_fits()
 
 
 def test_auto_shards_the_large_tables_if_one_host_is_too_small_and_says_so():
@@ -35,28 +45,28 @@ def test_auto_shards_the_large_tables_if_one_host_is_too_small_and_says_so():
     assert (found.sharded, found.find_shortage()) == (["user", "item"], None)
     assert found.describe_choice() == (
         "The embedding tables user, item are sharded over 4 ranks (train.tables: auto). "
-        "With replicated tables, 2 ranks would need up to 12.1 GB on node1, which has 10.0 GB."
+        "With replicated tables, 2 ranks would need up to 17.3 GB on node1, which has 10.0 GB."
     )
-    assert found.describe_memory().startswith("up to 2.3 GB a rank, for 3.3 GB of embeddings")
+    assert found.describe_memory().startswith("up to 2.1 GB a rank, for 3.3 GB of embeddings")
 
 
 def test_auto_shards_small_tables_only_while_they_are_too_much_together():
     found = plan({f"t{number}": 10**5 for number in range(100)}, [(4, 16 * GB)])
-    assert 0 < len(found.sharded) < 60
+    assert 50 < len(found.sharded) < 80
     assert plan({"user": 1000}, [(4, GB)]).sharded == []
 
 
 def test_a_choice_in_the_job_file_holds_for_tables_of_any_size():
     assert plan({"user": 5, "item": 9}, [(2, 64 * GB)], "sharded").sharded == ["user", "item"]
     with pytest.raises(
-        InputError, match=r"6.1 GB for 2 ranks on node0, which has 5.0 GB(.|\n)*tables: sharded"
+        InputError, match=r"12.4 GB for 2 ranks on node0, which has 5.0 GB(.|\n)*tables: sharded"
     ):
         plan({"user": 10**7}, [(2, 5 * GB)], "replicated").check_fits()
 
 
 def test_tables_that_do_not_fit_even_sharded_are_refused():
     plan({"user": 10**8}, [(2, 16 * GB), (2, 16 * GB)]).check_fits()
-    with pytest.raises(InputError, match=r"30.5 GB for 2 ranks(.|\n)*user, sharded(.|\n)*more hosts"):
+    with pytest.raises(InputError, match=r"30.9 GB for 2 ranks(.|\n)*user, sharded(.|\n)*more hosts"):
         plan({"user": 10**8}, [(2, 16 * GB)]).check_fits()
 
 
@@ -64,7 +74,7 @@ def test_tables_that_do_not_fit_even_sharded_are_refused():
 def test_auto_refuses_no_job_that_would_run_sharded(sizes, ranks, gigabytes):
     sizes, hosts = {f"t{n}": size for n, size in enumerate(sizes)}, [(ranks, gigabytes * GB)]
     if plan(sizes, hosts).find_shortage():
-        assert plan(sizes, [(ranks, gigabytes * GB - ranks * 64 * 10**6)], "sharded").find_shortage()
+        assert plan(sizes, [(ranks, gigabytes * GB - ranks * 128 * 10**6)], "sharded").find_shortage()
 
 
 def test_all_ranks_see_the_same_hosts(monkeypatch):
