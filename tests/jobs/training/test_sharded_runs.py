@@ -106,7 +106,9 @@ def on_three(tmp_path_factory):
     base = tmp_path_factory.mktemp("three")
     plain = small_job(base / "plain")
     grown = small_job(base / "grown", ClickLog(rows=6000, users=150, items=70).columns())
-    (base / "plain" / "vectors.txt").write_text("".join(f"{n} {f'{n / 99} ' * 8}\n" for n in range(0, 40, 3)))
+    (base / "plain" / "vectors.txt").write_text(
+        "".join(f"i{n} {f'{n / 99} ' * 8}\n" for n in range(0, 40, 3))
+    )
     cases = {
         "plain": (plain, [], []),
         "nan": (plain, [ROLLBACK], ["nan-prediction@28:2"]),
@@ -142,7 +144,7 @@ def assert_alike(replicated, sharded, causes):
     ("name", "causes"),
     [
         ("plain", []),
-        ("bad_rows", ["data", "data", "data"]),
+        ("bad_rows", ["data"] * 4),
         ("wrong_rank", ["hardware"]),
         ("retrieval", ["transient"]),
         ("classifier", []),
@@ -228,4 +230,4 @@ def test_horovod_shards_with_the_same_result(on_two, tmp_path):
     rolled_back, quarantined = train_on_ranks(2, runs, "horovod")
     assert brief(rolled_back) == [(28, "transient", "rollback")]
     assert rolled_back["weights_sha256"] == on_two["plain"][0]["weights_sha256"]
-    assert_alike(on_two["bad_rows"][0], quarantined, ["data", "data", "data"])
+    assert_alike(on_two["bad_rows"][0], quarantined, ["data"] * 4)

@@ -143,10 +143,33 @@ def test_two_hosts_that_share_nothing_match_one(tmp_path):
     assert two["best"]["metrics"]["validation"]["auc"] > 0.78
 
 
-def test_a_host_that_is_cut_off_is_left_behind(tmp_path, reference):
+def test_sharded_tables_come_through_a_nan_and_kills_on_hosts_that_share_nothing(tmp_path, reference):
+    run, faults = tmp_path / "own/run", ["crash@14:1", "nan-prediction@28:1", "crash@43:0"]
+    with hosts_named(tmp_path / "net", "alpha", "beta") as hosts:
+        hosts.hide("beta", tmp_path / "own")
+        settings = [f"cluster.ssh={hosts.agent}", f"cluster.interface={INTERFACE}", "train.tables=sharded"]
+        options = [*ROLLBACK, *(f"--set={setting}" for setting in settings), *injected(*faults)]
+        evenkeel(
+            "run",
+            small_job(tmp_path),
+            "--run-dir",
+            run,
+            "-H",
+            "alpha,beta",
+            *options,
+            under=hosts.on("alpha"),
+        )
+        hosts.run("beta", f"test ! -e {run}")
+    assert blamed(run) == [("crash", 1, "restart"), ("transient", 1, "rollback"), ("crash", 0, "restart")]
+    assert summary_of(run)["weights_sha256"] == reference["weights_sha256"]
+
+
+@pytest.mark.parametrize("tables", ["replicated", "sharded"])
+def test_a_host_that_is_cut_off_is_left_behind(tmp_path, reference, tables):
     run = tmp_path / "run"
     with hosts_named(tmp_path / "net", "alpha", "beta", "gamma") as hosts:
         settings = ["recovery.hang_seconds=5", f"cluster.ssh={hosts.agent}", f"cluster.interface={INTERFACE}"]
+        settings.append(f"train.tables={tables}")
         command = [EVENKEEL, "run", small_job(tmp_path), "--run-dir", run, "-H", "alpha,beta,gamma"]
         command += [
             *(word for setting in settings for word in ("--set", setting)),
