@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -37,12 +37,13 @@ def write_job(folder: Path, steps: int) -> Path:
 
 
 class KillableRun:
-    def __init__(self, job: Path, path: Path) -> None:
-        self._job, self.folder = job, RunFolder(path)
+    def __init__(self, job: Path, path: Path, settings: Sequence[str] = ()) -> None:
+        self._job, self.folder, self._settings = job, RunFolder(path), settings
         self.start()
 
     def start(self) -> None:
         command = [sys.executable, "-P", "-m", "evenkeel.launcher", "run", str(self._job)]
+        command += [word for setting in self._settings for word in ("--set", setting)]
         with self.folder.path.with_suffix(".log").open("a") as log:
             self.launcher = subprocess.Popen(
                 [*command, "--run-dir", str(self.folder.path)], stdout=log, stderr=subprocess.STDOUT
