@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.speed import faults, movielens, overheads, runs, sharding, tables, throughput
+from benchmarks.speed import faults, increments, movielens, overheads, runs, sharding, tables, throughput
 from benchmarks.speed.plot import bar_chart
 from benchmarks.speed.results import Options, Table
 from benchmarks.speed.workload import Workload
@@ -26,6 +26,7 @@ PARTS = {
     "guard": overheads.guard,
     "watches": overheads.watches,
     "checkpoints": overheads.checkpoints,
+    "increments": increments.increments,
     "start-up": overheads.start_up,
     "rollback": faults.rollback,
     "bad-row": faults.bad_row,

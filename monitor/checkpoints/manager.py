@@ -195,7 +195,7 @@ class CheckpointManager:
         if chain and save.is_checkpoint and not chain.has_room_for(sum(values)):
             chain = None
         table_save = TableSave(self.tracked.tables, self._comm, save.step, folder, chain)
-        table_save.start(sees_folder)
+        table_save.start(sees_folder, self.tracked.buffer)
         if save.is_checkpoint:
             self.tracked.note_saved(save.step)
         # The slowest rank's time then counts as the save's pause, and not as a slow step.

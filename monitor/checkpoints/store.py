@@ -133,7 +133,9 @@ class CheckpointStore:
         good = self.good_steps()
         newest = max((step for step in good if step <= good_up_to), default=-1)
         earlier = [step for step in on_disk if step <= newest and self._checkpoints.is_good(step)]
-        return earlier + [step for step in good if step > good_up_to > 0]
+        later = [step for step in good if step > good_up_to > 0]
+        # A base of step 0 holds the fresh weights, and from it only the touched rows need to be read.
+        return earlier + later + [step for step in on_disk if step == 0 and step not in earlier]
 
     def go_back_to(self, step: int | None, damaged: dict[int, str], *, is_resume: bool) -> None:
         """Remove all that is later than the checkpoint that was loaded. None stands for fresh weights."""

@@ -15,7 +15,7 @@ from evenkeel.monitor.checkpoints.format import TablesEntry
 from evenkeel.monitor.checkpoints.shard_files import Positions, Section, file_name, record_checksums
 from evenkeel.monitor.common.arrays import Array, checksum
 from evenkeel.monitor.distributed.communicator import Communicator, send
-from evenkeel.monitor.distributed.table import BLOCK_VALUES, Table, buffer_values
+from evenkeel.monitor.distributed.table import BLOCK_VALUES, Table
 from evenkeel.monitor.health.table_check import TableCheck, TableRows
 
 
@@ -44,7 +44,7 @@ class TableSave:
         self.file = ShardFile()
         self._copies: list[Iterator[TableRows]] | None = None
 
-    def start(self, sees_folder: Sequence[bool]) -> None:
+    def start(self, sees_folder: Sequence[bool], buffer: Array) -> None:
         """Do all that needs the tables unchanged. A rank that sees the folder writes for itself. Collective."""
         rank, is_sharded = self._comm.rank, any(table.placement.is_sharded for table in self._tables)
         senders = [own for own, sees in enumerate(sees_folder) if own and is_sharded and not sees]
@@ -52,10 +52,10 @@ class TableSave:
         wanted = list(zip(self._tables, masks, strict=True))
         chunks = self._chunks([_read_rows(table, mask) for table, mask in wanted])
         if rank not in senders:
-            if sum(np.count_nonzero(mask) * table.width for table, mask in wanted) <= buffer_values(
-                self._tables
-            ):
-                self._copies = [_copy_rows(table, mask) for table, mask in wanted]
+            ends = np.cumsum([np.count_nonzero(mask) * table.width for table, mask in wanted])
+            if ends[-1] <= len(buffer):
+                parts = np.split(buffer, ends)[:-1]
+                self._copies = [_copy_rows(*own, part) for own, part in zip(wanted, parts, strict=True)]
             else:
                 self._write(chunks)
         if senders:
@@ -157,10 +157,14 @@ def _read_rows(table: Table, mask: Array) -> Iterator[TableRows]:
         yield TableRows.of(table, local_rows)
 
 
-def _copy_rows(table: Table, mask: Array) -> Iterator[TableRows]:
+def _copy_rows(table: Table, mask: Array, buffer: Array) -> Iterator[TableRows]:
     """Copy the rows now, and leave it to whoever takes the result to sort them by shard."""
     local_rows = np.flatnonzero(mask)
-    arrays = [array.take(local_rows, 0) for array in (table.weights, *table.slots)]
+    arrays = []
+    for array in (table.weights, *table.slots):
+        own, buffer = np.split(buffer, [len(local_rows) * array.shape[1]])
+        # With another mode, NumPy would copy through a temporary array.
+        arrays.append(array.take(local_rows, 0, own.reshape(-1, array.shape[1]), mode="clip"))
     checksums, is_known = table.known_checksums(local_rows)
 
     def pieces() -> Iterator[TableRows]:

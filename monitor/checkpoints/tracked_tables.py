@@ -9,7 +9,7 @@ from evenkeel.monitor.checkpoints.chain import Chain
 from evenkeel.monitor.checkpoints.reader import CheckpointReader
 from evenkeel.monitor.common.arrays import Arrays
 from evenkeel.monitor.distributed.communicator import Communicator
-from evenkeel.monitor.distributed.table import Table, row_checksums
+from evenkeel.monitor.distributed.table import Table, buffer_values, row_checksums
 from evenkeel.monitor.health.table_check import check_table
 
 _NEVER = np.iinfo(np.uint32).max
@@ -26,6 +26,8 @@ class TrackedTables:
         """The shapes of the tables' arrays, with all of their rows."""
         self._since = {table.name: np.full(len(table.touched), _NEVER, np.uint32) for table in tables}
         self._step: int | None = None
+        self.buffer = np.empty(buffer_values(tables) if tables else 0, np.float32)
+        """Holds the rows of a small save. It takes memory only as far as it is used, and reusing it is fast."""
 
     def __bool__(self) -> bool:
         return bool(self.tables)

@@ -22,12 +22,16 @@ class UndoLog:
         self._folder = folder if folder.is_dir() else Path(tempfile.gettempdir())
         self._file = tempfile.SpooledTemporaryFile(4 * buffer_values(tables), dir=str(self._folder))  # noqa: SIM115
         self._entries: list[tuple[Table, int]] = []
+        self._has_changes = False
         self._touched = [(table, table.touched.copy()) for table in tables]
         for table in tables:
             table.before_change = partial(self._keep, table, np.zeros_like(table.touched))
 
     def undo(self) -> None:
         """Put every row back as it was when the log was opened. The log goes on."""
+        if not self._has_changes:
+            return
+        self._has_changes = False
         self._file.seek(0)
         for table, count in self._entries:
             local_rows = np.frombuffer(self._file.read(8 * count), np.int64)
@@ -43,6 +47,7 @@ class UndoLog:
         self._file.close()
 
     def _keep(self, table: Table, is_kept: Array, local_rows: Array) -> None:
+        self._has_changes = True
         if len(new := local_rows[~is_kept[local_rows]].astype(np.int64)):
             with writing_to(self._folder):
                 for array in (new, table.checksums[new], table.read(new)):
