@@ -1,7 +1,9 @@
 """Training state with embedding tables, whose values after any step are known on any number of ranks."""
 
+import sys
 from contextlib import closing
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -11,10 +13,11 @@ from evenkeel.monitor.checkpoints.stored import StoredCheckpoint
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import CheckpointSettings, MonitorSettings
 from evenkeel.monitor.distributed.communicator import SingleProcess
+from evenkeel.monitor.distributed.engines import start_engine
 from evenkeel.monitor.distributed.placement import Placement
 from evenkeel.monitor.distributed.table import Table, row_checksums, slots_name, weights_name
 from evenkeel.monitor.recovery.policy import RunSize
-from support.guard import ROWS, Toy, ToyRun, on_ranks, step_once, toy_data
+from support.guard import ROWS, Toy, ToyRun, on_ranks, once, step_once, toy_data
 
 # Rows, dim, slots and their width: as Adam, row-wise Adagrad and SGD have them. The last has empty shards.
 SHAPES = {"users": (331, 3, 2, 3), "items": (150, 4, 1, 1), "days": (7, 2, 0, 2)}
@@ -127,8 +130,10 @@ class TableRun(ToyRun):
             toy.assert_holds(whole)
 
 
-def run_tables(path, steps, *, ranks=2, sharded=("users", "items"), blind=(), meddle=None, **checkpoint):
-    """Train under a guard. `meddle` is as in `run_toy`, and the ranks in `blind` do not see the run folder."""
+def run_tables(
+    path, steps, *, ranks=2, sharded=("users", "items"), blind=(), meddle=None, engine=None, **checkpoint
+):
+    """Train under a guard, on threads or as one rank of `engine`. The ranks in `blind` do not see the run folder."""
     checkpoint = {"every_steps": 5, "probation_steps": 2, "incremental": True} | checkpoint
     settings, run = MonitorSettings(checkpoint=checkpoint), TableRun()
 
@@ -155,5 +160,22 @@ def run_tables(path, steps, *, ranks=2, sharded=("users", "items"), blind=(), me
         return toy
 
     path.mkdir(exist_ok=True)
-    run.toys = on_ranks(ranks, train)
+    run.toys = [train(engine)] if engine else on_ranks(ranks, train)
     return run
+
+
+def main(engine_name, folder, steps):
+    """As one rank under mpirun, of which the last does not see the folder: resume, roll back once, and finish."""
+    engine = start_engine(engine_name)
+    fault = once(int(steps) - 2, lambda toy, guard, health: toy.tables[0].weights.fill(np.nan), engine.rank)
+    run = run_tables(
+        Path(folder), int(steps), blind={engine.world_size - 1} - {0}, meddle=fault, engine=engine
+    )
+    run.assert_ends_right(int(steps))
+    if engine.rank == 0:
+        print("resumed from", run.resumed_from, [incident.action for incident in run.state.incidents])
+    engine.close()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
