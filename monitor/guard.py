@@ -216,7 +216,9 @@ class Guard:
         requests = self._slots[:, Slot.WANTS_STOP : Slot.WANTS_SAVE + 1].max(axis=0).tolist()
         wants_stop = requests[0] and step != self._size.steps
         is_due = any(requests) or self._checkpoints.is_due_at(step)
-        if (is_due or is_best) and not self._save(step, is_checkpoint=is_due, is_best=is_best):
+        if (is_due or is_best) and not self._save(
+            step, is_checkpoint=is_due, is_best=is_best, is_urgent=bool(wants_stop)
+        ):
             return
         if wants_stop:
             if not self._make_durable():
@@ -323,7 +325,7 @@ class Guard:
             self.recover(fault)
         return fault is None
 
-    def _save(self, step: int, *, is_checkpoint: bool, is_best: bool) -> bool:
+    def _save(self, step: int, *, is_checkpoint: bool, is_best: bool, is_urgent: bool = False) -> bool:
         if not self._finish_save():
             return False
         notes = {
@@ -333,7 +335,12 @@ class Guard:
         }
         with self._status.in_phase("saving"):
             self._checkpoints.start_save(
-                step, self._train_state.arrays(), notes, is_checkpoint=is_checkpoint, is_best=is_best
+                step,
+                self._train_state.arrays(),
+                notes,
+                is_checkpoint=is_checkpoint,
+                is_best=is_best,
+                is_urgent=is_urgent,
             )
         if is_checkpoint:
             self._checkpointed_step = step

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from evenkeel.monitor.checkpoints.chain import Chain
 from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
 from evenkeel.monitor.checkpoints.format import DamagedCheckpoint, Notes
 from evenkeel.monitor.checkpoints.store import CheckpointStore, Save
@@ -54,6 +55,7 @@ class CheckpointManager:
         self._pending: tuple[Save, Future[StateCheck], TableSave | None] | None = None
         self._accepted: Future[str | None] | None = None
         self._on_probation: list[int] = []
+        self._compacted: Chain | None = None
         self._saved_at = time.monotonic()
 
     @property
@@ -72,12 +74,26 @@ class CheckpointManager:
         return self._settings.every_steps is not None and step % self._settings.every_steps == 0
 
     def start_save(
-        self, step: int, arrays: Arrays, notes: Notes, *, is_checkpoint: bool, is_best: bool
+        self,
+        step: int,
+        arrays: Arrays,
+        notes: Notes,
+        *,
+        is_checkpoint: bool,
+        is_best: bool,
+        is_urgent: bool = False,
     ) -> None:
-        """Copy the state, and check and write the copy in the background. No save may be pending. Collective."""
+        """Copy the state, and check and write the copy in the background. No save may be pending. Collective.
+
+        An urgent save, as one before a stop, never compacts a chain.
+        """
         save = Save(step, notes, is_checkpoint, is_best, time.monotonic())
         self.stage(arrays)
-        table_save = self._start_table_save(save) if self.tracked else None
+        table_save = (
+            self._start_table_save(save, may_compact=is_checkpoint and not is_urgent)
+            if self.tracked
+            else None
+        )
         save.pause_seconds = time.monotonic() - save.started_at
         self._pending = save, self._worker.submit(self._check_and_write, save, table_save), table_save
         if is_checkpoint:
@@ -184,16 +200,16 @@ class CheckpointManager:
     def close(self) -> None:
         self._worker.shutdown()
 
-    def _start_table_save(self, save: Save) -> TableSave:
+    def _start_table_save(self, save: Save, *, may_compact: bool) -> TableSave:
         chain, probe = self._on_rank_zero(lambda store: store.prepare(save))
         folder = save.partial_path(self._folder)
         if chain and not (self._settings.incremental and self.tracked.continues(chain)):
             chain = None
         own = self.tracked.count_touched_values(), os.access(folder / probe, os.F_OK)
         values, sees_folder = zip(*self._comm.all_gather_object(own), strict=True)
-        # Only a checkpoint can start a new chain.
-        if chain and save.is_checkpoint and not chain.has_room_for(sum(values)):
-            chain = None
+        # If the chain is still the one that was to be compacted, that failed. An increment may yet fit on the disk.
+        if chain and may_compact and chain != self._compacted and not chain.has_room_for(sum(values)):
+            self._compacted, chain = chain, None
         table_save = TableSave(self.tracked.tables, self._comm, save.step, folder, chain)
         table_save.start(sees_folder, self.tracked.buffer)
         if save.is_checkpoint:
