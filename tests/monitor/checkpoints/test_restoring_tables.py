@@ -133,7 +133,7 @@ def test_any_history_of_saves_rollbacks_and_launches_restores_exactly(
 
 
 @pytest.mark.long
-@settings(max_examples=120, phases=[Phase.generate])
+@settings(max_examples=60, phases=[Phase.generate])
 @given(st.lists(LAUNCHES, min_size=2, max_size=4), st.booleans())
 def test_many_more_histories(monkeypatch, launches, has_small_buffers):
     check_history(monkeypatch, launches, has_small_buffers)

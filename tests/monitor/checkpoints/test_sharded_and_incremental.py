@@ -319,3 +319,52 @@ def test_a_kill_at_any_moment_of_saving_compacting_or_pruning_leaves_only_whole_
         run = run_tables(moment, 12, ranks=1, every_steps=12)
         assert run.resumed_from == newest and not list(moment.glob("checkpoints/.*"))
         run.toys[0].assert_holds(right[12])
+
+
+def test_neither_a_stop_nor_a_disk_too_full_for_compaction_costs_a_checkpoint(
+    tmp_path, checkpoints, monkeypatch
+):
+    add_tables = checkpoint_format.add_tables
+
+    def fail_if_full(folder, entry):
+        if entry.step and not entry.bases:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        add_tables(folder, entry)
+
+    monkeypatch.setattr(chain, "MAX_INCREMENTS", 1)
+    monkeypatch.setattr(checkpoint_format, "add_tables", fail_if_full)
+    stop = once(17, lambda toy, guard, health: setattr(guard, "stop_requested", True))
+    run = run_tables(tmp_path, 30, meddle=stop)
+    assert (run.ended.state, run.checkpoints("failed")) == ("stopped", [10])
+    stopped_at = run.ended.step
+    assert base_steps(checkpoints.path(stopped_at)) == [0, 5, 15]
+    assert_stored(checkpoints.path(stopped_at), after_steps(stopped_at))
+
+
+@pytest.mark.parametrize(
+    ("damaged", "loaded"), [("step-00000003/shards-00000.bin", 2), ("base-00000002/manifest.json", 1)]
+)
+def test_a_rollback_to_a_damaged_chain_goes_further_back(tmp_path, damaged, loaded):
+    toy = TableToy(sharded=("users",))
+    with manager_for(tmp_path, SingleProcess(), toy, incremental=True, keep=2) as manager:
+        loader = WeightLoader(manager, toy)
+        loader.reset()
+        for step in range(5):
+            if step:
+                toy.change(step)
+            save(manager, toy, step)
+            manager.note_healthy(step, is_final=True)
+        manager.wait()
+        path = tmp_path / "checkpoints" / damaged
+        path.write_bytes(bytes(path.stat().st_size))
+        toy.change(5, 1.0)
+        present = toy.copy()
+        with loader.experiments():
+            assert not loader.load_checkpoint(3)
+        toy.assert_holds(present)
+        step, arrays, notes = manager.load(toy.arrays(), good_up_to=3)
+        toy.restore(arrays, notes)
+        assert step == loaded
+        toy.change(loaded + 1)
+        assert save(manager, toy, loaded + 1) is None
+    assert_stored(tmp_path / f"checkpoints/step-{loaded + 1:08d}", after_steps(loaded + 1))
