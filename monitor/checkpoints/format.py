@@ -151,12 +151,6 @@ class MappedState:
         return self._bytes[name].view(np.float32).reshape(self._manifest["shapes"][name])
 
 
-def read_mapped(folder: Path, prefix: str = "") -> Arrays:
-    manifest = read_manifest(folder)
-    state = MappedState(folder, manifest)
-    return {name: state.array(name) for name in _state_shapes(manifest) if name.startswith(prefix)}
-
-
 def _state_shapes(manifest: dict[str, Any]) -> dict[str, list[int]]:
     in_shards = {own(table) for table in manifest.get("tables", ()) for own in (weights_name, slots_name)}
     return {name: shape for name, shape in manifest["shapes"].items() if name not in in_shards}
