@@ -9,6 +9,8 @@ import pytest
 from evenkeel.monitor import ModelGuard
 from support.common import evenkeel, summary_of, train_here
 from support.compatibility import RELEASED_KINDS, json_names, unpacked
+from support.daily import launch_without_ranks
+from support.findings import changed, day, write_files
 from support.inference import command
 from support.monitoring import Inbox
 
@@ -122,3 +124,19 @@ def test_a_rank_that_crashes_and_hangs(folder, inbox, check_names):
     assert summary["restarts"] == 2
     check_names("summary, restarts", json_names(summary, WORDS))
     check_names("webhook, restarts", webhook_names(inbox))
+
+
+def test_a_run_that_its_data_rejects(tmp_path, inbox, check_names):
+    files = day(1, changed("price", lambda prices: 100 * prices), [4], rows=300)
+    job = {
+        "data": {"train": write_files(tmp_path / "logs", files)},
+        "model": {"kind": "classifier", "features": {"price": "number", "item": "ids"}},
+        "accept": {"data": True},
+        "alerts": {"webhook": inbox.url},
+    }
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    assert launch_without_ranks(tmp_path / "job.yaml", tmp_path / "run")[0] == 5
+    check_names("summary, data findings", json_names(summary_of(tmp_path / "run"), (*WORDS, "kind")))
+    check_names("webhook, data findings", webhook_names(inbox))
+    printed = json.loads(command("check", tmp_path / "job.yaml", "--json", status=5).out)
+    check_names("check", json_names(printed))

@@ -24,7 +24,7 @@ from evenkeel.jobs.data.profiles.profile import ColumnProfile
 from evenkeel.monitor.common.arrays import Array
 
 # Fewer files do not show how much files usually differ.
-MIN_REFERENCE_FILES = 3
+_MIN_REFERENCE_FILES = 3
 _SIMILAR_SIZE = 4
 _APPLY_TO_ANY_COLUMN = (MISSING, LABEL_AUC, LABEL_AUC_OF_IDS)
 _OTHER_FILES = "in the other files"
@@ -44,50 +44,41 @@ class Comparison:
         """Return whether each file follows on from the reference's file at the same position, as hours do."""
         paths = self.reference.paths
         moved = set(paths) & {own for own, old in zip(table.paths, paths, strict=False) if own != old}
-        return not self.is_sample and len(paths) == len(table.paths) >= MIN_REFERENCE_FILES and not moved
+        return not self.is_sample and len(paths) == len(table.paths) >= _MIN_REFERENCE_FILES and not moved
 
     def place_of(self, column: ColumnReference) -> str:
         return "in the last run without this finding" if column.is_older else self.place
 
 
 def compare_with_reference(table: ProfiledTable, comparison: Comparison) -> Iterator[Found]:
-    """Yield every change against the reference, by column in the order of `STATISTICS`."""
+    """Yield every change against the reference. Of a column's changes, those that name their files come first."""
     references = {
         name: own
         for name, own in comparison.reference.columns.items()
-        if name in table.roles and _is_comparable(own.profile, table.total.columns[name])
+        if name in table.roles and _is_read_alike(own.profile, table.total.columns[name])
     }
     baselines = {
         name: table.baseline(own.profile, is_sample=comparison.is_sample) for name, own in references.items()
     }
     measured = table.measure(baselines, STATISTICS)
-    sizes = np.median(table.rows) + 1, np.median(comparison.reference.rows) + 1
-    has_similar_files = max(sizes) < _SIMILAR_SIZE * min(sizes)
     for name, reference in references.items():
         there = comparison.place_of(reference)
-        for statistic in STATISTICS:
-            series = measured[name].get(statistic.name)
-            if not series or (reference.follows_files and statistic not in _APPLY_TO_ANY_COLUMN):
-                continue
-            if statistic.grows_with_rows and not has_similar_files and statistic is not REPEATS:
-                continue
-            for direction in statistic.limits:
-                test = _Test(table, name, statistic, direction, baselines[name], comparison)
-                usual = reference.by_file.get(statistic.name)
-                has_range = usual is not None and usual.is_measured.sum() >= MIN_REFERENCE_FILES
-                files = ~table.all_files
-                if usual and has_range and (has_similar_files or not statistic.grows_with_rows):
-                    files = test.by_file(series, usual)
-                elif comparison.is_sample:
-                    files = test.by_file(series, None)
-                elif len(table.files) > 1 and not calendar_columns.follows_files(table, name):
-                    files = test.among_files(series)
-                if not files.any() and not comparison.is_sample:
-                    files = test.as_a_whole()
+        tests = [
+            _Test(table, name, statistic, direction, series, baselines[name], comparison)
+            for statistic in STATISTICS
+            if (series := measured[name].get(statistic.name))
+            and (statistic in _APPLY_TO_ANY_COLUMN or not reference.follows_files)
+            for direction in statistic.limits
+        ]
+        for run in (_Test.by_file,) if comparison.is_sample else (_Test.by_file, _Test.as_a_whole):
+            for test in tests:
+                files, statistic = run(test), test.statistic
                 if files.any() and not calendar_columns.is_next_period(
                     table, name, statistic, files, reference
                 ):
-                    yield describe_change(table, name, statistic, direction, files, reference.profile, there)
+                    yield describe_change(
+                        table, name, statistic, test.direction, files, reference.profile, there
+                    )
         if reference.follows_files:
             yield from calendar_columns.compare(table, name, reference, there, comparison.is_aligned(table))
 
@@ -118,37 +109,55 @@ def compare_files(table: ProfiledTable, names: list[str]) -> Iterator[Found]:
 
 @dataclass(frozen=True)
 class _Test:
-    """One statistic of one column, in one direction. Each method returns a mask of the unusual files."""
+    """One statistic of one column, in one direction. The public methods return a mask of the unusual files."""
 
     table: ProfiledTable
     name: str
     statistic: Statistic
     direction: int
+    series: Series
     baseline: Baseline
     comparison: Comparison
 
-    def by_file(self, series: Series, usual: Series | None) -> Array:
-        """Compare each file with the reference's files: if those follow a rhythm, with the ones at its position."""
-        pooled, error = self.statistic.measure(self.baseline.profile, self.baseline)
-        edges: Array | float = furthest(
-            [pooled, *(usual.edges(self.direction) if usual else ())], self.direction
+    def by_file(self) -> Array:
+        usual = self.comparison.reference.columns[self.name].by_file.get(self.statistic.name)
+        if self._is_comparable and usual and usual.is_measured.sum() >= _MIN_REFERENCE_FILES:
+            return self._against_files(self.series, usual)
+        if self._is_comparable and self.comparison.is_sample:
+            return self._against_files(self.series, None)
+        # A reference of few files shows no rhythm, so a file must stand apart from today's others too.
+        odd = find_odd_files(self.series, {self.direction: self.statistic.limits[self.direction]})
+        if not odd or self.comparison.is_sample or calendar_columns.follows_files(self.table, self.name):
+            return ~self.table.all_files
+        return (
+            odd[1] if self.statistic.grows_with_rows else self._against_files(self.series.only(odd[1]), None)
         )
-        if usual and usual.has_rhythm and self.comparison.is_aligned(self.table):
-            edges = np.where(np.isnan(own := usual.edges(self.direction)), edges, own)
-            error = 0
-        errors = np.hypot(series.errors, np.nan_to_num(error))
-        return self._find(Series(values=series.values, errors=errors), edges, pooled)
-
-    def among_files(self, series: Series) -> Array:
-        """A reference of few files shows no rhythm, so a file must stand apart from today's others too."""
-        odd = find_odd_files(series, {self.direction: self.statistic.limits[self.direction]})
-        return self.by_file(series.only(odd[1]), None) if odd else ~self.table.all_files
 
     def as_a_whole(self) -> Array:
+        # The share of repeats is corrected for the number of rows.
+        if not self._is_comparable and self.statistic is not REPEATS:
+            return ~self.table.all_files
         value, error = self.statistic.measure(self.table.total.columns[self.name], self.baseline)
         pooled, pooled_error = self.statistic.measure(self.baseline.profile, self.baseline)
         series = Series(values=np.array([value]), errors=np.hypot([error], pooled_error))
         return np.asarray((self.table.rows > 0) & self._find(series, pooled, pooled))
+
+    @property
+    def _is_comparable(self) -> bool:
+        if not self.statistic.grows_with_rows:
+            return True
+        sizes = np.median(self.table.rows) + 1, np.median(self.comparison.reference.rows) + 1
+        return bool(max(sizes) < _SIMILAR_SIZE * min(sizes))
+
+    def _against_files(self, series: Series, usual: Series | None) -> Array:
+        """Compare each file with the reference's files: if those follow a rhythm, with the ones at its position."""
+        pooled, error = self.statistic.measure(self.baseline.profile, self.baseline)
+        by_position = usual.edges(self.direction) if usual else np.empty(0)
+        edges: Array | float = furthest(np.append(by_position, pooled), self.direction)
+        if usual and usual.has_rhythm and self.comparison.is_aligned(self.table):
+            edges, error = np.where(np.isnan(by_position), edges, by_position), 0
+        errors = np.hypot(series.errors, np.nan_to_num(error))
+        return self._find(Series(values=series.values, errors=errors), edges, pooled)
 
     def _find(self, series: Series, edges: Array | float, pooled: float) -> Array:
         """Widen the usual range by as much as earlier runs differed from the reference, such as weekends."""
@@ -157,7 +166,7 @@ class _Test:
         return find_unusual(series, edges + widening, self.statistic.limits[self.direction])
 
 
-def _is_comparable(before: ColumnProfile, now: ColumnProfile) -> bool:
+def _is_read_alike(before: ColumnProfile, now: ColumnProfile) -> bool:
     """A job may have changed whether it reads a column as numbers or as ids."""
     return not (before.values and now.values) or type(before.values) is type(now.values)
 

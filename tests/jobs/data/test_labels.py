@@ -118,3 +118,26 @@ def test_a_log_of_clicks_needs_no_label(tmp_path):
 def test_refusals(tmp_path, labels, options, expected):
     labelled(tmp_path, list(labels))
     assert expected in refusal(tmp_path, {"x": "number"}, **{"model": MODEL} | options)
+
+
+@pytest.mark.parametrize(
+    ("common", "rare", "x", "lost"),
+    [
+        (["0"], "1", "oops", "1"),
+        (["1"], "0", "oops", "0"),
+        (["0"], "", 1, "1"),
+        (["a", "b"], "c", "oops", "c"),
+    ],
+)
+def test_a_class_that_is_wholly_set_aside_is_refused(tmp_path, common, rare, x, lost):
+    labels = [*common * (1000 // len(common)), *[rare] * 6]
+    write_csv(tmp_path / "rows.csv", {"x": [*range(1000), *[x] * 6], "label": labels})
+    message = refusal(tmp_path, model=classifier({"x": "number"}))
+    assert f"No usable training row is of the class {lost}" in message and "rows.csv, line 1002" in message
+
+
+def test_repeated_headers_are_no_class(tmp_path):
+    write_csv(
+        tmp_path / "rows.csv", {"x": [*range(1000), *["x"] * 6], "label": [*"ab" * 500, *["label"] * 6]}
+    )
+    assert prepared(tmp_path, model=classifier({"x": "number"})).classes == ["a", "b"]
