@@ -31,6 +31,7 @@ def _compare(options: Options, times: float, repeats: int, at_most: float | None
         )
     batch = ranks * ROWS_A_RANK
     settings = [f"ranks={ranks}", f"train.batch_size={batch}", "checkpoint.every_seconds=1e6"]
+    settings.append("train.tables=replicated")
     settings.append(f"train.max_steps={workload.steps_before_the_id_list(batch)}")
     steps, peaks, shares, own_shares = ({factor: list[float]() for factor in ids} for _ in range(4))
     for _ in range(repeats):
