@@ -108,6 +108,8 @@ class Guard:
         self._checkpointed_step = 0
         self._slots: Array
         self._replayable: ReplayableStep | None = None
+        # Only rank 0 reports update ratios, but it needs the other ranks for the rows of sharded tables.
+        self._watches_updates = comm.rank == 0 or any(table.placement.is_sharded for table in tables)
         self._update_ratios: Callable[[], dict[str, float]] | None = None
 
     @property
@@ -195,7 +197,9 @@ class Guard:
             self._recover(self.step - is_last_step_again, fault or _MISMATCH, attempt, mismatch)
             return False
         self._replayable, step = attempt, self.step
-        if self._windows and (step % _STEPS_BETWEEN_UPDATE_RATIOS == 0 or step in _EARLY_UPDATE_RATIOS):
+        if self._watches_updates and (
+            step % _STEPS_BETWEEN_UPDATE_RATIOS == 0 or step in _EARLY_UPDATE_RATIOS
+        ):
             self._update_ratios = self._train_state.watch_update()
         return True
 
@@ -205,9 +209,10 @@ class Guard:
         self._reported_bytes = self._slot_bytes
         if self._replayable and self._checker.stats.weight:
             self._recovery.note_applied(self.step, self._replayable)
+        ratios = self._update_ratios() if self._update_ratios else None
         if self._windows:
-            if self._update_ratios:
-                self._windows.note_update_ratios(self._update_ratios())
+            if ratios is not None:
+                self._windows.note_update_ratios(ratios)
             self._windows.add(self.step, self._slots, self.learning_rate)
 
     def end_step(self, *, is_best: bool = False) -> None:

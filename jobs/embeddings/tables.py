@@ -122,11 +122,16 @@ class Embeddings:
             for table, own in zip(self._shards, self.split(gradients)[1], strict=True)
         )
 
-    def touched(self, gradients: list[SparseGradient]) -> list[tuple[str, Array, Array]]:
-        """Return the name and the weights of each table, with the rows that `send_to_owners` returned."""
-        return [
-            (table.name, table.weights, own.rows) for table, own in zip(self.tables, gradients, strict=False)
-        ]
+    def read_weights(self, rows: list[Array]) -> Arrays:
+        """Return a copy of the weights of some rows of each table, by its name. Collective, as `look_up` is."""
+        replicated, sharded = self.split(rows)
+        found = {
+            table.name: table.weights[own] for table, own in zip(self._replicated, replicated, strict=True)
+        }
+        fetched = self._router.fetch(sharded) if sharded else []
+        for table, own, matrix in zip(self._shards, sharded, fetched, strict=True):
+            found[table.name] = matrix[1 : 1 + len(own)].copy()
+        return {table.name: found[table.name] for table in self.tables}
 
     def merged(self, by_rank: list[list[SparseGradient]]) -> list[SparseGradient]:
         """Sum all ranks' gradients of the replicated tables, in rank order."""

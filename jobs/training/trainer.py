@@ -37,7 +37,7 @@ from evenkeel.monitor.health.update_ratio import layer_of, update_ratios
 
 
 class Trainer:
-    """The constructor, `reset`, `evaluate`, `weights_sha256` and the methods of a step are collective.
+    """The constructor, `reset`, `evaluate`, `weights_sha256`, `watch_update` and the methods of a step are collective.
 
     Any other collective must go through `comm`, where waiting ranks answer the look-ups of sharded tables.
     """
@@ -90,6 +90,7 @@ class Trainer:
         """The model's outputs for the rows of the last `compute`."""
         self.last_result: PassResult | None = None
         self._sparse: list[SparseGradient] = []
+        self._used_rows: list[Array] = [np.empty(0, np.int32) for _ in self.embeddings.tables]
         self._broken_values = self._expected_digest = 0
 
     def compute(self, step: int, rows: Rows, left_out: Array = NO_KEYS) -> Health:
@@ -115,6 +116,7 @@ class Trainer:
             # A rank without rows still answers the others' look-ups.
             sparse = self.embeddings.gradients(rows.ids, self.embeddings.look_up(rows.ids))
             exchange.dense[:], exchange.moves[:] = 0, 0
+        self._used_rows = [own.rows for own in sparse]
         self._sparse = self.embeddings.send_to_owners(sparse)
         digest = self._digest()
         return health._replace(
@@ -190,18 +192,17 @@ class Trainer:
 
     def watch_update(self) -> Callable[[], dict[str, float]]:
         dense = self.weights.dense.copy()
-        tables = [
-            (name, table, rows.copy(), table[rows])
-            for name, table, rows in self.embeddings.touched(self._sparse)
-        ]
+        rows = [own.copy() for own in self._used_rows]
+        tables = self.embeddings.read_weights(rows)
 
         def ratios() -> dict[str, float]:
             variables = self.weights.trainable
             before, after = views(dense, variables), views(self.weights.dense, variables)
+            updated = self.embeddings.read_weights(rows)
             return update_ratios(
                 [
                     *((layer_of(own.path), before(own), after(own)) for own in variables),
-                    *((f"table/{name}", old, table[rows]) for name, table, rows, old in tables),
+                    *((f"table/{name}", old, updated[name]) for name, old in tables.items()),
                 ]
             )
 

@@ -83,7 +83,10 @@ class TrainState(Protocol):
         """Return how many rows these steps hold, over all ranks."""
 
     def watch_update(self) -> Callable[[], dict[str, float]]:
-        """Copy the weights that the coming update changes. The result then returns each layer's update ratio."""
+        """Copy the weights that the coming update changes. The result then returns each layer's update ratio.
+
+        With sharded tables, both calls are collective.
+        """
 
 
 class ReplayableStep(Protocol):

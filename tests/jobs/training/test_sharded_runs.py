@@ -128,7 +128,7 @@ def on_three(tmp_path_factory):
 
 
 def findings(summary):
-    keys = ("step", "rank", "cause", "action", "restored_step", "rows", "learning_rate")
+    keys = ("step", "rank", "cause", "action", "restored_step", "rows", "learning_rate", "evidence")
     return [[incident[key] for key in keys] for incident in summary["incidents"]]
 
 
@@ -183,6 +183,11 @@ def test_each_rank_holds_a_share_and_reports_its_traffic(on_three):
         float(line.split()[-1]) for line in text.splitlines() if line.startswith("evenkeel_rank_exchanged")
     ]
     assert len(totals) == 3 and min(totals) > 60 * 1000
+
+
+def test_update_ratios_do_not_depend_on_the_placement(on_three):
+    replicated, sharded = (events_of(on_three["base"] / f"plain-{own}", "steps")[0] for own in PLACEMENTS)
+    assert sharded.update_ratios == replicated.update_ratios and sharded.update_ratios["table/user"] > 0
 
 
 def test_clipping_gives_the_same_weights_up_to_rounding(on_three):
