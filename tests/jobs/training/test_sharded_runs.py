@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import yaml
 
+from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.debug.replay import Replay
 from evenkeel.jobs.examples.clicks import ClickLog, write_csv
 from evenkeel.monitor.checkpoints.stored import StoredCheckpoint
@@ -105,7 +106,10 @@ def on_two(tmp_path_factory):
 def on_three(tmp_path_factory):
     base = tmp_path_factory.mktemp("three")
     plain = small_job(base / "plain")
-    grown = small_job(base / "grown", ClickLog(rows=6000, users=150, items=70).columns())
+    later = ClickLog(rows=6000, users=150, items=70).columns()
+    # Eleven of the parent's users are gone, and new ones take their rows.
+    later["user"] = ["u0" if user.startswith("u1") else user for user in later["user"]]
+    grown = small_job(base / "grown", later)
     (base / "plain" / "vectors.txt").write_text(
         "".join(f"i{n} {f'{n / 99} ' * 8}\n" for n in range(0, 40, 3))
     )
@@ -120,7 +124,11 @@ def on_three(tmp_path_factory):
             ["lr-surge@33"],
         ),
         "pretrained": (plain, [f"model.item.item={{kind: id, pretrained: {base}/plain/vectors.txt}}"], []),
-        "warm_start": (grown, [f"train.init_from={base}/plain-sharded"], []),
+        "warm_start": (
+            grown,
+            [f"train.init_from={base}/plain-sharded", "model.user.user={kind: id, evict_after_runs: 1}"],
+            [],
+        ),
         "nan_embedding": (plain, [], ["nan-embedding@28:2"]),
         "embedding_drift": (plain, [], ["embedding-drift@28:1"]),
     }
@@ -185,6 +193,11 @@ def test_each_rank_holds_a_share_and_reports_its_traffic(on_three):
     assert len(totals) == 3 and min(totals) > 60 * 1000
 
 
+def test_the_warm_start_has_grown_its_vocabulary_and_reused_rows(on_three):
+    features = StoredFeatures(on_three["base"] / "warm_start-sharded" / "features")
+    assert len(features.fresh_rows("user")) == 11 and len(features.vocabulary("user")) > 60
+
+
 def test_update_ratios_do_not_depend_on_the_placement(on_three):
     replicated, sharded = (events_of(on_three["base"] / f"plain-{own}", "steps")[0] for own in PLACEMENTS)
     assert sharded.update_ratios == replicated.update_ratios and sharded.update_ratios["table/user"] > 0
@@ -203,8 +216,6 @@ def test_clipping_gives_the_same_weights_up_to_rounding(on_three):
 
 @pytest.mark.parametrize(("name", "rank"), [("nan_embedding", 2), ("embedding_drift", 1)])
 def test_a_bad_value_in_a_shard_is_named_with_its_rank_and_id_and_rolled_back(on_three, name, rank):
-    from evenkeel.jobs.data.artifacts.features import StoredFeatures
-
     summary = on_three[name][1]
     (incident,) = summary["incidents"]
     assert (incident["cause"], incident["action"], incident["rank"]) == ("corruption", "rollback", rank)
