@@ -13,18 +13,13 @@ from evenkeel.jobs import gpus
 from evenkeel.jobs.spec.cluster import ClusterSpec
 from evenkeel.launcher.cluster.cluster import Cluster
 from evenkeel.launcher.cluster.gpu_choice import picks_own_gpu
-from evenkeel.launcher.cluster.processes import run_with_timeout
 from evenkeel.launcher.console.progress import Terminal
 from evenkeel.launcher.supervision.supervisor import Supervisor
 from evenkeel.monitor.common.errors import InputError, RunEnded
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import MonitorSettings, RecoverySettings
 from evenkeel.monitor.integrations.event_sink import LAUNCH_VARIABLE, default_run_dir
-from evenkeel.monitor.journal.pipe import parse_replies
-from evenkeel.monitor.journal.reader import read_snapshot
 from evenkeel.monitor.open_run import RunOpener, read_exit_status
-
-_SHOWN_LOG_LINES = 15
 
 
 class ScriptSpec(MonitorSettings):
@@ -56,20 +51,15 @@ class Script:
         if self.cluster.placement.ranks > 1 and not sees_all_gpus:
             self._command = [sys.executable, "-P", "-m", gpus.__name__, *self._command]
 
-    def rank_program(self, *, report_steps: bool = False) -> list[str]:
+    def rank_program(self) -> list[str]:
         # The sections that can hold a secret are left out, since this shows in the list of processes.
         settings = self._spec.model_dump(mode="json", include={"checkpoint", "recovery"}, exclude_unset=True)
-        options = {
-            "run_dir": str(self.folder.path.absolute()),
-            "settings": settings,
-            "report_steps": report_steps,
-        }
+        options = {"run_dir": str(self.folder.path.absolute()), "settings": settings}
         return ["env", f"{LAUNCH_VARIABLE}={json.dumps(options)}", *self._command]
 
     def launch(self, terminal: Terminal) -> int:
         folder, ranks = self.folder, self.cluster.placement.ranks
-        get_last_step = self._query_steps if read_snapshot(folder).state.guards else None
-        opener = RunOpener(folder, self._spec, terminal, ranks, get_last_step, command=self._given_command)
+        opener = RunOpener(folder, self._spec, terminal, ranks, command=self._given_command)
         try:
             with opener.open() as journal:
                 if journal is None:
@@ -83,15 +73,6 @@ class Script:
             terminal.say(str(error), "red")
             return error.exit_status
 
-    def _query_steps(self) -> int:
-        """Run the script as far as its guard, which alone knows `steps`. The run folder is not touched."""
-        command = self.cluster.command(self.rank_program(report_steps=True))
-        _, output = run_with_timeout(command, self._recovery_settings().phase_seconds.connecting)
-        if replies := parse_replies(output):
-            return int(replies[0])
-        heading = f"The script never entered a ModelGuard, so {self.folder.path} is unchanged. It printed:"
-        raise RunEnded("failed", _tail(heading, output))
-
     def _recovery_settings(self) -> RecoverySettings:
         """One rank of a script may load data for long while the others wait for it in the guard."""
         recovery = self._spec.recovery
@@ -99,7 +80,3 @@ class Script:
         if "connecting" not in phases.model_fields_set:
             phases = phases.model_copy(update={"connecting": phases.preparing})
         return recovery.model_copy(update={"phase_seconds": phases})
-
-
-def _tail(heading: str, output: str) -> str:
-    return "\n  ".join([heading, *output.splitlines()[-_SHOWN_LOG_LINES:]])

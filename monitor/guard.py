@@ -233,10 +233,14 @@ class Guard:
         self._recovery.note_progress(step)
         self._status.step += 1
 
-    def finish(self) -> bool:
-        """Save the final state, once its evaluation was healthy. Return False if it was faulty and rolled back."""
+    def finish(self, *, may_have_changed: bool = False) -> bool:
+        """Save the final state, once its evaluation was healthy. Return False if it was faulty and rolled back.
+
+        `may_have_changed` is for a loop that can change the state after its last step, which is then saved again.
+        """
         last = self.step - 1
-        if last != self._checkpointed_step and not self._save(last, is_checkpoint=True, is_best=False):
+        is_unsaved = may_have_changed or last != self._checkpointed_step
+        if is_unsaved and not self._save(last, is_checkpoint=True, is_best=False):
             return False
         if not self._make_durable() or not self._verify_chain(last):
             return False

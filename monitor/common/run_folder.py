@@ -16,17 +16,20 @@ _LOCK_PATIENCE_SECONDS = 0.5
 
 
 class RunFolder:
-    def __init__(self, path: Path, guard: int = 1) -> None:
-        """Each guard of a script has its own checkpoints and recovery state. All else is the run's."""
+    def __init__(self, path: Path, guard: int = 1, stage: int = 1) -> None:
+        """Each stage of each guard of a script has its own checkpoints and recovery state. All else is the run's."""
         self.path, self.guard = path, guard
         self.guard_path = path if guard == 1 else path / f"guard-{guard}"
         self.guards = path / "guards.json"
+        self.stages = self.guard_path / "stages.json"
+        self.stage_path = self.guard_path if stage == 1 else self.guard_path / f"stage-{stage}"
+        self.early_stopping = self.stage_path / "early_stopping.safetensors"
         self.job = path / "job.yaml"
         self.identity = path / "identity.json"
         self.events = path / "events.jsonl"
         self.snapshot = path / "snapshot.json"
         self.summary = path / "summary.json"
-        self.recovery_state = self.guard_path / "recovery.json"
+        self.recovery_state = self.stage_path / "recovery.json"
         self.injected = path / "injected.json"
         self.excluded = path / "excluded.json"
         self.inherited = path / "inherited"
@@ -35,8 +38,8 @@ class RunFolder:
         self.history = path / "history.json"
         self.tensorboard = path / "tensorboard"
         self.features = path / "features"
-        self.checkpoints = self.guard_path / "checkpoints"
-        self.best = self.guard_path / "best"
+        self.checkpoints = self.stage_path / "checkpoints"
+        self.best = self.stage_path / "best"
         self.incidents = path / "incidents"
         self.logs = path / "logs"
         self.launch_log = self.logs / "mpirun.log"

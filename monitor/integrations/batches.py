@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -11,10 +11,27 @@ import xxhash
 from evenkeel.monitor.common.arrays import Array, Arrays
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.health.step_stats import Health
-from evenkeel.monitor.integrations.forward_backward import MeasuredFunction, Measurement
+from evenkeel.monitor.integrations.measured_function import MeasuredFunction, Measurement
 from evenkeel.monitor.recovery.protocols import BadRow, Fingerprint, IsFaulty
 
 _MAX_COLUMNS = 512
+_BYTES_A_STRING = 24
+_INDEX_BITS, _RANK_BITS = 36, 13
+
+
+class ArrayIndices(NamedTuple):
+    """Where a batch's rows are in the arrays that one rank passed to `fit`."""
+
+    values: Any
+    argument: str
+    """The argument of `fit` that holds the arrays."""
+    rank: int
+    world_size: int
+
+    def keys(self) -> Array:
+        """Each rank has arrays of its own, and with another number of ranks they hold other rows."""
+        arrays = (self.world_size << _RANK_BITS) + self.rank
+        return np.asarray(self.values) + (arrays << _INDEX_BITS)
 
 
 @dataclass(slots=True)
@@ -24,28 +41,32 @@ class Batch:
     parts: tuple[Any, ...]
     names: Any
     size: int
+    indices: ArrayIndices | None = None
 
     @classmethod
-    def of(cls, parts: tuple[Any, ...], names: Any) -> "Batch":
-        size = next(
-            (leaf.shape[0] for leaf in tf.nest.flatten(parts) if len(getattr(leaf, "shape", ()))), None
-        )
+    def of(cls, parts: tuple[Any, ...], names: Any = None, indices: ArrayIndices | None = None) -> "Batch":
+        shapes = (getattr(leaf, "shape", ()) for leaf in tf.nest.flatten(parts))
+        size = next((shape[0] for shape in shapes if len(shape)), None)
         if not size:
             raise InputError(
                 "Pass the batch to guard.step after the function, as tensors or arrays with rows."
             )
         if names is not None and len(names) != size:
             raise InputError(f"row_names has {len(names)} names for a batch of {size} rows.")
-        return cls(parts, names, size)
+        return cls(parts, names, size, indices)
 
     def take_rows(self, rows: Array) -> tuple[Any, ...]:
         """Return a batch of the same size that repeats the given rows, so that nothing is traced again."""
-        filled = np.resize(rows, self.size)
+        return self.select_rows(np.resize(rows, self.size))
 
+    def select_rows(self, rows: Array) -> tuple[Any, ...]:
         def take(leaf: Any) -> Any:
             if not self._has_rows(leaf):
                 return leaf
-            return leaf[filled] if isinstance(leaf, np.ndarray) else tf.gather(leaf, filled)
+            if isinstance(leaf, tf.SparseTensor):
+                single = tf.sparse.split(leaf, self.size, axis=0)
+                return tf.sparse.concat(0, [single[row] for row in rows.tolist()])
+            return leaf[rows] if isinstance(leaf, np.ndarray) else tf.gather(leaf, rows)
 
         return tuple(tf.nest.map_structure(take, self.parts))
 
@@ -54,13 +75,53 @@ class Batch:
         return [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in names]
 
     def keys(self) -> Array:
-        """Return a key for each row, from the rows' names, or else from their content."""
+        """Return a key for each row, from the rows' indices or names, or else from their content."""
+        if self.indices is not None:
+            return self.indices.keys()
         if self.names is not None:
-            rows = [label.encode() for label in self.row_names()]
+            rows: Any = [label.encode() for label in self.row_names()]
         else:
-            columns = list(self.arrays().values())
-            rows = [b"".join(column[row].tobytes() for column in columns) for row in range(self.size)]
+            columns = [own.reshape(self.size, -1).view(np.uint8) for own in self.arrays().values()]
+            rows = np.concatenate(columns, axis=1)
         return np.array([xxhash.xxh3_64_intdigest(row) >> 1 for row in rows], np.int64)
+
+    def live_rows(self, left_out: Array) -> Array:
+        """Return the positions of the rows whose keys are not among `left_out`."""
+        return np.flatnonzero(~np.isin(self.keys(), left_out)) if len(left_out) else np.arange(self.size)
+
+    def numbers(self) -> Array:
+        """Return the floating-point values. Of a wide part, such as an image, only each row's largest counts."""
+        parts = [own.reshape(self.size, -1) for own in self.arrays().values() if own.dtype.kind == "f"]
+        columns = [
+            own if own.shape[1] <= _MAX_COLUMNS else np.abs(own).max(axis=1, keepdims=True) for own in parts
+        ]
+        return np.concatenate([np.empty((self.size, 0)), *columns], axis=1)
+
+    def describe_rows(self, rows: Array, rank: int, batch_name: str = "the batch") -> list[BadRow]:
+        keys, row_names = self.keys().tolist(), None if self.names is None else self.row_names()
+        bad_rows = []
+        for row in rows.tolist():
+            if self.indices is not None:
+                index, arrays = int(self.indices.values[row]), self.indices.argument
+                arrays += f" on rank {rank}" if self.indices.world_size > 1 else ""
+                bad_rows.append(BadRow(keys[row], arrays, index, description=f"index {index} of {arrays}"))
+            elif row_names is None:
+                batch = f"{batch_name} of rank {rank}"
+                bad_rows.append(BadRow(keys[row], batch, row, description=f"index {row} of {batch}"))
+            elif place := re.fullmatch(r"(.+):([0-9]{1,18})", row_names[row]):
+                bad_rows.append(BadRow(keys[row], place[1], int(place[2])))
+            else:
+                bad_rows.append(BadRow(keys[row], row_names[row], row, description=row_names[row]))
+        return bad_rows
+
+    def count_bytes(self) -> int:
+        leaves = filter(tf.is_tensor, tf.nest.flatten(self.parts, expand_composites=True))
+        return sum(
+            int(tf.reduce_sum(tf.strings.length(leaf))) + leaf.shape.num_elements() * _BYTES_A_STRING
+            if leaf.dtype == tf.string
+            else leaf.shape.num_elements() * leaf.dtype.size
+            for leaf in leaves
+        )
 
     def arrays(self) -> Arrays:
         """Return the batch as arrays. Text becomes rows of bytes, padded with zeros."""
@@ -85,7 +146,7 @@ class ReplayableBatch:
     rank: int
     live: Array
     """The rows that are not quarantined."""
-    measurement: Measurement | None
+    measurement: Measurement | None = None
     """The pass that training made. It is dropped once the step is applied, since it holds the gradients."""
 
     @property
@@ -95,29 +156,20 @@ class ReplayableBatch:
     def rerun(self) -> Health:
         return self.measure(np.arange(self.size), np.empty(0, np.int64))
 
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        """The batch as it runs: a copy of a healthy row stands in for each quarantined one."""
+        return self.batch.take_rows(self.live) if 0 < self.size < self.batch.size else self.batch.parts
+
     def numbers(self) -> Array:
-        """Return the floating-point values. Of a wide part, such as an image, only each row's largest counts."""
-        parts = (
-            [
-                own[self.live].reshape(self.size, -1)
-                for own in self.batch.arrays().values()
-                if own.dtype.kind == "f"
-            ]
-            if self.size
-            else []
-        )
-        columns = [
-            own if own.shape[1] <= _MAX_COLUMNS else np.abs(own).max(axis=1, keepdims=True) for own in parts
-        ]
-        return np.concatenate([np.empty((self.size, 0)), *columns], axis=1)
+        return np.asarray(self.batch.numbers()[self.live])
 
     def fingerprint(self) -> Fingerprint:
         assert self.measurement
-        return self.measurement.fingerprint()
+        return self.function.fingerprint(self.measurement, self.parts)
 
     def share(self) -> tuple[list[Any], tuple[Any, ...]]:
-        parts = self.batch.take_rows(self.live) if 0 < self.size < self.batch.size else self.batch.parts
-        return self.measurement.before if self.measurement else self.function.moving_values(), parts
+        return self.measurement.before if self.measurement else self.function.moving_values(), self.parts
 
     def compute_share(self, share: tuple[list[Any], tuple[Any, ...]]) -> Fingerprint:
         return self.function.fingerprint_from(*share)
@@ -127,27 +179,12 @@ class ReplayableBatch:
             return Health()
         # The user's loss knows no weights. Healthy rows count in it, as they would in any batch.
         filler = np.resize(filler, self.batch.size - len(rows)) if len(filler) else filler
-        measured = self.function(self.batch.take_rows(self.live[np.append(rows, filler)]))
+        measured = self.function(self.batch.take_rows(self.live[np.append(rows, filler)]), is_local=True)
         measured.undo()
         return measured.health(len(rows) + len(filler))
 
     def describe_rows(self, rows: Array, healthy: Array, is_faulty: IsFaulty) -> list[BadRow]:
-        keys, row_names = (
-            self.batch.keys().tolist(),
-            None if self.batch.names is None else self.batch.row_names(),
-        )
-        bad_rows = []
-        for row in self.live[rows].tolist():
-            if row_names is None:
-                description = f"index {row} of the batch of rank {self.rank}"
-                bad_rows.append(
-                    BadRow(keys[row], f"the batch of rank {self.rank}", row, description=description)
-                )
-            elif place := re.fullmatch(r"(.+):([0-9]{1,18})", row_names[row]):
-                bad_rows.append(BadRow(keys[row], place[1], int(place[2])))
-            else:
-                bad_rows.append(BadRow(keys[row], row_names[row], row, description=row_names[row]))
-        return bad_rows
+        return self.batch.describe_rows(self.live[rows], self.rank)
 
     def find_nonfinite_op(self, rows: Array, filler: Array) -> str | None:
         return None

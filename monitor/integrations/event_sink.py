@@ -17,7 +17,7 @@ from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Event
 from evenkeel.monitor.journal.writer import Journal
 
-# The launcher passes a script JSON with `run_dir`, the `settings` of its command line, and `report_steps`.
+# The launcher passes a script JSON with `run_dir` and the `settings` of its command line.
 LAUNCH_VARIABLE = "EVENKEEL_LAUNCH"
 
 

@@ -1,9 +1,8 @@
-"""A Keras model and its optimizer, as the state that the guard saves and restores."""
+"""Keras models and their optimizers, as the state that the guard saves and restores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -13,149 +12,114 @@ from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.state_check import LOCAL_PREFIX
 from evenkeel.monitor.health.update_ratio import layer_of, update_ratios
+from evenkeel.monitor.integrations.keras_api import (
+    distinct_variables,
+    other_variables,
+    path_of,
+    tf_variable,
+    trainable_variables,
+)
+from evenkeel.monitor.integrations.learning_rates import LearningRates
+from evenkeel.monitor.integrations.measured_function import Measurement
+from evenkeel.monitor.integrations.optimizers import optimizer_variables
 
-# Larger state that is not trained is frozen weights, which no step changes.
-_MAX_MOVING_VALUES = 1 << 16
 _MAX_WATCHED_VALUES = 1 << 18
-_Schedule = keras.optimizers.schedules.LearningRateSchedule
-
-
-class _CutSchedule(_Schedule):  # type: ignore[misc, valid-type]
-    def __init__(self, schedule: Any) -> None:
-        self.schedule = schedule
-        self.factor = tf.Variable(1.0, trainable=False)
-
-    def __call__(self, step: Any) -> Any:
-        return self.factor * tf.cast(self.schedule(step), tf.float32)
 
 
 class KerasState:
-    def __init__(self, model: Any, optimizer: Any, comm: Communicator) -> None:
-        _refuse_unsupported(model, optimizer)
-        if not optimizer.built:
-            optimizer.build(model.trainable_variables)
-        self.model, self.optimizer = model, optimizer
+    """Implements `TrainState`. All variables must exist when it is made."""
+
+    def __init__(
+        self, models: Sequence[Any], optimizers: Sequence[Any], rates: LearningRates, comm: Communicator
+    ) -> None:
+        self.models, self.optimizers, self.rates = models, optimizers, rates.of(optimizers)
+        self.rate = self.rates[0].asked()
+        """The learning rate that the script asks of its first optimizer, as last read."""
+        self.rows_a_step = self.restores = 0
+        self.get_fit_notes: Callable[[], Notes] | None = None
+        self.on_restore: Callable[[Notes | None], None] = lambda notes: None
+        """It is given what `get_fit_notes` returned when the restored state was saved."""
+        self.pending: Measurement | None = None
+        """The run that waits for its verdict."""
         self._comm = comm
         self._variables = self._named()
-        schedule = getattr(optimizer, "_learning_rate", None)
-        self._schedule = _CutSchedule(schedule) if isinstance(schedule, _Schedule) else None
-        if self._schedule:
-            optimizer._learning_rate = self._schedule
-        self._first = self.arrays()
-        self._first_rate = self.rate = float(optimizer.learning_rate)
-        """The optimizer's learning rate, as last read."""
-        self._factor, self._cut_rate = 1.0, self.rate
-        self.rows_a_step = self.epochs_done = self.restores = 0
-
-    def moving(self) -> list[Any]:
-        """Return the variables that a forward pass may change: moving statistics, random state and metrics."""
-        others = [*self.model.non_trainable_variables, *self.model.metrics_variables]
-        return [variable for variable in others if np.prod(variable.shape) <= _MAX_MOVING_VALUES]
+        self._first, self._first_notes = self.arrays(), self._notes_on_rates()
+        self.bytes = sum(array.nbytes for array in self._first.values())
 
     def set_learning_rate_factor(self, factor: float) -> None:
         """Apply recovery's cuts. A schedule or a callback that also sets the learning rate keeps working."""
-        if factor == self._factor == 1:
-            return
-        # A callback that raises the learning rate has set it afresh, without the cuts.
-        if not self._schedule and float(self.optimizer.learning_rate) > self._cut_rate * (1 + 1e-6):
-            self._factor = 1.0
-        if self._schedule:
-            self._schedule.factor.assign(factor)
-        elif factor != self._factor:
-            self.optimizer.learning_rate = float(self.optimizer.learning_rate) * factor / self._factor
-        self._factor = factor
-        self._cut_rate = self.rate = float(self.optimizer.learning_rate)
+        for rate in self.rates:
+            rate.set(rate.earlier_factor * factor)
 
     def refuse_late_variables(self) -> None:
-        known = set(map(id, self._variables.values()))
-        if late := [variable.path for variable in self._named().values() if id(variable) not in known]:
+        present = [*trainable_variables(self.models), *other_variables(self.models)]
+        late = distinct_variables(present, without=self._variables.values())
+        if late := [own for own in late if tf.as_dtype(own.dtype) != tf.string]:
             raise InputError(
-                f"The variable {late[0]} was made after the guard, which therefore cannot restore it. "
-                "Build the whole model before you make the guard."
+                f"The variable {path_of(late[0])} was made after the guard's first step, so the guard cannot restore "
+                "it. Build the whole model first, or go on with another guard."
             )
 
-    def restore_schedule(self) -> None:
-        """Give the optimizer the user's own schedule back, so that the optimizer can be saved."""
-        if self._schedule:
-            self.optimizer._learning_rate = self._schedule.schedule
-
     def arrays(self) -> Arrays:
-        self.refuse_late_variables()
         return {
             name: np.require(variable.numpy(), requirements="W") for name, variable in self._variables.items()
         }
 
     def notes(self) -> Notes:
-        return {"factor": self._factor, "first_rate": self._first_rate, "epochs_done": self.epochs_done}
+        if self.get_fit_notes:
+            return self._notes_on_rates() | {"fit": self.get_fit_notes()}
+        self.refuse_late_variables()
+        return self._notes_on_rates()
 
     def restore(self, arrays: Arrays, notes: Notes) -> None:
         for name, variable in self._variables.items():
             variable.assign(arrays[name])
-        self._factor, self.epochs_done = notes["factor"], max(self.epochs_done, notes["epochs_done"])
-        if self._schedule:
-            self._schedule.factor.assign(self._factor)
-        elif notes["first_rate"] not in (0, self._first_rate):
-            # The script has been given a new learning rate since this checkpoint.
-            self.optimizer.learning_rate = (
-                float(self.optimizer.learning_rate) * self._first_rate / notes["first_rate"]
-            )
-        self._cut_rate = self.rate = float(self.optimizer.learning_rate)
+        # Release 0.2.0 had one optimizer.
+        stored = notes.get("rates") or [[notes["factor"], notes["first_rate"]]]
+        for rate, (factor, initial) in zip(self.rates, stored, strict=True):
+            rate.note_restored(factor, initial)
+        self.rate = self.rates[0].asked()
         self.restores += 1
+        self.on_restore(notes.get("fit"))
 
     def reset(self) -> None:
         for array in self._first.values():
             self._comm.broadcast(array)
-        self.restore(self._first, {"factor": 1.0, "first_rate": self._first_rate, "epochs_done": 0})
+        self.restore(self._first, self._first_notes)
 
     def learning_rate(self, step: int) -> float:
-        return self.rate / self._factor
+        return self.rate * self.rates[0].earlier_factor
 
     def rows_in(self, steps: range) -> int:
         return self.rows_a_step * len(steps)
 
     def watch_update(self) -> Callable[[], dict[str, float]]:
-        def sample(variable: Any) -> Array:
-            return np.asarray(
-                tf.cast(tf.reshape(variable.value, [-1])[:_MAX_WATCHED_VALUES], tf.float32)
-            ).copy()
+        def sample(value: Any) -> Array:
+            return np.array(tf.cast(tf.reshape(value, [-1])[:_MAX_WATCHED_VALUES], tf.float32))
 
-        before = [(variable, sample(variable)) for variable in self.model.trainable_variables]
-        return lambda: update_ratios((layer_of(own.path), old, sample(own)) for own, old in before)
+        weights = [(layer_of(path_of(own)), tf_variable(own)) for own in trainable_variables(self.models)]
+        # A step that updates in place has done so by now.
+        measurement = self.pending
+        earlier = (
+            dict(zip(map(id, measurement.written), measurement.before, strict=True)) if measurement else {}
+        )
+        before = [(layer, own, sample(earlier.get(id(own), own))) for layer, own in weights]
+        return lambda: update_ratios((layer, old, sample(own)) for layer, own, old in before)
 
-    def _named(self) -> dict[str, Any]:
+    def _notes_on_rates(self) -> Notes:
+        return {"rates": [[rate.factor, rate.initial] for rate in self.rates]}
+
+    def _named(self) -> dict[str, tf.Variable]:
         """Name the variables by position, since Keras numbers its layers anew in each process."""
+        of_optimizers = distinct_variables(own for one in self.optimizers for own in optimizer_variables(one))
         groups = {
-            "weights": self.model.trainable_variables,
-            f"{LOCAL_PREFIX}state": self.model.non_trainable_variables,
-            "optimizer": self.optimizer.variables,
+            "weights": trainable_variables(self.models),
+            f"{LOCAL_PREFIX}state": other_variables(self.models),
+            "optimizer": of_optimizers,
         }
         return {
-            f"{group}/{number}": variable
+            f"{group}/{number}": tf_variable(variable)
             for group, variables in groups.items()
             for number, variable in enumerate(variables)
+            if tf.as_dtype(variable.dtype) != tf.string
         }
-
-
-def _refuse_unsupported(model: Any, optimizer: Any) -> None:
-    if not isinstance(model, keras.Layer):
-        raise InputError(
-            f"The guard needs a Keras model, not {type(model).__name__}. Make your layers attributes of one."
-        )
-    if not model.trainable_variables:
-        raise InputError(
-            "The model has no weights yet. Build it, or call it once, before you make the guard."
-        )
-    if optimizer is None:
-        raise InputError("The guard needs the optimizer. Pass it, or compile the model first.")
-    if not isinstance(optimizer, keras.Optimizer):
-        raise InputError(
-            f"The guard cannot restore an optimizer of type {type(optimizer).__name__}. Use one from keras.optimizers."
-        )
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        raise InputError(
-            "A LossScaleOptimizer overflows on purpose, which the guard would take for a fault. Use bfloat16."
-        )
-    if not isinstance(getattr(optimizer, "_learning_rate", None), keras.Variable | _Schedule):
-        raise InputError(
-            "The guard cannot cut a learning rate that is a function. Use a number or a schedule."
-        )

@@ -1,41 +1,39 @@
-"""`ModelGuard`, the guard for a Keras model in a user's own training script."""
+"""`ModelGuard`, the guard for Keras models in a user's own training script."""
 
 import hashlib
 import signal
 import sys
 import threading
 from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from itertools import count
 from pathlib import Path
-from time import perf_counter
 from types import TracebackType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS, InputError, RunEnded
 from evenkeel.monitor.common.guard_folders import claim_guard_folder
 from evenkeel.monitor.common.rank_status import RankStatus
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.stop_requests import StopRequests
 from evenkeel.monitor.distributed.communicator import from_rank_zero
-from evenkeel.monitor.guard import Guard, Seconds
-from evenkeel.monitor.health.step_stats import Health, Slot
-from evenkeel.monitor.integrations import event_sink, keras_fit, metrics
-from evenkeel.monitor.integrations.batches import Batch, ReplayableBatch
+from evenkeel.monitor.integrations import event_sink, keras_api, metrics
+from evenkeel.monitor.integrations.batches import Batch
 from evenkeel.monitor.integrations.comm import ScriptCommunicator
-from evenkeel.monitor.integrations.forward_backward import ForwardBackward, MeasuredFunction
-from evenkeel.monitor.integrations.keras_state import KerasState
-from evenkeel.monitor.integrations.usage_checks import UsageChecks
+from evenkeel.monitor.integrations.fit.guarded_fit import CompiledSteps, GuardedFit
+from evenkeel.monitor.integrations.learning_rates import LearningRates
+from evenkeel.monitor.integrations.loop import GuardedLoop
+from evenkeel.monitor.integrations.optimizers import refuse_unsupported_optimizer
+from evenkeel.monitor.integrations.stage import Session
+from evenkeel.monitor.integrations.stage_log import StageLog
+from evenkeel.monitor.integrations.step_functions import ForwardBackward, ScriptStep
 from evenkeel.monitor.journal.crashes import report_crash
-from evenkeel.monitor.journal.events import Ended, GuardEntered, Notice, Publish, Scores
+from evenkeel.monitor.journal.events import Ended, GuardEntered, Publish, Scores
 from evenkeel.monitor.journal.heartbeats import Position
 from evenkeel.monitor.journal.launcher_link import report_to_launcher
-from evenkeel.monitor.journal.pipe import send_reply
 from evenkeel.monitor.open_run import RunOpener
-from evenkeel.monitor.recovery.policy import RunSize
 
 Section = Mapping[str, Any] | None
 
@@ -53,10 +51,11 @@ class Step(NamedTuple):
 
 
 class ModelGuard:
-    """Guards a Keras model and its optimizer, in a loop of one's own or in `fit`.
+    """Guards a Keras model and its optimizer, or lists of them, in a loop of one's own or in `fit`.
 
-    Every rank makes one and calls it equally often. Entering it resumes from the run folder, or gives all ranks
-    rank 0's weights. When the run cannot or should not go on, leaving it raises `SystemExit` with the status.
+    Every rank makes one and calls it equally often. Entering it gives all ranks rank 0's weights. A loop, or a call
+    of `fit`, resumes from the run folder, and one that has finished before only gets its final weights back. When
+    the run cannot or should not go on, leaving the guard raises `SystemExit` with the status.
 
     `optimizer` defaults to the compiled one, and `run_dir` to `runs/` and the script's name. `steps`, the length
     of the run, gives a time left. The other arguments take the keys of the job file's sections of those names.
@@ -74,7 +73,7 @@ class ModelGuard:
         metrics: Section = None,
         alerts: Section = None,
     ) -> None:
-        self._model, self._optimizer = model, optimizer or getattr(model, "optimizer", None)
+        self._models, self._optimizers = _as_list(model), _as_list(optimizer)
         self._steps = steps
         self._launch = event_sink.launcher_options()
         self._sections = {
@@ -85,68 +84,89 @@ class ModelGuard:
         }
         self._settings = event_sink.settings_from(self._sections, self._launch)
         path = self._launch["run_dir"] if self._launch else run_dir or event_sink.default_run_dir(sys.argv[0])
-        self._folder = RunFolder(Path(path))
-        self._key = str(run_dir or "")
+        self._folder, self._key = RunFolder(Path(path)), str(run_dir or "")
         self._stack = ExitStack()
         self._publish: Publish = lambda event: None
         self._status = RankStatus(phase="starting")
-        self._started: Guard | None = None
+        self._started: Session | None = None
         self._stop_file: StopRequests | None = None
-        self._measured: MeasuredFunction | None = None
-        self._open_step: ReplayableBatch | None = None
-        self._returned_at = self._waited = 0.0
+        self._loop: GuardedLoop | None = None
+        self._compiled: CompiledSteps | None = None
+        self._fit: GuardedFit | None = None
+        """A call of `fit` that has not returned."""
+        self._ending: RunEnded | None = None
 
     @property
     def next_step(self) -> int:
         """The number of the coming step, from 1. It goes back after a rollback: seek by it, if you can."""
-        self._close_step()
-        return self._guard.step
+        record = self._session.log.record
+        if self._loop is None and record and record.kind == "loop":
+            self._loop = GuardedLoop(self._session, self._loop_optimizers())
+        if self._loop:
+            self._loop.end_step()
+        return self._session.steps_done + 1
 
     def step(self, function: ForwardBackward, *batch: Any, row_names: Any = None) -> Step | None:
         """Run `function(*batch)`, which returns this rank's (mean loss, predictions, gradients), and check it.
 
-        None means that nothing is to be applied: the weights were rolled back, or the batch is skipped.
-        After a fault the function runs again on parts of the batch, so it must neither update nor communicate.
-        `row_names`, such as "clicks.csv:17", name bad rows and keep them out of later epochs.
+        None means that nothing is to be applied: the weights were rolled back, the batch is skipped, or an earlier
+        launch has finished this loop. After a fault the function runs again on parts of the batch, so it must not
+        update, and may reach other ranks only through Horovod's reductions.
+        `row_names`, such as "clicks.csv:17", name bad rows.
         """
-        self._close_step()
-        guard, state, rows = self._guard, self._state, Batch.of(batch, row_names)
-        if self._measured is None or self._measured.function != function:
-            self._measured = MeasuredFunction(function, state, batch)
-        rollbacks, is_retry = self._status.rollbacks, False
-        while self._status.rollbacks == rollbacks:
-            started = perf_counter()
-            state.set_learning_rate_factor(guard.rate_factor)
-            live = self._live_rows(rows, is_retry)
-            parts = rows.take_rows(live) if 0 < len(live) < rows.size else batch
-            with nullcontext() if self._usage_checks.is_proven else self._usage_checks.checked():
-                measured = self._measured(parts)
-            seconds = Seconds(
-                started - (self._returned_at or started), perf_counter() - started, self._waited
-            )
-            slots = self._exchange(guard.slot(measured.health(len(live)) if len(live) else Health(), seconds))
-            self._open_step = ReplayableBatch(self._measured, rows, self._comm.rank, live, measured)
-            if guard.clears(slots, self._open_step, undo=measured.undo):
-                self._returned_at = perf_counter()
-                rows_by_rank = slots[:, Slot.ROWS].tolist()
-                state.rows_a_step = int(sum(rows_by_rank)) or state.rows_a_step
-                # A rank with no rows has no gradients for the script's exchange, so all ranks skip this step.
-                if all(rows_by_rank):
-                    return Step(measured.loss, measured.predictions, measured.gradients, parts)
-                measured.undo()
-                break
-            self._open_step, is_retry = None, True
-        return None
+        session, rows = self._session, Batch.of(batch, row_names)
+        if self._loop is None:
+            self._close_interrupted_fit()
+            if not all(model.built for model in self._models):
+                ScriptStep(function, self._models, [], session.rates).prepare(batch)
+            self._loop = GuardedLoop(session, self._loop_optimizers())
+        step = self._loop.step(function, rows)
+        return Step(*step.measurement.result, step.parts) if step and step.measurement else None
 
     def fit(self, *arguments: Any, **options: Any) -> Any:
         """`model.fit` with every step guarded, and gradients averaged over the ranks. Returns its history."""
-        return keras_fit.fit(self.step, self._state, self._comm, self._guard.publish, arguments, options)
+        session, model = self._session, self._models[0]
+        if len(self._models) > 1:
+            raise InputError("guard.fit needs a guard of one model, the one whose fit it runs.")
+        self._close_interrupted_fit()
+        if self._loop and not self._loop.calls and not self._loop.is_certain:
+            self._loop.abandon()
+        elif self._loop:
+            self._loop.finish()
+        self._loop = None
+        if self._compiled is None or not self._compiled.is_current():
+            self._compiled = CompiledSteps(model, session)
+        self._fit = GuardedFit(session, self._compiled, arguments, options)
+        try:
+            history = self._fit.run()
+        except RunEnded as ending:
+            self._ending = ending
+            raise
+        self._fit = None
+        # A script often evaluates or saves after fit.
+        self._status.phase = "evaluating"
+        return history
 
     def score(self, labels: Any, probabilities: Any, name: str = "validation") -> Scores:
         """Return the AUC and log loss of all ranks' rows together. They go to the summary, /metrics and the page."""
-        event = metrics.evaluate(self._comm, self.next_step - 1, name, labels, probabilities)
-        self._guard.publish(event)
+        session = self._session
+        if self._loop:
+            self._loop.end_step()
+        step = session.stage.guard.step - 1 if session.stage else session.steps_done
+        event = metrics.evaluate(session.comm, step, name, labels, probabilities)
+        if session.stage:
+            session.stage.guard.publish(event)
+        elif session.comm.rank == 0:
+            self._publish(event)
         return event.metrics[name]
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Give a block the time limit `recovery.phase_seconds.evaluating`. Enter it on all ranks."""
+        return self._session.in_phase("evaluating")
+
+    def saving(self) -> AbstractContextManager[None]:
+        """Give a block the time limit `recovery.phase_seconds.saving`. Enter it on all ranks."""
+        return self._session.in_phase("saving")
 
     def __enter__(self) -> "ModelGuard":
         try:
@@ -169,119 +189,102 @@ class ModelGuard:
             self._fail(error)
 
     @property
-    def _guard(self) -> Guard:
+    def _session(self) -> Session:
         if self._started is None:
             raise InputError("The guard works only inside its block: with ModelGuard(...) as guard:")
         return self._started
 
+    def _close_interrupted_fit(self) -> None:
+        """A script may catch an exception of `fit`, such as Ctrl-C, and go on. It may not go on after the run's end."""
+        if self._ending:
+            raise self._ending
+        if self._fit and self._session.stage:
+            self._fit.finish(is_interrupted=True)
+        self._fit = None
+
+    def _loop_optimizers(self) -> list[Any]:
+        compiled = (getattr(model, "optimizer", None) for model in self._models)
+        return self._optimizers or [optimizer for optimizer in compiled if optimizer is not None]
+
     def _start(self) -> None:
-        if self._launch and self._launch.get("report_steps"):
-            # The launcher only wants to know whether a finished run was made longer.
-            send_reply(int(self._steps or 0))
-            raise SystemExit(0)
         if self._launch:
             self._publish = self._stack.enter_context(report_to_launcher(self._position))
         self._comm = comm = ScriptCommunicator(None if self._launch else self._settings.recovery.hang_seconds)
         self._stack.callback(comm.close)
-        self._state = KerasState(self._model, self._optimizer, comm)
-        self._usage_checks = UsageChecks(self._state)
-        self._stack.callback(self._state.restore_schedule)
-        if not self._launch and not from_rank_zero(comm, self._open_journal):
-            self._stack.close()
-            raise SystemExit(0)
-        if self._launch:
-            key = self._key or f"#{next(_UNNAMED_GUARDS)}"
-            number = from_rank_zero(comm, lambda: claim_guard_folder(self._folder, key).guard)
-            self._folder = RunFolder(self._folder.path, number)
-        if comm.rank == 0:
-            self._publish(GuardEntered(number=self._folder.guard, name=self._key or self._model.name))
-        size = RunSize(rows=None, steps=self._steps)
-        guard = Guard(
-            self._folder,
+        for model in self._models or [None]:
+            keras_api.refuse_unsupported_model(model)
+        for optimizer in self._optimizers:
+            refuse_unsupported_optimizer(optimizer)
+        self._folder = RunFolder(self._folder.path, from_rank_zero(comm, self._open_folder))
+        rates, log = LearningRates(), StageLog(self._folder, comm)
+        self._stack.callback(rates.close)
+        self._started = session = Session(
+            self._models,
             self._settings,
-            train_state=self._state,
-            size=size,
-            comm=comm,
-            publish=self._publish,
-            status=self._status,
-            spot_checks="spot_check_steps" in self._settings.recovery.model_fields_set,
+            self._steps,
+            comm,
+            self._status,
+            self._publish,
+            self._stop_file,
+            rates,
+            log,
         )
-        self._started, self._status.phase = guard, "training"
         if threading.current_thread() is threading.main_thread():
             handler = signal.signal(signal.SIGUSR1, lambda number, frame: self._status.request_stop())
             self._stack.callback(signal.signal, signal.SIGUSR1, handler or signal.SIG_DFL)
-        guard.start()
+        is_built = all(model.built for model in self._models) and keras_api.trainable_variables(self._models)
+        if is_built and log.record and log.record.kind != "fit" and self._loop_optimizers():
+            self._loop = GuardedLoop(session, self._loop_optimizers())
+        elif is_built and comm.world_size > 1:
+            for variable in keras_api.trainable_variables(self._models):
+                values = np.array(variable.numpy())
+                comm.broadcast(values)
+                variable.assign(values)
         if self._launch and (self._sections["metrics"] or self._sections["alerts"]):
-            guard.publish(
-                Notice(
-                    message="The launcher serves metrics and sends alerts: give it those settings with --set."
-                )
-            )
+            session.notify("The launcher serves metrics and sends alerts: give it those settings with --set.")
 
-    def _open_journal(self) -> bool:
-        console, ranks = event_sink.StderrConsole(), self._comm.world_size
-        opener = RunOpener(self._folder, self._settings, console, ranks, lambda: self._steps)
-        if journal := self._stack.enter_context(opener.open()):
+    def _open_folder(self) -> int:
+        """Open the journal unless the launcher has, and return this guard's number in the run folder."""
+        if not self._launch:
+            opener = RunOpener(
+                self._folder, self._settings, event_sink.StderrConsole(), self._comm.world_size
+            )
+            journal = self._stack.enter_context(opener.open())
+            assert journal
             self._publish, self._stop_file = journal.publish, StopRequests(self._folder)
-        return journal is not None
+        number = 1
+        if self._launch or not self._key:
+            number = claim_guard_folder(self._folder, self._key or f"#{next(_UNNAMED_GUARDS)}").guard
+        self._publish(GuardEntered(number=number, name=self._key or self._models[0].name))
+        return number
 
     def _position(self) -> Position:
-        return Position(self._status.step, self._status.phase, self._comm.calls if self._started else 0)
-
-    def _close_step(self) -> None:
-        """End the last step, which the script has applied by the time that it calls the guard again."""
-        if self._open_step:
-            self._open_step.measurement, self._open_step = None, None
-            if self._stop_file and self._stop_file.is_made:
-                self._guard.stop_requested = True
-            self._guard.applied()
-            self._guard.end_step()
-
-    def _live_rows(self, batch: Batch, is_retry: bool) -> Array:
-        guard, rows = self._guard, np.arange(batch.size)
-        if guard.skips(guard.step):
-            return rows[:0]
-        left_out = guard.quarantined(guard.step)
-        # Without names, rows are known by their content, which is too slow to hash in every step.
-        if len(left_out) and (is_retry or batch.names is not None):
-            return np.asarray(rows[~np.isin(batch.keys(), left_out)])
-        return rows
-
-    def _exchange(self, slot: tuple[float, ...] | None) -> Array:
-        """Return all ranks' slots. A rank that is leaving the guard has none, and says so in one more column."""
-        started, comm = perf_counter(), self._comm
-        table = np.zeros((comm.world_size, Guard.slot_width + 1), np.float32)
-        with np.errstate(over="ignore"):
-            table[comm.rank] = (*slot, 0) if slot else (*[0] * Guard.slot_width, 1)
-        comm.all_reduce(table)
-        self._waited = perf_counter() - started
-        leaving = table[:, -1].tolist()
-        if any(leaving) and not all(leaving):
-            raise InputError(
-                f"rank {leaving.index(1)} left the guard after step {self._guard.step - 1}, and rank "
-                f"{leaving.index(0)} goes on. Give every rank the same number of batches."
-            )
-        return table[:, :-1]
+        session = self._started
+        if session is None:
+            return Position(0, self._status.phase, 0)
+        return Position(session.log.offset + self._status.step, self._status.phase, session.comm.calls)
 
     def _finish(self) -> None:
-        self._close_step()
-        self._exchange(None)
-        self._usage_checks.check_at_the_end(self._guard.step - 1)
-        while not self._guard.finish():
-            pass
-        digest = hashlib.sha256()
-        for variable in self._model.weights:
-            digest.update(variable.numpy().tobytes())
-        self._end(
-            Ended(
-                state="finished", exit_status=0, step=self._guard.step - 1, weights_sha256=digest.hexdigest()
+        session = self._session
+        self._close_interrupted_fit()
+        if self._loop:
+            self._loop.finish()
+        if not session.steps_done:
+            raise InputError(
+                "No step went through the guard, so it guarded nothing. Call guard.step or guard.fit."
             )
+        digest = hashlib.sha256()
+        for variable in (own for model in self._models for own in model.weights):
+            digest.update(np.asarray(variable.numpy()).tobytes())
+        self._end(
+            Ended(state="finished", exit_status=0, step=session.steps_done, weights_sha256=digest.hexdigest())
         )
 
     def _fail(self, error: BaseException) -> None:
         """End the run. A `RunEnded` is raised on all ranks, and any other error may be this rank's alone."""
         if isinstance(error, RunEnded):
-            step = error.step if error.state == "stopped" else self._guard.step - 1
+            session = self._session
+            step = session.log.offset + error.step if error.step is not None else session.steps_done
             self._end(Ended(state=error.state, exit_status=error.exit_status, message=str(error), step=step))
             raise SystemExit(error.exit_status) from None
         if not hasattr(self, "_comm") or (self._started is None and isinstance(error, SystemExit)):
@@ -293,12 +296,16 @@ class ModelGuard:
         self._comm.abandon(status)
 
     def _end(self, ending: Ended | None) -> None:
-        if self._started:
-            self._started.close()
+        if self._started and self._started.stage:
+            self._started.stage.guard.close()
         if ending and self._comm.rank == 0:
             self._publish(ending)
-        self._started = None
+        self._started = self._loop = self._compiled = None
         self._stack.close()
         # One rank's exit may kill the others, so none leaves before the ending is on disk.
         if ending and ending.state != "failed":
             self._comm.all_gather_object(None)
+
+
+def _as_list(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]

@@ -14,6 +14,7 @@ from evenkeel.monitor.recovery.row_search import NO_ROWS, RowSearch
 from evenkeel.monitor.recovery.trials import step_losses
 
 _PROBED_STEPS = 8
+_UNUSABLE_INPUT = np.sqrt(np.finfo(np.float32).max)
 
 
 def blame_rows(
@@ -33,14 +34,17 @@ def blame_rows(
 
 def blame_step(case: Investigation, rows: RowSearch, *, origin: str | None) -> Diagnosis:
     """Blame the range that a step's bad rows lie in, or else the step. If no step is healthy, blame the model."""
-    if case.fault.is_fatal and case.step == 1 and not _has_healthy_steps(case):
+    if case.fault.is_fatal and case.step == 1 and not _has_healthy_steps(case, rows):
         return case.conclude("model", origin=origin)
     bad_range = _find_range(case, rows.describe(rows.bad[-1:]), not case.fault.is_fatal)
     return case.conclude("data", bad_range=bad_range, rows_in_step=rows.rows_in_step, origin=origin)
 
 
-def _has_healthy_steps(case: Investigation) -> bool:
+def _has_healthy_steps(case: Investigation, rows: RowSearch) -> bool:
     if not case.trials:
+        if any(case.comm.all_gather_object(not (np.abs(rows.step.numbers()) < _UNUSABLE_INPUT).all())):
+            case.evidence.append("The batch holds inputs that are not finite, or whose square is not.")
+            return True
         case.evidence.append("This is the script's first batch, so no other rows could be tried.")
         return False
     numbers = np.unique(np.linspace(1, case.trials.steps.steps_per_epoch, _PROBED_STEPS, dtype=int)).tolist()

@@ -54,7 +54,7 @@ def vary_rank(
         case.fault, is_repeated = repeated or fault, repeated is not None
     if mismatch is None and owner is not None:
         mismatch = spot_checker.check(case.step, step, owner, original, repeats=not is_repeated)
-        if mismatch and not case.trials and _may_be_by_design(case, spot_checker, mismatch):
+        if mismatch and case.is_script and _may_be_by_design(case, spot_checker, mismatch):
             mismatch = None
         elif mismatch is None:
             outcome = ", so no rank is at fault" if is_repeated else f" in each of {REPEATS + 1} runs"

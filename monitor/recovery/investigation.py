@@ -66,6 +66,11 @@ class Investigation:
         return self.good_steps[1:2] + earlier if earlier == [0] and not self.can_start_afresh else earlier
 
     @property
+    def is_script(self) -> bool:
+        """Whether the steps are a script's. It does not know all its rows, and its model need not be pure."""
+        return self.trials is None or self.size.rows is None
+
+    @property
     def can_start_afresh(self) -> bool:
         """Whether the run is young enough to go back to fresh weights. A script loses the batches that it has read."""
         return self.step <= (_MAX_STEPS_FROM_FRESH if self.trials else _MAX_SCRIPT_STEPS_FROM_FRESH)

@@ -66,7 +66,7 @@ def vary_rows_and_weights(case: Investigation, replayable: ReplayableStep) -> Di
 
     case.weights.load_present()
     least_excess = _FINITE_EXCESS if is_finite else _NONFINITE_EXCESS
-    if is_finite and not case.trials:
+    if is_finite and case.is_script:
         least_excess = _FINITE_EXCESS_IN_A_SCRIPT
     sample = case.sample_numbers if len(case.sample_numbers) else replayable.numbers()
     outliers, excess = rows.outliers(sample, least_excess)
@@ -157,7 +157,7 @@ def _blame_rows_that_always_fail(case: Investigation, rows: RowSearch, origin: s
 def _blame_process(case: Investigation, origin: str | None) -> Diagnosis:
     """Neither rows nor weights matter, so the process has changed. A job's only rank is worth a restart."""
     case.evidence.append("Rows that trained well now give NaN or infinity even on fresh weights.")
-    if case.comm.world_size > 1 or not case.trials:
+    if case.comm.world_size > 1 or case.is_script:
         case.evidence.append(
             "No single rank is to blame, so the model depends on more than its rows and weights."
         )

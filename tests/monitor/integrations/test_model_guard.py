@@ -9,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 from evenkeel.monitor import InputError, ModelGuard
 from support.common import brief, evenkeel, summary_of
+from support.keras_scripts import assert_same_weights
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(40, 32, 4)).astype(np.float32)
@@ -70,8 +71,8 @@ def test_a_script_that_seeks_ends_with_the_undisturbed_weights_after_a_resume_an
     summary = summary_of(tmp_path / "run")
     assert brief(summary) == [(27, "corruption", "rollback")]
     assert summary["weights_sha256"] == summary_of(tmp_path / "clean")["weights_sha256"]
-    with pytest.raises(SystemExit, match="0"):
-        Script(tmp_path / "run").train()
+    again = Script(tmp_path / "run").train()
+    assert_same_weights(again.model, resumed.model)
 
 
 def test_a_guilty_row_is_named_by_its_index_in_the_saved_batch(tmp_path):
@@ -117,34 +118,64 @@ def test_evenkeel_stop_has_a_script_save_and_exit_75(tmp_path):
     assert (tmp_path / "checkpoints" / f"step-{summary['step']:08d}").is_dir()
 
 
-def test_a_fault_that_cannot_be_cured_exits_3(tmp_path):
+def test_a_fault_in_the_model_exits_3(tmp_path):
+    script = Script(tmp_path)
+    script.model.layers[0].activation = lambda values: tf.sqrt(-1 - values**2)
     with pytest.raises(SystemExit, match="3"):
-        Script(tmp_path).train(x=X * np.nan)
+        script.train()
     assert brief(summary_of(tmp_path)) == [(1, "model", "stop")]
 
 
-def test_fit_checks_before_the_update_and_before_the_metrics(tmp_path):
-    seen = []
+def test_a_first_batch_that_is_all_bad_is_skipped_and_the_model_is_not_blamed(tmp_path):
+    x = X.copy()
+    x[0] = np.nan
+    script = Script(tmp_path, compiled=False).train(4, x)
+    assert (brief(summary_of(tmp_path)), int(script.optimizer.iterations)) == ([(1, "data", "quarantine")], 3)
 
-    def smallest(labels, predictions):
-        tf.numpy_function(lambda values: seen.append(np.isfinite(values).all()), [predictions], [])
-        return tf.reduce_min(predictions)
 
-    script = Script(tmp_path)
-    loss = keras.losses.BinaryCrossentropy(from_logits=True)
-    script.model.compile(script.optimizer, loss, metrics=[smallest], jit_compile=False)
-    x, y = poisoned().reshape(-1, 4), Y.reshape(-1, 1)
+def test_a_finished_loop_that_cannot_seek_gets_its_weights_back_and_a_longer_one_is_refused(tmp_path):
+    def run(steps):
+        script = Script(tmp_path, compiled=False)
+        with script.guard as guard:
+            for x, y in zip(X[:steps], Y, strict=False):
+                if step := guard.step(script.function, x, y):
+                    script.optimizer.apply(step.gradients, script.model.trainable_variables)
+        return script
+
+    first, again = run(3), run(3)
+    assert_same_weights(first.model, again.model)
+    assert (int(again.optimizer.iterations), summary_of(tmp_path)["state"]) == (3, "finished")
+    with pytest.raises(InputError, match="give ModelGuard a larger `steps`"):
+        run(4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_passed", [True, False], ids=["passed", "found"])
+def test_a_second_optimizer_is_restored_too(tmp_path, is_passed):
+    script, second = Script(tmp_path), keras.optimizers.Adam(0.01)
+    first, variables = script.optimizer, script.model.trainable_variables
+    if not is_passed:
+        first.build(variables[:2])
+        second.build(variables[2:])
+    with ModelGuard(script.model, [first, second] if is_passed else first, run_dir=tmp_path) as guard:
+        for number in range(8):
+            if number == 4:
+                second.variables[-1].assign(second.variables[-1] * np.nan)
+            if step := guard.step(script.function, X[number], Y[number]):
+                first.apply(step.gradients[:2], variables[:2])
+                second.apply(step.gradients[2:], variables[2:])
+    assert brief(summary_of(tmp_path)) == [(6, "corruption", "rollback")]
+    assert int(first.iterations) == int(second.iterations) == 2
+
+
+def test_score_leaves_out_rows_that_are_not_finite(tmp_path):
+    script, y = Script(tmp_path, compiled=False), Y.reshape(-1, 1)
     with script.guard as guard:
-        history = guard.fit(
-            x, y, batch_size=32, epochs=2, shuffle=False, validation_data=(x, y), verbose=0
-        ).history
-        probabilities = keras.ops.sigmoid(script.model(x)).numpy()
+        script.optimizer.apply(guard.step(script.function, X[0], Y[0]).gradients)
+        probabilities = keras.ops.sigmoid(script.model(poisoned().reshape(-1, 4))).numpy()
         scores = guard.score(y, probabilities)
-    assert (len(seen), all(seen)) == (160, True)
-    assert np.isfinite(list(history.values())).all()
-    summary, sound = summary_of(tmp_path), np.isfinite(probabilities)
-    assert brief(summary) == [(13, "data", "quarantine"), (53, "data", "quarantine")]
-    assert summary["metrics"]["validation"] == scores
+    sound = np.isfinite(probabilities)
+    assert summary_of(tmp_path)["metrics"]["validation"] == scores
     assert (scores["left_out_rows"], scores["auc"]) == (
         2,
         pytest.approx(roc_auc_score(y[sound], probabilities[sound])),
@@ -161,6 +192,7 @@ def updates_inside(script, guard):
 
 
 def grows(script, guard):
+    guard.step(script.forward_backward, X[0], Y[0])
     script.model.add(keras.layers.Dense(1))
     guard.step(script.forward_backward, X[0], Y[0])
 
@@ -192,12 +224,11 @@ def test_a_guard_that_is_used_wrongly_says_so(tmp_path, misuse, message):
     assert summary_of(tmp_path)["state"] == "failed"
 
 
-def test_a_guard_that_could_not_work_is_refused_before_anything_is_written(tmp_path):
+def test_a_guard_that_could_not_work_is_refused_before_anything_is_written(tmp_path, monkeypatch):
     model, run = Script(tmp_path).model, tmp_path / "run"
     for arguments, message in [
         ((model, tf.compat.v1.train.AdamOptimizer()), "cannot restore an optimizer of type AdamOptimizer"),
-        ((model, keras.optimizers.SGD(lambda: 0.1)), "a learning rate that is a function"),
-        ((keras.Sequential([keras.layers.Dense(1)]), keras.optimizers.SGD()), "no weights yet"),
+        ((tf.Module(), keras.optimizers.SGD()), "needs a Keras model, not Module"),
     ]:
         with pytest.raises(InputError, match=message), ModelGuard(*arguments, run_dir=run):
             pass
@@ -205,4 +236,7 @@ def test_a_guard_that_could_not_work_is_refused_before_anything_is_written(tmp_p
         ModelGuard(model, recovery={"mod": "stop"})
     with pytest.raises(InputError, match="only inside its block"):
         Script(run).guard.step(None, X[0])
+    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+    with pytest.raises(InputError, match="Keras' jax backend"), ModelGuard(model, run_dir=run):
+        pass
     assert not run.exists()

@@ -1,0 +1,1 @@
+"""`guard.fit`: Keras' own `fit`, with a training function that goes through the guard."""
