@@ -124,7 +124,7 @@ class StageLog:
         problem = f"Stage {self.number} of {self._folder.path} finished on other arrays than fit is given now"
         if then.rows != now.rows or then.launch == now.launch:
             raise InputError(f"{problem}. To train on these, use another run folder.")
-        return f"{problem}, or on the same in another order. If they are new, use another run folder."
+        return f"{problem}, or on the same in another order. For new ones, use another run folder."
 
     def finish(self, **facts: Any) -> None:
         assert self.record
