@@ -54,7 +54,9 @@ def main() -> None:
             while blows and (killed_at := _deal(run, *blows[-1], since, chance)):
                 victim, moment = blows.pop()
                 dealt[victim, moment] += 1
-                interrupted["full" if _is_compacting(run) else "other"] += _is_saving(run)
+                # What ranks that are starting have not yet cleared away was left by an earlier kill.
+                if moment != "starting" and _is_saving(run):
+                    interrupted["full" if _is_compacting(run) else "other"] += 1
                 since = killed_at
                 print(
                     f"kill {dealt.total()}: {victim}, while {moment}, near step {read_state(run.folder).step}",
