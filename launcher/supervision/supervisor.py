@@ -231,8 +231,12 @@ class Supervisor:
                 write_text_atomically(path, postmortem.format_stacks(heartbeats))
 
     def _newest_checkpoint(self, guard: int | None = None) -> int:
-        folder = RunFolder(self._folder.path, guard or self._journal.state.guard)
-        return max(CheckpointDirectory(folder.checkpoints).steps(), default=0)
+        state = self._journal.state
+        folder = RunFolder(self._folder.path, guard or state.guard)
+        steps = CheckpointDirectory(folder.checkpoints).steps()
+        # A script's later calls of fit keep their checkpoints in folders of their own.
+        reported = state.describe_guard(folder.guard).last_save if self._is_script else None
+        return max([*steps, reported.step if reported else 0])
 
     def _count_saved_steps(self) -> int:
         """Return the run's progress, over all the guards of a script."""
