@@ -15,7 +15,7 @@ from evenkeel.monitor.common.errors import EXIT_STATUS, InputError, writing_to
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.exporters.observers import observed
-from evenkeel.monitor.journal.events import Ended, Launched, Notice, PendingGate
+from evenkeel.monitor.journal.events import CarriedOver, Ended, Launched, Notice, PendingGate
 from evenkeel.monitor.journal.reader import read_events, read_snapshot
 from evenkeel.monitor.journal.run_state import SCRIPT_ENGINE, RunState
 from evenkeel.monitor.journal.writer import Journal
@@ -57,7 +57,7 @@ class RunOpener:
         self._refuse_foreign_folder()
         with folder.held(), ExitStack() as stack:
             with writing_to(folder.path):
-                self._clear_untrained_run()
+                cleared = self._clear_untrained_run()
             previous = read_snapshot(folder).state
             if not self._has_work_left(previous):
                 self.console.say(f"{describe_ending(folder, previous)} Nothing to do.")
@@ -76,6 +76,8 @@ class RunOpener:
                     command_sha256=self._hash_command(),
                 )
             )
+            if cleared and (cleared.open_findings or cleared.rejection):
+                journal.publish(CarriedOver(open_findings=cleared.open_findings, rejection=cleared.rejection))
             if url := stack.enter_context(observed(journal, self.settings)):
                 self.console.say(f"Live page: {url}/   Metrics: {url}/metrics")
             for message in notices:
@@ -130,13 +132,18 @@ class RunOpener:
         of_script = [*folder.results, folder.snapshot, folder.history, folder.recovery_state, folder.events]
         return [*of_script, folder.guards] if self.engine == SCRIPT_ENGINE else folder.own_files
 
-    def _clear_untrained_run(self) -> None:
-        """A run that failed before its first step starts afresh, so that the user can fix it and run it again."""
-        ending = read_snapshot(self.folder).state.ending
-        was_invalid = ending and (ending.state == "diverged" or ending.is_input_error)
-        if (self._must_start_afresh() or was_invalid) and not has_trained(self.folder):
-            for path in (*self._output_paths(), self.folder.identity):
-                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    def _clear_untrained_run(self) -> RunState | None:
+        """A run that failed before its first step starts afresh, so that the user can fix it and run it again.
+
+        If the folder was cleared, this returns the state that it had.
+        """
+        state = read_snapshot(self.folder).state
+        was_invalid = state.ending and (state.ending.state == "diverged" or state.ending.is_input_error)
+        if not (self._must_start_afresh() or was_invalid) or has_trained(self.folder):
+            return None
+        for path in (*self._output_paths(), self.folder.identity):
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        return state
 
 
 def _has_journal(folder: RunFolder) -> bool:

@@ -91,7 +91,7 @@ def format_summary(state: RunState) -> list[str]:
         lines.append(f"  parent {state.parent.run}, step {state.parent.step}{parent_metrics}")
     if state.ending and state.ending.gates and state.state == "finished":
         lines.append(f"  accepted by {counted(len(state.ending.gates), 'gate')}")
-    if findings := state.data_findings:
+    if (findings := state.data_findings) and not state.is_rejected_untrained:
         kinds = ", ".join(dict.fromkeys(finding.kind for finding in findings))
         waived = sum(finding.waived for finding in findings)
         of_them = f", {waived:,} waived" if waived else ""

@@ -365,6 +365,14 @@ class Ended(_Event):
         return self.exit_status == EXIT_BAD_INPUT and not self.is_script_status
 
 
+class CarriedOver(_Event):
+    """The run starts afresh with a new journal. These were open in the old one, and their alerts still fire."""
+
+    type: Literal["carried_over"] = "carried_over"
+    open_findings: DataChecked | None = None
+    rejection: Ended | None = None
+
+
 Event = Annotated[
     Launched
     | GuardEntered
@@ -381,6 +389,7 @@ Event = Annotated[
     | Inherited
     | ParentScored
     | DataChecked
+    | CarriedOver
     | Rewound
     | Ended,
     Field(discriminator="type"),

@@ -276,6 +276,8 @@ class RunState(Record):
                 self.open_incidents.append(event)
             case events.DataChecked():
                 self.open_findings = _update_open_findings(self.open_findings, event)
+            case events.CarriedOver():
+                self.open_findings, self.rejection = event.open_findings, event.rejection
             case events.Ended(state="finished" | "rejected"):
                 self.open_incidents, self.gave_up_before_launch = [], None
                 self.rejection = event if event.state == "rejected" else None

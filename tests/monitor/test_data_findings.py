@@ -9,7 +9,11 @@ import pytest
 
 from evenkeel.launcher.commands.status import status
 from evenkeel.launcher.console.progress import Terminal
+from evenkeel.launcher.console.status_text import format_summary
+from evenkeel.monitor.common.run_folder import RunFolder
+from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.journal import events
+from evenkeel.monitor.open_run import RunOpener
 from support.monitoring import (
     AWKWARD_NAME,
     Inbox,
@@ -46,7 +50,6 @@ def test_the_summary_and_status_list_the_findings_of_the_latest_check(tmp_path, 
     status(tmp_path)
     assert capsys.readouterr().out.splitlines() == [
         "clicks: rejected before the first step: accept.data: 1 data finding",
-        "  2 data findings (scale, leak), 1 waived",
         "  2 findings in the data, compared with runs/day-2:",
         f"    scale: {CENTS.message}",
         f"    leak (waived): {LEAK.message}",
@@ -132,3 +135,36 @@ def test_hundreds_of_findings_are_one_short_alert(tmp_path, inbox):
         "300 findings in its data: scale in f0, scale in f1, scale in f2, and 297 more"
     )
     assert body["message"].endswith("\nand 280 more") and len(body["findings"]) == 300
+
+
+class FreshOpener(RunOpener):
+    """Clears an untrained run at each launch, as the launcher does with a warm start."""
+
+    def _must_start_afresh(self):
+        return True
+
+
+def test_alerts_outlive_the_journal_of_a_rejected_run_that_starts_afresh(tmp_path, inbox):
+    settings = MonitorSettings.model_validate(
+        {"alerts": {"webhook": inbox.url}, "metrics": {"tensorboard": False}}
+    )
+    folder = RunFolder(tmp_path)
+
+    def launch(*published):
+        inbox.posts.clear()
+        with FreshOpener(folder, settings, Terminal(io.StringIO()), 1, lambda: 10).open() as journal:
+            for event in published:
+                journal.publish(event)
+        assert folder.events.read_text().count('"launched"') == 1
+        return [
+            (body["alert"].removeprefix("Evenkeel"), body["status"]) for body in inbox.bodies
+        ], journal.state
+
+    assert launch(data_checked(LEAK), rejected_on_data())[0] == [
+        ("DataFinding", "firing"),
+        ("Rejected", "firing"),
+    ]
+    assert launch(data_checked(LEAK), rejected_on_data())[0] == [("Rejected", "firing")]
+    alerts, state = launch(data_checked(WAIVED_LEAK), window(1, 10), ended())
+    assert alerts == [("DataFinding", "resolved"), ("Rejected", "resolved")]
+    assert "  1 data finding (leak), 1 waived" in format_summary(state)

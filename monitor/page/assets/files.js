@@ -72,7 +72,8 @@ function createDriftStrip(files, feature, top) {
   const shares = Object.entries({ missing: feature.missing, "new ids": feature.unknown }).filter(([, share]) => share);
   const detail = shares.map(([what, share]) => `${PERCENT.format(share)} ${what}`).join(", ");
   const peak = highestValue(feature);
-  const extent = `up to ${formatDrift(peak)}, in ${files.names[feature.values.indexOf(peak)]}`;
+  const where = peak ? `, in ${files.names[feature.values.indexOf(peak)]}` : "";
+  const extent = `up to ${formatDrift(peak)}${where}`;
   return createStrip(files, feature, { name: feature.name, detail, extent, top, format: formatDrift });
 }
 

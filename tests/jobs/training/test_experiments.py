@@ -264,3 +264,12 @@ def test_an_incident_cites_the_finding_about_its_file_and_column_and_no_other(tm
     assert (incident["cause"], incident["rows"][0]["file"]) == ("data", fitting.file)
     cited = [line for line in incident["evidence"] if "finding" in line]
     assert cited == ["A finding from before training can explain it (scale): x: 100 times in 01.csv."]
+
+
+def test_the_findings_of_the_data_check_name_files_and_columns_as_the_diagnosis_does(tmp_path):
+    files = [clicks(1280, seed) for seed in range(6)]
+    files[3]["x"] = -1000 * np.abs(files[3]["x"])
+    summary = train(write_job(tmp_path, files, code=LOG_OF_X, data={"order": "files"}))
+    (found,), (incident, *_) = summary["data_findings"], summary["incidents"]
+    assert (found["column"], found["file"]) == ("x", incident["rows"][0]["file"])
+    assert found["message"] in incident["evidence"][-1]
