@@ -170,11 +170,11 @@ class MeasuredFunction:
 
     def _make_inner(self) -> Any:
         unconverted, function = tf.autograph.experimental.do_not_convert, self._function
-        begin, summarize = unconverted(self._begin_run), unconverted(self._summarize)
+        begin, copy, summarize = map(unconverted, (self._begin_run, _copy_containers, self._summarize))
 
         def step(*batch: Any) -> Any:
             begin()
-            return summarize(function(*batch))
+            return summarize(function(*copy(batch)))
 
         return tf.function(step, **(self._options or {}))
 
@@ -222,7 +222,7 @@ class MeasuredFunction:
         def run() -> Any:
             self._begin_run()
             with tf.variable_creator_scope(create):
-                return self._summarize(self._function(*batch))
+                return self._summarize(self._function(*_copy_containers(batch)))
 
         written = list(map(tf_variable, distinct_variables(self._changed_by_eager_run())))
         self._variables_by_trace.clear()
@@ -292,6 +292,11 @@ def floats_in(nest: Any) -> list[tf.Tensor]:
     """Return the floating-point values in a nest as float32, with those of ragged tensors and sparse gradients."""
     leaves = [own for own in tf.nest.flatten(nest, expand_composites=True) if own is not None]
     return [tf.cast(own, tf.float32) for own in map(tf.convert_to_tensor, leaves) if own.dtype.is_floating]
+
+
+def _copy_containers(batch: tuple[Any, ...]) -> Any:
+    """A step may take its label out of a dictionary with `pop`, and the batch must stay whole to be run again."""
+    return tf.nest.map_structure(lambda leaf: leaf, batch)
 
 
 def _is_statistic(variable: tf.Variable) -> bool:
