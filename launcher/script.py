@@ -19,7 +19,7 @@ from evenkeel.monitor.common.errors import InputError, RunEnded
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import MonitorSettings, RecoverySettings
 from evenkeel.monitor.integrations.event_sink import LAUNCH_VARIABLE, default_run_dir
-from evenkeel.monitor.open_run import RunOpener, read_exit_status
+from evenkeel.monitor.open_run import RunOpener
 
 
 class ScriptSpec(MonitorSettings):
@@ -62,8 +62,7 @@ class Script:
         opener = RunOpener(folder, self._spec, terminal, ranks, command=self._given_command)
         try:
             with opener.open() as journal:
-                if journal is None:
-                    return read_exit_status(folder)
+                assert journal
                 program, recovery = self.rank_program(), self._recovery_settings()
                 supervisor = Supervisor(
                     journal, self.cluster, program, recovery, is_script=True, echo=terminal.echo

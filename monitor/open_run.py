@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -40,8 +40,6 @@ class RunOpener:
     settings: MonitorSettings
     console: Console
     ranks: int
-    get_last_step: Callable[[], int | None] | None = None
-    """Returns the length that is asked for now. If it is None, a finished run is opened like any other."""
     name: str | None = None
     engine: str = SCRIPT_ENGINE
     command: Sequence[str] = ()
@@ -90,9 +88,8 @@ class RunOpener:
         return False
 
     def _has_work_left(self, previous: RunState) -> bool:
-        if self.get_last_step is None:
-            return True
-        return not (is_complete(previous) and is_complete(previous, self.get_last_step()))
+        """A script always runs: its finished guards restore their weights, and the rest of it may have work to do."""
+        return True
 
     def _before_launch(self, previous: RunState) -> list[str]:
         """Write what the ranks need, and return notices for the user."""
@@ -160,7 +157,6 @@ def is_complete(state: RunState, last_step: int | None = None) -> bool:
     ending = state.ending
     if ending is None or ending.state not in ("finished", "rejected"):
         return False
-    # A script may leave its loop before the last step that it announced.
     return ending.stopped_early or (last_step or 0) <= max(state.step, state.last_step or 0)
 
 

@@ -28,7 +28,7 @@ from evenkeel.monitor.common.storage import write_record, write_text_atomically
 from evenkeel.monitor.journal.events import Ended, Incident, Inherited, Notice, PendingGate, Rewound, Row
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.journal.writer import Journal
-from evenkeel.monitor.open_run import Console, RunOpener, describe_ending
+from evenkeel.monitor.open_run import Console, RunOpener, describe_ending, is_complete
 from evenkeel.monitor.recovery.incident_store import IncidentRecord, report_incident
 from evenkeel.monitor.recovery.state import RecoveryState
 
@@ -43,7 +43,7 @@ class JobRunOpener(RunOpener):
     def __init__(
         self, job: Job, data: Dataset, folder: RunFolder, console: Console, plan: Plan | None = None
     ) -> None:
-        super().__init__(folder, job, console, job.ranks, lambda: data.last_step, job.name, job.engine)
+        super().__init__(folder, job, console, job.ranks, job.name, job.engine)
         self._job, self._data, self._plan = job, data, plan or plan_run(job, folder)
         self._fingerprint = compute_fingerprint(self._plan.job, data)
         self._is_new = True
@@ -58,7 +58,7 @@ class JobRunOpener(RunOpener):
         folder, plan = self.folder, self._plan
         refuse_changes(folder, self._find_changes())
         self._rewind = plan_rewind(plan, self._data, folder, previous)
-        if self._rewind or super()._has_work_left(previous):
+        if self._rewind or not is_complete(previous, self._data.last_step):
             return True
         assert previous.ending
         # Data findings reject a run before it has trained, and a waiver lets it go on.
