@@ -65,6 +65,25 @@ def test_shuffled_arrays_with_dropout_batch_norm_weights_and_a_split(tmp_path, k
 
 
 @long
+@pytest.mark.parametrize("is_eager", [False, True])
+@pytest.mark.parametrize("keras", ["tf_keras"], indirect=True)
+def test_a_step_of_keras_2_may_pop_its_label_from_the_batch(tmp_path, keras, is_eager):
+    class Popping(keras.Sequential):
+        def train_step(self, rows):
+            labels = rows.pop("y")
+            return super().train_step((rows["x"], labels))
+
+    def make_model():
+        keras.utils.set_random_seed(0)
+        model = Popping([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse", run_eagerly=is_eager)
+        return model
+
+    batches = tf.data.Dataset.from_tensor_slices({"x": X, "y": Y}).batch(110)
+    compare(keras, tmp_path, make_model, lambda: {"x": batches, "shuffle": False})
+
+
+@long
 @both_versions
 def test_every_stock_callback_with_several_steps_per_execution(tmp_path, keras):
     def options():
