@@ -41,7 +41,9 @@ def main() -> None:
     arguments = parser.parse_args()
     ids, ranks = int(arguments.ids), arguments.ranks
     allowance = 1e9 + 1.5 * ids * _BYTES_AN_ID / ranks
-    print(f"{ids:,} ids of {_DIM} floats on {ranks} ranks: {ids * _BYTES_AN_ID / 1e9:.2f} GB of weights and slots.")
+    print(
+        f"{ids:,} ids of {_DIM} floats on {ranks} ranks: {ids * _BYTES_AN_ID / 1e9:.2f} GB of weights and slots."
+    )
     print("\n| | Seconds | The command's private memory, GB | The largest rank's, GB |\n|---|---:|---:|---:|")
     with runs.scratch() as folder:
         job, run = write_job(folder, ids, ranks, is_incremental=not arguments.full_saves), folder / "run"
@@ -75,7 +77,12 @@ def write_job(folder: Path, ids: int, ranks: int, *, is_incremental: bool) -> Pa
             writer.write_table(_rows(np.arange(start, min(start + _CHUNK_ROWS, ids))))
     job = {
         "ranks": ranks,
-        "data": {"train": ["log.parquet", "ids.parquet"], "validation": 0, "order": "files", "cache": "cache"},
+        "data": {
+            "train": ["log.parquet", "ids.parquet"],
+            "validation": 0,
+            "order": "files",
+            "cache": "cache",
+        },
         "model": {
             "kind": "dssm",
             "user": {"user": "id"},
@@ -130,14 +137,18 @@ def check_results(folder: Path, ids: int) -> None:
     incidents = json.loads((run.path / "summary.json").read_text())["incidents"]
     assert [own["action"] for own in incidents] == ["rollback"], incidents
     events = [event for event, _ in read_events(run.events)]
-    assert [own.step for own in events if isinstance(own, Training)] == [0, _FIRST_STEPS], "the ranks restarted"
+    assert [own.step for own in events if isinstance(own, Training)] == [0, _FIRST_STEPS], (
+        "the ranks restarted"
+    )
     scores, labels = pq.read_table(folder / "scores.parquet"), pq.read_table(folder / "new.parquet")["label"]
     accuracy = np.mean((scores["probability"].to_numpy() > 0.5) == labels.to_numpy())
     assert accuracy > 0.95, f"only {accuracy:.1%} of the predictions are right"
     saves = [own for own in events if isinstance(own, Checkpoint) and own.status == "saved"]
     vocabulary = (run.features / "vocabulary-0.arrow").stat().st_size
     print(f"\nSaves: {', '.join(f'{own.seconds:.1f} s at step {own.step}' for own in saves)}.")
-    print(f"The rollback took {incidents[0]['seconds']:.1f} s, and {accuracy:.1%} of the predictions are right.")
+    print(
+        f"The rollback took {incidents[0]['seconds']:.1f} s, and {accuracy:.1%} of the predictions are right."
+    )
     print(f"The vocabulary's file has {vocabulary / ids:.1f} bytes an id.")
 
 

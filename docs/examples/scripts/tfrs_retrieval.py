@@ -35,7 +35,7 @@ class Retriever(tfrs.Model):
         return self.items(rows["item"]) + self.prices(rows["price"][:, None])
 
     def compute_loss(self, rows, training=False):
-        return self.task(self.users(rows["user"]), self.embed_items(rows))
+        return self.task(self.users(rows["user"]), self.embed_items(rows), compute_metrics=not training)
 
 
 model = Retriever()
