@@ -99,7 +99,7 @@ class TrainStep(MeasuredFunction):
     def apply(self, measurement: Measurement) -> None:
         """Make the updates that have waited. Collective."""
         if self.is_deferred:
-            self._apply(self._exchange.average(measurement.result[1]))
+            self._apply(list(map(tf.convert_to_tensor, self._exchange.average(measurement.result[1]))))
 
     def _watched_optimizers(self) -> Sequence[Any]:
         return self._candidates
