@@ -32,7 +32,16 @@ _LEAST_PROBABILITY = np.float32(1e-7)
 
 
 def kernel(function: F) -> F:
-    compiled = numba.njit(nogil=True, error_model="numpy", forceinline=True)(function)
+    return _compile(function, set())
+
+
+def reordering_kernel(function: F) -> F:
+    """Let sums run on vector lanes. Their last bits then depend on the processor, so no update may use this."""
+    return _compile(function, {"reassoc", "contract"})
+
+
+def _compile(function: F, fast_math: set[str]) -> F:
+    compiled = numba.njit(nogil=True, error_model="numpy", forceinline=True, fastmath=fast_math)(function)
     # Where neither the package nor the home folder can be written, each start compiles anew.
     with suppress(RuntimeError):
         compiled.enable_caching()
@@ -55,39 +64,6 @@ def prefetch_row(start: np.intp, row: int, dim: int) -> None:
     """Ask for a row of the float32 matrix at the address `start`."""
     for column in range(0, dim, _FLOATS_A_CACHE_LINE):
         _prefetch(start + 4 * (row * dim + column))
-
-
-@kernel
-def add_bias(values: Array, bias: Array, then_relu: bool) -> None:
-    floor = _ZERO if then_relu else np.float32(-np.inf)
-    for row in range(len(values)):
-        for column in range(len(bias)):
-            value = values[row, column] + bias[column]
-            # Not max(), which may drop a NaN.
-            values[row, column] = floor if value < floor else value
-
-
-@kernel
-def bias_backward(gradients: Array, values: Array, bias_grads: Array, had_relu: bool) -> None:
-    bias_grads[:] = 0
-    for row in range(len(values)):
-        own, outputs = gradients[row], values[row]
-        if had_relu:
-            for column in range(len(own)):
-                own[column] *= np.float32(outputs[column] > 0)
-        for column in range(len(own)):
-            bias_grads[column] += own[column]
-
-
-@kernel
-def sum_by_group(values: Array, factors: Array, groups: Array, count: int) -> Array:
-    """For each of `count` groups, the sum of its rows of `values`, each times its factor."""
-    sums = np.zeros((count, values.shape[1]), np.float32)
-    for row in range(len(values)):
-        source, target = values[row], sums[groups[row]]
-        for column in range(len(source)):
-            target[column] += factors[row] * source[column]
-    return sums
 
 
 @kernel

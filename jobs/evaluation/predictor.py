@@ -38,7 +38,7 @@ class Predictor:
         self.rows = max(rows, min(_USUAL_ROWS, _USUAL_TOKENS // longest))
         """The batch size."""
         self._weights, self._look_up = weights, look_up
-        self._numpy_pass = build_numpy_pass(bundle, weights, layout, np.empty_like(weights.dense), self.rows)
+        self._numpy_pass = build_numpy_pass(bundle, weights, layout, np.empty_like(weights.dense))
 
     def __call__(self, rows: Rows) -> Predictions:
         """Return the predictions for one row or more."""
@@ -48,16 +48,12 @@ class Predictor:
     def _predict(self, rows: Rows) -> Predictions:
         batch = pad_rows(rows, self.rows)
         embedded = self._look_up(batch.ids)
-        found = (
-            self._predict_with_numpy(embedded, batch)
-            if self._numpy_pass
-            else self._predict_compiled(embedded, batch)
-        )
+        if self._numpy_pass:
+            with np.errstate(all="ignore"):
+                found = self._numpy_pass.predict(embedded, batch)
+        else:
+            found = self._predict_compiled(embedded, batch)
         return {name: values[: len(rows)] for name, values in found.items()}
-
-    def _predict_with_numpy(self, embedded: Array, batch: Rows) -> Predictions:
-        with np.errstate(all="ignore"):
-            return dict(zip(("output", "loss"), self._numpy_pass.forward(embedded, batch), strict=True))
 
     def _predict_compiled(self, embedded: Array, batch: Rows) -> Predictions:
         try:

@@ -10,11 +10,13 @@ from evenkeel.jobs.data.features import Layout
 from evenkeel.jobs.execution.compiled import Compiled
 from evenkeel.jobs.execution.weights import Weights, joined, views
 from evenkeel.jobs.models.batches import Batch
-from evenkeel.jobs.models.bundle import ModelBundle
+from evenkeel.jobs.models.bundle import ModelBundle, NumpyPass
 from evenkeel.jobs.models.inputs import model_inputs
+from evenkeel.jobs.models.numpy_layers.layers import Views
 from evenkeel.jobs.user_errors import reporting_user_errors
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.health.step_stats import VARIANCE_EPSILON
+from evenkeel.monitor.journal.events import ModelBuilt
 
 
 class PassResult(NamedTuple):
@@ -37,7 +39,7 @@ class Network:
         self._layout, self._spans = layout, layout.embedded
         self._moving: list[int] = []
         self._dense_grads = np.empty_like(weights.dense)
-        self._numpy_pass = build_numpy_pass(bundle, weights, layout, self._dense_grads, len(example))
+        self._numpy_pass = build_numpy_pass(bundle, weights, layout, self._dense_grads)
         if not self._numpy_pass:
             embedded = np.ones((len(example.ids), layout.embedded_width), np.float32)
             with reporting_user_errors(bundle.source_file):
@@ -48,9 +50,19 @@ class Network:
         self._variances = np.flatnonzero(np.isin(self.moving, weights.positions_in_state(variances)))
 
     @property
-    def runs_as_graph(self) -> bool:
-        """Whether the model runs as a plain graph because XLA cannot compile it."""
-        return not self._numpy_pass and not self._compiled.uses_xla
+    def uses_numpy(self) -> bool:
+        return self._numpy_pass is not None
+
+    def describe_path(self) -> ModelBuilt:
+        """Say what runs the model, and why."""
+        if self._numpy_pass:
+            message = "The model runs on the NumPy pass, which covers all of it and is the fastest on a CPU."
+            return ModelBuilt(path="numpy", message=message)
+        if not self._compiled.uses_xla:
+            message = "XLA cannot compile the model, so it runs as a graph. The rank logs say why."
+            return ModelBuilt(path="graph", message=message)
+        reason = "there is a GPU" if self.bundle.numpy_pass else self.bundle.why_no_numpy_pass
+        return ModelBuilt(path="xla", message=f"The model runs on TensorFlow with XLA, because {reason}.")
 
     def variance_growth(self, moved: Array) -> float:
         """Return the most by which a pass would raise a moving variance, as a share of its present value."""
@@ -67,7 +79,9 @@ class Network:
     def gradients(self, embedded: Array, batch: Batch, seed: int) -> PassResult:
         """Run forward and backward. The result is valid until the next call."""
         if self._numpy_pass:
-            return self._gradients_with_numpy(embedded, batch)
+            with np.errstate(all="ignore"):
+                outputs, loss, embedding_grads = self._numpy_pass.train(embedded, batch, seed)
+            return PassResult(outputs, loss, self._dense_grads, embedding_grads, self.weights.state[:0])
         try:
             return PassResult(*self._compiled(*self.arguments(embedded, batch, seed)))
         except tf.errors.OpError as error:
@@ -105,18 +119,15 @@ class Network:
             joined([after[n] for n in self._moving]),
         ]
 
-    def _gradients_with_numpy(self, embedded: Array, batch: Batch) -> PassResult:
-        with np.errstate(all="ignore"):
-            outputs, loss, embedding_grads = self._numpy_pass(embedded, batch)
-        return PassResult(outputs, loss, self._dense_grads, embedding_grads, self.weights.state[:0])
-
 
 def build_numpy_pass(
-    bundle: ModelBundle, weights: Weights, layout: Layout, dense_grads: Array, rows: int
-) -> Any:
+    bundle: ModelBundle, weights: Weights, layout: Layout, dense_grads: Array
+) -> NumpyPass | None:
     """Return the model's NumPy pass, or None if it has none or a GPU is faster."""
     if bundle.numpy_pass is None or tf.config.list_physical_devices("GPU"):
         return None
     return bundle.numpy_pass(
-        bundle.model, layout, *(views(f, weights.trainable) for f in (weights.dense, dense_grads)), rows
+        bundle.model,
+        layout,
+        Views(*(views(flat, weights.trainable) for flat in (weights.dense, dense_grads))),
     )

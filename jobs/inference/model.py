@@ -65,7 +65,7 @@ class TrainedModel:
 
     def vectors(self, tower: str, rows: Rows) -> Array:
         """Return the vectors of the `user` or the `item` tower."""
-        return self._tower_predictor(rows)[tower]
+        return self.predictor(rows)[tower]
 
     def _predict_isolating_nans(self, rows: Rows) -> Iterator[Predictions]:
         found = self.predictor(rows)
@@ -75,12 +75,6 @@ class TrainedModel:
         else:
             yield from self._predict_isolating_nans(rows[: len(rows) // 2])
             yield from self._predict_isolating_nans(rows[len(rows) // 2 :])
-
-    @cached_property
-    def _tower_predictor(self) -> Predictor:
-        """Runs the Keras model, since the NumPy pass gives no vectors."""
-        bundle = replace(self.bundle, numpy_pass=None)
-        return Predictor(bundle, self._weights, self._layout, self._look_up)
 
     def _look_up(self, ids: Array) -> Array:
         return self._pooling.fetch_and_look_up(ids, self._stored.read_rows)

@@ -8,7 +8,9 @@ import numpy as np
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import Rows
+from evenkeel.jobs.models.messages import Messages
 from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.distributed.communicator import Communicator
 
 NO_KEYS = np.empty(0, np.int64)
 _RowsOrBatch = TypeVar("_RowsOrBatch", Rows, "Batch")
@@ -39,6 +41,13 @@ class Batch:
         return all((array[:count] == array[0]).all() for array in (self.labels, self.ids, self.numbers))
 
 
+@dataclass(frozen=True, slots=True)
+class SplitBatch(Batch):
+    """One rank's part of a step whose work the ranks divide. Only a NumPy pass runs it, so its shape is not fixed."""
+
+    messages: Messages | None
+
+
 class Batcher:
     """Builds batches of `capacity` rows. A model whose rows depend on each other overrides these methods."""
 
@@ -46,8 +55,15 @@ class Batcher:
         self.data, self.capacity = data, capacity
 
     def batch(self, step: int, rows: Rows, quarantined: Array) -> Batch:
-        """Return the batch that the run trains on. `quarantined` holds the sorted keys that it must not read."""
+        """Return a batch that needs no other rank. `quarantined` holds the sorted keys that it must not read."""
         return self.isolated_batch(step, rows, rows[:0], self.capacity)
+
+    def split_batch(self, step: int, rows: Rows, quarantined: Array, comm: Communicator) -> SplitBatch | None:
+        """Return a cheaper form of `batch`, if there is one. Summed over the ranks, its gradients are the same.
+
+        It is collective, also for a rank without rows.
+        """
+        return None
 
     def isolated_batch(self, step: int, rows: Rows, healthy: Rows, size: int) -> Batch:
         """Return a batch for diagnosis, which reads nothing but the suspect `rows` and the `healthy` ones."""

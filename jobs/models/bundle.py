@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.data.features import Layout, Rows
 from evenkeel.jobs.metrics.metric import EvaluationContext, Metric
-from evenkeel.jobs.models.batches import Batcher
+from evenkeel.jobs.models.batches import Batch, Batcher
+from evenkeel.jobs.models.numpy_layers.layers import Views
+from evenkeel.monitor.common.arrays import Array, Arrays
 
 Tensors = dict[str, Any]
 
@@ -22,6 +25,16 @@ class Objective(Protocol):
 
     def predict(self, inputs: Tensors, labels: Any) -> Tensors:
         """Return `output`, `loss`, and whatever else the model's metrics and `Outputs` read."""
+
+
+class NumpyPass(Protocol):
+    """Computes what an `Objective` and its gradients do, faster on a CPU. The same rule on NaN holds."""
+
+    def train(self, embedded: Array, batch: Batch, seed: int) -> tuple[Array, Array, Array]:
+        """Return the outputs, the weighted sum of losses and its gradient by `embedded`, and write the dense ones."""
+
+    def predict(self, embedded: Array, rows: Rows) -> Arrays:
+        """Return what `Objective.predict` does."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +91,8 @@ class ModelBundle:
     """How the objective's `output` relates to a binary label."""
     is_log_loss: bool = False
     """Whether the loss is the log loss of that label, which lets the detectors check more."""
-    numpy_pass: Callable[..., Any] | None = None
-    """Makes a faster forward and backward pass for the CPU, as `DssmPass` does."""
+    numpy_pass: Callable[[Any, Layout, Views], NumpyPass] | None = None
+    """Makes the NumPy pass from `model`, if it has one."""
+    why_no_numpy_pass: str = "only two-tower models have a NumPy pass"
     source_file: str | None = None
     """The user's model file, whose lines errors and diagnoses point at."""

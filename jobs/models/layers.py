@@ -63,15 +63,54 @@ class HiddenActivation(keras.layers.Layer):  # type: ignore[misc]
     def __init__(self, dropout: float, layer_norm: bool, name: str) -> None:
         super().__init__(name=name)
         self.norm = keras.layers.LayerNormalization(name="norm") if layer_norm else None
+        self.relu = keras.layers.ReLU(name="relu")
         self.drop = dropout_layer(dropout)
+
+    @property
+    def sequence(self) -> list[Any]:
+        return only_layers(self.norm, self.relu, self.drop)
 
     def build(self, shape: Any) -> None:
         if self.norm:
             self.norm.build(shape)
 
     def call(self, values: Any, training: bool = False) -> Any:
-        return self.drop(tf.nn.relu(self.norm(values) if self.norm else values), training=training)
+        return apply_layers(self.sequence, values, training)
+
+
+class UnitNorm(keras.layers.Layer):  # type: ignore[misc]
+    """Divides each row by its norm."""
+
+    # Added to the squared norm, so that a row of zeros has a finite result and a bounded gradient.
+    epsilon = 1e-6
+
+    def call(self, values: Any) -> Any:
+        return values * tf.math.rsqrt(tf.reduce_sum(values * values, axis=1, keepdims=True) + self.epsilon)
+
+
+class SumFeatures(keras.layers.Layer):  # type: ignore[misc]
+    """Adds up the `count` features of one width that each row holds side by side."""
+
+    def __init__(self, count: int, name: str) -> None:
+        super().__init__(name=name)
+        self.count = count
+
+    def call(self, values: Any) -> Any:
+        return tf.add_n(tf.split(values, self.count, axis=1))
 
 
 def dropout_layer(rate: float) -> Any:
     return keras.layers.Dropout(rate) if rate else lambda values, training: values
+
+
+def only_layers(*parts: Any) -> list[Any]:
+    """Leave out the optional parts of a model that its settings have turned off."""
+    return [part for part in parts if isinstance(part, keras.layers.Layer)]
+
+
+def apply_layers(layers: Sequence[Any], values: Any, training: bool) -> Any:
+    for layer in layers:
+        values = (
+            layer(values, training=training) if isinstance(layer, keras.layers.Dropout) else layer(values)
+        )
+    return values

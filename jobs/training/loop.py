@@ -50,15 +50,15 @@ class Loop:
         rows, left_out = self._feed.rows(step), guard.quarantined(step)
         rows = rows[:0] if guard.skips(step) else rows.without(left_out)
         fed = perf_counter()
-        waited_before = trainer.embeddings.waited_seconds
+        waited_before = trainer.waited_seconds
         health = trainer.compute(step, rows, left_out)
         computed = perf_counter()
         # Otherwise a rank that waits for a straggler's rows would look as slow as the straggler.
-        waited = trainer.embeddings.waited_seconds - waited_before
+        waited = trainer.waited_seconds - waited_before
         seconds = Seconds(fed - started, computed - fed - waited + self._updated, self._waited + waited)
         slots = trainer.exchange_gradients(guard.slot(health, seconds))
         self._waited = perf_counter() - computed
-        attempt = TrainingStep(trainer, step, rows, left_out)
+        attempt = TrainingStep(trainer, step, rows, left_out, split=trainer.last_split_batch)
         return rows if guard.clears(slots, attempt, is_last_step_again=step < guard.step) else None
 
     def _is_over(self) -> bool:

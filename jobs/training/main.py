@@ -55,6 +55,7 @@ def train(
     )
     if choice := plan.describe_choice():
         guard.publish(Notice(message=choice))
+    guard.publish(trainer.network.describe_path())
     status.phase = "training"
     validator = Validator(trainer, guard, status)
     if (
@@ -63,10 +64,6 @@ def train(
         and not from_rank_zero(comm, lambda: read_snapshot(folder).state.parent_metrics)
     ):
         validator.evaluate_parent()
-    if trainer.network.runs_as_graph:
-        guard.publish(
-            Notice(message="XLA cannot compile the model, so it runs as a graph. The rank logs say why.")
-        )
     with closing(feed), closing(guard):
         try:
             Loop(trainer, feed, guard, validator).run()

@@ -5,6 +5,8 @@ import numpy as np
 from evenkeel.jobs import kernels
 from evenkeel.jobs.data.features import Feature, Layout, Rows
 from evenkeel.jobs.embeddings.tables import Embeddings
+from evenkeel.jobs.models.numpy_layers import kernels as layer_kernels
+from evenkeel.jobs.models.numpy_layers import loss_kernels
 from evenkeel.jobs.optim.optimizer import RULES, Optimizer
 from evenkeel.jobs.spec.train import UpdateRuleSpec
 
@@ -14,10 +16,7 @@ def precompile() -> None:
     rows = Rows.blank(layout, 2)
     kernels.output_stats(rows.labels, rows.labels, rows.weights)
     kernels.expected_log_loss(rows.labels, rows.weights, True)
-    layer = np.zeros((2, 2), np.float32)
-    kernels.add_bias(layer, layer[0], True)
-    kernels.bias_backward(layer, layer, layer[0], True)
-    kernels.sum_by_group(layer, layer[0], np.zeros(2, np.int64), 1)
+    _precompile_numpy_pass()
     kernels.sum_of_squares(np.zeros(2, np.float32))
     for kind in RULES:
         for sharded in ((), ("id",)):
@@ -25,6 +24,21 @@ def precompile() -> None:
             embeddings.reset(seed=0, pretrained={})
             gradients = embeddings.gradients(rows.ids, embeddings.look_up(rows.ids))
             embeddings.update(*embeddings.split(embeddings.send_to_owners(gradients)))
+
+
+def _precompile_numpy_pass() -> None:
+    matrix, vector = np.zeros((2, 2), np.float32), np.zeros(2, np.float32)
+    positions, bits = np.zeros(2, np.int64), np.zeros(2, np.uint32)
+    layer_kernels.add_bias(matrix, vector, True)
+    layer_kernels.bias_backward(matrix, matrix, vector, True)
+    layer_kernels.layer_norm(matrix, vector, vector, 1.0, True, vector, matrix)
+    layer_kernels.layer_norm_backward(matrix, matrix, vector, matrix, True, vector, vector, vector)
+    layer_kernels.drop(matrix, bits, bits, 0.5)
+    layer_kernels.unit_norm(matrix, 1.0, vector)
+    layer_kernels.unit_norm_backward(matrix, matrix, vector)
+    loss_kernels.add_rows(matrix, positions, matrix, vector)
+    loss_kernels.fill_log_weights(positions, positions, positions, positions, vector, matrix)
+    loss_kernels.shift_exponents(matrix, vector)
 
 
 if __name__ == "__main__":

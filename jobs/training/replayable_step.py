@@ -9,7 +9,7 @@ import numpy as np
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.execution.nan_origin import first_nonfinite
 from evenkeel.jobs.execution.network import PassResult
-from evenkeel.jobs.models.batches import Batch, concat_rows
+from evenkeel.jobs.models.batches import Batch, SplitBatch, concat_rows
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor import Health
 from evenkeel.monitor.common.arrays import Array, Arrays
@@ -29,6 +29,12 @@ class TrainingStep:
     left_out: Array
     reads_other_rows: bool = True
     """False for rows that were picked for an experiment, and are no step of the run."""
+    split: SplitBatch | None = None
+    """The batch that training ran, if the ranks divided the step's work."""
+
+    @property
+    def is_divided(self) -> bool:
+        return self.split is not None and self.split.messages is not None
 
     @cached_property
     def rows(self) -> Rows:
@@ -46,6 +52,13 @@ class TrainingStep:
 
     def rerun(self) -> Health:
         return self._health(self._batch(), len(self.own)) if len(self.own) else Health()
+
+    def rerun_divided(self) -> Health:
+        split = self.trainer.split_batch(self.step, self.own, self.left_out)
+        if split:
+            return self._health(split, len(self.own))
+        self.trainer.run_without_rows(self.own, split)
+        return Health()
 
     def measure(self, rows: Array, filler: Array) -> Health:
         """Run the rows in as many batches as they need, and return the worst result."""
@@ -95,7 +108,7 @@ class TrainingStep:
         return _fingerprint(self.trainer.last_result)
 
     def share(self) -> tuple[int, int, Batch | None]:
-        return self.step, self.trainer.comm.rank, self._batch() if len(self.own) else None
+        return self.step, self.trainer.comm.rank, (self.split or self._batch()) if len(self.own) else None
 
     def compute_share(self, share: tuple[int, int, Batch | None]) -> Fingerprint:
         step, rank, batch = share

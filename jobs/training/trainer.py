@@ -21,7 +21,7 @@ from evenkeel.jobs.evaluation.predictor import Predictor
 from evenkeel.jobs.execution.network import Network, PassResult
 from evenkeel.jobs.execution.weights import Weights, views
 from evenkeel.jobs.models import build_model
-from evenkeel.jobs.models.batches import NO_KEYS, Batch, with_dummy_features
+from evenkeel.jobs.models.batches import NO_KEYS, Batch, SplitBatch, with_dummy_features
 from evenkeel.jobs.optim.optimizer import Optimizers
 from evenkeel.jobs.optim.schedule import EVALUATIONS_KEY, EvaluationHistory, scheduled_learning_rate
 from evenkeel.jobs.spec.job import Job
@@ -89,6 +89,9 @@ class Trainer:
         self.outputs: Array = np.empty(0, np.float32)
         """The model's outputs for the rows of the last `compute`."""
         self.last_result: PassResult | None = None
+        self.last_split_batch: SplitBatch | None = None
+        """The batch of the last `compute`, if the ranks divided the step's work."""
+        self._waited_for_messages = 0.0
         self._sparse: list[SparseGradient] = []
         self._used_rows: list[Array] = [np.empty(0, np.int32) for _ in self.embeddings.tables]
         self._broken_values = self._expected_digest = 0
@@ -103,8 +106,9 @@ class Trainer:
     def compute_trial(self, step: int, rows: Rows, left_out: Array) -> Health:
         """Do the same for a trial step, which is not part of the run."""
         exchange = self._exchange
+        split = self.last_split_batch = self.split_batch(step, rows, left_out)
         if len(rows):
-            batch = self.batcher.batch(step, rows, left_out)
+            batch = split or self.batcher.batch(step, rows, left_out)
             result = self.last_result = self.forward_backward(step, batch)
             health, sparse = self.measure_health(result, batch, len(rows))
             self.outputs = result.outputs[: len(rows)]
@@ -113,9 +117,10 @@ class Trainer:
                 exchange.moves[:] = (result.moved - self.weights.state[self.network.moving]) * health.weight
         else:
             health, self.outputs = Health(), self.outputs[:0]
-            # A rank without rows still answers the others' look-ups.
-            sparse = self.embeddings.gradients(rows.ids, self.embeddings.look_up(rows.ids))
+            sparse = self.embeddings.gradients(rows.ids, self.run_without_rows(rows, split))
             exchange.dense[:], exchange.moves[:] = 0, 0
+        if split is not None and split.messages:
+            self._waited_for_messages += split.messages.waited_seconds
         self._used_rows = [own.rows for own in sparse]
         self._sparse = self.embeddings.send_to_owners(sparse)
         digest = self._digest()
@@ -124,6 +129,22 @@ class Trainer:
             weights_altered=digest != self._expected_digest or self.embeddings.has_altered_rows(self._sparse),
             weights_digest=digest,
         )
+
+    @property
+    def waited_seconds(self) -> float:
+        """The time so far that `compute` has spent in collectives."""
+        return self.embeddings.waited_seconds + self._waited_for_messages
+
+    def split_batch(self, step: int, rows: Rows, left_out: Array) -> SplitBatch | None:
+        """Return this rank's part of the step, if the ranks can divide its work. Collective."""
+        return self.batcher.split_batch(step, rows, left_out, self.comm) if self.network.uses_numpy else None
+
+    def run_without_rows(self, no_rows: Rows, split: SplitBatch | None) -> Array:
+        """Take part in the collectives of the other ranks' passes, and return the embeddings of no rows."""
+        embedded = self.embeddings.look_up(no_rows.ids)
+        if split is not None and split.messages:
+            split.messages.exchange_nothing()
+        return embedded
 
     def forward_backward(self, step: int, batch: Batch, rank: int | None = None) -> PassResult:
         """Run a batch with the random numbers that `rank`, or else this rank, has in the step."""
@@ -214,6 +235,8 @@ class Trainer:
 
     def seed_of(self, step: int, rank: int | None = None) -> int:
         rank = self.comm.rank if rank is None else rank
+        # The NumPy pass mixes in each row's key or item, so that its masks do not depend on the number of ranks.
+        rank = 0 if self.network.uses_numpy else rank
         return xxhash.xxh32_intdigest(b"%d %d" % (step, rank), self.job.seed) >> 1
 
     def weights_sha256(self) -> str | None:

@@ -99,6 +99,8 @@ class _ProgressPrinter:
                 self._enqueue(f"\n{event.message}\n", "red" if event.action == "stop" else "yellow")
             case events.GuardEntered() if len(state.guards) > 1:
                 self._enqueue(f"guard {event.number} ({event.name})", "bold")
+            case events.ModelBuilt():
+                self._enqueue(event.message, "yellow" if event.path == "graph" else "")
             case events.Inherited():
                 self._enqueue(f"starting from {event.checkpoint} of {event.run}")
             case events.DataChecked():

@@ -90,6 +90,14 @@ class Training(_Event):
     """For each rank, the size of its rows of the embedding tables, with their optimizer slots."""
 
 
+class ModelBuilt(_Event):
+    """What runs a job file's model: the NumPy pass, or TensorFlow with or without XLA. The message says why."""
+
+    type: Literal["model_built"] = "model_built"
+    path: Literal["numpy", "xla", "graph"]
+    message: str
+
+
 class Steps(_Event):
     """A short window of healthy steps. Each list has one entry a rank; null if it had no rows."""
 
@@ -378,6 +386,7 @@ Event = Annotated[
     | GuardEntered
     | GuardFinished
     | Training
+    | ModelBuilt
     | Steps
     | TrainingAuc
     | Evaluated

@@ -11,7 +11,7 @@ from evenkeel.monitor.health.faults import Fault
 from evenkeel.monitor.health.step_stats import Slot
 from evenkeel.monitor.recovery.diagnosis import Diagnosis
 from evenkeel.monitor.recovery.investigation import Investigation, result_in_words
-from evenkeel.monitor.recovery.protocols import Fingerprint, ReplayableStep
+from evenkeel.monitor.recovery.protocols import DivisibleStep, Fingerprint, ReplayableStep
 from evenkeel.monitor.recovery.spot_checks import REPEATS, Mismatch, SpotChecker
 from evenkeel.monitor.recovery.weight_loader import WeightLoader
 
@@ -40,13 +40,17 @@ def vary_rank(
     if step is None:
         return None
     is_repeated, owner = True, _worst_rank(case) if comm.world_size > 1 else None
+    divided = replayable if isinstance(replayable, DivisibleStep) and replayable.is_divided else None
     # A rank that fails now and then may fail the rerun too, so the others must also match its pass in training.
-    has_original = (
-        replayable and mismatch is None and comm.rank == owner and case.checker.healths[comm.rank].weight
-    )
-    original = step.fingerprint() if has_original else None
+    has_original = replayable and mismatch is None and case.checker.healths[comm.rank].weight
+    original = step.fingerprint() if has_original and (divided or comm.rank == owner) else None
+    if divided and mismatch is None:
+        # A wrong result also shows on the ranks that received it, so each rank checks its own pass.
+        is_wrong = original and not spot_checker.agree(original, step.compute_share(step.share()))
+        if wrong := [rank for rank, own in enumerate(comm.all_gather_object(bool(is_wrong))) if own]:
+            owner, fault = wrong[0], replace(fault, ranks=tuple(wrong))
     if replayable and fault.kind not in ("trend", "mismatch"):
-        again = comm.all_gather_object(replayable.rerun())
+        again = comm.all_gather_object(divided.rerun_divided() if divided else replayable.rerun())
         repeated = case.checker.check_rerun(again)
         case.evidence.append(
             f"Run again with the same rows and weights, the step gives {result_in_words(again)}."

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from evenkeel.monitor.checkpoints.format import Notes
 from evenkeel.monitor.common.arrays import Array, Arrays
@@ -125,6 +125,21 @@ class ReplayableStep(Protocol):
 
     def compute_share(self, share: Any) -> Fingerprint:
         """Compute any rank's share here. The gradients that wait for the update stay as they are."""
+
+
+@runtime_checkable
+class DivisibleStep(Protocol):
+    """A `ReplayableStep` whose pass in training may have used results of other ranks.
+
+    Its `rerun` computes those itself. That gives the same loss, and another share of the job's gradient.
+    """
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether it used them. All ranks give the same answer."""
+
+    def rerun_divided(self) -> Health:
+        """Run the step again as training did. Collective."""
 
 
 class TrialSteps(Protocol):

@@ -9,6 +9,7 @@ import numpy as np
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.feed import Feed
 from evenkeel.jobs.job_file import load_job
+from evenkeel.jobs.models.batches import NO_KEYS
 from evenkeel.jobs.training.main import train
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.launcher.console.progress import Terminal
@@ -31,19 +32,63 @@ def rows_of_step(trainer, step, rank=0, ranks=1):
     return trainer.data.train.read(trainer.data.order.shares(range(step, step + 1), rank, ranks)[0])
 
 
-def summed_over(trainer, ranks, step=1):
-    """A step's loss, weight, dense gradient and table gradients, as `ranks` ranks would add them up."""
+def _add_up(parts):
+    """Takes each rank's health, dense gradient and table gradients."""
     loss, weight, dense, tables = 0.0, 0.0, 0.0, {}
-    for rank in range(ranks):
-        rows = rows_of_step(trainer, step, rank, ranks)
-        batch = trainer.batcher.batch(step, rows, np.empty(0, np.int64))
-        result = trainer.forward_backward(step, batch)
-        health, sparse = trainer.measure_health(result, batch, len(rows))
-        loss, weight, dense = loss + health.loss, weight + health.weight, dense + result.dense_grads
+    for health, dense_grads, sparse in parts:
+        loss, weight, dense = loss + health.loss, weight + health.weight, dense + dense_grads
         for table, gradient in enumerate(sparse):
             for row, values in zip(gradient.rows.tolist(), gradient.sums, strict=True):
                 tables[table, row] = tables.get((table, row), 0) + values
     return loss, weight, dense, tables
+
+
+def summed_over(trainer, ranks, step=1, left_out=NO_KEYS):
+    """A step's loss, weight, dense gradient and table gradients, from batches that need no other rank."""
+
+    def parts():
+        for rank in range(ranks):
+            if len(rows := rows_of_step(trainer, step, rank, ranks).without(left_out)):
+                batch = trainer.batcher.batch(step, rows, left_out)
+                result = trainer.forward_backward(step, batch)
+                health, sparse = trainer.measure_health(result, batch, len(rows))
+                yield health, result.dense_grads, sparse
+
+    return _add_up(parts())
+
+
+def summed_step(job_file, overrides, ranks, step, left_out):
+    """The same, from ranks that run the step together as in training."""
+
+    def work(trainer):
+        rows = rows_of_step(trainer, step, trainer.comm.rank, ranks).without(left_out)
+        return trainer.compute(step, rows, left_out), trainer._exchange.dense, trainer._sparse
+
+    return _add_up(on_trainers(job_file, overrides, ranks, work))
+
+
+def on_trainers(job_file, overrides, ranks, work):
+    job = load_job(job_file, overrides)
+    data = Dataset(job)
+
+    def build_and_work(comm):
+        trainer = Trainer(job, data, comm, Feed(data, 0, ranks).capacity)
+        trainer.reset()
+        return work(trainer)
+
+    with _building_one_at_a_time():
+        return on_ranks(ranks, build_and_work)
+
+
+def _building_one_at_a_time():
+    lock, build = threading.Lock(), Trainer.__init__
+
+    def build_alone(*arguments, **options):
+        # Keras draws first weights from one global seed.
+        with lock:
+            build(*arguments, **options)
+
+    return mock.patch.object(Trainer, "__init__", build_alone)
 
 
 def assert_same_step(one, many):
@@ -59,15 +104,8 @@ def train_on_threads(job_file, run_dir, *overrides, ranks=2):
         load_job(job_file, ["metrics.tensorboard=false", *overrides, f"ranks={ranks}"]),
         RunFolder(run_dir),
     )
-    lock, build = threading.Lock(), Trainer.__init__
-
-    def build_alone(*arguments, **options):
-        # Keras draws first weights from one global seed.
-        with lock:
-            build(*arguments, **options)
-
     with (
-        mock.patch.object(Trainer, "__init__", build_alone),
+        _building_one_at_a_time(),
         JobRunOpener(job, Dataset(job), folder, Terminal(io.StringIO())).open() as journal,
     ):
         endings = on_ranks(

@@ -12,8 +12,8 @@ from evenkeel.jobs.metrics.retrieval import Retrieval
 from evenkeel.jobs.models.batches import Batcher
 from evenkeel.jobs.models.binary import binary_outputs
 from evenkeel.jobs.models.bundle import ModelBundle, Tower
+from evenkeel.jobs.models.dssm.batcher import NegativesBatcher
 from evenkeel.jobs.models.dssm.losses import DssmObjective
-from evenkeel.jobs.models.dssm.negatives import NegativesBatcher
 from evenkeel.jobs.models.dssm.numpy_pass import DssmPass
 from evenkeel.jobs.models.dssm.towers import Dssm
 from evenkeel.jobs.spec.models import DssmSpec
@@ -31,8 +31,7 @@ def build(spec: DssmSpec, layout: Layout, classes: Sequence[str], positive_share
     outputs = binary_outputs(classes)
     if has_negatives:
         outputs = replace(outputs, columns=["probability", "score"], description=_RANKING_DESCRIPTION)
-    has_sequences = any(len(feature.shape) == 2 for feature in layout.features.values())
-    has_extras = has_negatives or spec.top_k_cutoffs or spec.dropout or spec.layer_norm or spec.temperature
+    sequences = [name for name, feature in layout.features.items() if len(feature.shape) == 2]
     has_user_id = bool(spec.user_id) or any(feature.kind == "id" for feature in spec.user.values())
     return ModelBundle(
         model=model,
@@ -46,7 +45,8 @@ def build(spec: DssmSpec, layout: Layout, classes: Sequence[str], positive_share
         batcher=partial(NegativesBatcher, spec) if has_negatives else Batcher,
         output="other" if has_negatives else "logit",
         is_log_loss=not has_negatives,
-        numpy_pass=DssmPass if spec.layers and not (has_extras or has_sequences) else None,
+        numpy_pass=None if sequences else partial(DssmPass, spec),
+        why_no_numpy_pass=f"the NumPy pass has no LSTM for {', '.join(sequences)}",
     )
 
 

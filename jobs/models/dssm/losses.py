@@ -8,12 +8,10 @@ import tensorflow as tf
 
 from evenkeel.jobs.models.binary import logit_loss
 from evenkeel.jobs.models.bundle import Tensors
-from evenkeel.jobs.models.dssm.negatives import ABSENT, ITEM, LOG_Q
+from evenkeel.jobs.models.dssm.item_index import ABSENT, EVERY_GROUP, GROUP, ITEM, LOG_Q
 from evenkeel.jobs.models.dssm.towers import Dssm
+from evenkeel.jobs.models.numpy_layers.loss_kernels import MASKED
 from evenkeel.jobs.spec.models import DssmSpec
-
-# The mask is finite, so that a row without any negative has a loss of zero and not NaN.
-_MASKED = -1e30
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class _Negatives:
     """The logQ correction: minus the log of the probability that the negative was sampled."""
 
     def mean(self, values: Any) -> Any:
-        weights = tf.nn.softmax(self.log_weights) * tf.cast(self.log_weights > _MASKED, tf.float32)
+        weights = tf.nn.softmax(self.log_weights) * tf.cast(self.log_weights > MASKED, tf.float32)
         return tf.reduce_sum(weights * values, axis=1)
 
 
@@ -73,7 +71,10 @@ def _negatives(users: Any, items: Any, context: Any, per_row: int) -> list[_Nega
         # Empty slots are masked, and so are accidental hits: negatives that are the row's own item.
         negative_items = negatives_context[..., ITEM]
         is_valid = (negative_items != ABSENT) & (negative_items != context[:rows, None, ITEM])
-        return _Negatives(logits, tf.where(is_valid, -negatives_context[..., LOG_Q], _MASKED))
+        if context.shape[1] > GROUP:
+            negative_groups = negatives_context[..., GROUP]
+            is_valid &= (negative_groups == EVERY_GROUP) | (negative_groups == context[:rows, None, GROUP])
+        return _Negatives(logits, tf.where(is_valid, -negatives_context[..., LOG_Q], MASKED))
 
     groups = []
     if per_row:

@@ -2,119 +2,153 @@
 
 TensorFlow's wheel multiplies matrices with AVX2, in XLA too, and NumPy's with the widest instructions that the
 processor has. NumPy also needs no fixed shapes, so an item that many rows share passes its tower once. The Keras
-model stays the definition: it is exported, runs on GPUs, and a test checks that the two agree.
+model stays the definition: this runs its list of layers, and it is what is exported and what runs on GPUs.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from evenkeel.jobs import kernels
 from evenkeel.jobs.data.catalogue import hash_features
 from evenkeel.jobs.data.features import Layout, Rows
+from evenkeel.jobs.data.order import scramble
 from evenkeel.jobs.models.batches import Batch
-from evenkeel.monitor.common.arrays import Array
+from evenkeel.jobs.models.dssm.item_index import GRADIENTS_ROUND, VECTORS_ROUND, IndexedBatch, ItemIndex
+from evenkeel.jobs.models.dssm.numpy_losses import LOSSES, Gradients, NegativesLoss, label_loss
+from evenkeel.jobs.models.dssm.numpy_tower import TowerPass
+from evenkeel.jobs.models.messages import Messages
+from evenkeel.jobs.models.numpy_layers.layers import Views
+from evenkeel.jobs.models.numpy_layers.loss_kernels import add_rows
+from evenkeel.jobs.spec.models import DssmSpec
+from evenkeel.monitor.common.arrays import Array, Arrays
 
-# Maps a Keras variable to its part of a flat array.
-View = Callable[[Any], Array]
-
-
-class _TowerPass:
-    """Runs a tower on the `selected` rows, and keeps their activations for the backward pass."""
-
-    def __init__(self, tower: Any, layout: Layout, weight_view: View, grad_view: View, rows: int) -> None:
-        self.tower = tower
-        self._layers = [
-            [view(v) for view in (weight_view, grad_view) for v in layer.weights] for layer in tower.stack
-        ]
-        self._bias = (
-            [view(tower.bias.kernel)[:, 0] for view in (weight_view, grad_view)] if tower.bias else None
-        )
-        looked_up = layout.embedded
-        self._spans = [
-            (name in looked_up, (layout.columns | looked_up)[name]) for name in tower.encoders.names
-        ]
-        widths = [self._layers[0][0].shape[0], *(layer.units for layer in tower.stack)]
-        self._buffers = [[kernels.aligned(rows, width) for width in widths] for _ in ("values", "gradients")]
-
-    def forward(self, embedded: Array, numbers: Array, selected: Array | slice) -> tuple[Array, Array]:
-        columns = [
-            (embedded if is_embedded else numbers)[selected, span] for is_embedded, span in self._spans
-        ]
-        values = self._values = [buffer[: len(columns[0])] for buffer in self._buffers[0]]
-        np.concatenate(columns, axis=1, out=values[0])
-        for n, (kernel, bias, _, _) in enumerate(self._layers, 1):
-            np.matmul(values[n - 1], kernel, out=values[n])
-            kernels.add_bias(values[n], bias, n < len(self._layers))
-        if self.tower.is_cosine:
-            squared_norms = np.vecdot(values[-1], values[-1]) + self.tower.norm_epsilon
-            self._inverse_norm = squared_norms[:, None] ** -0.5
-            values[-1] *= self._inverse_norm
-        return values[-1], values[0] @ self._bias[0] if self._bias else np.zeros(len(values[0]), np.float32)
-
-    def backward(
-        self, vector_grads: Array, bias_grads: Array, embedding_grads: Array, selected: Array | slice
-    ) -> None:
-        values = self._values
-        gradients = [*(buffer[: len(values[0])] for buffer in self._buffers[1][:-1]), vector_grads]
-        if self.tower.is_cosine:
-            vector_grads -= np.vecdot(vector_grads, values[-1])[:, None] * values[-1]
-            vector_grads *= self._inverse_norm
-        for n, (kernel, _, kernel_grad, layer_bias_grad) in reversed(list(enumerate(self._layers, 1))):
-            kernels.bias_backward(gradients[n], values[n], layer_bias_grad, n < len(self._layers))
-            np.matmul(values[n - 1].T, gradients[n], out=kernel_grad)
-            np.matmul(gradients[n], kernel.T, out=gradients[n - 1])
-        if self._bias:
-            np.matmul(bias_grads, values[0], out=self._bias[1])
-            gradients[0] += bias_grads[:, None] * self._bias[0]
-        start = 0
-        for is_embedded, span in self._spans:
-            stop = start + span.stop - span.start
-            if is_embedded:
-                embedding_grads[selected, span] += gradients[0][:, start:stop]
-            start = stop
+# A user's vector ends in its bias and a one, and an item's in a one and its bias, so their product is the logit.
+_USER_BIAS, _ITEM_BIAS = -2, -1
 
 
 class DssmPass:
-    """Runs batches of `rows` rows, and writes the dense gradients through `grad_view`."""
+    """Implements `NumpyPass` for the two-tower model."""
 
-    def __init__(self, model: Any, layout: Layout, weight_view: View, grad_view: View, rows: int) -> None:
-        self._layout = layout
-        self._user, self._item = (
-            _TowerPass(tower, layout, weight_view, grad_view, rows) for tower in (model.user, model.item)
+    def __init__(self, spec: DssmSpec, model: Any, layout: Layout, views: Views) -> None:
+        self._spec, self._layout = spec, layout
+        self._user, self._item = (TowerPass(tower, layout, views) for tower in (model.user, model.item))
+        self._offset, self._offset_grad = views.weight(model.offset), views.gradient(model.offset)
+        self._scale = (
+            np.array(spec.fixed_scale, np.float32) if spec.fixed_scale else views.weight(model.scale)
         )
-        self._scale, self._offset = weight_view(model.scale), weight_view(model.offset)
-        self._scale_grad, self._offset_grad = grad_view(model.scale), grad_view(model.offset)
+        self._scale_grad = np.empty((), np.float32) if spec.fixed_scale else views.gradient(model.scale)
+        self._negatives_loss = NegativesLoss(LOSSES[spec.loss]) if spec.negative_sampling else None
 
-    def forward(self, embedded: Array, rows: Rows | Batch) -> tuple[Array, Array]:
-        """Return each row's logit and loss."""
-        items = hash_features(rows, self._layout, self._item.tower.encoders.names)
-        _, self._first_rows, self._item_of_row = np.unique(items, return_index=True, return_inverse=True)
-        user, user_bias = self._user.forward(embedded, rows.numbers, slice(None))
-        item, item_bias = (
-            array[self._item_of_row] for array in self._item.forward(embedded, rows.numbers, self._first_rows)
+    def predict(self, embedded: Array, rows: Rows) -> Arrays:
+        _, firsts, positions = np.unique(self._hash_items(rows), return_index=True, return_inverse=True)
+        users = self._user_vectors(embedded, rows.numbers, len(rows), None)
+        items = self._item_vectors(embedded, rows.numbers, firsts, None)[positions]
+        logits = np.vecdot(users, items)
+        return {"output": logits, "loss": label_loss(logits, rows.labels)[0], "user": users, "item": items}
+
+    def train(self, embedded: Array, batch: Batch, seed: int) -> tuple[Array, Array, Array]:
+        """An item's whole gradient goes to one row that holds it, since all of them look up the same ids."""
+        sampling = self._spec.negative_sampling
+        if isinstance(batch, IndexedBatch):
+            index, messages = batch.items, batch.messages
+        else:
+            per_row = sampling.file if sampling else 0
+            index, messages = ItemIndex.from_context(batch, self._hash_items(batch), per_row), None
+        user_noise = self._noise(batch.keys[: len(batch)], 2 * seed)
+        item_noise = self._noise(index.computed_hashes, 2 * seed + 1)
+        users = self._user_vectors(embedded, batch.numbers, len(batch), user_noise)
+        items = self._item_vectors(embedded, batch.numbers, index.computed_rows, item_noise)
+        link = _Link(index, messages)
+        items = link.add_received_vectors(items)
+
+        own_items = items[index.own]
+        logits = np.vecdot(users, own_items)
+        loss, grads = self._loss(users, items, own_items, logits, batch, index)
+
+        embedding_grads = np.zeros_like(embedded)
+        user_grads, bias_grads = grads.users[:, :_USER_BIAS], grads.users[:, _USER_BIAS].copy()
+        self._scale_grad[...] = np.vecdot(user_grads, self._unscaled_users).sum()
+        self._offset_grad[...] = bias_grads.sum()
+        self._user.backward(self._scale * user_grads, bias_grads, embedding_grads)
+        item_grads = link.return_gradients(grads.items)
+        self._item.backward(
+            item_grads[:, :_USER_BIAS].copy(), item_grads[:, _ITEM_BIAS].copy(), embedding_grads
         )
-        self._vectors, self._similarity = (user, item), np.vecdot(user, item)
-        logits = self._scale * self._similarity + user_bias + item_bias + self._offset
-        self._exp_neg_abs = np.exp(-np.abs(logits))
-        return logits, np.maximum(logits, 0) - rows.labels * logits + np.log1p(self._exp_neg_abs)
+        if link.has_withheld:
+            self._offset_grad[...] = np.nan
+        if sampling:
+            # An item that overflows may affect only other rows, so its own row must show it.
+            logits[~np.isfinite(np.vecdot(own_items, own_items))] = np.nan
+        return logits, np.array(loss, np.float32), embedding_grads
 
-    def __call__(self, embedded: Array, batch: Batch) -> tuple[Array, Array, Array]:
-        """Return the logits, the weighted sum of losses, and its gradient with respect to `embedded`.
+    def _loss(
+        self, users: Array, items: Array, own_items: Array, logits: Array, batch: Batch, index: ItemIndex
+    ) -> tuple[float, Gradients]:
+        loss, weights = 0.0, batch.weights
+        grads = Gradients(np.zeros_like(logits), np.zeros_like(users), np.zeros_like(items))
+        if self._spec.loss == "logistic":
+            losses, derivatives = label_loss(logits, batch.labels)
+            loss, grads.logits[:] = float(weights @ losses), weights * derivatives
+            weights = weights * batch.labels
+        if self._negatives_loss:
+            loss += self._negatives_loss(users, items, logits, weights, index, grads)
+        add_rows(grads.users, np.arange(len(users)), own_items, grads.logits)
+        add_rows(grads.items, index.own, users, grads.logits)
+        return loss, grads
 
-        An item's whole gradient goes to the first row that holds it, since all of them look up the same ids.
-        """
-        logits, losses = self.forward(embedded, batch)
-        (user, item), exp_neg_abs, embedding_grads = self._vectors, self._exp_neg_abs, np.zeros_like(embedded)
-        logit_grads = batch.weights * (
-            np.where(logits < 0, exp_neg_abs, 1) / (1 + exp_neg_abs) - batch.labels
+    def _user_vectors(self, embedded: Array, numbers: Array, rows: int, noise: Array | None) -> Array:
+        self._unscaled_users, biases = self._user.forward(embedded, numbers, slice(rows), noise)
+        return _join(self._scale * self._unscaled_users, biases + self._offset, 1)
+
+    def _item_vectors(self, embedded: Array, numbers: Array, rows: Array, noise: Array | None) -> Array:
+        vectors, biases = self._item.forward(embedded, numbers, rows, noise)
+        return _join(vectors, 1, biases)
+
+    def _hash_items(self, rows: Rows | Batch) -> Array:
+        return hash_features(rows, self._layout, list(self._spec.item))
+
+    def _noise(self, identities: Array, seed: int) -> Array | None:
+        if not self._spec.dropout:
+            return None
+        return scramble(identities.astype(np.uint64) ^ scramble(np.array([seed], np.uint64)))
+
+
+class _Link:
+    """Sends item vectors to the ranks that use them, and their gradients back.
+
+    What is not finite is sent as zero, and the sender shows the fault. So the guard names the rank where it arose.
+    """
+
+    def __init__(self, index: ItemIndex, messages: Messages | None) -> None:
+        self._routes, self._messages, self._computed = index.routes, messages, len(index.computed_rows)
+        self.has_withheld = False
+
+    def add_received_vectors(self, items: Array) -> Array:
+        if not (self._routes and self._messages):
+            return items
+        sent, counts, incoming = self._routes.sent, self._routes.counts, self._routes.incoming
+        received = self._messages.exchange(VECTORS_ROUND, self._finite(items[sent]), counts, incoming)
+        return np.concatenate([items, received])
+
+    def return_gradients(self, grads: Array) -> Array:
+        """Return the gradients of the items that this rank computed, summed over the ranks."""
+        if not (self._routes and self._messages):
+            return grads
+        sent, counts, incoming = self._routes.sent, self._routes.counts, self._routes.incoming
+        received = self._messages.exchange(
+            GRADIENTS_ROUND, self._finite(grads[self._computed :]), incoming, counts
         )
-        self._scale_grad[...], self._offset_grad[...] = logit_grads @ self._similarity, logit_grads.sum()
-        similarity_grads, count = self._scale * logit_grads, len(self._first_rows)
-        item_grads = kernels.sum_by_group(user, similarity_grads, self._item_of_row, count)
-        item_bias_grads = np.bincount(self._item_of_row, logit_grads, count).astype(np.float32)
-        item *= similarity_grads[:, None]
-        self._user.backward(item, logit_grads, embedding_grads, slice(None))
-        self._item.backward(item_grads, item_bias_grads, embedding_grads, self._first_rows)
-        return logits, batch.weights @ losses, embedding_grads
+        add_rows(grads, sent, received, np.ones(len(sent), np.float32))
+        return grads[: self._computed]
+
+    def _finite(self, rows: Array) -> Array:
+        is_bad = ~np.isfinite(np.vecdot(rows, rows))
+        if is_bad.any():
+            rows[is_bad], self.has_withheld = 0, True
+        return rows
+
+
+def _join(vectors: Array, first: Array | int, second: Array | int) -> Array:
+    joined = np.empty((len(vectors), vectors.shape[1] + 2), np.float32)
+    joined[:, :-2], joined[:, -2], joined[:, -1] = vectors, first, second
+    return joined

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import keras
@@ -9,7 +10,16 @@ import tensorflow as tf
 
 from evenkeel.jobs.data.features import Feature, Layout
 from evenkeel.jobs.models.inputs import ids_input_name
-from evenkeel.jobs.models.layers import Encoders, HiddenActivation, dense, dropout_layer
+from evenkeel.jobs.models.layers import (
+    Encoders,
+    HiddenActivation,
+    SumFeatures,
+    UnitNorm,
+    apply_layers,
+    dense,
+    dropout_layer,
+    only_layers,
+)
 from evenkeel.jobs.spec.models import DssmSpec
 from evenkeel.monitor.common.errors import InputError
 
@@ -17,15 +27,21 @@ _INITIAL_SCALE = 2.0
 
 
 class Tower(keras.layers.Layer):  # type: ignore[misc]
-    # Added to the squared norm, so that an output of zero has a finite cosine and a bounded gradient.
-    norm_epsilon = 1e-6
-
     def __init__(self, features: Sequence[Feature], spec: DssmSpec, name: str) -> None:
         super().__init__(name=name)
         self._spec = spec
-        self.is_cosine = spec.similarity == "cosine"
         self.encoders = Encoders(features)
+        self.total = None if spec.layers else SumFeatures(len(features), "sum")
         self.drop = dropout_layer(spec.dropout)
+        self.unit_norm = UnitNorm(name="unit_norm") if spec.similarity == "cosine" else None
+
+    @property
+    def sequence(self) -> list[Any]:
+        """The layers that turn the joined features into the vector. The NumPy pass runs the same list."""
+        layers = [self.total, self.drop]
+        for layer, hidden in zip_longest(self.stack, self.hidden):
+            layers += [layer, *(hidden.sequence if hidden else [])]
+        return only_layers(*layers, self.unit_norm)
 
     def build(self, shapes: Any) -> None:
         spec, widths = self._spec, [sum(self.encoders.widths), *self._spec.layers]
@@ -47,15 +63,8 @@ class Tower(keras.layers.Layer):  # type: ignore[misc]
 
     def call(self, inputs: Mapping[str, Any], training: bool = False) -> tuple[Any, Any]:
         """Return each row's vector and bias."""
-        columns = self.encoders(inputs)
-        joined = tf.concat(columns, axis=1)
-        vector = self.drop(joined if self.stack else tf.add_n(columns), training=training)
-        for n, layer in enumerate(self.stack):
-            vector = (
-                self.hidden[n](layer(vector), training=training) if n < len(self.hidden) else layer(vector)
-            )
-        if self.is_cosine:
-            vector *= tf.math.rsqrt(tf.reduce_sum(vector * vector, axis=1, keepdims=True) + self.norm_epsilon)
+        joined = tf.concat(self.encoders(inputs), axis=1)
+        vector = apply_layers(self.sequence, joined, training)
         return vector, self.bias(joined)[:, 0] if self.bias else tf.zeros_like(vector[:, 0])
 
 

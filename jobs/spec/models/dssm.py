@@ -14,12 +14,17 @@ _COSINE_TEMPERATURE = 0.1
 
 
 class Negatives(Section):
-    batch: bool = False
-    """In-batch negatives: the items of the step's other rows, on all ranks."""
+    batch: bool | Annotated[int, Field(ge=2)] = False
+    """In-batch negatives. `true` takes the items of the step's other rows, on all ranks. A number cuts the step
+    into groups of at most that many rows, whatever the number of ranks, and takes those of the row's group."""
     sampled: int = Field(0, ge=0, le=65_536)
     """How many items each step draws uniformly from the catalogue."""
     file: int = Field(0, ge=0, le=100)
     """How many of the same user's negative rows each positive row is compared with."""
+
+    @property
+    def group_size(self) -> int | None:
+        return None if isinstance(self.batch, bool) else self.batch
 
     @model_validator(mode="after")
     def _check_any_source(self) -> "Negatives":

@@ -58,7 +58,7 @@ def test_an_op_that_xla_lacks_runs_as_a_graph(tmp_path):
     source = model_with("self.dense(tf.ensure_shape(tf.numpy_function(np.tanh, [x], tf.float32), x.shape))")
     summary = train_here(custom_job(tmp_path, source, PRICE), tmp_path / "run", inject=["inf-gradient@9"])
     assert (summary["state"], brief(summary)) == ("finished", [(9, "transient", "retry")])
-    assert any("runs as a graph" in notice.message for notice in events_of(tmp_path / "run", "notice"))
+    assert [built.path for built in events_of(tmp_path / "run", "model_built")] == ["graph"]
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,10 @@
-from unittest import mock
-
 import numpy as np
 import pytest
-import tensorflow as tf
 from safetensors.numpy import load_file
 from sklearn.metrics import log_loss, roc_auc_score
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.job_file import load_job
-from evenkeel.jobs.models.batches import Batch
-from evenkeel.jobs.models.dssm.numpy_pass import DssmPass
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor.distributed.communicator import SingleProcess
 from support.common import SMALL_LOG, brief, events_of, small_job, train_here
@@ -56,36 +51,6 @@ def test_measuring_changes_nothing_and_padding_counts_for_nothing(trainer):
     whole, head, tail = (trainer.compute(1, some) for some in (rows, rows[:1], rows[1:]))
     assert head.loss + tail.loss == pytest.approx(whole.loss, rel=1e-5)
     assert trainer.weights_sha256() == before
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [[], ["model.similarity=dot", "model.biases=false", "model.item.history={kind: ids, table: item}"]],
-)
-def test_the_numpy_pass_equals_the_gradients_of_the_keras_model(tmp_path, monkeypatch, settings):
-    # With a GPU, training would use the Keras model, which would be compared with itself.
-    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: [])
-    job = load_job(small_job(tmp_path), settings)
-    trainer = Trainer(job, Dataset(job), SingleProcess(), 64)
-    trainer.reset()
-    network, rows = trainer.network, trainer.data.train.read(np.arange(64))
-    random = np.random.default_rng(0)
-    trainer.weights.dense[:] = random.normal(scale=0.3, size=len(trainer.weights.dense))
-    rows.weights[:] = random.random(64)
-    rows = Batch.from_rows(rows)
-    embedded = trainer.embeddings.look_up(rows.ids)
-    by_keras = network.forward_backward(*map(tf.constant, network.arguments(embedded, rows, 0)))
-    assert len(np.unique(rows.ids[:, -2])) < 64
-
-    def with_merged_rows(outputs, loss, dense_grads, embedding_grads, moved):
-        tables = trainer.embeddings.gradients(rows.ids, np.asarray(embedding_grads))
-        return [outputs, loss, dense_grads, *(table.sums.copy() for table in tables)]
-
-    with mock.patch.object(DssmPass, "__call__", autospec=True, side_effect=DssmPass.__call__) as ran:
-        numpy_pass = with_merged_rows(*network.gradients(embedded, rows, 0))
-    assert ran.call_count == 1
-    for ours, theirs in zip(numpy_pass, with_merged_rows(*by_keras), strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4)
 
 
 def test_the_metrics_are_scikit_learns(trainer):

@@ -13,8 +13,9 @@ from evenkeel.jobs.debug.replay import Replay
 from evenkeel.jobs.examples.clicks import write_csv
 from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.models.batches import NO_KEYS, concat_rows
+from evenkeel.jobs.models.dssm.batcher import NegativesBatcher
+from evenkeel.jobs.models.dssm.item_index import ABSENT, ITEM, LOG_Q
 from evenkeel.jobs.models.dssm.losses import DssmObjective
-from evenkeel.jobs.models.dssm.negatives import ABSENT, ITEM, LOG_Q, NegativesBatcher
 from evenkeel.monitor import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.recovery.incident_store import read_incident
