@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
 
@@ -19,12 +19,13 @@ from benchmarks.speed.workload import Workload
 from evenkeel.monitor.distributed.engines import horovod_problem
 
 RESULTS_FORMAT = 1
+_PLOTTED = [
+    text for name, text in throughput.PROGRAMS.items() if name != "limit" and not name.startswith("evenkeel")
+]
 PARTS = {
-    "reference": throughput.reference,
-    "small-batch": throughput.small_batch,
+    **throughput.CONTESTS,
     "movielens": movielens.time_to_auc,
     "guard": overheads.guard,
-    "watches": overheads.watches,
     "checkpoints": overheads.checkpoints,
     "increments": increments.increments,
     "start-up": overheads.start_up,
@@ -42,7 +43,7 @@ def main() -> None:
     programs = arguments.programs
     if problem := horovod_problem():
         print(f"{problem}, so what needs it is left out. `evenkeel install-horovod` builds it.\n")
-        programs = [name for name in programs if name not in (*throughput.ON_HOROVOD, "evenkeel-horovod")]
+        programs = [name for name in programs if name not in throughput.ON_HOROVOD]
     options = Options(Workload().scaled(arguments.scale), arguments.repeats, arguments.seconds, programs)
     found: dict[str, Table] = {}
     for name in arguments.parts or PARTS:
@@ -62,7 +63,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; else all")
-    add("--repeats", type=int, default=3, help="rounds of each comparison (3)")
+    add("--repeats", type=int, default=3, help="repeats of each measurement (3)")
     add("--seconds", type=float, default=3, help="of steady training in each measurement (3)")
     add("--scale", type=float, default=1, help="of the workload's ids and rows; 0.05 for a trial (1)")
     add(
@@ -70,7 +71,7 @@ def _arguments() -> argparse.Namespace:
         type=lambda text: text.split(","),
         default=[*throughput.PROGRAMS],
         metavar="A,B",
-        help=f"those that reference and small-batch compare: {', '.join(throughput.PROGRAMS)}",
+        help=f"the rivals to run: {', '.join(throughput.PROGRAMS)}",
     )
     add(
         "--out",
@@ -96,10 +97,16 @@ def _write(folder: Path, options: Options, found: dict[str, Table]) -> None:
     (folder / "results.md").write_text(
         "\n".join([f"{_machine()}\n", *(t.markdown() for t in found.values())])
     )
-    if "reference" in found and found["reference"].figures:
-        table = found["reference"]
-        rates = [figure for figure in table.figures if figure.name in throughput.PROGRAMS.values()]
-        (folder / "throughput.svg").write_text(bar_chart(table.title, rates))
+    speedups = {
+        table.title: [
+            replace(figure, name=figure.name.removeprefix(throughput.RATIO))
+            for figure in table.figures
+            if figure.name.removeprefix(throughput.RATIO) in _PLOTTED
+        ]
+        for table in found.values()
+    }
+    if any(speedups.values()):
+        (folder / "throughput.svg").write_text(bar_chart("How many times as fast Evenkeel trains", speedups))
 
 
 def _machine() -> str:

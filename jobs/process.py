@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import math
 import os
 import signal
 import socket
@@ -10,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from threadpoolctl import threadpool_limits
-
+from evenkeel.jobs import matmul
+from evenkeel.jobs.cgroups import core_quota
 from evenkeel.jobs.gpus import take_gpu, visible_gpus
 from evenkeel.monitor.distributed.communicator import Communicator
 
@@ -33,7 +32,7 @@ def claim_cores(comm: Communicator) -> list[int]:
     # With more ranks than cores, pinning would make the ranks that share a core everyone's stragglers.
     if len(sharing) <= len(allowed):
         os.sched_setaffinity(0, assigned)
-    use_threads(max(1, min(len(assigned), _core_quota() // len(sharing))))
+    use_threads(max(1, min(len(assigned), core_quota() // len(sharing))))
     return assigned
 
 
@@ -54,12 +53,12 @@ def share_of_cores(cores: list[int], index: int, ranks: int) -> list[int]:
 
 
 def use_threads(threads: int) -> None:
-    """Size the thread pools of TensorFlow, OpenMP and BLAS, except where the user has set a variable."""
+    """Size the thread pools of TensorFlow, OpenMP and `matmul`, except where the user has set a variable."""
     for name in ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(name, str(threads))
     os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
-    # NumPy is loaded by now, and has read its variable already.
-    threadpool_limits(int(os.environ["OPENBLAS_NUM_THREADS"]), "blas")
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    matmul.set_threads(int(os.environ["OPENBLAS_NUM_THREADS"]))
     os.environ["KERAS_BACKEND"] = "tensorflow"
 
 
@@ -80,11 +79,3 @@ def _topology_key(core: int) -> tuple[int, ...]:
     with suppress(OSError, ValueError):
         return *(int((topology / name).read_text()) for name in ("physical_package_id", "core_id")), core
     return 0, 0, core
-
-
-def _core_quota() -> int:
-    """A container may see every core of its host and be allowed the time of a few."""
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(quota) / int(period))
-    return os.cpu_count() or 1

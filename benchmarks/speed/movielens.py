@@ -1,6 +1,8 @@
 """Time to a set AUC on real data."""
 
+import json
 import os
+import subprocess
 import time
 from collections import defaultdict
 
@@ -28,7 +30,9 @@ def time_to_auc(options: Options) -> Table:
         [("from the command, s", "{:.1f}"), ("from the first step, s", "{:.2f}"), ("steps", "{:.0f}")]
     ):
         for name, rounds in found.items():
-            table.figures.append(Figure(f"{PROGRAMS[name]}: {what}", [one[column] for one in rounds], style))
+            table.figures.append(
+                Figure(f"{PROGRAMS.get(name, 'Evenkeel')}: {what}", [one[column] for one in rounds], style)
+            )
     return table
 
 
@@ -47,7 +51,13 @@ def _evenkeel() -> tuple[float, float, int]:
 
 def _tuned() -> tuple[float, float, int]:
     started_at = time.time()
-    found = runs.rivals(_JOB, ["tuned"], [], "--until-auc", _AUC)["tuned"]
+    with runs.scratch() as folder:
+        result = folder / "result.json"
+        command = runs.rival_command("tuned", 2, _JOB, result, "--until-auc", _AUC)
+        done = subprocess.run(command, cwd=runs.ROOT, capture_output=True, text=True)
+        if not result.exists():
+            raise runs.Failed(f"tuned Horovod did not run:\n{done.stderr[-3000:]}")
+        found = json.loads(result.read_text())
     if not found:
         raise runs.Failed(f"tuned Horovod never reached an AUC of {_AUC}")
     return found["reached_at"] - started_at, found["reached_at"] - found["first_step_at"], found["step"]

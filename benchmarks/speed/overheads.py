@@ -1,7 +1,6 @@
 """What the guard, the checkpoints and the launcher cost."""
 
-import os
-import signal
+import json
 import statistics
 import subprocess
 import sys
@@ -10,73 +9,46 @@ import time
 import numpy as np
 
 from benchmarks.speed import runs
-from benchmarks.speed.results import Figure, Options, Table, ratios
+from benchmarks.speed.results import Figure, Options, Table
 from benchmarks.speed.workload import Workload
 from evenkeel.monitor.common.settings import CheckpointSettings
 from evenkeel.monitor.journal.events import Checkpoint, Steps
 
-TURNS_A_REPEAT = 20
+_GUARD_STEPS = 2500
 _SMALL_JOB = Workload(users=2000, items=500, rows=20_000)
 
 
 def guard(options: Options) -> Table:
-    """2% is less than two starts of one program differ by. So both stay up, and one is frozen while the other runs."""
-    job, turn = options.workload.job(), options.seconds / 4
-    with runs.scratch() as folder, runs.evenkeel(job, folder, ["checkpoint.every_seconds=1e6"]) as guarded:
-        guarded.steady(0.1)
-        guarded.signal(signal.SIGSTOP)
-        with runs.Run(
-            runs.mpirun(2, "benchmarks.speed.bare_rank", job, folder / "bare"), folder / "bare"
-        ) as bare:
-            bare.wait_for(lambda: len(bare.events(Steps)) > 2)
-            bare.signal(signal.SIGSTOP)
-            turns = [
-                (take_turn(guarded, turn), take_turn(bare, turn))
-                for _ in range(TURNS_A_REPEAT * options.repeats)
-            ]
-    with_guard, without = ([1000 * seconds for seconds in side] for side in zip(*turns, strict=True))
-    cost = [ratio - 1 for ratio in ratios(with_guard, without)]
+    """Two runs of one program differ by more than this cost, so each share is measured within a single run."""
+    job, inside, watches, outside = options.workload.job(), [], [], []
+    runs.prepare(job)
+    for _ in range(options.repeats):
+        with runs.scratch() as folder:
+            command = runs.mpirun(
+                2, "benchmarks.speed.watched_rank", job, folder, f"train.max_steps={_GUARD_STEPS}"
+            )
+            done = subprocess.run(command, cwd=runs.ROOT, capture_output=True, text=True)
+        if done.returncode:
+            raise runs.Failed(done.stderr[-3000:])
+        shares = json.loads(done.stdout.splitlines()[-1])
+        inside.append(shares["guard"])
+        watches.append(shares["watches"])
+    with runs.scratch() as folder, runs.evenkeel(job, folder, ["checkpoint.every_seconds=1e6"]) as run:
+        run.steady(options.seconds)
+        for _ in range(options.repeats):
+            before, until = run.cpu_seconds(), time.monotonic() + 4 * options.seconds
+            run.wait_for(lambda: time.monotonic() > until)  # noqa: B023
+            ranks, others = np.subtract(run.cpu_seconds(), before)
+            outside.append(others / ranks)
     return Table(
         "Guard and exporter",
         [
-            Figure("A step under `evenkeel run`, ms", with_guard),
-            Figure("A step in a bare loop, ms", without),
-            Figure("Cost of guard and exporter", cost, "{:.1%}", at_most=0.02),
+            Figure("The guard's time on a rank, against the rest of its steps", inside, "{:.1%}"),
+            Figure("  of that, spot checks and update ratios", watches, "{:.1%}"),
+            Figure("The launcher's CPU time with its exporter, against the ranks'", outside, "{:.1%}"),
+            Figure("Together", list(np.add(inside, outside)), "{:.1%}", at_most=0.03),
         ],
     )
-
-
-def watches(options: Options) -> Table:
-    """1% is far below the noise between two runs, so the time inside the watches is measured within one run."""
-    figures, job = [], options.workload.job()
-    runs.prepare(job)
-    for rows_a_rank, steps in ((1024, 1500), (128, 6000)):
-        settings, shares = [f"train.batch_size={2 * rows_a_rank}", f"train.max_steps={steps}"], []
-        for _ in range(options.repeats):
-            with runs.scratch() as folder:
-                command = runs.mpirun(2, "benchmarks.speed.watched_rank", job, folder, *settings)
-                environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-                done = subprocess.run(command, cwd=runs.ROOT, env=environment, capture_output=True, text=True)
-            if done.returncode:
-                raise runs.Failed(done.stderr[-3000:])
-            shares.append(float(done.stdout.split()[-1]))
-        figures.append(
-            Figure(f"{steps:,} steps of {rows_a_rank:,} rows a rank", shares, "{:.1%}", at_most=0.02)
-        )
-    return Table("Spot checks, update ratios and moving variances", figures)
-
-
-def take_turn(run: runs.Run, seconds: float) -> float:
-    """The time of a step while the run is thawed."""
-    run.signal(signal.SIGCONT)
-    thawed_at = time.time()
-
-    def windows() -> list[Steps]:
-        return [window for window in run.events(Steps) if runs.opened_at(window) > thawed_at]
-
-    run.wait_for(lambda: sum(window.seconds for window in windows()) >= seconds)
-    run.signal(signal.SIGSTOP)
-    return runs.step_seconds(windows())
 
 
 def checkpoints(options: Options) -> Table:

@@ -16,7 +16,7 @@ class Options:
     seconds: float
     """Of steady training in each measurement."""
     programs: list[str]
-    """Those that `reference` and `small-batch` compare."""
+    """The rivals to run."""
 
 
 @dataclass

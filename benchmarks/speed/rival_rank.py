@@ -1,18 +1,20 @@
-"""One rank of the rivals, under mpirun. It times the named programs in turn, and rank 0 writes what it found."""
+"""One rank of a rival, under mpirun."""
 
 import argparse
+import itertools
 import json
 import math
 import os
 import socket
+import statistics
 import time
 from collections.abc import Callable
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks.speed.runs import RIVAL_BATCHES
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.feed import Feed
 from evenkeel.jobs.data.order import share_of
@@ -23,14 +25,13 @@ from evenkeel.jobs.spec.models import DssmSpec
 from evenkeel.monitor.distributed.engines import Engine
 from evenkeel.monitor.distributed.mpi import MpiEngine
 from evenkeel.monitor.health.auc import AucSketch
+from evenkeel.monitor.journal.events import Steps
 
-_WARM_UP_STEPS, _BLOCK_STEPS, _MOST_BATCHES = 5, 5, 600
-# Even the slowest program must get far enough to show that it learns.
-_LEAST_STEPS = 12
+_WINDOW_SECONDS = 0.2
 _CYCLE_MILLISECONDS = "0.1"
 
 
-class Contest:
+class Rival:
     """The rivals get Evenkeel's own batches, already in memory as tensors."""
 
     def __init__(self, job: Job, comm: Engine) -> None:
@@ -38,7 +39,7 @@ class Contest:
 
         self._job, self._comm, self._data = job, comm, Dataset(job)
         feed, self._batches = Feed(self._data, comm.rank, comm.world_size), []
-        for step in range(1, min(self._data.last_step, _MOST_BATCHES) + 1):
+        for step in range(1, min(self._data.last_step, RIVAL_BATCHES) + 1):
             rows = feed.rows(step)
             shares = np.zeros(feed.capacity, np.float32)
             shares[: len(rows)] = 1 / self._data.order.rows_in(step)
@@ -47,19 +48,27 @@ class Contest:
         self._rows_a_rank = feed.capacity
         feed.close()
 
-    def speed(self, program: str, seconds: float) -> dict[str, Any]:
-        if program == "limit":
-            return {"rate": self._rate(self._products(), seconds), "losses": []}
-        step, losses = self._program(program)[1], []
-
-        def train() -> None:
-            losses.append(float(step(*self._batches[len(losses) % len(self._batches)])))
-
-        rate = self._rate(train, seconds)
-        return {
-            "rate": rate,
-            "losses": np.sum(self._comm.all_gather_object(losses), 0)[:_MOST_BATCHES].tolist(),
-        }
+    def run(self, program: str, journal: Path) -> None:
+        """Train until killed. Rank 0 writes the speed and its own loss to `journal`, as Evenkeel does."""
+        step = self._products() if program == "limit" else self._program(program)[1]
+        batches, last = itertools.cycle(self._batches), 0
+        while True:
+            opened_at, losses = time.monotonic(), []
+            while time.monotonic() - opened_at < _WINDOW_SECONDS:
+                losses.append(float(step(*next(batches))) * self._comm.world_size)
+            blank: dict[str, Any] = {
+                name: [] for name, own in Steps.model_fields.items() if own.is_required()
+            }
+            known = {"first": last + 1, "last": last + len(losses), "loss_mean": [statistics.fmean(losses)]}
+            known |= {
+                "seconds": time.monotonic() - opened_at,
+                "examples": len(losses) * self._job.train.batch_size,
+            }
+            last += len(losses)
+            if self._comm.rank == 0:
+                with journal.open("a") as file:
+                    window = Steps(**blank | known | {"learning_rate": None, "thresholds": {}})
+                    print(window.model_dump_json(), file=file)
 
     def time_to(self, program: str, auc: float) -> dict[str, Any]:
         """When the first step ended, and when an evaluation first reached the AUC."""
@@ -85,53 +94,45 @@ class Contest:
     def _program(self, name: str) -> tuple[Any, Callable[..., Any]]:
         import tensorflow as tf
 
-        from benchmarks.speed import rivals
+        from benchmarks.speed import rival_softmax, rivals
 
-        tf.debugging.disable_check_numerics()
-        model = rivals.Model(self._job, self._data)
+        model, spec = rivals.Model(self._job, self._data), self._job.model
+        assert isinstance(spec, DssmSpec)
+        if spec.negative_sampling:
+            shares, log_q = rival_softmax.item_statistics(spec, self._data)
         if name == "checked":
             tf.debugging.enable_check_numerics()
         build = {
             "stock": rivals.stock,
             "tuned": rivals.tuned,
             "checked": rivals.tuned,
-            "merged": lambda model: rivals.expert(model, xla=False),
+            "gathered": lambda model: rival_softmax.gathered(model, log_q, distinct=False),
+            "gathered-distinct": lambda model: rival_softmax.gathered(model, log_q, distinct=True),
+            "tfrs": lambda model: rival_softmax.recommenders(model, spec, shares),
             "distinct": lambda model: rivals.expert(model, xla=False, distinct=True),
             "xla": lambda model: rivals.expert(model, xla=True),
             "mirrored": lambda model: rivals.mirrored(model, _STRATEGIES[0]),
         }
         return model, build[name](model)
 
-    def _products(self) -> Callable[[], None]:
+    def _products(self) -> Callable[..., float]:
         """The three products of each layer: its output, and the gradients of its input and its matrix."""
         spec, features, layers = self._job.model, self._data.layout.features, []
         assert isinstance(spec, DssmSpec)
         for tower in (spec.user, spec.item):
             widths = [sum(math.prod(features[name].shape) for name in tower), *spec.layers]
-            for before, after in pairwise(widths):
+            for before, after in itertools.pairwise(widths):
                 shapes = (self._rows_a_rank, before), (before, after), (self._rows_a_rank, after)
                 layers.append([np.ones(shape, np.float32) for shape in shapes * 2])
 
-        def multiply() -> None:
+        def multiply(*batch: Any) -> float:
             for inputs, matrix, of_outputs, of_inputs, of_matrix, outputs in layers:
                 np.matmul(inputs, matrix, out=outputs)
                 np.matmul(of_outputs, matrix.T, out=of_inputs)
                 np.matmul(inputs.T, of_outputs, out=of_matrix)
+            return 0.0
 
         return multiply
-
-    def _rate(self, step: Callable[[], None], seconds: float) -> float:
-        for _ in range(_WARM_UP_STEPS):
-            step()
-        self._comm.all_gather_object(None)
-        steps, block, elapsed, started = 0, _BLOCK_STEPS, 0.0, time.perf_counter()
-        while elapsed < seconds or steps < _LEAST_STEPS:
-            for _ in range(block):
-                step()
-            steps += block
-            elapsed = max(self._comm.all_gather_object(time.perf_counter() - started))
-            block = max(_BLOCK_STEPS, round((seconds - elapsed) * steps / elapsed))
-        return steps * self._job.train.batch_size / elapsed
 
 
 _STRATEGIES: list[Any] = []
@@ -150,10 +151,9 @@ def _join_strategy(comm: Engine) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", type=Path)
-    parser.add_argument("result", type=Path)
-    parser.add_argument("programs", nargs="+")
+    parser.add_argument("output", type=Path, help="the journal, or with --until-auc the result")
+    parser.add_argument("program")
     parser.add_argument("--set", action="append", default=[])
-    parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--until-auc", type=float)
     options = parser.parse_args()
 
@@ -163,22 +163,21 @@ def main() -> None:
 
     comm = MpiEngine()
     claim_cores(comm)
-    if "mirrored" in options.programs:
+    if options.program == "tfrs":
+        os.environ["TF_USE_LEGACY_KERAS"] = "1"
+    elif options.program == "mirrored":
         _join_strategy(comm)
-    contest, found = Contest(load_job(options.job, options.set), comm), {}
-    # The limit comes first, while Horovod's thread takes nothing from it.
-    for program in sorted(options.programs, key=lambda name: name != "limit"):
-        if program not in ("limit", "mirrored"):
-            os.environ.setdefault("HOROVOD_CYCLE_TIME", _CYCLE_MILLISECONDS)
-            import horovod.tensorflow as hvd
+    elif options.program != "limit":
+        os.environ.setdefault("HOROVOD_CYCLE_TIME", _CYCLE_MILLISECONDS)
+        import horovod.tensorflow as hvd
 
-            hvd.init()
-        if options.until_auc:
-            found[program] = contest.time_to(program, options.until_auc)
-        else:
-            found[program] = contest.speed(program, options.seconds)
+        hvd.init()
+    rival = Rival(load_job(options.job, options.set), comm)
+    if not options.until_auc:
+        rival.run(options.program, options.output)
+    found = rival.time_to(options.program, options.until_auc)
     if comm.rank == 0:
-        options.result.write_text(json.dumps(found))
+        options.output.write_text(json.dumps(found))
     comm.all_gather_object(None)
     # TensorFlow takes seconds to leave. The caller goes by the result, not by mpirun's exit status.
     os._exit(0)

@@ -44,31 +44,38 @@ class Model:
                 found[feature.name] = tf.reduce_sum(rows_of(feature.table, own) * shares[..., None], axis=1)
         return found
 
+    def item_ids(self, ids: Any) -> Any:
+        return ids[:, self._layout.columns["item"].start]
+
     def distinct_items(self, ids: Any) -> tuple[Any, Any]:
         """The first row of each, and which each row has."""
-        items, which = tf.unique(ids[:, self._layout.columns["item"].start])
+        items, which = tf.unique(self.item_ids(ids))
         firsts = tf.math.unsorted_segment_min(tf.range(tf.size(which)), which, tf.size(items))
         return firsts, which
 
-    def logits(self, looked_up: dict[str, Any], numbers: Any, *distinct: Any) -> Any:
-        given = {
+    def inputs(self, looked_up: dict[str, Any], numbers: Any) -> dict[str, Any]:
+        return looked_up | {
             name: tf.reshape(numbers[:, self._layout.columns[name]], (-1, *feature.shape))
             for name, feature in self._layout.features.items()
             if not feature.table
         }
+
+    def logits(self, looked_up: dict[str, Any], numbers: Any, *distinct: Any, training: bool = False) -> Any:
+        towers, inputs = self.towers, self.inputs(looked_up, numbers)
         if not distinct:
-            return self.towers(looked_up | given)
-        towers, inputs, (firsts, which) = self.towers, looked_up | given, distinct
-        user, user_bias = towers.user(towers.user.own(inputs))
-        once = towers.item(
-            {name: tf.gather(values, firsts) for name, values in towers.item.own(inputs).items()}
-        )
+            return towers(inputs, training=training)
+        firsts, which = distinct
+        user, user_bias = towers.user(towers.user.select_inputs(inputs), training=training)
+        of_items = {
+            name: tf.gather(values, firsts) for name, values in towers.item.select_inputs(inputs).items()
+        }
+        once = towers.item(of_items, training=training)
         item, item_bias = (tf.gather(values, which) for values in once)
         return towers.scale * tf.reduce_sum(user * item, axis=1) + user_bias + item_bias + towers.offset
 
     def loss(self, looked_up: dict[str, Any], numbers: Any, labels: Any, shares: Any, *distinct: Any) -> Any:
-        losses = tf.nn.sigmoid_cross_entropy_with_logits(labels, self.logits(looked_up, numbers, *distinct))
-        return tf.reduce_sum(shares * losses)
+        logits = self.logits(looked_up, numbers, *distinct, training=True)
+        return tf.reduce_sum(shares * tf.nn.sigmoid_cross_entropy_with_logits(labels, logits))
 
 
 def stock(model: Model) -> Step:
@@ -112,9 +119,7 @@ def expert(model: Model, *, xla: bool, distinct: bool = False) -> Step:
     With `distinct`, each item of the batch passes its tower once, as in Evenkeel. Its shapes vary, so XLA is
     no gain there.
     """
-    import horovod.tensorflow as hvd
-
-    apply = _optimizer(model.spec, model.variables)
+    finish = exchange_and_apply(model)
 
     def towers(looked_up: dict[str, Any], *rest: Any) -> Any:
         with tf.GradientTape() as tape:
@@ -130,13 +135,24 @@ def expert(model: Model, *, xla: bool, distinct: bool = False) -> Step:
         loss, dense_grads, of_looked_up = run_towers(
             looked_up, *rest, *(model.distinct_items(ids) if distinct else ())
         )
-        of_tables = tape.gradient(looked_up, list(model.tables.values()), of_looked_up)
-        rows, sums = zip(*map(_merged, of_tables), strict=True)
-        gathered = map(tf.IndexedSlices, hvd.grouped_allgather(sums), hvd.grouped_allgather(rows))
-        apply([*hvd.grouped_allreduce(dense_grads, op=hvd.Sum), *gathered])
+        finish([*dense_grads, *tape.gradient(looked_up, list(model.tables.values()), of_looked_up)])
         return loss
 
     return _function(step)
+
+
+def exchange_and_apply(model: Model) -> Callable[[Sequence[Any]], None]:
+    """Takes the gradients of `model.variables`. Repeated rows are merged before they travel, in grouped collectives."""
+    import horovod.tensorflow as hvd
+
+    apply = _optimizer(model.spec, model.variables)
+
+    def finish(gradients: Sequence[Any]) -> None:
+        rows, sums = zip(*map(_merged, gradients[len(model.dense) :]), strict=True)
+        gathered = map(tf.IndexedSlices, hvd.grouped_allgather(sums), hvd.grouped_allgather(rows))
+        apply([*hvd.grouped_allreduce(gradients[: len(model.dense)], op=hvd.Sum), *gathered])
+
+    return finish
 
 
 def mirrored(model: Model, strategy: Any) -> Step:

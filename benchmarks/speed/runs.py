@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import psutil
 
@@ -28,7 +28,10 @@ from evenkeel.monitor.journal.reader import read_events
 T = TypeVar("T")
 
 ROOT = Path(__file__).parents[2]
+# A rival holds so many of Evenkeel's first batches, and then begins again.
+RIVAL_BATCHES = 500
 _SCRIPTS = Path(sysconfig.get_path("scripts"))
+_MPIRUN_NAMES = "mpirun", "prte"
 _POLL_SECONDS = 0.25
 _PATIENCE_SECONDS = 900
 # Its servers listen on every address, so it runs in a network of its own that has only loopback.
@@ -55,26 +58,15 @@ def mpirun(ranks: int, module: str, *arguments: object) -> list[str]:
     return [program, *flags, *transport, "-n", str(ranks), sys.executable, "-m", module, *map(str, arguments)]
 
 
-def rivals(job: Path, programs: Sequence[str], settings: Sequence[str], *options: object) -> dict[str, Any]:
-    """Two ranks, in one start. What each program found, by name."""
-    with scratch() as folder:
-        result, sets = folder / "result.json", [f"--set={setting}" for setting in settings]
-        command = mpirun(2, "benchmarks.speed.rival_rank", job, result, *programs, *sets, *options)
-        try:
-            done = subprocess.run(
-                [*_OWN_NETWORK * ("mirrored" in programs), *command],
-                cwd=ROOT,
-                # NumPy sizes its thread pool before a rank has claimed its share of the cores.
-                env=os.environ | {"OPENBLAS_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // 2))},
-                capture_output=True,
-                text=True,
-                timeout=_PATIENCE_SECONDS,
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise Failed(f"{', '.join(programs)}: {error}") from None
-        if not result.exists():
-            raise Failed(f"{', '.join(programs)} did not run:\n{done.stderr[-3000:]}")
-        return dict(json.loads(result.read_text()))
+def rival_command(name: str, ranks: int, job: Path, output: Path, *options: object) -> list[str]:
+    command = mpirun(ranks, "benchmarks.speed.rival_rank", job, output, name, *options)
+    return [*_OWN_NETWORK, *command] if name == "mirrored" else command
+
+
+def rival(name: str, ranks: int, job: Path, folder: Path, settings: Sequence[str]) -> "Run":
+    (folder / "run").mkdir()
+    sets = [f"--set={setting}" for setting in settings]
+    return Run(rival_command(name, ranks, job, RunFolder(folder / "run").events, *sets), folder / "run")
 
 
 class Run:
@@ -98,7 +90,7 @@ class Run:
         family = self._family()
         for member in family:
             with suppress(psutil.NoSuchProcess):
-                if not member.name().startswith(("mpirun", "prte")):
+                if not member.name().startswith(_MPIRUN_NAMES):
                     member.kill()
         # mpirun is left to clear its shared memory away.
         self.signal(signal.SIGCONT, family)
@@ -131,10 +123,30 @@ class Run:
         self.wait_for(lambda: sum(window.seconds for window in windows()) >= seconds)
         return windows()
 
+    def take_turn(self, seconds: float) -> list[Steps]:
+        """Thaw the run until it has trained for so long, freeze it again, and return those whole windows."""
+        self.signal(signal.SIGCONT)
+        thawed_at = time.time()
+
+        def windows() -> list[Steps]:
+            return [window for window in self.events(Steps) if opened_at(window) > thawed_at]
+
+        self.wait_for(lambda: sum(window.seconds for window in windows()) >= seconds)
+        self.signal(signal.SIGSTOP)
+        return windows()
+
+    def cpu_seconds(self) -> tuple[float, float]:
+        """The CPU time so far of Evenkeel's ranks, and that of its other processes: the launcher and mpirun."""
+        totals = [0.0, 0.0]
+        for member in self._family():
+            is_rank = "evenkeel.jobs.rank" in member.cmdline() and not member.name().startswith(_MPIRUN_NAMES)
+            totals[not is_rank] += sum(member.cpu_times()[:2])
+        return totals[0], totals[1]
+
     def state_bytes(self) -> int:
         """Of weights and slots."""
         checkpoint = min((self.folder.path / "checkpoints").glob("step-*"))
-        return sum(file.stat().st_size for file in checkpoint.glob("*.safetensors"))
+        return sum(file.stat().st_size for file in checkpoint.iterdir())
 
     def peak_bytes(self) -> tuple[int, int]:
         """The largest rank's peak resident memory, and the part of it that is mapped from the data cache."""

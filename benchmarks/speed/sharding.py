@@ -6,11 +6,11 @@ import statistics
 import subprocess
 
 from benchmarks.speed import runs
-from benchmarks.speed.overheads import TURNS_A_REPEAT, take_turn
 from benchmarks.speed.results import Figure, Options, Table, ratios
 from evenkeel.monitor.journal.events import Incident, Steps
 
 _PLACEMENTS = ("replicated", "sharded")
+_TURNS_A_REPEAT = 10
 _RANKS = (2, 4, 8, 16)
 
 
@@ -28,7 +28,10 @@ def speed(options: Options) -> Table:
             sharded.steady(0.1)
             sharded.signal(signal.SIGSTOP)
             both = replicated, sharded
-            turns = [[take_turn(run, turn) for run in both] for _ in range(TURNS_A_REPEAT * options.repeats)]
+            turns = [
+                [runs.step_seconds(run.take_turn(turn)) for run in both]
+                for _ in range(_TURNS_A_REPEAT * options.repeats)
+            ]
     if incidents := replicated.events(Incident) + sharded.events(Incident):
         raise runs.Failed(f"the guard stepped in:\n{incidents[0].message}")
     steps = [[1000 * seconds for seconds in side] for side in zip(*turns, strict=True)]

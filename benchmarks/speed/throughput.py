@@ -1,132 +1,156 @@
-"""Examples a second: Evenkeel beside its rivals."""
+"""Examples a second: Evenkeel beside each of its rivals, for each model."""
 
 import math
+import signal
 import statistics
-from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 from benchmarks.speed import runs
-from benchmarks.speed.results import Figure, Options, Table, ratios
+from benchmarks.speed.results import Figure, Options, Table
 from benchmarks.speed.workload import ROWS_A_RANK
 from evenkeel.monitor.journal.events import Incident, Steps
 
 PROGRAMS = {
-    "evenkeel": "Evenkeel, guarded",
-    "evenkeel-horovod": "Evenkeel on Horovod, guarded",
-    "evenkeel-alone": "Evenkeel on one rank, guarded",
+    "tuned": "Tuned Horovod",
     "distinct": "Tuned Horovod, merged rows and distinct items",
     "xla": "Tuned Horovod, merged rows and XLA towers",
-    "merged": "Tuned Horovod, merged rows",
-    "tuned": "Tuned Horovod",
+    "gathered": "Tuned Horovod, gathered item vectors and an XLA loss",
+    "gathered-distinct": "Tuned Horovod, gathered distinct items and an XLA loss",
     "checked": "Tuned Horovod with enable_check_numerics",
     "stock": "Stock Horovod with Keras",
     "mirrored": "MultiWorkerMirroredStrategy",
+    "tfrs": "TensorFlow Recommenders",
     "limit": "The towers' matrix products alone",
+    "evenkeel-horovod": "Evenkeel on Horovod",
+    "evenkeel-alone": "Evenkeel on one rank with both cores",
 }
-ON_HOROVOD = ("distinct", "xla", "merged", "tuned", "checked", "stock")
-_TUNED = ("distinct", "xla", "merged", "tuned")
-_SMALL_BATCH = 128
+ON_HOROVOD = (
+    "tuned",
+    "distinct",
+    "xla",
+    "gathered",
+    "gathered-distinct",
+    "checked",
+    "stock",
+    "evenkeel-horovod",
+)
+RATIO = "Evenkeel against: "
+
+_ROUNDS_A_REPEAT = 4
+# A round counts if the rival reached this share of its best round.
+_NEAR_ITS_BEST = 0.9
 _MOST_LOSS_GAP, _MOST_SHARE_OF_THE_FALL = 0.02, 0.25
+# These train on other batches or with another loss, or do not train.
+_NOT_COMPARABLE = ("tfrs", "limit", "evenkeel-alone")
+_SOFTMAX = "model.loss=softmax", "data.label=null"
 
 
-def reference(options: Options) -> Table:
-    return _Contest(options, ROWS_A_RANK, options.programs).table(has_targets=True)
+@dataclass(frozen=True)
+class Contest:
+    """Evenkeel and one rival at a time stay up and take turns, one frozen while the other runs.
 
+    So both sides of a ratio are measured within seconds of each other, on a machine whose speed may change as fast.
+    """
 
-def small_batch(options: Options) -> Table:
-    left_out = ("evenkeel-alone", "mirrored", "stock")
-    return _Contest(
-        options, _SMALL_BATCH, [name for name in options.programs if name not in left_out]
-    ).table()
+    title: str
+    rivals: Sequence[str]
+    settings: Sequence[str] = ()
+    rows_a_rank: int = ROWS_A_RANK
+    ranks: int = 2
 
-
-class _Contest:
-    """Each round runs every program once, and every other round runs them backwards."""
-
-    def __init__(self, options: Options, rows_a_rank: int, programs: list[str]) -> None:
-        self._job, self._seconds, self._rows_a_rank = options.workload.job(), options.seconds, rows_a_rank
-        self._rates: dict[str, list[float]] = defaultdict(list)
-        self._losses: dict[str, list[float]] = {}
-        self._windows: dict[str, list[Steps]] = {}
-        self._notes: list[str] = []
-        starts = [[name] for name in programs if name.startswith("evenkeel") or name == "mirrored"]
-        starts.insert(1, [name for name in programs if name in (*ON_HOROVOD, "limit")])
-        for number in range(options.repeats):
-            direction = -1 if number % 2 else 1
-            for names in [names for names in starts if names][::direction]:
-                if names[0].startswith("evenkeel"):
-                    self._run_evenkeel(names[0])
-                elif not self._run_rivals(names[::direction]):
-                    starts.remove(names)
-
-    def table(self, *, has_targets: bool = False) -> Table:
-        rates = self._rates
-        table = Table(f"Examples a second, {self._rows_a_rank:,} rows a rank", notes=self._notes)
-        table.figures = [
-            Figure(text, rates[name], "{:,.0f}") for name, text in PROGRAMS.items() if name in rates
-        ]
-        fastest = max(
-            (n for n in _TUNED if n in rates), key=lambda n: statistics.median(rates[n]), default="tuned"
-        )
-        rivals = {fastest: "the fastest tuned Horovod", "tuned": "tuned Horovod"}
-        comparisons = [
-            *(("evenkeel", name, f"Evenkeel against {text}", 2.0) for name, text in rivals.items()),
-            *(
-                ("evenkeel-horovod", name, f"Evenkeel on Horovod against {text}", 1.0)
-                for name, text in rivals.items()
-            ),
-            ("evenkeel", "limit", "Evenkeel's share of the matrix-product limit", None),
-            ("evenkeel", "evenkeel-alone", "Two ranks against one", None),
-        ]
-        for above, below, text, target in comparisons:
-            if above in rates and below in rates:
-                samples = ratios(rates[above], rates[below])
-                table.figures.append(Figure(text, samples, at_least=target if has_targets else None))
-        self._check_learning(table)
+    def __call__(self, options: Options) -> Table:
+        job, table = options.workload.job(), Table(self.title)
+        with runs.scratch() as folder, runs.evenkeel(job, folder, self._settings(self.ranks)) as ours:
+            ours.steady(0.1)
+            ours.signal(signal.SIGSTOP)
+            for name in (name for name in self.rivals if name in options.programs):
+                try:
+                    self._compare(ours, name, job, options, table)
+                except runs.Failed as error:
+                    if name != "mirrored":
+                        raise
+                    print(error)
+                    table.notes.append(f"{PROGRAMS[name]} did not run here.")
+            if incidents := ours.events(Incident):
+                raise runs.Failed(f"the guard stepped in:\n{incidents[0].message}")
         return table
 
-    def _run_evenkeel(self, name: str) -> None:
-        ranks = 1 if name == "evenkeel-alone" else 2
-        settings = [f"ranks={ranks}", f"train.batch_size={ranks * self._rows_a_rank}"]
-        settings.append(f"engine={'horovod' if name == 'evenkeel-horovod' else 'mpi'}")
-        with runs.scratch() as folder, runs.evenkeel(self._job, folder, settings) as run:
-            self._rates[name].append(runs.rate_of(run.steady(self._seconds)))
-            if incidents := run.events(Incident):
-                raise runs.Failed(f"the guard stepped in:\n{incidents[0].message}")
-            if ranks == 2:
-                self._windows[name] = run.events(Steps)
+    def _settings(self, ranks: int) -> list[str]:
+        sizes = f"ranks={ranks}", f"train.batch_size={ranks * self.rows_a_rank}"
+        return [*self.settings, *sizes, "checkpoint.every_seconds=1e6"]
 
-    def _run_rivals(self, names: list[str]) -> bool:
-        settings = [f"train.batch_size={2 * self._rows_a_rank}"]
-        try:
-            found = runs.rivals(self._job, names, settings, "--seconds", self._seconds)
-        except runs.Failed as error:
-            if names != ["mirrored"]:
-                raise
-            print(error)
-            self._notes.append(f"{PROGRAMS['mirrored']} did not run here.")
-            return False
-        for name, result in found.items():
-            self._rates[name].append(result["rate"])
-            if result["losses"]:
-                self._losses[name] = result["losses"]
-        return True
+    def _start(self, name: str, job: Path, folder: Path) -> runs.Run:
+        if name == "evenkeel-alone":
+            return runs.evenkeel(job, folder, self._settings(1))
+        if name == "evenkeel-horovod":
+            return runs.evenkeel(job, folder, [*self._settings(self.ranks), "engine=horovod"])
+        return runs.rival(name, self.ranks, job, folder, self._settings(self.ranks))
 
-    def _check_learning(self, table: Table) -> None:
-        """Each rival's loss over the last third of its steps, against Evenkeel's over the same steps."""
-        gaps, falls = [], []
-        for windows in self._windows.values():
-            for losses in self._losses.values():
-                shared = [window for window in windows if window.last <= len(losses)]
-                late = [window for window in shared if window.last > shared[-1].last * 2 / 3]
-                theirs = statistics.fmean(losses[late[0].first - 1 : late[-1].last])
-                ours = statistics.fmean(map(runs.loss_of, late), [*map(runs.steps_in, late)])
-                gaps.append(abs(theirs / ours - 1) if math.isfinite(theirs) else math.inf)
-                falls.append(1 - ours / runs.loss_of(windows[0]))
-        if gaps:
-            allowed = (min(_MOST_LOSS_GAP, _MOST_SHARE_OF_THE_FALL * fall) for fall in falls)
-            table.failed = any(gap > most for gap, most in zip(gaps, allowed, strict=True))
+    def _compare(self, ours: runs.Run, name: str, job: Path, options: Options, table: Table) -> None:
+        with runs.scratch() as folder, self._start(name, job, folder) as theirs:
+            if name.startswith("evenkeel"):
+                theirs.steady(0.1)
+            theirs.wait_for(lambda: len(theirs.events(Steps)) > 2)
+            theirs.signal(signal.SIGSTOP)
+            rounds = [
+                [runs.rate_of(run.take_turn(options.seconds / 4)) for run in (ours, theirs)]
+                for _ in range(_ROUNDS_A_REPEAT * options.repeats)
+            ]
+        best = max(rate for _, rate in rounds)
+        counted = [own for own in rounds if own[1] >= _NEAR_ITS_BEST * best]
+        table.figures += [
+            Figure(f"{RATIO}{PROGRAMS[name]}", [our_rate / rate for our_rate, rate in counted]),
+            Figure(
+                f"  in all {len(rounds)} rounds, not only those {len(counted)}", [a / b for a, b in rounds]
+            ),
+            Figure("  Evenkeel, examples a second", [rate for rate, _ in counted], "{:,.0f}"),
+            Figure("  the rival, examples a second", [rate for _, rate in counted], "{:,.0f}"),
+        ]
+        if name not in _NOT_COMPARABLE:
+            _check_learning(ours.events(Steps), theirs.events(Steps), name, table)
+        elif name == "tfrs":
+            fall = 1 - _loss(theirs.events(Steps)[-1]) / _loss(theirs.events(Steps)[0])
+            table.failed |= not fall > 0
             table.notes.append(
-                f"They {'do not learn' if table.failed else 'learn'} alike: over the same steps, every program's "
-                f"loss is within {max(gaps):.2%} of Evenkeel's, which by then has fallen by "
-                f"at least {min(falls):.0%}."
+                f"`tfrs` keeps repeated items in its softmax, and its loss fell by {fall:.0%}."
             )
+
+
+def _check_learning(ours: list[Steps], theirs: list[Steps], name: str, table: Table) -> None:
+    """Compare rank 0's loss over the last third of the steps that both programs ran on the same batches."""
+    last = min(ours[-1].last, theirs[-1].last, runs.RIVAL_BATCHES)
+    late = [window for window in ours if last * 2 / 3 < window.last <= last]
+    steps = range(late[0].first, late[-1].last + 1)
+    our_loss, their_loss = (_mean_loss(windows, steps) for windows in (ours, theirs))
+    gap = abs(their_loss / our_loss - 1) if math.isfinite(their_loss) else math.inf
+    fall = 1 - our_loss / _loss(ours[0])
+    is_alike = gap <= min(_MOST_LOSS_GAP, _MOST_SHARE_OF_THE_FALL * fall)
+    table.failed |= not is_alike
+    table.notes.append(
+        f"`{name}` {'learns' if is_alike else 'does not learn'} alike: up to step {steps[-1]}, its loss is within "
+        f"{gap:.2%} of Evenkeel's, which has fallen by {fall:.0%}."
+    )
+
+
+def _mean_loss(windows: list[Steps], steps: range) -> float:
+    return statistics.fmean(
+        _loss(own) for own in windows for step in range(own.first, own.last + 1) if step in steps
+    )
+
+
+def _loss(window: Steps) -> float:
+    return math.nan if window.loss_mean[0] is None else window.loss_mean[0]
+
+
+CONTESTS = {
+    "reference": Contest("Logistic loss", ("tuned", "distinct", "xla", "limit", "evenkeel-alone")),
+    "softmax": Contest("In-batch softmax", ("gathered", "gathered-distinct"), _SOFTMAX),
+    "dropout": Contest(
+        "Dropout and layer norm", ("tuned", "distinct", "xla"), ("model.dropout=0.1", "model.layer_norm=true")
+    ),
+    "tfrs": Contest("In-batch softmax, on one rank", ("tfrs",), _SOFTMAX, ranks=1),
+    "small-batch": Contest("Logistic loss, 128 rows a rank", ("tuned", "distinct"), rows_a_rank=128),
+    "others": Contest("Logistic loss, other programs", ("checked", "stock", "mirrored", "evenkeel-horovod")),
+}

@@ -66,6 +66,9 @@ class FaultInjectingTrainer(Trainer):
 
     def forward_backward(self, step: int, batch: Batch, rank: int | None = None) -> PassResult:
         result = super().forward_backward(step, batch, rank)
+        if not (self._is_wrong or self._pending_values):
+            return result
+        result = PassResult(*map(np.array, result))
         if self._is_wrong:
             # The loss and the gradient's norm stay right, so only another rank can tell.
             for values in (result.dense_grads, result.embedding_grads):

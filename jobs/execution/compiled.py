@@ -10,6 +10,7 @@ import tensorflow as tf
 from evenkeel.monitor.common.arrays import Array
 
 _log = logging.getLogger("evenkeel")
+_ALIGNMENT = 64
 
 
 class Compiled:
@@ -26,8 +27,8 @@ class Compiled:
             self._concrete = _traced(function, examples, jit_compile=False)
 
     def __call__(self, *arrays: Array) -> Any:
-        """Return the function's list or dict as arrays, which the caller may write to."""
-        return tf.nest.map_structure(_as_array, self._concrete(*map(tf.constant, arrays)))
+        """Return the function's list or dict as arrays. They share TensorFlow's memory, and are read-only."""
+        return tf.nest.map_structure(np.asarray, self._concrete(*map(_as_tensor, arrays)))
 
     def raise_unless_numerics_check(self, error: Exception) -> None:
         """A model's own `check_numerics` must not end a run that the guard can save.
@@ -47,5 +48,8 @@ def _traced(function: Callable[..., Any], examples: Sequence[Array], *, jit_comp
     return tf.function(function, jit_compile=jit_compile, autograph=False).get_concrete_function(*specs)
 
 
-def _as_array(tensor: Any) -> Array:
-    return np.asarray(tensor.numpy())
+def _as_tensor(array: Array) -> Any:
+    """Share the array's memory if it is laid out as TensorFlow's kernels need it, as the weights are."""
+    if array.size and array.flags.carray and not array.ctypes.data % _ALIGNMENT:
+        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+    return tf.constant(array)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from evenkeel.jobs.kernels import aligned
 from evenkeel.monitor.common.arrays import Array, Arrays
 
 
@@ -69,9 +70,8 @@ def _is_random_state(variable: Any) -> bool:
 
 
 def _flat(variables: list[Any]) -> Array:
-    return np.concatenate(
-        [np.empty(0, np.float32), *(np.ravel(v.numpy()).astype(np.float32) for v in variables)]
-    )
+    parts = [np.empty(0, np.float32), *(np.ravel(v.numpy()).astype(np.float32) for v in variables)]
+    return np.concatenate(parts, out=aligned(sum(map(len, parts))))
 
 
 def _split(flat: Any, variables: list[Any]) -> list[Any]:

@@ -3,13 +3,10 @@
 import socket
 from collections import Counter
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
+from evenkeel.jobs.cgroups import memory_limit
 from evenkeel.jobs.data.features import Layout
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.common.errors import InputError
@@ -150,19 +147,3 @@ class TablePlan:
     def _tight_host(self, sharded: Collection[str]) -> HostMemory | None:
         """Return the first host on which the ranks may run out of memory with these tables sharded."""
         return next((own for own in self._hosts if own.ranks * self._peak_bytes(sharded) > own.limit), None)
-
-
-def memory_limit(groups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """Return the host's memory, or less where a container or Slurm has set a limit."""
-    limits = [psutil.virtual_memory().total]
-    with suppress(OSError):
-        for line in membership.read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers not in ("", "memory"):
-                continue
-            own = Path(group.lstrip("/"))
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            for folder in (own, *own.parents):
-                with suppress(OSError, ValueError):
-                    limits.append(int((groups / controllers / folder / name).read_text()))
-    return min(limits)

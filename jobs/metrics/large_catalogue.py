@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from evenkeel.jobs.data.catalogue import find_positions
+from evenkeel.jobs.matmul import matmul
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.distributed.communicator import Communicator
 
@@ -35,7 +36,7 @@ def rank_over_shares(
     size = max(1, _PAIRS_AT_ONCE // max(1, len(users)))
     for ids, vectors in read_items(None):
         for start in range(0, len(ids), size):
-            logits = (users @ vectors[start : start + size].T).astype(np.float32)
+            logits = matmul(users, vectors[start : start + size].T).astype(np.float32)
             is_other = ids[start : start + size] != targets[:, None]
             ahead += np.count_nonzero((logits >= target_logits[:, None]) & is_other, axis=1)
             peaks = logits.max(axis=1)

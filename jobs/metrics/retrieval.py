@@ -10,6 +10,7 @@ from evenkeel.jobs.data.catalogue import Catalogue, find_positions, read_ids
 from evenkeel.jobs.data.dataset import ValidationSet
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.data.order import hash_integers, share_of
+from evenkeel.jobs.matmul import matmul
 from evenkeel.jobs.metrics.large_catalogue import rank_over_shares
 from evenkeel.jobs.metrics.metric import EvaluationContext, MetricResult, Predictions, SumMetric, ratio
 from evenkeel.monitor.common.arrays import Array
@@ -54,7 +55,8 @@ class Retrieval(SumMetric):
         for start in range(0, len(ranked), size):
             block = ranked[start : start + size]
             self._add(
-                *rank_targets(predictions["user"][block] @ vectors.T, targets[block]), rows.weights[block]
+                *rank_targets(matmul(predictions["user"][block], vectors.T), targets[block]),
+                rows.weights[block],
             )
 
     def result(self, comm: Communicator) -> MetricResult:

@@ -151,6 +151,7 @@ class Trainer:
         embedded = self.embeddings.look_up(batch.ids)
         result = self.network.gradients(embedded, batch, self.seed_of(step, rank))
         if l2 := self.job.train.optimizer.embedding_l2:
+            result = result._replace(embedding_grads=result.embedding_grads.copy())
             result.embedding_grads[: len(batch)] += 2 * l2 * batch.weights[:, None] * embedded[: len(batch)]
         return result
 

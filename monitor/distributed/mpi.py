@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, TypeVar
 
@@ -18,6 +19,9 @@ T = TypeVar("T")
 
 # MPI counts in 32 bits.
 _BROADCAST_BYTES = 1 << 28
+# Ranks that keep pace wait less than this, and sleeping would only slow them down.
+_SPIN_SECONDS = 0.003
+_LONGEST_SLEEP_SECONDS = 0.002
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
@@ -42,12 +46,12 @@ class MpiCommunicator:
         self._received = np.empty(0, np.float32)
 
     def all_reduce(self, values: Array) -> None:
-        self.calls += 1
+        self._enter()
         self.exchanged_bytes += traffic.all_reduce_bytes(values.nbytes, self.world_size)
         self._world.Allreduce(self._in_place, values)
 
     def all_gather(self, mine: Array, lengths: Sequence[int]) -> Array:
-        self.calls += 1
+        self._enter()
         self.exchanged_bytes += traffic.all_gather_bytes(lengths, self.rank)
         received = self._receive_buffer(sum(lengths))
         self._world.Allgatherv(mine, (received, lengths))
@@ -56,7 +60,7 @@ class MpiCommunicator:
     def all_to_all(
         self, mine: Array, lengths: Sequence[int], incoming: Sequence[int] | None = None
     ) -> tuple[Array, Sequence[int]]:
-        self.calls += 1
+        self._enter()
         if incoming is None:
             counts = np.array(lengths, np.int32)
             self._world.Alltoall(counts.copy(), counts)
@@ -67,18 +71,29 @@ class MpiCommunicator:
         return received, incoming
 
     def broadcast(self, values: Array) -> None:
-        self.calls += 1
+        self._enter()
         self.exchanged_bytes += traffic.broadcast_bytes(values.nbytes, self.rank, self.world_size)
         raw = as_bytes(values)
         for start in range(0, len(raw), _BROADCAST_BYTES):
             self._world.Bcast(raw[start : start + _BROADCAST_BYTES])
 
     def all_gather_object(self, mine: T) -> list[T]:
-        self.calls += 1
+        self._enter()
         # Pickled here, so that the sizes are known.
         parts = self._world.allgather(pickle.dumps(mine, pickle.HIGHEST_PROTOCOL))
         self.exchanged_bytes += traffic.all_gather_bytes(list(map(len, parts)), self.rank, item_bytes=1)
         return list(map(pickle.loads, parts))
+
+    def _enter(self) -> None:
+        """Count a collective, and return once all ranks have reached it.
+
+        MPI waits by polling, which takes a whole core, or a container's quota, from the rank that is waited for.
+        """
+        self.calls += 1
+        arrival, started = self._world.Ibarrier(), time.perf_counter()
+        while not arrival.Test():
+            if (waited := time.perf_counter() - started) > _SPIN_SECONDS:
+                time.sleep(min(waited / 50, _LONGEST_SLEEP_SECONDS))
 
     def _receive_buffer(self, length: int) -> Array:
         if len(self._received) < length:
