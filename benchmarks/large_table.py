@@ -49,8 +49,12 @@ def main() -> None:
         job, run = write_job(folder, ids, ranks, is_incremental=not arguments.full_saves), folder / "run"
         train = "run", job, "--run-dir", run, "--set"
         commands = {
-            "Prepare, train, save and roll back": [*train, f"train.max_steps={_FIRST_STEPS}"]
-            + ["--inject", f"nan-embedding@{_FAULT_STEP}:{ranks - 1}"],
+            "Prepare, train, save and roll back": [
+                *train,
+                f"train.max_steps={_FIRST_STEPS}",
+                "--inject",
+                f"nan-embedding@{_FAULT_STEP}:{ranks - 1}",
+            ],
             "Resume, train and save": [*train, f"train.max_steps={_ALL_STEPS}"],
             "Predict": ["predict", run, folder / "new.parquet", "-o", folder / "scores.parquet"],
         }

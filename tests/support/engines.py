@@ -2,7 +2,9 @@
 
 import pickle
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -24,7 +26,12 @@ def drawn(rank, size):
 def exercise(engine):
     rank, size = engine.rank, engine.world_size
     claim_cores(engine)
-    got = {"rank": rank, "size": size, "imported_tensorflow_early": "tensorflow" in sys.modules}
+    got = {
+        "engine": sys.argv[1],
+        "rank": rank,
+        "size": size,
+        "imported_tensorflow_early": "tensorflow" in sys.modules,
+    }
     before = engine.calls
     got["objects"] = engine.all_gather_object({"from": rank})
 
@@ -54,6 +61,11 @@ def exercise(engine):
     for array in got["broadcast"]:
         engine.broadcast(array)
     got["calls"] = engine.calls - before
+
+    time.sleep(0.5 if rank == 0 else 0)
+    with mock.patch("time.sleep", wraps=time.sleep) as sleep:
+        engine.all_reduce(np.zeros(1, np.float32))
+    got["slept"] = sleep.called
     return got
 
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.feed import Feed
+from evenkeel.jobs.debug.fault_injection import trainer_factory
+from evenkeel.jobs.debug.injections import Injection
 from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.models.batches import NO_KEYS
 from evenkeel.jobs.training.main import train
@@ -99,17 +101,21 @@ def assert_same_step(one, many):
         np.testing.assert_allclose(many[3][key], values, rtol=1e-3, atol=1e-3)
 
 
-def train_on_threads(job_file, run_dir, *overrides, ranks=2):
+def train_on_threads(job_file, run_dir, *overrides, ranks=2, inject=()):
     job, folder = (
         load_job(job_file, ["metrics.tensorboard=false", *overrides, f"ranks={ranks}"]),
         RunFolder(run_dir),
     )
+    make_trainer = trainer_factory([Injection.parse(text) for text in inject], folder)
     with (
         _building_one_at_a_time(),
         JobRunOpener(job, Dataset(job), folder, Terminal(io.StringIO())).open() as journal,
     ):
         endings = on_ranks(
-            ranks, lambda world: train(job, Dataset(job), folder, comm=world, publish=journal.publish)
+            ranks,
+            lambda world: train(
+                job, Dataset(job), folder, comm=world, publish=journal.publish, make_trainer=make_trainer
+            ),
         )
         journal.publish(endings[0])
     return read_state(folder).summary()

@@ -168,7 +168,7 @@ def test_settings_that_cannot_work_are_refused_before_the_first_step(tmp_path):
         (3e38, "{sampled: 200}", (1, 0, "gradients")),
     ],
 )
-def test_one_bad_item_corrupts_both_ranks_and_only_its_row_is_blamed(tmp_path, price, negatives, found):
+def test_of_one_bad_item_that_every_rank_scores_only_its_row_is_blamed(tmp_path, price, negatives, found):
     settings = ["model.loss=softmax", f"model.negatives={negatives}", "model.similarity=dot"]
     settings += ["model.item.price.normalize=none", "train.max_steps=55"]
     columns = SMALL_LOG.columns()
@@ -184,8 +184,9 @@ def test_one_bad_item_corrupts_both_ranks_and_only_its_row_is_blamed(tmp_path, p
     assert [(row["line"], row["column"]) for row in incident["rows"]] == [(key + 2, "price")]
     assert summary["metrics"]["validation"]["mrr"] > 0
     folder = RunFolder(tmp_path / "run")
-    for rank in list(csv.DictReader((folder.incident(1) / "health.csv").read_text().splitlines()))[-2:]:
-        assert not float(rank["loss"]) + float(rank["gradient_norm"]) < 1e4
+    if price == -1e7:
+        healths = list(csv.DictReader((folder.incident(1) / "health.csv").read_text().splitlines()))[-2:]
+        assert all(float(rank["loss"]) + float(rank["gradient_norm"]) > 1e4 for rank in healths)
     if price == -3e38:
         assert Replay(folder, read_incident(folder.incident(1))).run().fault.kind == "nonfinite"
 

@@ -67,3 +67,8 @@ def test_a_broadcast_carries_any_type_shape_and_length(ranks):
 
 def test_each_collective_counts_once(ranks):
     assert [got["calls"] for got in ranks] == [13] * RANKS
+
+
+def test_mpi_ranks_sleep_while_they_wait_for_a_late_one(ranks):
+    """Horovod waits in a thread of its own."""
+    assert [got["slept"] for got in ranks[1:]] == [ranks[0]["engine"] == "mpi"] * 2
