@@ -50,8 +50,8 @@ class ItemIndex:
         distinct, firsts, positions = np.unique(hashes, return_index=True, return_inverse=True)
         rows, context = len(batch), batch.context
         if not context.shape[1]:
-            nothing = positions[:0]
-            return cls(firsts, distinct, positions, nothing.reshape(rows, 0), *[nothing] * 4)
+            none = positions[:0]
+            return cls(firsts, distinct, positions, none.reshape(rows, 0), none, none, none, none)
         positions[context[:, ITEM] == ABSENT] = ABSENT
         has_groups = context.shape[1] > GROUP
         groups = context[:, GROUP].astype(np.int64) if has_groups else np.zeros_like(positions)

@@ -45,7 +45,7 @@ class NegativeSampler:
     def groups_at(self, positions: Array, step: int) -> Array:
         """Return the groups of the rows at these positions of a step. A step's groups differ by at most one row."""
         rows = self._data.order.rows_in(step)
-        return positions * self.count_groups(rows) // rows
+        return np.asarray(positions * self.count_groups(rows) // rows)
 
     def step_keys(self, step: int, rank: int = 0, ranks: int = 1) -> Array:
         """Return the keys of a rank's rows in a step, or else of all its rows."""
