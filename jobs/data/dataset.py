@@ -22,6 +22,7 @@ from evenkeel.jobs.data.preprocessing.row_weights import RowWeighting
 from evenkeel.jobs.data.preprocessing.splits import load_split
 from evenkeel.jobs.data.preprocessing.warm_start import check_features_match
 from evenkeel.jobs.data.row_set import RowSet, RowSetContext
+from evenkeel.jobs.data.waivers import check_waivers
 from evenkeel.jobs.spec.data import CACHE_KEYS, LISTING_KEYS, Files
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.common.arrays import Array
@@ -56,6 +57,7 @@ class Dataset:
             check_features_match(parent, specs)
         vectors = [Files(files=[spec.pretrained]) for spec in specs.values() if spec.pretrained]
         self.tables = tables = open_tables(job, cache, on_file)
+        check_waivers(job.accept.waive, tables)
         key = {
             "files": [
                 [(str(f.path), f.folder.name, f.options.model_dump(exclude=LISTING_KEYS)) for f in t.files]

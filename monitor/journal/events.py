@@ -303,6 +303,8 @@ class FeatureStats(Record):
     missing_ratio: float | None = None
     unknown_ratio: float | None = None
     drift: float | None = None
+    columns: list[str] = []
+    """The columns that it reads, by which findings name it."""
 
 
 class FileStats(Record):

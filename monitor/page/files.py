@@ -28,7 +28,9 @@ def build_file_data(check: DataChecked | None) -> Json | None:
         overall = check.features.get(name) or FeatureStats()
         features.append(
             {"name": name, "missing": overall.missing_ratio, "unknown": overall.unknown_ratio}
-            | series(drift, [finding for finding in findings if finding.column == name])
+            | series(
+                drift, [finding for finding in findings if finding.column in (overall.columns or [name])]
+            )
         )
     features.sort(key=lambda one: (not one["flagged"], -max(value or 0 for value in one["values"])))
     folder = _common_folder(paths)

@@ -134,12 +134,16 @@ def _profile_column(cells: _Cells, lines: Array, labels: LabelSample | None, is_
         profile = _profile_numbers(cells.values, lengths, lines)
     else:
         profile = _profile_ids(cells, lengths, lines, is_label)
-    # A list of ids is judged by its length, and a vector not at all.
+    # A list of ids is judged by its length or by its most telling id, and a vector not at all.
     if labels and not is_label and (lengths is None or cells.names is not None):
-        if lengths is None and cells.names is not None:
+        if lengths is not None and cells.offsets is not None:
+            profile.label_auc = max(
+                labels.auc_of_numbers(lengths), labels.auc_of_items(cells.values, cells.offsets)
+            )
+        elif cells.names is not None:
             profile.label_auc = labels.auc_of_codes(cells.values)
         else:
-            profile.label_auc = labels.auc_of_numbers(cells.values if lengths is None else lengths)
+            profile.label_auc = labels.auc_of_numbers(cells.values)
         profile.label_auc_rows = labels.minority
     return profile
 

@@ -9,6 +9,7 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
+from evenkeel.jobs.data.findings.placeholders import LARGEST_CALENDAR_STEP
 from evenkeel.jobs.data.findings.reference import ColumnReference
 from evenkeel.jobs.data.findings.statistics import DRIFT, MAGNITUDE, VARIETY, Statistic
 from evenkeel.jobs.data.findings.table import ProfiledTable
@@ -17,7 +18,6 @@ from evenkeel.jobs.data.profiles.numbers import Numbers
 from evenkeel.monitor.common.arrays import Array
 
 _EXAMINED_FILES, _MIN_ROWS = 24, 30
-_LARGEST_CALENDAR_STEP = 52
 # In spans of the reference's values, and as a factor.
 _FAR, _OTHER_UNIT = 10, 5
 
@@ -90,7 +90,7 @@ def _is_time_step(before: float, after: float) -> bool:
 def _is_calendar_step(before: float, after: float) -> bool:
     """Weekdays, days, weeks, months and flags are small whole numbers, and their sines lie between -1 and 1."""
     is_whole = float(before).is_integer() and float(after).is_integer()
-    is_small = is_whole and abs(after - before) <= _LARGEST_CALENDAR_STEP
+    is_small = is_whole and abs(after - before) <= LARGEST_CALENDAR_STEP
     return before == after or is_small or max(abs(before), abs(after)) <= 1 or _is_time_step(before, after)
 
 

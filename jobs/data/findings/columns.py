@@ -12,6 +12,7 @@ from evenkeel.jobs.data.findings.statistics import (
     DOWN,
     LABEL_AUC,
     LABEL_AUC_OF_IDS,
+    MAGNITUDE,
     MISSING,
     REPEATS,
     STATISTICS,
@@ -70,15 +71,15 @@ def compare_with_reference(table: ProfiledTable, comparison: Comparison) -> Iter
             and (statistic in _APPLY_TO_ANY_COLUMN or not reference.follows_files)
             for direction in statistic.limits
         ]
-        for run in (_Test.by_file,) if comparison.is_sample else (_Test.by_file, _Test.as_a_whole):
-            for test in tests:
-                files, statistic = run(test), test.statistic
-                if files.any() and not calendar_columns.is_next_period(
-                    table, name, statistic, files, reference
-                ):
-                    yield describe_change(
-                        table, name, statistic, test.direction, files, reference.profile, there
-                    )
+        by_file = [test.describe(test.by_file()) for test in tests]
+        yield from filter(None, by_file)
+        # Some wrong files move the whole table too. Only a statistic that describes the fault better may then name
+        # all files. Missing cells say nothing about the other cells' values.
+        for test, found in zip(tests, by_file, strict=True):
+            if comparison.is_sample or (found and test.statistic is not MISSING):
+                break
+            if not found and (whole := test.describe(test.as_a_whole())):
+                yield whole
         if reference.follows_files:
             yield from calendar_columns.compare(table, name, reference, there, comparison.is_aligned(table))
 
@@ -101,15 +102,17 @@ def compare_files(table: ProfiledTable, names: list[str]) -> Iterator[Found]:
                 }
                 if odd := find_odd_files(series.only(usual), limits):
                     direction, files = odd
-                    # Otherwise the next statistic could find the sound files odd beside these.
-                    usual &= ~files
-                    before = table.pooled(name, usual & series.is_measured)
-                    yield describe_change(table, name, statistic, direction, files, before, _OTHER_FILES)
+                    before = table.pooled(name, usual & ~files & series.is_measured)
+                    found = describe_change(table, name, statistic, direction, files, before, _OTHER_FILES)
+                    if not _is_shift_near_zero(found, table.total.columns[name]):
+                        # Otherwise the next statistic could find the sound files odd beside these.
+                        usual &= ~files
+                        yield found
 
 
 @dataclass(frozen=True)
 class _Test:
-    """One statistic of one column, in one direction. The public methods return a mask of the unusual files."""
+    """One statistic of one column, in one direction. `by_file` and `as_a_whole` give masks of unusual files."""
 
     table: ProfiledTable
     name: str
@@ -142,6 +145,16 @@ class _Test:
         series = Series(values=np.array([value]), errors=np.hypot([error], pooled_error))
         return np.asarray((self.table.rows > 0) & self._find(series, pooled, pooled))
 
+    def describe(self, files: Array) -> Found | None:
+        """Return the finding in some unusual files, or None if there are none or their change is ordinary."""
+        table, name, statistic = self.table, self.name, self.statistic
+        reference = self.comparison.reference.columns[name]
+        if not files.any() or calendar_columns.is_next_period(table, name, statistic, files, reference):
+            return None
+        there = self.comparison.place_of(reference)
+        found = describe_change(table, name, statistic, self.direction, files, reference.profile, there)
+        return None if _is_shift_near_zero(found, reference.profile) else found
+
     @property
     def _is_comparable(self) -> bool:
         if not self.statistic.grows_with_rows:
@@ -164,6 +177,15 @@ class _Test:
         earlier = self.comparison.reference.columns[self.name].earlier.get(self.statistic.name, [])
         widening = np.nan_to_num(furthest([pooled, *earlier], self.direction) - pooled)
         return find_unusual(series, edges + widening, self.statistic.limits[self.direction])
+
+
+def _is_shift_near_zero(found: Found, usual: ColumnProfile) -> bool:
+    """Where values have both signs, as temperatures do, a small shift multiplies the size of those near zero.
+
+    A change of size whose spread does not follow is then no finding, and the distance between distributions decides.
+    """
+    has_both_signs = usual.numbers is not None and usual.numbers.low < 0 < usual.numbers.high
+    return found.statistic is MAGNITUDE and found.kind != "scale" and has_both_signs
 
 
 def _is_read_alike(before: ColumnProfile, now: ColumnProfile) -> bool:

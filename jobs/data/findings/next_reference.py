@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from evenkeel.jobs.data.findings import calendar_columns
+from evenkeel.jobs.data.findings import calendar_columns, rows
 from evenkeel.jobs.data.findings.reference import REMEMBERED_RUNS, ColumnReference, TableReference
 from evenkeel.jobs.data.findings.statistics import LABEL_RATE, STATISTICS
 from evenkeel.jobs.data.findings.table import ProfiledTable
@@ -67,8 +67,11 @@ def make_reference(
             if column and not column.is_older:
                 column.earlier = {LABEL_RATE.name: rates[1 - REMEMBERED_RUNS :]}
     sizes = list(inherited.sizes) if inherited else []
+    old_rows = list(inherited.old_rows_by_run) if inherited else []
     if not sizes or all(found.column != WHOLE_ROWS for found in unresolved):
         sizes.append((int(table.rows.sum()), int(np.count_nonzero(table.rows))))
+        if inherited and np.isfinite(shares := rows.measure_old_rows(table, inherited)).any():
+            old_rows.append(float(np.nanmax(shares)))
     return TableReference(
         paths=table.paths,
         rows=table.rows.tolist(),
@@ -76,4 +79,5 @@ def make_reference(
         replaced=replaced,
         ids=known.references({found.column for found in unresolved}),
         sizes=sizes[-REMEMBERED_RUNS:],
+        old_rows_by_run=old_rows[-REMEMBERED_RUNS:],
     )

@@ -47,6 +47,8 @@ class TableReference(Record):
     ids: dict[str, IdReference] = {}
     sizes: list[tuple[int, int]] = []
     """The rows and files of the latest runs that count as usual."""
+    old_rows_by_run: list[float] = []
+    """For the latest runs that had a parent, the highest share of any new file's rows that the parent had too."""
     joined: dict[str, float] = {}
     """For each key, the usual share of its values that have a row in the side table."""
 

@@ -128,15 +128,25 @@ class DataReport:
         return unresolved
 
     def _check_validation_rows(self) -> None:
-        """Where training has a finding, validation rows that are as they should be would only repeat it."""
+        """Where training has a finding, validation rows that are as they should be would only repeat it.
+
+        A finding that lets the run go on must not hide another fault of that column in the validation rows.
+        """
         comparison = Comparison(self._reference.tables[self._train.name], "in training", is_sample=True)
-        reported = {finding.column for finding in self.findings}
+        accept = self.job.accept
+        blocking = (
+            accept.rejecting(self.findings) if accept.data else [f for f in self.findings if not f.waived]
+        )
+        columns = {finding.column for finding in blocking}
+        repeats = {
+            (finding.column, kind) for finding in self.findings for kind in (finding.kind, "distribution")
+        }
         for table in filter(None, [*self._sets.values(), self._latest_rows()]):
             found = check_sample(table, comparison)
             if table in self._sets.values():
                 found += rows.find_shared_rows(table, self._train)
             for own in found:
-                if own.column not in reported:
+                if own.column not in columns and (own.column, own.kind) not in repeats:
                     self._add(table, own)
 
     def _latest_rows(self) -> ProfiledTable | None:

@@ -17,6 +17,7 @@ _ROW_FACTOR, _FILE_ROW_FACTOR, _MIN_SMALL_FILES, _MIN_FILE_SHARE = 2.5, 4.0, 4, 
 _MIN_DISTINCT_ROWS = 100
 _LEAK_AUC, _MIN_LEAK_ROWS = 0.99, 100
 _SORTED = 20
+_STALE, _MAX_USUAL_OLD_ROWS, _MIN_COMPARED_ROWS = 0.95, 0.3, 20
 
 
 def find_row_count(table: ProfiledTable, comparison: Comparison) -> Iterator[Found]:
@@ -56,6 +57,34 @@ def find_copied_rows(table: ProfiledTable) -> Iterator[Found]:
             yield Found(
                 "duplicates", WHOLE_ROWS, files, f"every row comes {times} {describe_files(table, files)}"
             )
+
+
+def find_stale_files(table: ProfiledTable, reference: TableReference) -> Iterator[Found]:
+    """Find files that deliver the parent's rows again, in a chain whose runs have always had new rows."""
+    if not reference.old_rows_by_run or max(reference.old_rows_by_run) > _MAX_USUAL_OLD_ROWS:
+        return
+    shares = measure_old_rows(table, reference)
+    if (files := shares > _STALE).any():
+        text = (
+            f"{format_share(float(shares[files].mean()))} of the rows {describe_files(table, files)} are the "
+            f"parent's rows again, where up to {format_share(max(reference.old_rows_by_run))} is usual"
+        )
+        yield Found("duplicates", WHOLE_ROWS, files, text)
+
+
+def measure_old_rows(table: ProfiledTable, reference: TableReference) -> Array:
+    """Return the share of each file's rows that the reference has too.
+
+    It is NaN for a file that is too small to tell, and for one of the reference's own, as in a sliding window.
+    """
+    shares, old_paths = np.full(len(table.files), np.nan), set(reference.paths)
+    if (usual := reference.columns.get(WHOLE_ROWS)) and usual.profile.hashes:
+        for number, path in enumerate(table.paths):
+            column = None if path in old_paths else table.profile(number).columns.get(WHOLE_ROWS)
+            if column and column.hashes:
+                shared, compared = column.hashes.overlap(usual.profile.hashes)
+                shares[number] = shared / compared if compared >= _MIN_COMPARED_ROWS else np.nan
+    return shares
 
 
 def find_shared_rows(validation: ProfiledTable, train: ProfiledTable) -> Iterator[Found]:

@@ -10,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 
+from evenkeel.jobs.data.findings.placeholders import find_placeholder
 from evenkeel.jobs.data.findings.series import Limit
 from evenkeel.jobs.data.profiles.ids import MAX_CATEGORIES
 from evenkeel.jobs.data.profiles.numbers import Numbers
@@ -81,18 +82,18 @@ def _variety(column: ColumnProfile, baseline: Baseline) -> Estimate:
     return estimate_share(column.variety, baseline.observations(min(column.values.count, column.rows)))
 
 
-def _label_auc(column: ColumnProfile, baseline: Baseline) -> Estimate:
+def measure_label_auc(column: ColumnProfile, baseline: Baseline) -> Estimate:
     if column.label_auc is None or column.label_auc_rows < _MIN_VALUES:
         return UNDEFINED
     return column.label_auc, 0.4 / math.sqrt(baseline.observations(column.label_auc_rows))
 
 
 def _label_auc_of_numbers(column: ColumnProfile, baseline: Baseline) -> Estimate:
-    return UNDEFINED if column.ids else _label_auc(column, baseline)
+    return UNDEFINED if column.ids else measure_label_auc(column, baseline)
 
 
 def _label_auc_of_ids(column: ColumnProfile, baseline: Baseline) -> Estimate:
-    return _label_auc(column, baseline) if column.ids else UNDEFINED
+    return measure_label_auc(column, baseline) if column.ids else UNDEFINED
 
 
 def _log_magnitude(numbers: Numbers | None, rows: int, baseline: Baseline) -> Estimate:
@@ -115,6 +116,16 @@ def _drift(column: ColumnProfile, baseline: Baseline) -> Estimate:
     # Two samples of one distribution are this many times the noise apart.
     expected = 0.4 * math.sqrt(usual.ids.sample.distinct) if usual.ids else 0.87
     return max(distance - expected * noise / 2, 0), noise * max(expected / 2, 0.4)
+
+
+def _placeholder_share(column: ColumnProfile, baseline: Baseline) -> Estimate:
+    numbers, usual = column.numbers, baseline.profile.numbers
+    if not numbers or not usual:
+        return UNDEFINED
+    found = find_placeholder(numbers, usual)
+    # A small baseline may lack a value by chance.
+    observations = baseline.observations(min(numbers.count, column.rows, usual.count))
+    return estimate_share(found[1] if found else 0, observations)
 
 
 def _log_distinct(column: ColumnProfile, baseline: Baseline) -> Estimate:
@@ -190,6 +201,9 @@ LIST_LENGTH = Statistic(
     _by_factor(2.5),
 )
 DRIFT = Statistic("drift", (*_VALUES, "label"), _drift, {UP: lambda distances: distances + 0.3})
+PLACEHOLDER = Statistic(
+    "placeholder", _VALUES, _placeholder_share, {UP: share_limit(lambda shares: 2 * shares + 0.01)}
+)
 DISTINCT = Statistic("distinct", _VALUES, _log_distinct, {DOWN: _by_factor(8)[DOWN]}, grows_with_rows=True)
 LABEL_RATE = Statistic(
     "label_rate", ("label",), _label_rate, {UP: _times_the_odds(2), DOWN: _times_the_odds(0.5)}
@@ -214,6 +228,7 @@ STATISTICS = (
     LIST_LENGTH,
     LABEL_RATE,
     DRIFT,
+    PLACEHOLDER,
     DISTINCT,
     REPEATS,
     REPEATS_OF_EARLIER_FILES,

@@ -46,6 +46,7 @@ def feature_stats(
             missing_ratio=max(own.missing / own.rows for own in columns.values()),
             unknown_ratio=_largest(unknown),
             drift=_largest([_drift(own, usual.get(name, own)) for name, own in columns.items()]),
+            columns=list(names),
         )
     return found
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from evenkeel.jobs.data.findings import statistics
+from evenkeel.jobs.data.findings.placeholders import find_placeholder
 from evenkeel.jobs.data.findings.statistics import UP, Statistic
 from evenkeel.jobs.data.findings.table import ProfiledTable
 from evenkeel.jobs.data.profiles.numbers import Numbers
@@ -24,6 +25,8 @@ class Found:
     files: Array
     """A mask of the table's files."""
     text: str
+    statistic: Statistic | None = None
+    """The statistic that changed, if the finding comes from one."""
 
     def as_finding(self, table: ProfiledTable) -> DataFinding:
         paths = [path for path, is_found in zip(table.paths, self.files, strict=True) if is_found]
@@ -76,7 +79,7 @@ def describe_change(
     after, here = table.pooled(name, files), describe_files(table, files)
 
     def found(kind: FindingKind, text: str) -> Found:
-        return Found(kind, name, files, text)
+        return Found(kind, name, files, text, statistic)
 
     if statistic is statistics.MISSING:
         shares = [format_share(own.missing / own.rows) for own in (before, after)]
@@ -105,15 +108,29 @@ def describe_change(
         sizes = [format_number(own.mean) for own in (before.lengths, after.lengths)]
         return found("distribution", f"{sizes[0]} items a row {there}, {sizes[1]} {here}")
     if before.numbers and after.numbers:
+        if statistic is statistics.PLACEHOLDER and (own := find_placeholder(after.numbers, before.numbers)):
+            low, high = format_number(before.numbers.low), format_number(before.numbers.high)
+            text = (
+                f"{format_number(own[0])} is {format_share(own[1])} of the values {here}, and all lie from {low} "
+                f"to {high} {there}. If it stands for a missing value, list it under the feature's `missing`"
+            )
+            return found("outlier", text)
         return found(*describe_numbers(before.numbers, after.numbers, there, here))
     assert before.ids and after.ids
     if statistic is statistics.DISTINCT:
         return found("distribution", f"{_typical(before)} {there}, only {_typical(after)} {here}")
+    kept_share = sum(after.ids.share(own) for own in before.ids.frequent)
+    is_unknown = kept_share < 0.5
+    if is_unknown and not after.ids.are_categories:
+        # The new ids are many and rare, so no single one shows the change.
+        text = f"{_typical(before)} {there}, {_typical(after)} {here}"
+        return found(
+            "unknown_ids", f"{text}, where the old ones are only {format_share(kept_share)} of the values"
+        )
     changes = []
     for own in (_most_changed(before, after, 1), _most_changed(before, after, -1)):
         shares = [format_share(ids.share(own)) for ids in (before.ids, after.ids)]
         changes.append(f"{format_id(own)} is {shares[0]} {there}, {shares[1]} {here}")
-    is_unknown = sum(after.ids.share(own) for own in before.ids.frequent) < 0.5
     return found("unknown_ids" if is_unknown else "distribution", "; ".join(changes))
 
 

@@ -42,6 +42,31 @@ class LabelSample:
             sampled = np.unique(sampled, return_inverse=True)[1]
         return self._auc(sampled, self._groups)
 
+    def auc_of_items(self, codes: Array, offsets: Array) -> float:
+        """Return the AUC of the one id whose presence in a list tells most. Each fold chooses it for the other.
+
+        All ids together would predict the label of a sound text almost perfectly, and one id does not.
+        """
+        starts = offsets[self.rows]
+        lengths = offsets[self.rows + 1] - starts
+        if not (total := int(lengths.sum())):
+            return 0.5
+        items = codes[np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(total)]
+        rows = np.repeat(np.arange(len(lengths)), lengths)
+        groups, width = self._groups[rows], int(items.max()) + 1
+        sizes = np.maximum(np.bincount(self._groups, minlength=4), 1).reshape(2, 2)
+        rates = (
+            np.bincount(groups * width + items, minlength=4 * width).reshape(2, 2, width) / sizes[..., None]
+        )
+        gains = []
+        for fold, differences in enumerate((rates[:, 1] - rates[:, 0])[::-1]):
+            best = np.abs(differences).argmax()
+            has_it = np.zeros(len(lengths), bool)
+            has_it[rows[items == best]] = True
+            shares = np.bincount(self._groups[has_it], minlength=4).reshape(2, 2)[fold] / sizes[fold]
+            gains.append(np.sign(differences[best]) * (shares[1] - shares[0]))
+        return 0.5 + float(np.mean(gains)) / 2
+
     def _auc(self, codes: Array, groups: Array) -> float:
         width = int(codes.max()) + 1
         counts = np.bincount(groups * width + codes, minlength=4 * width).reshape(2, 2, width)
