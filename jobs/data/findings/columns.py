@@ -75,10 +75,11 @@ def compare_with_reference(table: ProfiledTable, comparison: Comparison) -> Iter
         yield from filter(None, by_file)
         # Some wrong files move the whole table too. Only a statistic that describes the fault better may then name
         # all files. Missing cells say nothing about the other cells' values.
+        placed_kinds = {found.kind for found in by_file if found}
         for test, found in zip(tests, by_file, strict=True):
             if comparison.is_sample or (found and test.statistic is not MISSING):
                 break
-            if not found and (whole := test.describe(test.as_a_whole())):
+            if not found and (whole := test.describe(test.as_a_whole())) and whole.kind not in placed_kinds:
                 yield whole
         if reference.follows_files:
             yield from calendar_columns.compare(table, name, reference, there, comparison.is_aligned(table))

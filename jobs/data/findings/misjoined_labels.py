@@ -51,4 +51,5 @@ def _find_unrelated_labels(table: ProfiledTable, comparison: Comparison, files: 
         f"no feature predicts it {describe_files(table, files)}, so the labels may belong to other rows. "
         f"The AUC of {name} alone is {before:.3f} {comparison.place}, and now {after:.3f}"
     )
-    return Found("distribution", table.label, files, text)
+    features = tuple(name for name, role in table.roles.items() if role == "feature")
+    return Found("distribution", table.label, files, text, also_spoils=features)

@@ -49,15 +49,17 @@ def make_reference(
     for found in waived:
         if found.kind not in ("row_count", "unknown_ids"):
             is_lasting = found.files[has_rows][-1] and found.kind != "outlier"
-            usual_files[found.column] = has_rows & (found.files if is_lasting else ~found.files)
+            usual = has_rows & (found.files if is_lasting else ~found.files)
+            usual_files = dict.fromkeys(found.also_spoils, usual) | usual_files | {found.column: usual}
     for found in unresolved:
         if found.kind == "row_count":
             continue
-        if found.column in before:
-            replaced[found.column] = before[found.column].model_copy(update={"is_older": True})
-        elif found.kind != "unknown_ids":
-            usual_files[found.column] = usual_files.get(found.column, has_rows) & ~found.files
-            replaced[found.column] = None
+        for name in found.spoiled_columns:
+            if name in before:
+                replaced[name] = before[name].model_copy(update={"is_older": True})
+            elif found.kind != "unknown_ids":
+                usual_files[name] = usual_files.get(name, has_rows) & ~found.files
+                replaced[name] = None
     replaced |= describe_columns(table, {name: own for name, own in usual_files.items() if own.any()})
 
     if (label := table.label) in before and label in columns:
@@ -70,8 +72,10 @@ def make_reference(
     old_rows = list(inherited.old_rows_by_run) if inherited else []
     if not sizes or all(found.column != WHOLE_ROWS for found in unresolved):
         sizes.append((int(table.rows.sum()), int(np.count_nonzero(table.rows))))
-        if inherited and np.isfinite(shares := rows.measure_old_rows(table, inherited)).any():
-            old_rows.append(float(np.nanmax(shares)))
+        if inherited:
+            shares = rows.measure_old_rows(table, inherited)[usual_files.get(WHOLE_ROWS, has_rows)]
+            if np.isfinite(shares).any():
+                old_rows.append(float(np.nanmax(shares)))
     return TableReference(
         paths=table.paths,
         rows=table.rows.tolist(),

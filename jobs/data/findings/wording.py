@@ -27,6 +27,12 @@ class Found:
     text: str
     statistic: Statistic | None = None
     """The statistic that changed, if the finding comes from one."""
+    also_spoils: tuple[str, ...] = ()
+    """Other columns whose profiles in these files are wrong through the same fault."""
+
+    @property
+    def spoiled_columns(self) -> tuple[str, ...]:
+        return self.column, *self.also_spoils
 
     def as_finding(self, table: ProfiledTable) -> DataFinding:
         paths = [path for path, is_found in zip(table.paths, self.files, strict=True) if is_found]

@@ -6,6 +6,7 @@ import pytest
 from benchmarks.data_checks.chain import check_day
 from benchmarks.data_checks.faults import PLANTERS, plant_fault
 from benchmarks.data_checks.site import Site, job_of_day, write_day
+from evenkeel.monitor.page.files import build_file_data
 from support.findings import FEATURES, Chain, changed, day, log, named, taken, write_files
 
 FAULTS = {
@@ -23,6 +24,11 @@ FAULTS = {
     ),
     "prefix": ("unknown_ids", "item", changed("item", lambda ids: np.char.add("sku-", ids))),
     "placeholder": ("outlier", "age", changed("age", lambda ages: np.append(ages[1:], 999_999))),
+    "repeated placeholder": (
+        "outlier",
+        "age",
+        changed("age", lambda ages: np.where(np.arange(len(ages)) % 10, ages, -1)),
+    ),
     "twice": ("duplicates", None, taken(lambda labels: np.tile(np.arange(len(labels)), 2))),
     "leak": ("leak", "dwell", lambda own: own | {"dwell": own["dwell"] + 40 * own["label"]}),
     "leak by null": ("leak", "age", lambda own: own | {"age": np.where(own["label"], own["age"], np.nan)}),
@@ -51,7 +57,7 @@ def test_a_fault_against_the_parent(tmp_path, parent, name, first):
     assert [path[-10:-8] for path in report.findings[0].files] == (["03", "04", "05"] if first else [])
 
 
-@pytest.mark.parametrize("name", sorted(FAULTS.keys() - {"misjoined"}))
+@pytest.mark.parametrize("name", sorted(FAULTS.keys() - {"misjoined", "repeated placeholder"}))
 def test_a_fault_in_one_file_without_a_parent(tmp_path, name):
     kind, column, fault = FAULTS[name]
     report = Chain(tmp_path).check(day(1, fault, [4]))
@@ -84,6 +90,55 @@ def test_rows_that_are_sorted_and_then_shuffled_are_no_finding(tmp_path):
 def test_a_file_that_comes_twice(tmp_path, parent):
     files = day(3)
     assert named(Chain(tmp_path).check([*files[:5], files[1]], parent)) == [("duplicates", None, "05")]
+
+
+def test_a_placeholder_is_named_and_can_be_declared_missing(tmp_path, parent):
+    files = day(3, changed("age", lambda ages: np.where(np.arange(len(ages)) % 20, ages, -1)))
+    (finding,) = Chain(tmp_path / "plain").check(files, parent).findings
+    assert finding.message.startswith("age: -1 is ") and "from 18 to 70 in the parent" in finding.message
+    chain = Chain(tmp_path / "declared", FEATURES | {"age": {"kind": "number", "missing": [-1]}})
+    chain.next(day(2, size=1, rows=9000))
+    assert not chain.next(files).findings
+
+
+def test_files_that_hold_the_parents_rows_again(tmp_path, parent):
+    assert named(Chain(tmp_path).check(day(3)[:4] + day(2)[4:], parent)) == [("duplicates", None, "04")]
+
+
+def test_a_chain_that_always_trains_on_old_rows_has_no_stale_files(tmp_path):
+    chain = Chain(tmp_path)
+    for number in range(3):
+        assert not chain.next([log(number), log(number + 1)]).findings
+
+
+def test_one_id_of_a_list_that_gives_the_label_away(tmp_path):
+    def tagged(number, leaks):
+        columns = log(number, 3000)
+        tags = np.random.default_rng(number + 50).integers(1, 30, (3000, 3))
+        if leaks:
+            tags[columns["label"] == 1, 0] = 0
+        return [columns | {"tags": tags.astype(str).tolist()}]
+
+    chain = Chain(tmp_path, FEATURES | {"tags": "ids"})
+    assert not chain.next(tagged(1, False)).findings
+    report = chain.next(tagged(2, True))
+    assert named(report) == [("leak", "tags", "00")]
+    assert report.profile()["train"]["columns"]["tags"]["label_auc"] == 1
+
+
+def test_a_file_with_missing_cells_does_not_hide_another_unit_in_all(tmp_path, parent):
+    files = day(3, FAULTS["cents"][2])
+    files[2]["price"][::2] = np.nan
+    assert named(Chain(tmp_path).check(files, parent)) == [
+        ("missing", "price", "02"),
+        ("scale", "price", "00"),
+    ]
+
+
+def test_the_page_flags_a_feature_by_the_column_that_it_reads(tmp_path):
+    chain = Chain(tmp_path, {"age": "number", "cost": {"kind": "number", "column": "price"}})
+    data = build_file_data(chain.check(day(1, FAULTS["cents"][2], [4], rows=300)).event(None))
+    assert [(own["name"], own["flagged"]) for own in data["features"]] == [("cost", [4]), ("age", [])]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from evenkeel.monitor.common.errors import InputError
-from support.findings import Chain, changed, day, named
+from support.findings import Chain, changed, day, log, named
 
 CENTS = changed("price", lambda prices: 100 * prices)
 PREFIX = changed("item", lambda ids: np.char.add("sku-", ids))
@@ -77,6 +77,37 @@ def test_new_ids_are_held_to_the_rate_that_the_chain_has_shown(chain):
 def test_what_a_waiver_covers(tmp_path, waiver, is_waived):
     report = Chain(tmp_path).check(day(1, CENTS, [4, 5], rows=200), accept={"waive": waiver})
     assert [own.waived for own in report.findings] == [is_waived]
+
+
+@pytest.mark.parametrize(
+    ("column", "advice"), [("prise", "Did you mean 'price'"), ("cost", "That is a feature.*'price'")]
+)
+def test_a_waiver_of_a_column_that_is_not_read_is_refused(tmp_path, column, advice):
+    chain = Chain(tmp_path, {"cost": {"kind": "number", "column": "price"}})
+    with pytest.raises(InputError, match=f"accept.waive.1.column.*{advice}"):
+        chain.check(day(1, size=1, rows=100), accept={"waive": [{"column": "label"}, {"column": column}]})
+
+
+def test_a_waived_stale_file_does_not_make_stale_files_usual(tmp_path):
+    chain = Chain(tmp_path)
+    chain.next([log(0), log(1)])
+    chain.next([log(2), log(3)])
+    assert [own.waived for own in chain.next([log(2), log(4)], accept={"waive": "duplicates"}).findings] == [
+        True
+    ]
+    assert named(chain.next([log(4), log(5)])) == [("duplicates", None, "00")]
+
+
+def test_labels_of_other_rows_are_named_until_they_are_fixed_and_the_fix_is_no_leak(tmp_path):
+    def labels_of(number, step):
+        own = log(number, 6000)
+        return [own | {"dwell": own["dwell"] + 4 * own["label"], "label": own["label"][::step]}]
+
+    chain = Chain(tmp_path)
+    chain.next(labels_of(1, 1))
+    for number in (2, 3):
+        assert named(chain.next(labels_of(number, -1))) == [("distribution", "label", "00")]
+    assert not chain.next(labels_of(4, 1)).findings
 
 
 def test_a_parent_without_a_profile_still_shows_another_unit(chain):
