@@ -152,7 +152,7 @@ def test_alerts_outlive_the_journal_of_a_rejected_run_that_starts_afresh(tmp_pat
 
     def launch(*published):
         inbox.posts.clear()
-        with FreshOpener(folder, settings, Terminal(io.StringIO()), 1, lambda: 10).open() as journal:
+        with FreshOpener(folder, settings, Terminal(io.StringIO()), 1).open() as journal:
             for event in published:
                 journal.publish(event)
         assert folder.events.read_text().count('"launched"') == 1

@@ -14,6 +14,7 @@ from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.formatting import counted
 
 _ROW_FACTOR, _FILE_ROW_FACTOR, _MIN_SMALL_FILES, _MIN_FILE_SHARE = 2.5, 4.0, 4, 0.75
+_TINY_FILE_SHARE = 0.05
 _MIN_DISTINCT_ROWS = 100
 _LEAK_AUC, _MIN_LEAK_ROWS = 0.99, 100
 _SORTED = 20
@@ -32,7 +33,9 @@ def find_row_count(table: ProfiledTable, comparison: Comparison) -> Iterator[Fou
         is_low |= rows <= _MIN_FILE_SHARE * totals[-1]
     if comparison.is_aligned(table) and sum(reference.rows) == totals[-1]:
         ratios = table.rows / np.maximum(reference.rows, 1)
-        files = _longest_stretch(ratios > 2 if is_high else _FILE_ROW_FACTOR * ratios < 1)
+        # A tiny file of the parent does not say how many rows to expect.
+        is_known = np.array(reference.rows) >= _TINY_FILE_SHARE * np.median(reference.rows)
+        files = _longest_stretch(ratios > 2 if is_high else _FILE_ROW_FACTOR * ratios < 1, is_known)
         others = np.median(ratios[~files]) if not files.all() else np.nan
         if files.sum() >= _MIN_SMALL_FILES and 1 / 2 < others < 2:
             before, after = int(np.array(reference.rows)[files].sum()), int(table.rows[files].sum())
@@ -130,10 +133,14 @@ def find_sorted_labels(table: ProfiledTable, mixed_rows: int) -> Iterator[Found]
         yield Found("sorted", table.label, files, text)
 
 
-def _longest_stretch(mask: Array) -> Array:
+def _longest_stretch(mask: Array, is_known: Array) -> Array:
+    """Return the mask's longest run of true values. Positions that are not known do not interrupt a run."""
     stretches = [
-        list(own) for is_in, own in groupby(range(len(mask)), lambda number: bool(mask[number])) if is_in
+        list(own)
+        for is_in, own in groupby(np.flatnonzero(is_known), lambda number: bool(mask[number]))
+        if is_in
     ]
     longest = np.zeros(len(mask), bool)
-    longest[max(stretches, key=len, default=[])] = True
+    if stretch := max(stretches, key=len, default=[]):
+        longest[stretch[0] : stretch[-1] + 1] = True
     return longest

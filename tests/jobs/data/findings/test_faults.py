@@ -154,6 +154,13 @@ def test_too_few_rows(tmp_path, parent, files, first):
     assert named(Chain(tmp_path).check(files, parent)) == [("row_count", None, first)]
 
 
+def test_a_tiny_file_of_the_parent_does_not_split_a_stretch_of_short_files(tmp_path):
+    chain = Chain(tmp_path, {"age": "number"})
+    chain.next(day(1, taken(lambda _: slice(2)), [3], size=8, rows=200))
+    report = chain.next(day(2, taken(lambda _: slice(10)), range(2, 8), size=8, rows=200))
+    assert named(report) == [("row_count", None, "02")]
+
+
 @pytest.mark.parametrize("normalize", ["standard", "minmax"])
 @pytest.mark.parametrize(("kind", "rows"), [("scale", slice(None)), ("outlier", 7)])
 def test_a_flattened_normalisation_is_said(tmp_path, normalize, kind, rows):
