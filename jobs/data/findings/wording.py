@@ -114,10 +114,10 @@ def describe_change(
         sizes = [format_number(own.mean) for own in (before.lengths, after.lengths)]
         return found("distribution", f"{sizes[0]} items a row {there}, {sizes[1]} {here}")
     if before.numbers and after.numbers:
-        if statistic is statistics.PLACEHOLDER and (own := find_placeholder(after.numbers, before.numbers)):
+        if statistic is statistics.PLACEHOLDER and (odd := find_placeholder(after.numbers, before.numbers)):
             low, high = format_number(before.numbers.low), format_number(before.numbers.high)
             text = (
-                f"{format_number(own[0])} is {format_share(own[1])} of the values {here}, and all lie from {low} "
+                f"{format_number(odd[0])} is {format_share(odd[1])} of the values {here}, and all lie from {low} "
                 f"to {high} {there}. If it stands for a missing value, list it under the feature's `missing`"
             )
             return found("outlier", text)

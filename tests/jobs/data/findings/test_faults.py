@@ -155,7 +155,7 @@ def test_too_few_rows(tmp_path, parent, files, first):
 
 
 def test_a_tiny_file_of_the_parent_does_not_split_a_stretch_of_short_files(tmp_path):
-    chain = Chain(tmp_path, {"age": "number"})
+    chain = Chain(tmp_path)
     chain.next(day(1, taken(lambda _: slice(2)), [3], size=8, rows=200))
     report = chain.next(day(2, taken(lambda _: slice(10)), range(2, 8), size=8, rows=200))
     assert named(report) == [("row_count", None, "02")]
