@@ -217,3 +217,43 @@ def test_a_callback_that_takes_the_guard_out_is_refused(tmp_path, keras):
     recompile = once(keras, "on_epoch_begin", 1, lambda model: model.make_train_function(force=True))
     with pytest.raises(InputError, match="replaced the model's train_function"):
         guarded_fit(classifier(keras), tmp_path, X, Y, callbacks=[recompile])
+
+
+@long
+@both_versions
+def test_a_vocabulary_that_was_adapted_is_no_variable(tmp_path, keras):
+    words = np.array([" ".join("ab"[int(value > 0)] for value in row) for row in X])
+
+    def model():
+        keras.utils.set_random_seed(0)
+        text = keras.layers.TextVectorization(output_mode="count")
+        text.adapt(words)
+        model = keras.Sequential([text, keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    def options():
+        stop = keras.callbacks.EarlyStopping("loss", mode="min", restore_best_weights=True)
+        return {"x": tf.data.Dataset.from_tensor_slices((words, Y)).batch(32), "callbacks": [stop]}
+
+    compare(keras, tmp_path, model, options)
+
+
+@long
+@pytest.mark.parametrize("lowest", [-np.inf, tf.float32.min])
+def test_a_mask_in_the_weights_and_the_logits_is_no_fault(tmp_path, keras, lowest):
+    class Mask(keras.layers.Layer):
+        def build(self, shape):
+            values = keras.initializers.Constant([0.0, 0.0, lowest])
+            self.mask = self.add_weight(shape=(3,), initializer=values, trainable=False)
+
+        def call(self, logits):
+            return logits + self.mask
+
+    def model():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3), Mask()])
+        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        return model
+
+    compare(keras, tmp_path, model, lambda: {"x": X, "y": Y, "validation_data": (X, Y)})
