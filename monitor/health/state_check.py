@@ -12,6 +12,8 @@ from evenkeel.monitor.health.table_check import TableCheck
 
 # Arrays so named may differ between ranks, as a script's batch-norm statistics do. Rank 0's are saved.
 LOCAL_PREFIX = "local/"
+# Local arrays so named may also hold NaN or infinity, as a mask or a running minimum does.
+UNCHECKED_PREFIX = f"{LOCAL_PREFIX}unchecked/"
 
 _VALUES_AT_ONCE = 1 << 18
 
@@ -48,7 +50,8 @@ def check_state(arrays: Arrays, tables: Sequence[TableCheck] = ()) -> StateCheck
     of_tables = {name for check in tables for name in check.table.shapes()}
     arrays = {name: array for name, array in arrays.items() if name not in of_tables}
     checksums = {name: checksum(array) for name, array in arrays.items()}
-    return StateCheck(checksums, [name for name, array in arrays.items() if not _is_finite(array)], tables)
+    checked = (name for name in arrays if not name.startswith(UNCHECKED_PREFIX))
+    return StateCheck(checksums, [name for name in checked if not _is_finite(arrays[name])], tables)
 
 
 def _is_finite(array: Array) -> bool:

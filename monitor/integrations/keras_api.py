@@ -52,7 +52,9 @@ def trainable_variables(models: Sequence[Any]) -> list[Any]:
 def other_variables(models: Sequence[Any]) -> list[Any]:
     """Return frozen weights, moving statistics and random state. The state of metrics is not among them."""
     found = (own for model in models if _has_weights(model) for own in model.non_trainable_variables)
-    return distinct_variables(found, without=[*metric_variables(models), *trainable_variables(models)])
+    # Keras 2 lists the table of a lookup layer among the variables.
+    variables = filter(is_variable, found)
+    return distinct_variables(variables, without=[*metric_variables(models), *trainable_variables(models)])
 
 
 def metric_variables(models: Sequence[Any]) -> list[tf.Variable]:

@@ -7,10 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from evenkeel.monitor.checkpoints.format import Notes
-from evenkeel.monitor.common.arrays import Array, Arrays
+from evenkeel.monitor.common.arrays import Array, Arrays, checksum
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.distributed.communicator import Communicator
-from evenkeel.monitor.health.state_check import LOCAL_PREFIX
+from evenkeel.monitor.health.state_check import LOCAL_PREFIX, UNCHECKED_PREFIX
 from evenkeel.monitor.health.update_ratio import layer_of, update_ratios
 from evenkeel.monitor.integrations.keras_api import (
     distinct_variables,
@@ -24,13 +24,25 @@ from evenkeel.monitor.integrations.measured_function import Measurement
 from evenkeel.monitor.integrations.optimizers import optimizer_variables
 
 _MAX_WATCHED_VALUES = 1 << 18
+_OUTSIDE_STATE = f"{UNCHECKED_PREFIX}outside"
 
 
 class KerasState:
-    """Implements `TrainState`. All variables must exist when it is made."""
+    """Implements `TrainState`. All variables must exist when it is made, which is collective.
+
+    `updated` are the variables that the optimizers train, of which the models need not list all, and `outside_state`
+    is what else the step changes outside the models.
+    """
 
     def __init__(
-        self, models: Sequence[Any], optimizers: Sequence[Any], rates: LearningRates, comm: Communicator
+        self,
+        models: Sequence[Any],
+        optimizers: Sequence[Any],
+        rates: LearningRates,
+        comm: Communicator,
+        *,
+        updated: Sequence[tf.Variable] = (),
+        outside_state: Sequence[tf.Variable] = (),
     ) -> None:
         self.models, self.optimizers, self.rates = models, optimizers, rates.of(optimizers)
         self.rate = self.rates[0].asked()
@@ -42,9 +54,10 @@ class KerasState:
         self.pending: Measurement | None = None
         """The run that waits for its verdict."""
         self._comm = comm
-        self._variables = self._named()
+        self._variables = self._named(updated, outside_state)
         self._first, self._first_notes = self.arrays(), self._notes_on_rates()
         self.bytes = sum(array.nbytes for array in self._first.values())
+        self._of_this_rank = self._find_state_of_this_rank()
 
     def set_learning_rate_factor(self, factor: float) -> None:
         """Apply recovery's cuts. A schedule or a callback that also sets the learning rate keeps working."""
@@ -60,6 +73,16 @@ class KerasState:
                 "it. Build the whole model first, or go on with another guard."
             )
 
+    def weight_norms(self, *, without: Sequence[tf.Variable] = ()) -> Array:
+        """Return a number for each of the model's checked variables that shows a change or a NaN. It copies none."""
+        groups = ("weights/", "outside_weights/", f"{LOCAL_PREFIX}state/")
+        found = (
+            own for name, own in self._variables.items() if name.startswith(groups) and own.dtype.is_floating
+        )
+        return np.array(
+            [tf.nn.l2_loss(own.read_value()) for own in distinct_variables(found, without=without)], float
+        )
+
     def arrays(self) -> Arrays:
         return {
             name: np.require(variable.numpy(), requirements="W") for name, variable in self._variables.items()
@@ -73,7 +96,8 @@ class KerasState:
 
     def restore(self, arrays: Arrays, notes: Notes) -> None:
         for name, variable in self._variables.items():
-            variable.assign(arrays[name])
+            if name not in self._of_this_rank:
+                variable.assign(arrays[name])
         # Release 0.2.0 had one optimizer.
         stored = notes.get("rates") or [[notes["factor"], notes["first_rate"]]]
         for rate, (factor, initial) in zip(self.rates, stored, strict=True):
@@ -109,12 +133,25 @@ class KerasState:
     def _notes_on_rates(self) -> Notes:
         return {"rates": [[rate.factor, rate.initial] for rate in self.rates]}
 
-    def _named(self) -> dict[str, tf.Variable]:
+    def _find_state_of_this_rank(self) -> set[str]:
+        """Name the outside state in which the ranks differ, as random generators may. A checkpoint has rank 0's."""
+        mine = {name: checksum(own) for name, own in self._first.items() if name.startswith(_OUTSIDE_STATE)}
+        by_rank = self._comm.all_gather_object(mine) if mine else []
+        return {name for name in mine if any(other.get(name) != mine[name] for other in by_rank)}
+
+    def _named(
+        self, updated: Sequence[tf.Variable], outside_state: Sequence[tf.Variable]
+    ) -> dict[str, tf.Variable]:
         """Name the variables by position, since Keras numbers its layers anew in each process."""
         of_optimizers = distinct_variables(own for one in self.optimizers for own in optimizer_variables(one))
+        weights, others = trainable_variables(self.models), other_variables(self.models)
+        masks = list(filter(_is_mask, others))
         groups = {
-            "weights": trainable_variables(self.models),
-            f"{LOCAL_PREFIX}state": other_variables(self.models),
+            "weights": weights,
+            "outside_weights": distinct_variables(updated, without=[*weights, *others]),
+            f"{LOCAL_PREFIX}state": distinct_variables(others, without=masks),
+            f"{UNCHECKED_PREFIX}mask": masks,
+            _OUTSIDE_STATE: outside_state,
             "optimizer": of_optimizers,
         }
         return {
@@ -123,3 +160,9 @@ class KerasState:
             for number, variable in enumerate(variables)
             if tf.as_dtype(variable.dtype) != tf.string
         }
+
+
+def _is_mask(variable: Any) -> bool:
+    """A variable that is not trained may hold infinity on purpose, if it does so before the first step."""
+    own = tf_variable(variable)
+    return bool(own.dtype.is_floating and tf.reduce_any(tf.math.is_inf(own)))

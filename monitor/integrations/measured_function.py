@@ -29,6 +29,8 @@ from evenkeel.monitor.recovery.spot_checks import fingerprint_of
 
 # The spread of a step that shows no predictions.
 _NO_SPREAD = -1.0
+# A logit below this is masked out, as with minus infinity or the lowest float32. Its square would overflow.
+_MASKED_BELOW = -1e15
 
 
 class Observed(NamedTuple):
@@ -49,8 +51,8 @@ class Measurement:
     numbers: list[float]
     rates: list[float]
     """The learning rate of each inner optimizer, with its cuts."""
-    controls: list[tuple[tf.Variable, float]]
-    """The scalar variables that the step only reads, such as the weight of a loss that a callback anneals."""
+    controls: list[float]
+    """The values of the function's `controls`."""
     written: list[tf.Variable]
     before: list[Any]
 
@@ -95,7 +97,11 @@ class MeasuredFunction:
         self._function, self._options, self._rates = function, options, rates
         self.is_compiled = options is not None
         self._recording = Recording()
-        self._variables_by_trace: list[tuple[list[tf.Variable], list[tf.Variable]]] = []
+        self.controls: list[tf.Variable] = []
+        """Scalar variables to read with each run, such as the weight of a loss that a callback anneals."""
+        self._written_by_trace: list[list[tf.Variable]] = []
+        self._found_in_run: list[tuple[tf.Variable, Any]] = []
+        """The variables that an eager run made or was first seen to change, with their earlier values."""
         self._is_local = False
         self._forget_traces()
 
@@ -107,10 +113,8 @@ class MeasuredFunction:
         else:
             result, numbers, before = self._outer[is_local and self._needs_local_trace](*batch)
         trace, *values = numbers.numpy().tolist()
-        written, controls = self._variables_by_trace[int(trace)]
-        end = len(values) - len(controls)
-        settings = list(zip(controls, values[end:], strict=True))
-        return Measurement(result, values[:6], values[6:end], settings, written, before)
+        end, written = len(values) - len(self.controls), self._written_by_trace[int(trace)]
+        return Measurement(result, values[:6], values[6:end], values[end:], written, before)
 
     def prepare(self, batch: tuple[Any, ...]) -> None:
         """Make every variable that the function needs, and change none."""
@@ -126,11 +130,11 @@ class MeasuredFunction:
         return self._fingerprint(measurement)
 
     def moving_values(self) -> list[Any]:
-        return [variable.read_value() for variable in self._variables_by_trace[0][0]]
+        return [variable.read_value() for variable in self._written_by_trace[0]]
 
     def fingerprint_from(self, values: list[Any], batch: tuple[Any, ...]) -> Fingerprint:
         """Run a batch from another rank's random state and moving statistics, and put this rank's back."""
-        written, own = self._variables_by_trace[0][0], self.moving_values()
+        written, own = self._written_by_trace[0], self.moving_values()
         try:
             assign_all(written, values)
             return self._fingerprint(self(batch, is_local=True))
@@ -183,9 +187,8 @@ class MeasuredFunction:
 
         def measure(*batch: Any) -> Any:
             concrete = self._trace(batch, is_local=is_local)
-            known = [*self._all_variables(), *metric_variables(self.models)]
-            written, read = graphs.split_variables(concrete.graph, known)
-            return self._measure(written, read, lambda: concrete(*batch))
+            written, _ = graphs.split_variables(concrete.graph, self._known_variables())
+            return self._measure(written, lambda: concrete(*batch))
 
         options = {name: (self._options or {}).get(name) for name in ("input_signature", "reduce_retracing")}
         return DirectCall(tf.function(measure, autograph=False, **options))
@@ -212,11 +215,11 @@ class MeasuredFunction:
             yield
 
     def _run_eagerly(self, batch: tuple[Any, ...]) -> tuple[Any, tf.Tensor, list[Any]]:
-        made: list[tuple[tf.Variable, Any]] = []
+        self._found_in_run = []
 
         def create(next_creator: Any, **options: Any) -> tf.Variable:
             variable = next_creator(**options)
-            made.append((variable, variable.read_value()))
+            self._found_in_run.append((variable, variable.read_value()))
             return variable
 
         def run() -> Any:
@@ -225,27 +228,19 @@ class MeasuredFunction:
                 return self._summarize(self._function(*_copy_containers(batch)))
 
         written = list(map(tf_variable, distinct_variables(self._changed_by_eager_run())))
-        self._variables_by_trace.clear()
-        result, numbers, before = self._measure(written, [], run)
-        for variable, initial in made:
-            written.append(variable)
-            before.append(initial)
+        self._written_by_trace.clear()
+        result, numbers, before = self._measure(written, run)
+        for variable, initial in self._found_in_run:
+            if not any(variable is own for own in written):
+                written.append(variable)
+                before.append(initial)
         return result, numbers, before
 
     def _measure(
-        self, written: list[tf.Variable], read: list[tf.Variable], run: Callable[[], Any]
+        self, written: list[tf.Variable], run: Callable[[], Any]
     ) -> tuple[Any, tf.Tensor, list[Any]]:
-        rates = self._rates.of(self.optimizers)
-        scalars = [own for own in read if own.shape == () and own.dtype == tf.float32 and not own.trainable]
-        of_optimizers = (
-            [own for optimizer in self.optimizers for own in optimizer_variables(optimizer)]
-            if scalars
-            else []
-        )
-        controls = distinct_variables(
-            scalars, without=[*of_optimizers, *(rate.cut_variable for rate in rates)]
-        )
-        settings = [*(rate.read() for rate in rates), *(own.read_value() for own in controls)]
+        rates = [rate.read() for rate in self._rates.of(self.optimizers)]
+        controls = [tf.cast(own.read_value(), tf.float64) for own in self.controls]
         before = [variable.read_value() for variable in written]
         result, numbers = run()
 
@@ -260,15 +255,21 @@ class MeasuredFunction:
             for name, old, new in statistics
             if "variance" in name
         ]
-        trace = float(len(self._variables_by_trace))
-        self._variables_by_trace.append((written, controls))
+        trace = float(len(self._written_by_trace))
+        self._written_by_trace.append(written)
         state = _half_squares([new for _, _, new in statistics])
-        return result, tf.stack([trace, *numbers, state, tf.reduce_max([0.0, *growths]), *settings]), before
+        numbers = tf.stack([trace, *numbers, state, tf.reduce_max([0.0, *growths]), *rates])
+        if controls:
+            # A control may be an integer or a double, which float32 would round.
+            numbers = tf.concat([tf.cast(numbers, tf.float64), tf.stack(controls)], 0)
+        return result, numbers, before
 
     def _summarize(self, returned: Any) -> tuple[Any, list[tf.Tensor]]:
         result, loss, predictions, gradients = self._observe(returned)
         # Sums keep a NaN, which a maximum can lose.
-        spreads = [tf.math.reduce_std(own) for own in floats_in(predictions)]
+        spreads = [
+            tf.math.reduce_std(tf.where(own < _MASKED_BELOW, 0.0, own)) for own in floats_in(predictions)
+        ]
         squares = [
             _half_squares(floats_in(group))
             if scale is None
@@ -283,9 +284,14 @@ class MeasuredFunction:
             tf.ones(()) if loss_scale is None else loss_scale,
         ]
 
-    def _all_variables(self) -> list[Any]:
+    def _known_variables(self) -> list[Any]:
         slots = [own for optimizer in self.optimizers for own in optimizer_variables(optimizer)]
-        return [*trainable_variables(self.models), *other_variables(self.models), *slots]
+        return [
+            *trainable_variables(self.models),
+            *other_variables(self.models),
+            *slots,
+            *metric_variables(self.models),
+        ]
 
 
 def floats_in(nest: Any) -> list[tf.Tensor]:

@@ -274,7 +274,9 @@ class ModelGuard:
                 "No step went through the guard, so it guarded nothing. Call guard.step or guard.fit."
             )
         digest = hashlib.sha256()
-        for variable in (own for model in self._models for own in model.weights):
+        for variable in (
+            own for model in self._models for own in model.weights if keras_api.is_variable(own)
+        ):
             digest.update(np.asarray(variable.numpy()).tobytes())
         self._end(
             Ended(state="finished", exit_status=0, step=session.steps_done, weights_sha256=digest.hexdigest())

@@ -10,7 +10,13 @@ from evenkeel.monitor.distributed.communicator import Communicator, SingleProces
 from evenkeel.monitor.integrations import graphs
 from evenkeel.monitor.integrations.direct_call import call_with_tensors
 from evenkeel.monitor.integrations.gradient_exchange import GradientExchange
-from evenkeel.monitor.integrations.keras_api import is_keras_3, metric_variables
+from evenkeel.monitor.integrations.keras_api import (
+    distinct_variables,
+    is_keras_3,
+    metric_variables,
+    tf_variable,
+    trainable_variables,
+)
 from evenkeel.monitor.integrations.learning_rates import LearningRates
 from evenkeel.monitor.integrations.measured_function import MeasuredFunction, Measurement, Observed
 from evenkeel.monitor.integrations.optimizers import (
@@ -67,6 +73,10 @@ class TrainStep(MeasuredFunction):
         self._comm, self._candidates = comm, live_optimizers()
         self.is_deferred = options is not None
         self._updates: list[tuple[Update, int | None]] = []
+        self.updated: list[tf.Variable] = []
+        """The variables that the step gives to an optimizer, whether the model lists them or not."""
+        self.outside_state: list[tf.Variable] = []
+        """What else the step changes that no model, optimizer or metric lists, such as a recurrent layer's state."""
         super().__init__(function, options, [model], [], rates)
 
     @property
@@ -83,8 +93,10 @@ class TrainStep(MeasuredFunction):
         if self._options is None:
             return
         self.is_deferred = self._can_defer
+        traces = []
         if self.is_deferred:
-            self._apply = self._trace_updates()
+            traces.append(self._trace_updates())
+            self._apply = call_with_tensors(traces[0])
         elif self._comm.world_size > 1:
             # XLA cannot compile the exchange of gradients.
             self._options["jit_compile"] = False
@@ -92,6 +104,7 @@ class TrainStep(MeasuredFunction):
         if not self.is_deferred or self._recording.is_scaled:
             self._forget_traces()
             super().prepare(batch)
+        self._find_variables([self._trace(batch, is_local=False), *traces])
 
     def logs_of(self, measurement: Measurement) -> dict[str, Any]:
         return dict(measurement.result[0])
@@ -101,6 +114,24 @@ class TrainStep(MeasuredFunction):
         if self.is_deferred:
             self._apply(self._exchange.average(measurement.result[1]))
 
+    def _find_variables(self, traces: list[Any]) -> None:
+        """Set `outside_state` and `controls` from what the step and its updates write and read."""
+        known = [*self._known_variables(), *self.updated]
+        splits = [graphs.split_variables(trace.graph, known) for trace in traces]
+        written, read = (
+            [own for split in splits for own in split[side] if _holds_numbers(own)] for side in (0, 1)
+        )
+        self.outside_state = distinct_variables(written, without=known)
+        not_controls = [
+            *written,
+            *self.updated,
+            *trainable_variables(self.models),
+            *metric_variables(self.models),
+            *(own for optimizer in self.optimizers for own in optimizer_variables(optimizer)),
+            *(rate.cut_variable for rate in self._rates.of(self.optimizers)),
+        ]
+        self.controls = distinct_variables((own for own in read if own.shape == ()), without=not_controls)
+
     def _watched_optimizers(self) -> Sequence[Any]:
         return self._candidates
 
@@ -108,7 +139,7 @@ class TrainStep(MeasuredFunction):
         slots = [
             own for optimizer in self.optimizers or self._candidates for own in optimizer_variables(optimizer)
         ]
-        return [*self._all_variables(), *slots, *metric_variables(self.models)]
+        return [*self._known_variables(), *slots, *self.updated]
 
     def _gradients_in(self, result: Any) -> list[Any]:
         return list(result[1])
@@ -121,6 +152,10 @@ class TrainStep(MeasuredFunction):
         if not any(update.optimizer is own for own in self.optimizers):
             self.optimizers.append(update.optimizer)
         self._rates.of([update.optimizer])
+        new = list(map(tf_variable, distinct_variables(update.variables, without=self.updated)))
+        self.updated += new
+        if self._options is None:
+            self._found_in_run += [(own, own.read_value()) for own in new]
         is_at_top_level = self._recording.is_at_top_level
         if self.is_deferred and is_at_top_level:
             self._updates.append((update, len(tf.compat.v1.get_default_graph().get_operations())))
@@ -184,7 +219,7 @@ class TrainStep(MeasuredFunction):
 
         jit_compile = (self._options or {}).get("jit_compile")
         function = tf.function(apply, autograph=False, jit_compile=jit_compile)
-        return call_with_tensors(function.get_concrete_function(*exchange.signature))
+        return function.get_concrete_function(*exchange.signature)
 
 
 class EvaluationStep(MeasuredFunction):
@@ -199,6 +234,14 @@ class EvaluationStep(MeasuredFunction):
         if hasattr(self.models[0], "_test_counter"):
             self.models[0]._test_counter.assign_add(1)
         return Observed(logs, losses, self._recording.predictions, [])
+
+
+def _holds_numbers(variable: tf.Variable) -> bool:
+    """Return whether a variable is a real or boolean array of a fixed shape, which a checkpoint can hold."""
+    dtype = variable.dtype
+    return bool(
+        variable.shape.is_fully_defined() and (dtype.is_floating or dtype.is_integer or dtype.is_bool)
+    )
 
 
 def _unwrap(function: Any) -> tuple[Any, dict[str, Any] | None]:

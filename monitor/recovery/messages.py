@@ -151,6 +151,6 @@ def _advice(diagnosis: Diagnosis, decision: Decision, outcome: Outcome) -> str:
     if diagnosis.is_few_rows and diagnosis.origin:
         return "To fix it: make that op safe for the values that training leads to, or bound its input."
     return (
-        "To avoid it: lower train.optimizer.learning_rate (and that of any train.embedding_optimizer), "
-        "or add a warm-up or train.optimizer.clip_norm."
+        "To avoid it: lower the learning rate, or add a warm-up or gradient clipping. In a job file, see "
+        "train.optimizer.learning_rate (and that of any train.embedding_optimizer) and train.optimizer.clip_norm."
     )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import tensorflow as tf
 from mpi4py import MPI
 
 from support.common import brief, summary_of
@@ -70,11 +71,14 @@ def embeddings_train_as_in_one_process_through_a_rollback(folder):
 def a_gan_names_a_bad_row_of_one_rank(folder):
     model, x = gan(keras), share(X)
     x[40] *= np.nan if WORLD.rank else 1
+    own_count, train_step = tf.Variable(100 * WORLD.rank), model.train_step
+    model.train_step = lambda real: (own_count.assign_add(1), train_step(real))[1]
     guarded_fit(model, folder, x, batch_size=16, epochs=2)
     assert_equal_on_ranks(model.get_weights())
     (incident,) = summary_of(folder)["incidents"]
     assert (incident["rows"][0]["file"], incident["rows"][0]["line"]) == ("x on rank 1", 40)
     assert int(model.first.iterations) == int(model.second.iterations) == 20
+    assert int(own_count) == 100 * WORLD.rank + 20
 
 
 def horovods_optimizer_and_callbacks_run_on_keras_3(folder):

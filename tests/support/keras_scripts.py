@@ -90,7 +90,10 @@ def interrupt(model):
 
 def assert_same_weights(ours, theirs, tolerance=0.0):
     for own, other in zip(ours.get_weights(), theirs.get_weights(), strict=True):
-        np.testing.assert_allclose(own, other, rtol=0, atol=tolerance, equal_nan=False)
+        if np.asarray(own).dtype.hasobject:
+            np.testing.assert_array_equal(own, other)
+        else:
+            np.testing.assert_allclose(own, other, rtol=0, atol=tolerance, equal_nan=False)
 
 
 def assert_same_history(ours, theirs, tolerance=0.0):

@@ -5,9 +5,11 @@ and batch once, whatever recovery does: after a rollback, the lost steps are tra
 step that failed. A resume lets Keras run from its first epoch, and passes over the steps that the checkpoint holds.
 """
 
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from evenkeel.monitor.checkpoints.format import Notes
@@ -21,12 +23,13 @@ from evenkeel.monitor.integrations.fit.inputs import FitInputs
 from evenkeel.monitor.integrations.fit.replay import FitTrials, SettingsLog
 from evenkeel.monitor.integrations.fit.user_callbacks import UserCallbacks
 from evenkeel.monitor.integrations.fit.validation import Validation, describe_left_out, repeat_until_end
+from evenkeel.monitor.integrations.fit.weight_changes import WeightChanges
 from evenkeel.monitor.integrations.keras_api import patched
 from evenkeel.monitor.integrations.keras_state import KerasState
 from evenkeel.monitor.integrations.optimizers import refuse_unsupported_optimizer
 from evenkeel.monitor.integrations.stage import Session, Stage
 from evenkeel.monitor.integrations.step_functions import EvaluationStep, TrainStep
-from evenkeel.monitor.journal.events import Evaluated
+from evenkeel.monitor.journal.events import Evaluated, Notice
 
 
 class CompiledSteps:
@@ -162,6 +165,7 @@ class GuardedFit:
             self._wake_up()
         if batches.handed > self._done:
             self._epoch_rows += batches.get(batches.handed).size
+            self._weight_changes.before_step(batches.handed)
             self._train_on(is_new=True)
             self._compiling.close()
 
@@ -181,8 +185,26 @@ class GuardedFit:
                     self._logs = function.logs_of(step.measurement)
                 stage.end_step()
 
+    def _retrain_until(self, passes: Callable[[], bool], after: Callable[[], None] = lambda: None) -> None:
+        """Between two steps, train the lost ones again whenever a check rolls back, and call `after` each time.
+
+        Callbacks may have changed the settings since the last step, and the next one must find them so.
+        """
+        settings = self._settings.read()
+        while not passes():
+            self._train_on()
+            self._settings.assign(settings)
+            after()
+
     def _prepare_replay(self, number: int) -> None:
         self._settings.apply(number)
+        if self._weight_changes.take_lost(number):
+            message = (
+                f"A callback changed the model's weights after step {number - 1}. The rollback went back before that, "
+                "and callbacks are not called again, so the change is lost. To keep it, make it between two calls of "
+                "guard.fit."
+            )
+            self._stage.guard.publish(Notice(message=message))
         if self._batches.position_of(number)[1] == 0:
             self._model.reset_metrics()
         if self._batches.is_lost(number) and not self._batches.is_lost(number + 1):
@@ -196,9 +218,19 @@ class GuardedFit:
     def _start_stage(self, signature: Any, example: Batch) -> None:
         session, batches = self._session, self._batches
         self._function = function = self._compiled.training(signature, example)
-        state = KerasState([self._model], function.optimizers, session.rates, self._comm)
+        # The checkpoints of release 0.2.0 hold no variable from outside the model.
+        has_all = session.log.record is None or session.log.record.has_all_optimizers
+        state = KerasState(
+            [self._model],
+            function.optimizers,
+            session.rates,
+            self._comm,
+            updated=function.updated if has_all else (),
+            outside_state=function.outside_state if has_all else (),
+        )
         state.get_fit_notes, state.on_restore = self._notes, self._note_restored
-        self._settings = SettingsLog(state)
+        self._settings = SettingsLog(state, function.controls)
+        self._weight_changes = WeightChanges(state, function.controls, session.status)
         trials = FitTrials(
             function, state, batches, self._settings, self._comm, is_shuffled=self._inputs.is_shuffled
         )
@@ -207,6 +239,7 @@ class GuardedFit:
             session, state, steps=steps, is_adversarial=function.is_adversarial, trials=trials
         )
         self._stage.start()
+        self._settings.restore_controls((self._restored or {}).get("controls", []))
         if self._stage.is_restored:
             raise _WeightsRestored
         self._done = self._stage.guard.step - 1
@@ -235,11 +268,12 @@ class GuardedFit:
             batches.pass_over()
 
     def _wake_up(self) -> None:
-        """Go on in the middle of an epoch, with the metrics and the learning rates that it had."""
+        """Go on in the middle of an epoch, with the metrics and the settings that it had."""
         self._user_callbacks.end_silence(self._batches.position_of(self._execution_begins))
         if self._done:
             for rate, (factor, asked) in zip(self._stage.state.rates, self._resumed_rates, strict=True):
                 rate.set(factor, asked)
+            self._settings.restore_controls(self._resumed.get("controls", []))
             self._note_restored(self._resumed)
             self._logs, self._epoch_rows = self._resumed.get("logs", {}), self._resumed.get("rows", 1)
 
@@ -253,6 +287,7 @@ class GuardedFit:
             "rows": self._epoch_rows,
             "metrics": [own.numpy().tolist() for own in keras_api.metric_variables([self._model])],
             "settings": self._settings.saved(step),
+            "controls": self._settings.changed_controls(),
             "callbacks": self._user_callbacks.saved(),
         }
 
@@ -282,8 +317,7 @@ class GuardedFit:
         if self._function is None:
             raise InputError("fit ended before its first step, so the guard guarded nothing.")
         stage = self._stage
-        while not stage.guard.finish(may_have_changed=True):
-            self._train_on()
+        self._retrain_until(lambda: stage.guard.finish(may_have_changed=True))
         self._session.log.finish(
             steps=stage.guard.step - 1,
             planned=None if is_interrupted or self._model.stop_training else self._epochs,
@@ -349,11 +383,9 @@ class GuardedFit:
             )
         self._stage.meet()
         rollbacks = self._session.status.rollbacks
-        while not self._weights_stand(is_last=epoch == self._epochs - 1):
-            self._train_on()
-            self._training_logs = None
-            if self._validation:
-                self._evaluate(**(self._validation[2] | {"callbacks": None, "verbose": 0}))
+        self._retrain_until(
+            lambda: self._weights_stand(is_last=epoch == self._epochs - 1), self._measure_again
+        )
         mine = self._training_logs or RankLogs.capture(self._model, self._logs, self._epoch_rows)
         has_left_out = self._validation and self._validation[0].bad_rows
         if self._comm.world_size > 1 or has_left_out or self._session.status.rollbacks > rollbacks:
@@ -361,11 +393,21 @@ class GuardedFit:
             training, validation = (join_logs(self._model, list(own)) for own in zip(*by_rank, strict=True))
             logs.update(training | {f"val_{key}": value for key, value in validation.items()})
         self._stage.guard.publish(Evaluated.from_keras_logs(self._batches.handed, epoch, logs))
+        self._weight_changes.before_callbacks()
         self._saving.enter_context(self._session.in_phase("saving"))
 
+    def _measure_again(self) -> None:
+        self._training_logs = None
+        if self._validation:
+            self._evaluate(**(self._validation[2] | {"callbacks": None, "verbose": 0}))
+
     def _weights_stand(self, *, is_last: bool) -> bool:
-        """Check the weights if no step follows or validation has failed. Return False if they were rolled back."""
+        """Check the weights, and closely if no step follows or validation has failed. Return False after a rollback."""
         guard, validation = self._stage.guard, self._validation[0] if self._validation else None
+        # A finite loss does not prove finite weights: on some processors ReLU turns NaN into zero.
+        is_finite = all(
+            self._comm.all_gather_object(bool(np.isfinite(self._stage.state.weight_norms()).all()))
+        )
         found = self._comm.all_gather_object(
             (validation.bad_rows, validation.has_bad_inputs) if validation else ([], False)
         )
@@ -373,7 +415,7 @@ class GuardedFit:
         new = guard.unreported("validation", list(rows))
         if (is_last or new) and not self._last_step_passes():
             return False
-        if new and not guard.state_is_sound():
+        if (new or not is_finite) and not guard.state_is_sound():
             return False
         if new:
             has_bad_inputs = any(flag for _, flag in found)
@@ -400,5 +442,5 @@ class GuardedFit:
         self._user_callbacks.save_best_weights()
         self._saving.close()
         self._model.stop_training = any(self._comm.all_gather_object(bool(self._model.stop_training)))
-        while self._model.stop_training and epoch < self._epochs - 1 and not self._last_step_passes():
-            self._train_on()
+        if self._model.stop_training and epoch < self._epochs - 1:
+            self._retrain_until(self._last_step_passes)

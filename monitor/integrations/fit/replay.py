@@ -28,29 +28,48 @@ class SettingsLog:
     Callbacks are called once for each epoch and batch, so a step that runs again takes its settings from here.
     """
 
-    def __init__(self, state: KerasState) -> None:
-        self._state = state
+    def __init__(self, state: KerasState, controls: list[tf.Variable]) -> None:
+        self._state, self._controls = state, controls
         self._steps: list[int] = []
         self._values: list[list[float]] = []
-        self._controls: list[tf.Variable] = []
+        self._first: list[float | None] = [*self._read_controls()]
+        """The value that each control began with, or None if an earlier launch changed it."""
 
     def record(self, step: int, measurement: Measurement) -> None:
         rates = zip(self._state.rates, measurement.rates, strict=True)
-        self._controls = [variable for variable, _ in measurement.controls]
         values = [value / rate.factor for rate, value in rates if rate.variable is not None]
-        values += [value for _, value in measurement.controls]
+        values += measurement.controls
         if not self._values or values != self._values[-1]:
             self._steps.append(step)
             self._values.append(values)
 
     def apply(self, step: int) -> None:
         if place := bisect.bisect_right(self._steps, step):
-            values = iter(self._values[place - 1])
-            for rate in self._state.rates:
-                if rate.variable is not None:
-                    rate.set(rate.factor, next(values))
-            for variable, value in zip(self._controls, values, strict=False):
-                variable.assign(value)
+            self.assign(self._values[place - 1])
+
+    def read(self) -> list[float]:
+        """Return the present settings, for `assign`."""
+        rates = [rate.asked() for rate in self._state.rates if rate.variable is not None]
+        return rates + self._read_controls()
+
+    def assign(self, settings: list[float]) -> None:
+        values = iter(settings)
+        for rate in self._state.rates:
+            if rate.variable is not None:
+                rate.set(rate.factor, next(values))
+        for variable, value in zip(self._controls, values, strict=False):
+            _assign_number(variable, value)
+
+    def changed_controls(self) -> list[float | None]:
+        """Return the value of each control, or None if it is as it began. A resume leaves those to the script."""
+        pairs = zip(self._read_controls(), self._first, strict=True)
+        return [None if value == first else value for value, first in pairs]
+
+    def restore_controls(self, changed: list[float | None]) -> None:
+        for place, value in enumerate(changed if len(changed) == len(self._controls) else ()):
+            if value is not None:
+                _assign_number(self._controls[place], value)
+                self._first[place] = None
 
     def saved(self, up_to: int) -> list[Any]:
         end = bisect.bisect_right(self._steps, up_to)
@@ -59,6 +78,13 @@ class SettingsLog:
 
     def restore(self, saved: list[Any]) -> None:
         self._steps, self._values = saved
+
+    def _read_controls(self) -> list[float]:
+        return [float(variable.numpy()) for variable in self._controls]
+
+
+def _assign_number(variable: tf.Variable, value: float) -> None:
+    variable.assign(tf.cast(tf.constant(value, tf.float64), variable.dtype))
 
 
 class FitTrials:

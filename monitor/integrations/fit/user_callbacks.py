@@ -82,7 +82,7 @@ class UserCallbacks:
         best = from_rank_zero(self._comm, lambda: load_file(path) if path.exists() else None)
         if best and self._early_stopping and self._early_stopping.restore_best_weights:
             self._early_stopping.best_weights = self._saved_best = [
-                best[str(own)] for own in range(len(best))
+                best.get(str(number), own) for number, own in enumerate(self._model.get_weights())
             ]
 
     def save_best_weights(self) -> None:
@@ -91,6 +91,8 @@ class UserCallbacks:
         if best is not None and best is not self._saved_best and self._comm.rank == 0:
             self._saved_best = best
             arrays = {str(number): np.asarray(own, order="C") for number, own in enumerate(best)}
+            # Keras 2 counts a vocabulary among the weights. Training does not change it.
+            arrays = {name: own for name, own in arrays.items() if own.dtype.kind not in "OSU"}
             # A full disk is reported by the next checkpoint.
             with suppress(OSError), atomic_write(self._folder.early_stopping) as partial:
                 save_file(arrays, partial)

@@ -27,7 +27,7 @@ OFTEN = {"every_steps": 5, "probation_steps": 3}
 
 def notices(run_dir):
     events = map(json.loads, (run_dir / "events.jsonl").read_text().splitlines())
-    return [event["message"] for event in events if "callback" in (event.get("message") or "")]
+    return [own["message"] for own in events if own["type"] == "notice" and "callback" in own["message"]]
 
 
 def run_twins(keras, run_dir, script, fault):
@@ -36,7 +36,10 @@ def run_twins(keras, run_dir, script, fault):
     expected = bare.fit(X, Y, verbose=0, **options)
     model, options = script()
     act = spoil if fault == "rollback" else interrupt
-    callbacks = [*options.pop("callbacks", ()), once(keras, "on_train_batch_end", 2 * STEPS_PER_EPOCH + 6, act)]
+    callbacks = [
+        *options.pop("callbacks", ()),
+        once(keras, "on_train_batch_end", 2 * STEPS_PER_EPOCH + 6, act),
+    ]
     if fault == "rollback":
         history = guarded_fit(model, run_dir, X, Y, callbacks=callbacks, **options)
         assert [found[1:] for found in brief(summary_of(run_dir))] == [("corruption", "rollback")]
@@ -131,6 +134,26 @@ def test_variables_that_the_step_changes_outside_the_model_are_restored(tmp_path
         return model, {"epochs": 4}
 
     run_twins(keras, tmp_path, script, fault)
+
+
+def test_an_eager_step_trains_a_variable_outside_the_model_once_a_batch(tmp_path, keras):
+    def script():
+        temperature = tf.Variable(1.0)
+
+        class Model(keras.Sequential):
+            def train_step(self, data):
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_mean((temperature * self(data[0]) - data[1]) ** 2)
+                weights = [*self.trainable_variables, temperature]
+                self.optimizer.apply(tape.gradient(loss, weights), weights)
+                return {"loss": loss}
+
+        keras.utils.set_random_seed(0)
+        model = Model([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.1), run_eagerly=True)
+        return model, {"epochs": 3}
+
+    run_twins(keras, tmp_path, script, "rollback")
 
 
 @both_versions
