@@ -119,7 +119,11 @@ class MeasuredFunction:
     def prepare(self, batch: tuple[Any, ...]) -> None:
         """Make every variable that the function needs, and change none."""
         if self._options is None:
+            listed = {id(metric) for model in self.models for metric in model.metrics}
             self(batch, is_local=True).undo()
+            # Keras 2 lists the metric of its loss only after the first run, so that was not undone.
+            for metric in (own for model in self.models for own in model.metrics if id(own) not in listed):
+                metric.reset_state()
         else:
             self._trace(batch, is_local=False)
 

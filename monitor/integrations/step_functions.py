@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from evenkeel.monitor.common.errors import InputError
@@ -112,7 +113,9 @@ class TrainStep(MeasuredFunction):
     def apply(self, measurement: Measurement) -> None:
         """Make the updates that have waited. Collective."""
         if self.is_deferred:
-            self._apply(self._exchange.average(measurement.result[1]))
+            means = self._exchange.average(measurement.result[1])
+            # On several ranks they come back as NumPy arrays.
+            self._apply([own if isinstance(own, tf.Tensor) else tf.convert_to_tensor(own) for own in means])
 
     def _find_variables(self, traces: list[Any]) -> None:
         """Set `outside_state` and `controls` from what the step and its updates write and read."""
@@ -168,8 +171,16 @@ class TrainStep(MeasuredFunction):
             return update.gradients
         exchange = GradientExchange(update.gradients, update.variables, self._comm)
 
+        is_scaled = self._recording.is_scaled
+
         def average(*arrays: Any) -> Sequence[Any]:
-            return arrays if self._is_local else exchange.average(arrays)
+            if self._is_local:
+                return arrays
+            # One rank's NaN would make the rest of the step fail on all, and hide whose rows cause it. Only under
+            # loss scaling must it travel, so that all ranks skip the update.
+            return exchange.average(
+                arrays if is_scaled else [np.nan_to_num(own, posinf=0, neginf=0) for own in arrays]
+            )
 
         specs = exchange.signature
         means = tf.numpy_function(average, exchange.pack(update.gradients), [spec.dtype for spec in specs])

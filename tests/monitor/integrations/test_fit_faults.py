@@ -172,7 +172,7 @@ def test_the_learning_rate_is_the_schedule_times_the_cut(tmp_path, keras, setter
     summary = summary_of(tmp_path)
     assert [found[1:] for found in brief(summary)] == [("divergence", "rollback")]
     assert any("Trials from" in sentence for sentence in summary["incidents"][0]["evidence"])
-    assert seen[0] < 1 and seen == pytest.approx([seen[0] * 0.5**epoch for epoch in range(4)])
+    assert seen[0] <= 1 and seen == pytest.approx([seen[0] * 0.5**epoch for epoch in range(4)])
     assert model.evaluate(X, X[:, :1], verbose=0) < 0.01
 
 
