@@ -112,7 +112,7 @@ class StageLog:
         return record
 
     def compare_arrays(self, now: ArraysDigest | None) -> str | None:
-        """Refuse to take a finished `fit` for one on other arrays. Return a notice if they may only be shuffled anew."""
+        """Refuse to take a finished `fit` for one on other arrays. Return a notice if they may only be reshuffled."""
         then = self.record.arrays if self.record else None
         if (
             not then
