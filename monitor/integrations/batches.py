@@ -31,7 +31,7 @@ class ArrayIndices(NamedTuple):
     def keys(self) -> Array:
         """Each rank has arrays of its own, and with another number of ranks they hold other rows."""
         arrays = (self.world_size << _RANK_BITS) + self.rank
-        return np.asarray(self.values) + (arrays << _INDEX_BITS)
+        return np.asarray(np.asarray(self.values) + (arrays << _INDEX_BITS))
 
 
 @dataclass(slots=True)
@@ -45,7 +45,7 @@ class Batch:
 
     @classmethod
     def of(cls, parts: tuple[Any, ...], names: Any = None, indices: ArrayIndices | None = None) -> "Batch":
-        shapes = (getattr(leaf, "shape", ()) for leaf in tf.nest.flatten(parts))
+        shapes: list[Any] = [getattr(leaf, "shape", ()) for leaf in tf.nest.flatten(parts)]
         size = next((shape[0] for shape in shapes if len(shape)), None)
         if not size:
             raise InputError(

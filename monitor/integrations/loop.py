@@ -40,7 +40,7 @@ class GuardedLoop:
         others = other_optimizers_of(variables, optimizers) if self._record.has_all_optimizers else []
         session.rates.begin_stage()
         state = KerasState(session.models, [*optimizers, *others], session.rates, session.comm)
-        steps = session.steps - session.log.offset if (session.steps or 0) > session.log.offset else None
+        steps = max(0, (session.steps or 0) - session.log.offset) or None
         self._stage = Stage(session, state, steps=steps, is_adversarial=len(optimizers) > 1)
         self._usage_checks = UsageChecks(state, session.notify)
         self._functions: dict[Any, ScriptStep] = {}

@@ -121,7 +121,10 @@ class ModelGuard:
                 ScriptStep(function, self._models, [], session.rates).prepare(batch)
             self._loop = GuardedLoop(session, self._loop_optimizers())
         step = self._loop.step(function, rows)
-        return Step(*step.measurement.result, step.parts) if step and step.measurement else None
+        if not (step and step.measurement):
+            return None
+        loss, predictions, gradients = step.measurement.result
+        return Step(loss, predictions, gradients, step.parts)
 
     def fit(self, *arguments: Any, **options: Any) -> Any:
         """`model.fit` with every step guarded, and gradients averaged over the ranks. Returns its history."""

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -97,7 +98,7 @@ class Recording:
         yield metrics, "update_confusion_matrix_variables", _tolerate_nan
         for optimizer in optimizers:
             name = "scale_loss" if is_keras_3(optimizer) else "get_scaled_loss"
-            yield optimizer, name, lambda original, own=optimizer: self._watch_scaling(own, original)
+            yield optimizer, name, partial(self._watch_scaling, optimizer)
             if on_update:
                 for name in ("apply", "apply_gradients"):
                     yield optimizer, name, self._take_over(optimizer, name, on_update)

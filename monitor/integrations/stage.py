@@ -138,7 +138,8 @@ class Stage:
         seconds = Seconds(started - (self._returned_at or started), perf_counter() - started, self._waited)
         slot = [*guard.slot(measured.health(len(live)) if len(live) else Health(), seconds), 0]
         if self._saves_early and number >= max(_FIRST_EARLY_SAVE, _EARLY_SAVE_GROWTH * self._saved_step):
-            slot[Slot.WANTS_SAVE] |= started - self._saved_at > state.bytes / _EARLY_SAVE_BYTES_A_SECOND
+            is_due = started - self._saved_at > state.bytes / _EARLY_SAVE_BYTES_A_SECOND
+            slot[Slot.WANTS_SAVE] = slot[Slot.WANTS_SAVE] or is_due
         slots = self._exchange(slot)
         columns = slots.T.tolist()
         state.rows_a_step = int(sum(columns[Slot.ROWS])) or state.rows_a_step

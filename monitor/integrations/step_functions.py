@@ -151,7 +151,7 @@ class TrainStep(MeasuredFunction):
         super()._begin_run()
         self._updates = []
 
-    def _on_update(self, update: Update) -> None:  # type: ignore[override]
+    def _on_update(self, update: Update) -> None:
         if not any(update.optimizer is own for own in self.optimizers):
             self.optimizers.append(update.optimizer)
         self._rates.of([update.optimizer])

@@ -58,7 +58,7 @@ def join_logs(model: Any, by_rank: list[RankLogs | None]) -> Logs:
 
 def to_plain(logs: Logs) -> Logs:
     """Return the logs that are numbers or arrays of them as JSON values, and flat, as Keras makes them."""
-    plain = {}
+    plain: Logs = {}
     for key, value in logs.items():
         if isinstance(value, dict):
             plain |= to_plain(value)

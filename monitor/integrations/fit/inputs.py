@@ -102,7 +102,9 @@ class FitInputs:
 def _count_rows(x: Any) -> int | None:
     """Return the number of rows if `x` is a nest of arrays, tensors or data frames."""
     leaves = [leaf for leaf in tf.nest.flatten(x) if leaf is not None]
-    shapes = [getattr(leaf, "shape", ()) if not hasattr(leaf, "on_epoch_end") else () for leaf in leaves]
+    shapes: list[Any] = [
+        getattr(leaf, "shape", ()) if not hasattr(leaf, "on_epoch_end") else () for leaf in leaves
+    ]
     return int(shapes[0][0]) if shapes and all(map(len, shapes)) else None
 
 
