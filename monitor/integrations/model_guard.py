@@ -121,7 +121,10 @@ class ModelGuard:
                 ScriptStep(function, self._models, [], session.rates).prepare(batch)
             self._loop = GuardedLoop(session, self._loop_optimizers())
         step = self._loop.step(function, rows)
-        return Step(*step.measurement.result, step.parts) if step and step.measurement else None
+        if not (step and step.measurement):
+            return None
+        loss, predictions, gradients = step.measurement.result
+        return Step(loss, predictions, gradients, step.parts)
 
     def fit(self, *arguments: Any, **options: Any) -> Any:
         """`model.fit` with every step guarded, and gradients averaged over the ranks. Returns its history."""
@@ -274,7 +277,9 @@ class ModelGuard:
                 "No step went through the guard, so it guarded nothing. Call guard.step or guard.fit."
             )
         digest = hashlib.sha256()
-        for variable in (own for model in self._models for own in model.weights):
+        for variable in (
+            own for model in self._models for own in model.weights if keras_api.is_variable(own)
+        ):
             digest.update(np.asarray(variable.numpy()).tobytes())
         self._end(
             Ended(state="finished", exit_status=0, step=session.steps_done, weights_sha256=digest.hexdigest())
