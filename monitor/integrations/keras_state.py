@@ -134,8 +134,12 @@ class KerasState:
         return {"rates": [[rate.factor, rate.initial] for rate in self.rates]}
 
     def _find_state_of_this_rank(self) -> set[str]:
-        """Name the outside state in which the ranks differ, as random generators may. A checkpoint has rank 0's."""
-        mine = {name: checksum(own) for name, own in self._first.items() if name.startswith(_OUTSIDE_STATE)}
+        """Name the outside state and the model's seeds in which the ranks differ. A checkpoint has rank 0's."""
+        mine = {
+            name: checksum(own)
+            for name, own in self._first.items()
+            if name.startswith(_OUTSIDE_STATE) or (name.startswith(LOCAL_PREFIX) and own.dtype.kind in "iu")
+        }
         by_rank = self._comm.all_gather_object(mine) if mine else []
         return {name for name in mine if any(other.get(name) != mine[name] for other in by_rank)}
 

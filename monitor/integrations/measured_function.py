@@ -129,7 +129,7 @@ class MeasuredFunction:
 
     def fingerprint(self, measurement: Measurement, batch: tuple[Any, ...]) -> Fingerprint:
         """Return the fingerprint of a run of training. One that reached other ranks is repeated without them."""
-        if self._needs_local_trace or self._recording.is_reduced:
+        if self._needs_local_trace or self._reaches_other_ranks():
             return self.fingerprint_from(measurement.before, batch)
         return self._fingerprint(measurement)
 
@@ -151,6 +151,9 @@ class MeasuredFunction:
 
     def _gradients_in(self, result: Any) -> list[Any]:
         return []
+
+    def _reaches_other_ranks(self) -> bool:
+        return self._recording.is_reduced
 
     def _watched_optimizers(self) -> Sequence[Any]:
         return self.optimizers

@@ -135,6 +135,9 @@ class TrainStep(MeasuredFunction):
         ]
         self.controls = distinct_variables((own for own in read if own.shape == ()), without=not_controls)
 
+    def _reaches_other_ranks(self) -> bool:
+        return super()._reaches_other_ranks() or (not self.is_deferred and self._comm.world_size > 1)
+
     def _watched_optimizers(self) -> Sequence[Any]:
         return self._candidates
 

@@ -12,8 +12,7 @@ hvd.init()
 if devices := tf.config.list_physical_devices("GPU"):
     tf.config.set_visible_devices(devices[hvd.local_rank()], "GPU")
 
-# Each rank starts from other weights, until the broadcast.
-tf.keras.utils.set_random_seed(hvd.rank())
+tf.keras.utils.set_random_seed(1)
 layers = tf.keras.layers
 train, test = generated.digits()
 batches = tf.data.Dataset.from_tensor_slices(train).repeat().shuffle(500, seed=1).batch(32)
