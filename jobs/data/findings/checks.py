@@ -82,8 +82,8 @@ def _explains(earlier: Found, later: Found) -> bool:
     if later.kind == "duplicates" and earlier.kind in ("missing", "constant"):
         # Rows that have lost a column are more often equal.
         return True
-    # Missing cells can change the mix of the remaining values, but not their unit or their spelling.
-    is_apart = earlier.kind == "missing" and later.kind in ("scale", "unknown_ids", "outlier")
+    # Missing cells can change the mix of the remaining values, but they do not change the values themselves.
+    is_apart = earlier.kind == "missing" and later.kind in ("constant", "scale", "unknown_ids", "outlier")
     return earlier.column == later.column and not is_apart
 
 

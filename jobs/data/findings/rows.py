@@ -124,7 +124,9 @@ def find_sorted_labels(table: ProfiledTable, mixed_rows: int) -> Iterator[Found]
     changes = sum(own.changes for own in labels if own)
     changes += sum(one.mode != other.mode for one, other in pairwise(own for own in labels if own))
     by_chance = total.ids.count * total.variety
-    if total.ids.count >= mixed_rows * (changes + 1) and by_chance >= _SORTED * (changes + 1):
+    # The runs of a rare label are short however the rows are sorted, so those of the most frequent one count.
+    mean_run = total.ids.mode_count / (changes // 2 + 1)
+    if mean_run >= mixed_rows and by_chance >= _SORTED * (changes + 1):
         files = table.rows > 0
         text = (
             f"the rows are sorted by label {describe_files(table, files)}: it changes {counted(changes, 'time')} in "

@@ -87,6 +87,22 @@ def test_rows_that_are_sorted_and_then_shuffled_are_no_finding(tmp_path):
     assert not Chain(tmp_path).check(day(1, taken(np.argsort)), order="shuffled").findings
 
 
+def test_sorted_files_show_although_the_runs_of_the_rare_label_are_short(tmp_path):
+    rows = 200
+    files = [own | {"label": (np.arange(rows) >= 0.75 * rows).astype(int)} for own in day(1, rows=rows)]
+    assert named(Chain(tmp_path).check(files, order="files")) == [("sorted", "label", "00")]
+
+
+def test_a_default_that_also_fills_the_missing_cells_is_a_constant(tmp_path):
+    chain, gaps = (
+        Chain(tmp_path),
+        changed("age", lambda ages: np.where(np.arange(len(ages)) % 3, ages, np.nan)),
+    )
+    chain.next(list(map(gaps, day(2))))
+    files = [*map(gaps, day(3)[:3]), *map(changed("age", np.zeros_like), day(3)[3:])]
+    assert named(chain.next(files)) == [("missing", "age", "03"), ("constant", "age", "03")]
+
+
 def test_a_file_that_comes_twice(tmp_path, parent):
     files = day(3)
     assert named(Chain(tmp_path).check([*files[:5], files[1]], parent)) == [("duplicates", None, "05")]
