@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import Layout, Rows
 from evenkeel.jobs.metrics.metric import EvaluationContext, Metric
 from evenkeel.jobs.models.batches import Batch, Batcher
-from evenkeel.jobs.models.numpy_layers.layers import Views
 from evenkeel.monitor.common.arrays import Array, Arrays
+
+if TYPE_CHECKING:
+    # That module imports Keras, and inference imports this one before it has silenced TensorFlow.
+    from evenkeel.jobs.models.numpy_layers.layers import Views
 
 Tensors = dict[str, Any]
 
@@ -91,7 +94,7 @@ class ModelBundle:
     """How the objective's `output` relates to a binary label."""
     is_log_loss: bool = False
     """Whether the loss is the log loss of that label, which lets the detectors check more."""
-    numpy_pass: Callable[[Any, Layout, Views], NumpyPass] | None = None
+    numpy_pass: Callable[[Any, Layout, "Views"], NumpyPass] | None = None
     """Makes the NumPy pass from `model`, if it has one."""
     why_no_numpy_pass: str = "only two-tower models have a NumPy pass"
     source_file: str | None = None
