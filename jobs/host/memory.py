@@ -9,6 +9,7 @@ from typing import NamedTuple
 from evenkeel.jobs.cgroups import memory_limit
 from evenkeel.jobs.data.features import Layout
 from evenkeel.jobs.spec.job import Job
+from evenkeel.jobs.spec.train import EmbeddingOptimizerSpec
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted, format_bytes
 from evenkeel.monitor.distributed.communicator import Communicator
@@ -117,13 +118,16 @@ class TablePlan:
         largest = max(tables, key=tables.__getitem__)
         has_copy = largest not in self.sharded and not self._is_incremental
         first = "Set `train.tables: sharded`" if self._mode == "replicated" else "Shard them over more hosts"
+        size = self._sizes[largest]
+        options = "fewer ids or fewer dimensions"
+        if size.row_bytes > EmbeddingOptimizerSpec(kind="rowwise_adagrad").row_bytes(size.dim):
+            options = "fewer ids, fewer dimensions, or `train.embedding_optimizer: rowwise_adagrad`"
         return (
             f"The embedding tables need {format_bytes(host.ranks * sum(tables.values()))} for "
             f"{counted(host.ranks, 'rank')} on {host.name}, which has {format_bytes(host.limit)}. The largest is "
             f"{largest}, {'sharded' if largest in self.sharded else 'replicated'}: {format_bytes(tables[largest])} "
             f"a rank, with the optimizer's slots{' and the copy for checkpoints' if has_copy else ''}.",
-            f"{first}, or make the tables smaller: fewer ids, fewer dimensions, or "
-            "`train.embedding_optimizer: rowwise_adagrad`.",
+            f"{first}, or make the tables smaller: {options}.",
         )
 
     def check_fits(self) -> None:

@@ -66,7 +66,9 @@ class WarmStart:
             except DamagedCheckpoint as error:
                 raise InputError(
                     f"This run needs the weights of its parent {self.parent.run}, and its copy of them in "
-                    f"{self._parent_files.checkpoint} is damaged: {error}. Start a new run with another --run-dir."
+                    f"{self._parent_files.checkpoint} is damaged: {error}. The parent's own files may share the "
+                    "damage. Restore the parent from a backup or choose another, and start a new run with "
+                    "another --run-dir."
                 ) from None
 
         return from_rank_zero(self._comm, checked)

@@ -15,7 +15,7 @@ from support.guard import on_ranks
 GB = 10**9
 
 
-def plan(sizes, hosts, tables="auto", incremental=False):
+def plan(sizes, hosts, tables="auto", incremental=False, **train):
     """Each row takes 300 bytes with Adam's slots, and 9 more for bookkeeping."""
     features = [
         Feature(name=f"{name}{use}", kind="id", table=name, vocabulary_size=size, dim=25)
@@ -24,7 +24,8 @@ def plan(sizes, hosts, tables="auto", incremental=False):
     ]
     hosts = [HostMemory(f"node{number}", *host) for number, host in enumerate(hosts)]
     job = Job.model_validate(
-        SMALL_JOB | {"name": "big", "train": {"tables": tables}, "checkpoint": {"incremental": incremental}}
+        SMALL_JOB
+        | {"name": "big", "train": {"tables": tables, **train}, "checkpoint": {"incremental": incremental}}
     )
     return TablePlan(Layout(features), job, sum(host.ranks for host in hosts), hosts)
 
@@ -68,6 +69,14 @@ def test_tables_that_do_not_fit_even_sharded_are_refused():
     plan({"user": 10**8}, [(2, 16 * GB), (2, 16 * GB)]).check_fits()
     with pytest.raises(InputError, match=r"30.9 GB for 2 ranks(.|\n)*user, sharded(.|\n)*more hosts"):
         plan({"user": 10**8}, [(2, 16 * GB)]).check_fits()
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_advised"), [("adam", True), ("adagrad", True), ("rowwise_adagrad", False), ("sgd", False)]
+)
+def test_rowwise_adagrad_is_advised_only_where_it_saves_memory(kind, is_advised):
+    _, fix = plan({"user": 10**8}, [(1, GB)], embedding_optimizer=kind).find_shortage()
+    assert ("rowwise_adagrad" in fix) == is_advised
 
 
 @given(st.lists(st.integers(2, 10**8), min_size=1, max_size=5), st.integers(1, 8), st.integers(4, 99))

@@ -106,7 +106,9 @@ def test_a_child_resumes_and_rolls_back_to_its_start_without_its_parent(parent, 
     assert again["weights_sha256"] == summary_of(child[1])["weights_sha256"]
 
     (tmp_path / "run/inherited/checkpoint/state.safetensors").write_bytes(bytes(100))
-    assert "its copy of them" in refusal(child[0], tmp_path / "run", *settings, "train.epochs=2", from_step=0)
+    message = refusal(child[0], tmp_path / "run", *settings, "train.epochs=2", from_step=0)
+    assert "its copy of them" in message
+    assert "Restore the parent" in message
 
 
 @pytest.mark.long
