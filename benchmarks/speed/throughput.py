@@ -3,13 +3,13 @@
 import math
 import signal
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.speed import runs
 from benchmarks.speed.results import Figure, Options, Table
-from benchmarks.speed.workload import ROWS_A_RANK
+from benchmarks.speed.workload import ROWS_A_RANK, Workload
 from evenkeel.monitor.journal.events import Incident, Steps
 
 PROGRAMS = {
@@ -44,7 +44,6 @@ _NEAR_ITS_BEST = 0.9
 _MOST_LOSS_GAP, _MOST_SHARE_OF_THE_FALL = 0.02, 0.25
 # These train on other batches or with another loss, or do not train.
 _NOT_COMPARABLE = ("tfrs", "limit", "evenkeel-alone")
-_SOFTMAX = "model.loss=softmax", "data.label=null"
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,10 @@ class Contest:
     settings: Sequence[str] = ()
     rows_a_rank: int = ROWS_A_RANK
     ranks: int = 2
+    write_job: Callable[[Workload], Path] = Workload.job
 
     def __call__(self, options: Options) -> Table:
-        job, table = options.workload.job(), Table(self.title)
+        job, table = self.write_job(options.workload), Table(self.title)
         with runs.scratch() as folder, runs.evenkeel(job, folder, self._settings(self.ranks)) as ours:
             ours.steady(0.1)
             ours.signal(signal.SIGSTOP)
@@ -122,6 +122,8 @@ def _check_learning(ours: list[Steps], theirs: list[Steps], name: str, table: Ta
     """Compare rank 0's loss over the last third of the steps that both programs ran on the same batches."""
     last = min(ours[-1].last, theirs[-1].last, runs.RIVAL_BATCHES)
     late = [window for window in ours if last * 2 / 3 < window.last <= last]
+    if not late:
+        raise runs.Failed(f"`{name}` ran only {last} steps, too few to compare; raise --seconds")
     steps = range(late[0].first, late[-1].last + 1)
     our_loss, their_loss = (_mean_loss(windows, steps) for windows in (ours, theirs))
     gap = abs(their_loss / our_loss - 1) if math.isfinite(their_loss) else math.inf
@@ -146,11 +148,15 @@ def _loss(window: Steps) -> float:
 
 CONTESTS = {
     "reference": Contest("Logistic loss", ("tuned", "distinct", "xla", "limit", "evenkeel-alone")),
-    "softmax": Contest("In-batch softmax", ("gathered", "gathered-distinct"), _SOFTMAX),
+    "softmax": Contest(
+        "In-batch softmax", ("gathered", "gathered-distinct"), write_job=Workload.job_for_retrieval
+    ),
     "dropout": Contest(
         "Dropout and layer norm", ("tuned", "distinct", "xla"), ("model.dropout=0.1", "model.layer_norm=true")
     ),
-    "tfrs": Contest("In-batch softmax, on one rank", ("tfrs",), _SOFTMAX, ranks=1),
+    "tfrs": Contest(
+        "In-batch softmax, on one rank", ("tfrs",), ranks=1, write_job=Workload.job_for_retrieval
+    ),
     "small-batch": Contest("Logistic loss, 128 rows a rank", ("tuned", "distinct"), rows_a_rank=128),
     "others": Contest("Logistic loss, other programs", ("checked", "stock", "mirrored", "evenkeel-horovod")),
 }

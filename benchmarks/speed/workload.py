@@ -45,6 +45,15 @@ class Workload:
     def job(self) -> Path:
         return self._job("job", [self._log()])
 
+    def job_for_retrieval(self) -> Path:
+        """Every row of the log counts as a click, and trains with the in-batch softmax."""
+        job = yaml.safe_load(self.job().read_text())
+        job["data"]["train"] = [{"files": job["data"]["train"], "label": 1}]
+        job["model"]["loss"] = "softmax"
+        path = self.job().with_name("retrieval.yaml")
+        path.write_text(yaml.safe_dump(job, sort_keys=False))
+        return path
+
     def job_with_bad_rows(self) -> Path:
         """Beside the log, a short file whose `BAD_LINES` hold numbers that are finite but overflow in a tower."""
         return self._job("bad-rows", [self._log(), self._file("bad-rows.parquet", self._write_bad_rows)])
