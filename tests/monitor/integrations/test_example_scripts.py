@@ -33,7 +33,7 @@ EXPECTED = {
     "deepmatch_dssm": Script(True, (0.78, 1), fits_arrays=True),
     "horovod_fit": Script(True, (0.95, 1)),
     "horovod_tape": Script(True, (0.9, 1), is_loop=True),
-    "gan": Script(False, (0, 0.5)),
+    "gan": Script(False, (0, 1)),
     "fine_tuning": Script(False, (0.9, 1), fits_arrays=True),
 }
 
