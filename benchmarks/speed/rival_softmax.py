@@ -129,4 +129,4 @@ def recommenders(model: Model, spec: DssmSpec, item_shares: Any) -> Step:
 
     retrieval, rule = Retrieval(), model.spec
     retrieval.compile(tf_keras.optimizers.legacy.Adagrad(rule.base_learning_rate, rule.initial_accumulator))
-    return tf.function(lambda *batch: retrieval.train_step(batch)["loss"], autograph=False)
+    return tf.function(lambda *batch: retrieval.train_step(batch)["loss"])
