@@ -164,7 +164,7 @@ def measure_embedding(program: str, scale: float, run_dir: str) -> float:
         optimizer = hvd.DistributedOptimizer(optimizer, groups=1)
         callbacks.append(hvd.callbacks.BroadcastGlobalVariablesCallback(0))
     callbacks.append(
-        keras.callbacks.LambdaCallback(on_batch_end=lambda *_: times.append(time.perf_counter()))
+        keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: times.append(time.perf_counter()))
     )
     model.compile(optimizer, "binary_crossentropy")
     batches = tf.data.Dataset.from_tensor_slices((ids, labels))
