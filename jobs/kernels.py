@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.arrays import FLOATS_A_CACHE_LINE, Array
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,7 +24,6 @@ FREE = -1
 _LANES = 32
 # Rows lie all over a large table, so each is asked for this many rows before it is needed.
 AHEAD = 8
-_FLOATS_A_CACHE_LINE = 16
 _ZERO, _ONE = np.float32(0), np.float32(1)
 # Arithmetic on denormal numbers is a hundred times slower, and a decaying moment would linger among them.
 _TINY = np.float32(1e-30)
@@ -62,7 +61,7 @@ _prefetch = intrinsic(lambda context, address: (numba.void(numba.intp), _prefetc
 @kernel
 def prefetch_row(start: np.intp, row: int, dim: int) -> None:
     """Ask for a row of the float32 matrix at the address `start`."""
-    for column in range(0, dim, _FLOATS_A_CACHE_LINE):
+    for column in range(0, dim, FLOATS_A_CACHE_LINE):
         _prefetch(start + 4 * (row * dim + column))
 
 
@@ -303,11 +302,3 @@ def adam(weights: Array, slots: Array, rows: Array, gradients: Array, numbers: A
             own[d], means[d], squares[d] = weight, mean, square
             broken += (weight - weight) + (square - square) != _ZERO
     return broken
-
-
-def aligned(*shape: int) -> Array:
-    """An empty float32 array that starts on a cache line, so that a row spans no more lines than it must."""
-    size = int(np.prod(shape))
-    spare = np.empty(size + _FLOATS_A_CACHE_LINE, np.float32)
-    start = -(spare.ctypes.data // 4) % _FLOATS_A_CACHE_LINE
-    return spare[start : start + size].reshape(shape)

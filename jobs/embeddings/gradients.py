@@ -6,7 +6,7 @@ import numpy as np
 
 from evenkeel.jobs import kernels
 from evenkeel.jobs.embeddings.pooling import empty_index
-from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.arrays import Array, aligned
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +21,7 @@ class GradientAccumulator:
     """Sums gradients by row, and keeps the rows in the order of their first use. A result is valid until `clear`."""
 
     def __init__(self, dim: int) -> None:
-        self._index, self._rows, self._sums = empty_index(0), np.empty(0, np.int32), kernels.aligned(0, dim)
+        self._index, self._rows, self._sums = empty_index(0), np.empty(0, np.int32), aligned(0, dim)
         self.count = 0
 
     @property
@@ -33,7 +33,7 @@ class GradientAccumulator:
         """Start a new sum, of at most this many distinct rows."""
         if len(self._rows) < most_rows:
             self._rows = np.empty(2 * most_rows, np.int32)
-            self._sums = kernels.aligned(2 * most_rows, self._sums.shape[1])
+            self._sums = aligned(2 * most_rows, self._sums.shape[1])
         self._index, self.count = empty_index(most_rows), 0
 
     def add(self, ids: Array, first: int, width: int, pooling: int, gradients: Array, column: int) -> None:

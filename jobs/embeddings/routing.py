@@ -5,10 +5,9 @@ from time import perf_counter
 
 import numpy as np
 
-from evenkeel.jobs import kernels
 from evenkeel.jobs.embeddings import shard_kernels
 from evenkeel.jobs.embeddings.gradients import GradientAccumulator, SparseGradient
-from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.arrays import Array, aligned
 from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.distributed.table import Table
 
@@ -22,7 +21,7 @@ class Router:
         self._request_widths, self._gradient_widths = np.ones_like(self._dims), 1 + self._dims
         self._accumulators = [GradientAccumulator(dim) for dim in self._dims.tolist()]
         self._buffer = np.empty(0, np.float32)
-        self._fetched = [kernels.aligned(1, dim) for dim in self._dims.tolist()]
+        self._fetched = [aligned(1, dim) for dim in self._dims.tolist()]
         self.waited_seconds = 0.0
         """The time spent in collectives, which is mostly waiting for other ranks."""
 
@@ -37,7 +36,7 @@ class Router:
         answers = self._answer(*self._all_to_all(message, lengths), expected.tolist())
         for number, own in enumerate(owners):
             if len(self._fetched[number]) <= len(own):
-                self._fetched[number] = kernels.aligned(2 * len(own), int(self._dims[number]))
+                self._fetched[number] = aligned(2 * len(own), int(self._dims[number]))
             shard_kernels.unpack(own, starts[number], answers, self._fetched[number][1:])
         return self._fetched
 

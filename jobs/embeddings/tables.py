@@ -14,7 +14,7 @@ from evenkeel.jobs.embeddings.initial_values import initialize
 from evenkeel.jobs.embeddings.pooling import Pooling, distinct_rows
 from evenkeel.jobs.embeddings.routing import Router
 from evenkeel.jobs.optim.optimizer import Optimizer
-from evenkeel.monitor.common.arrays import Array, Arrays
+from evenkeel.monitor.common.arrays import Array, Arrays, aligned
 from evenkeel.monitor.distributed.communicator import Communicator, SingleProcess
 from evenkeel.monitor.distributed.placement import Placement
 from evenkeel.monitor.distributed.serving import ServingCommunicator
@@ -46,7 +46,7 @@ class Embeddings:
                 if own.name in sharded
                 else Placement.replicated(own.size, own.dim)
             )
-            weights = kernels.aligned(placement.local_size, own.dim)
+            weights = aligned(placement.local_size, own.dim)
             slots = optimizer.slots_for(weights)
             self.tables.append(
                 Table(own.name, placement, weights, slots, updates_checksums=placement.is_sharded)

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.integrations.tensors import as_tensor
 
 _log = logging.getLogger("evenkeel")
-_ALIGNMENT = 64
 
 
 class Compiled:
@@ -28,7 +28,7 @@ class Compiled:
 
     def __call__(self, *arrays: Array) -> Any:
         """Return the function's list or dict as arrays. They share TensorFlow's memory, and are read-only."""
-        return tf.nest.map_structure(np.asarray, self._concrete(*map(_as_tensor, arrays)))
+        return tf.nest.map_structure(np.asarray, self._concrete(*map(as_tensor, arrays)))
 
     def raise_unless_numerics_check(self, error: Exception) -> None:
         """A model's own `check_numerics` must not end a run that the guard can save.
@@ -46,10 +46,3 @@ def _traced(function: Callable[..., Any], examples: Sequence[Array], *, jit_comp
     specs = [tf.TensorSpec(example.shape, example.dtype) for example in examples]
     # AutoGraph is slow to start, hides the user's lines, and never reaches into a Keras layer anyway.
     return tf.function(function, jit_compile=jit_compile, autograph=False).get_concrete_function(*specs)
-
-
-def _as_tensor(array: Array) -> Any:
-    """Share the array's memory if it is laid out as TensorFlow's kernels need it, as the weights are."""
-    if array.size and array.flags.carray and not array.ctypes.data % _ALIGNMENT:
-        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
-    return tf.constant(array)

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from evenkeel.jobs.kernels import aligned
-from evenkeel.monitor.common.arrays import Array, Arrays
+from evenkeel.monitor.common.arrays import Array, Arrays, aligned
 
 
 class Weights:

@@ -7,7 +7,7 @@ import numpy as np
 
 from evenkeel.jobs import kernels
 from evenkeel.jobs.spec.train import TrainSpec, UpdateRuleSpec
-from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.arrays import Array, aligned
 
 RULES = {
     "sgd": kernels.sgd,
@@ -28,7 +28,7 @@ class Optimizer:
         self._kept = 1.0
 
     def slots_for(self, weights: Array) -> Array:
-        return kernels.aligned(*self._spec.slots_shape(*weights.shape))
+        return aligned(*self._spec.slots_shape(*weights.shape))
 
     def reset(self, slots: Array) -> None:
         is_adagrad = self._spec.kind in ("adagrad", "rowwise_adagrad")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.arrays import Array, aligned
 from evenkeel.monitor.distributed.communicator import Communicator
 
 # A row's index is 64 bits wide, and travels as two float32 words.
@@ -85,8 +85,13 @@ class GradientExchange:
         lengths = np.repeat(rows, 2, axis=1) * widths
         mine = np.concatenate([own.reshape(-1).view(np.float32) for own in sparse])
         pieces = np.split(comm.all_gather(mine, lengths.sum(axis=1).tolist()), np.cumsum(lengths)[:-1])
-        joined = [np.concatenate(pieces[place :: len(sparse)]) for place in range(len(sparse))]
         result = []
-        for indices, values, shape in zip(joined[::2], joined[1::2], shapes, strict=True):
-            result += [indices.view(np.int64), values.reshape(-1, *shape) / comm.world_size]
+        for table, shape in enumerate(shapes):
+            indices, values = (pieces[2 * table + part :: len(sparse)] for part in (0, 1))
+            means = aligned(sum(map(len, values)))
+            for own, target in zip(
+                values, np.split(means, np.cumsum(list(map(len, values)))[:-1]), strict=True
+            ):
+                np.divide(own, comm.world_size, out=target)
+            result += [np.concatenate(indices).view(np.int64), means.reshape(-1, *shape)]
         return result

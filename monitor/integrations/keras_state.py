@@ -119,6 +119,8 @@ class KerasState:
 
     def watch_update(self) -> Callable[[], dict[str, float]]:
         def sample(value: Any) -> Array:
+            # An ordinary read copies the whole of a variable that has had a sparse update.
+            value = value.read_value_no_copy() if isinstance(value, tf.Variable) else value
             return np.array(tf.cast(tf.reshape(value, [-1])[:_MAX_WATCHED_VALUES], tf.float32))
 
         weights = [(layer_of(path_of(own)), tf_variable(own)) for own in trainable_variables(self.models)]

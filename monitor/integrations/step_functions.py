@@ -26,6 +26,7 @@ from evenkeel.monitor.integrations.optimizers import (
     optimizer_variables,
 )
 from evenkeel.monitor.integrations.recording import Update
+from evenkeel.monitor.integrations.tensors import as_tensor
 
 ForwardBackward = Callable[..., tuple[Any, Any, Any]]
 
@@ -115,7 +116,7 @@ class TrainStep(MeasuredFunction):
         if self.is_deferred:
             means = self._exchange.average(measurement.result[1])
             # On several ranks they come back as NumPy arrays.
-            self._apply([own if isinstance(own, tf.Tensor) else tf.convert_to_tensor(own) for own in means])
+            self._apply([own if isinstance(own, tf.Tensor) else as_tensor(own) for own in means])
 
     def _find_variables(self, traces: list[Any]) -> None:
         """Set `outside_state` and `controls` from what the step and its updates write and read."""

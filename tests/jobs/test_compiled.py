@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from evenkeel.jobs.execution.compiled import Compiled, _as_tensor
+from evenkeel.jobs.execution.compiled import Compiled
+from evenkeel.monitor.integrations.tensors import as_tensor
 
 
 def floats_at(offset):
@@ -15,7 +16,7 @@ def floats_at(offset):
 @pytest.mark.parametrize("offset", [0, 1])
 def test_only_an_aligned_array_is_shared(offset):
     array = floats_at(offset)
-    assert np.shares_memory(np.asarray(_as_tensor(array)), array) == (offset == 0)
+    assert np.shares_memory(np.asarray(as_tensor(array)), array) == (offset == 0)
 
 
 @pytest.mark.parametrize("offset", [0, 1])

@@ -12,11 +12,10 @@ import keras
 import numpy as np
 
 from evenkeel.jobs.data.order import hash_integers
-from evenkeel.jobs.kernels import aligned
 from evenkeel.jobs.matmul import matmul
 from evenkeel.jobs.models import layers as keras_layers
 from evenkeel.jobs.models.numpy_layers import kernels
-from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.arrays import Array, aligned
 
 
 @dataclass(frozen=True)
