@@ -76,6 +76,7 @@ class GuardedLoop:
         stage.end_step()
         stage.meet()
         if not stage.is_restored:
+            stage.check_trained()
             self._usage_checks.check_at_the_end()
             while not stage.guard.finish():
                 pass

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from evenkeel.monitor.common.arrays import Array
-from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.errors import InputError, RunEnded
 from evenkeel.monitor.common.rank_status import RankStatus
 from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.common.stop_requests import StopRequests
@@ -99,13 +99,14 @@ class Stage:
         self._returned_at = self._waited = 0.0
         self._saves_early = settings.checkpoint.every_steps is settings.checkpoint.every_seconds is None
         self._saved_step, self._saved_at = 0, perf_counter()
-        self._is_starting = False
+        self._is_starting = self._has_trained = False
 
     def start(self) -> None:
         self._session.stage, self._is_starting = self, True
         self.guard.start()
         self._session.status.phase = "training"
         self._is_starting, self._saved_step = False, self.guard.step - 1
+        self._has_trained = self.guard.step > 1
         if self.is_restored:
             self._session.notify(
                 f"{'This training' if self._number == 1 and self._is_latest else f'Stage {self._number}'} finished in "
@@ -154,6 +155,7 @@ class Stage:
             step.measurement = None
         if not is_last_step_again:
             self._open_step = step
+            self._has_trained |= step.measurement is not None
             if any(columns[Slot.WANTS_SAVE]):
                 self._saved_step, self._saved_at = number, started
         return step
@@ -166,6 +168,11 @@ class Stage:
                 self.guard.stop_requested = True
             self.guard.applied()
             self.guard.end_step()
+
+    def check_trained(self) -> None:
+        """Raise `RunEnded` if every step was left out. A short run can end so before a budget is spent."""
+        if self.guard.step > 1 and not self._has_trained:
+            raise RunEnded("diverged", "Every step was left out because of its rows, so nothing was trained.")
 
     def meet(self) -> None:
         """Wait for all ranks after a last step. Raise `InputError` if another rank has a further one."""

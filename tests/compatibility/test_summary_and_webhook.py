@@ -61,7 +61,7 @@ def test_a_warm_start_that_recovers_and_is_rejected(folder, inbox, check_names):
     check_names("status, rewound run", json_names(printed))
 
 
-def guarded_loop(run, inbox, batches):
+def guarded_loop(run, inbox, batches, factor=1):
     """Trains a logistic regression under `ModelGuard`, on batches of four rows with one number each."""
     import keras
     import tensorflow as tf
@@ -72,7 +72,7 @@ def guarded_loop(run, inbox, batches):
 
     def forward_backward(x, y):
         with tf.GradientTape() as tape:
-            predictions = model(x)
+            predictions = model(x) * factor
             loss = tf.reduce_mean((y - predictions) ** 2)
         return loss, predictions, tape.gradient(loss, model.trainable_variables)
 
@@ -108,9 +108,17 @@ def test_a_checkpoint_that_cannot_be_saved(tmp_path, inbox, check_names):
     check_names("webhook, failed save", webhook_names(inbox))
 
 
-def test_a_model_that_always_gives_nan(tmp_path, inbox, check_names):
+def test_a_loop_of_which_every_row_is_bad_does_not_finish(tmp_path, inbox):
     with pytest.raises(SystemExit, match="3"):
         guarded_loop(tmp_path / "run", inbox, [[np.nan] * 4] * 3)
+    summary = summary_of(tmp_path / "run")
+    assert {one["cause"] for one in summary["incidents"]} == {"data"}
+    assert "nothing was trained" in summary["message"]
+
+
+def test_a_model_that_always_gives_nan(tmp_path, inbox, check_names):
+    with pytest.raises(SystemExit, match="3"):
+        guarded_loop(tmp_path / "run", inbox, [[1, 2, 3, 4]] * 3, factor=np.nan)
     check_names("summary, broken model", json_names(summary_of(tmp_path / "run"), WORDS))
     check_names("webhook, broken model", webhook_names(inbox))
 

@@ -317,6 +317,7 @@ class GuardedFit:
         if self._function is None:
             raise InputError("fit ended before its first step, so the guard guarded nothing.")
         stage = self._stage
+        stage.check_trained()
         self._retrain_until(lambda: stage.guard.finish(may_have_changed=True))
         self._session.log.finish(
             steps=stage.guard.step - 1,
