@@ -84,7 +84,11 @@ def _replay(case: Investigation, trials: Trials, checkpoint: int, rows: RowSearc
             if not replay.first_jump and ratio > max(_RATIO_JUMP * usual, _MIN_JUMPED_RATIO):
                 replay.first_jump = update.step, layer, usual, ratio
             history[layer].append(ratio)
-        if rows and not replay.first_failing_step and case.checker.check_rerun(rows.measure()):
+        if (
+            rows
+            and not replay.first_failing_step
+            and case.checker.check_rerun(rows.measure(is_script=case.is_script))
+        ):
             replay.first_failing_step = update.step
     # Each rank watches its own rows of a table, so the ranks' ratios differ.
     replay.first_jump = min(filter(None, case.comm.all_gather_object(replay.first_jump)), default=None)

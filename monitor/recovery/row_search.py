@@ -36,10 +36,12 @@ class RowSearch:
     def count(self) -> int:
         return sum(self.bad_by_rank)
 
-    def measure(self) -> list[Health]:
+    def measure(self, *, is_script: bool) -> list[Health]:
         """Run the bad rows, or the whole step if they are not few, on the loaded weights."""
+        # A ranking loss is zero without other rows as negatives. A script's loss is a mean, which they would dilute.
+        filler = NO_ROWS if is_script else self.healthy
         return self.comm.all_gather_object(
-            self.step.measure(self.bad, NO_ROWS) if self.is_few else self.step.rerun()
+            self.step.measure(self.bad, filler) if self.is_few else self.step.rerun()
         )
 
     def still_failing(self) -> tuple[Array, int]:

@@ -37,7 +37,7 @@ def vary_rows_and_weights(case: Investigation, replayable: ReplayableStep) -> Di
     is_finite = not case.fault.is_fatal
     max_share = _MAX_OUTLIER_SHARE if is_finite else 1.0
     rows = search_rows(replayable, case.is_faulty, case.comm, max_share, is_first_step=case.step == 1)
-    origin, now = None if is_finite else rows.find_origin(), rows.measure()
+    origin, now = None if is_finite else rows.find_origin(), rows.measure(is_script=case.is_script)
     if rows.is_few:
         case.evidence.append(
             f"{rows.count} of {rows.rows_in_step:,} rows {'fails' if rows.count == 1 else 'fail'} alone, "
@@ -103,7 +103,7 @@ def _growth_since(case: Investigation, rows: RowSearch, now: list[Health], check
 
     That is infinite if they are finite only there, and 0 if they are not finite there.
     """
-    then = rows.measure()
+    then = rows.measure(is_script=case.is_script)
     subject = "the failing rows" if rows.is_few else "the step's rows"
     case.evidence.append(f"On {checkpoint_name(checkpoint)}, {subject} give {result_in_words(then)}.")
     if numerical_fault(now) or numerical_fault(then):

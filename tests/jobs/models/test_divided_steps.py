@@ -1,5 +1,7 @@
 """Faults in a step whose items pass their tower on one rank, and are scored on all."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -75,3 +77,18 @@ def test_a_bad_item_on_a_rank_with_no_positive_row_is_quarantined(tmp_path, nega
     assert [(row["line"], row["column"]) for row in summary["incidents"][0]["rows"]] == [
         (keys[0] + 2, "price")
     ]
+
+
+def test_the_evidence_gives_the_loss_that_a_bad_row_causes_among_negatives(tmp_path):
+    settings = ["model.loss=softmax", "model.similarity=dot", "model.item.price.normalize=none"]
+    columns = SMALL_LOG.columns()
+    columns["price"] /= 100
+    key = Dataset(load_job(small_job(tmp_path, columns))).order.shares(range(28, 29), 1, 2)[0][0]
+    columns["clicked"][key], columns["price"][key] = 1, 1e12
+    summary = train_on_threads(
+        small_job(tmp_path, columns), tmp_path / "run", *settings, "train.max_steps=30"
+    )
+    (incident,) = summary["incidents"]
+    assert [(row["line"], row["column"]) for row in incident["rows"]] == [(key + 2, "price")]
+    loss = re.search(r"fails alone, with a loss of (\S+) ", " ".join(incident["evidence"]))
+    assert float(loss[1]) > 1e4
