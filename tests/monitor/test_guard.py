@@ -191,11 +191,23 @@ def test_experiments_that_find_nothing_leave_no_trace_in_the_weights(tmp_path, c
     np.testing.assert_array_equal(run.weights, clean.weights)
 
 
-def test_failing_on_fresh_weights_is_the_models_fault(tmp_path):
-    inputs, labels = toy_data()
-    run = run_toy(tmp_path, ranks=2, data=(inputs * np.nan, labels))
+def test_failing_on_fresh_weights_is_the_models_fault(tmp_path, monkeypatch):
+    measure = Toy.measure
+
+    def broken(toy, keys):
+        health, gradient = measure(toy, keys)
+        return health._replace(loss=np.nan), gradient
+
+    monkeypatch.setattr(Toy, "measure", broken)
+    run = run_toy(tmp_path, ranks=2)
     assert run.brief == [(1, "model", "stop")]
     assert run.state.incidents[0].rows == []
+
+
+def test_inputs_that_are_all_nan_are_the_datas_fault_and_spend_its_budget(tmp_path):
+    inputs, labels = toy_data()
+    run = run_toy(tmp_path, ranks=2, data=(inputs * np.nan, labels))
+    assert {cause for _, cause, _ in run.brief} == {"data"} and run.brief[-1][2] == "stop"
 
 
 def test_budgets_refill_with_progress_and_not_without(tmp_path):

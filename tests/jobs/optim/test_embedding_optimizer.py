@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 
-from evenkeel.jobs.data.features import Feature, Layout
-from evenkeel.jobs.host import memory
 from evenkeel.jobs.optim.optimizer import Optimizer
 from evenkeel.jobs.spec.train import EmbeddingOptimizerSpec
 from evenkeel.monitor import Guard
@@ -58,11 +56,7 @@ def test_row_wise_adagrad_counts_a_slot_that_it_breaks(gradient):
 
 
 def test_the_memory_estimate_counts_one_slot_value_a_row():
-    layout = Layout([Feature(name="user", kind="id", table="user", vocabulary_size=1000, dim=32)])
-    rowwise, plain = (
-        memory.table_bytes(layout, EmbeddingOptimizerSpec(kind=kind))["user"]
-        for kind in ("rowwise_adagrad", "sgd")
-    )
+    rowwise, plain = (EmbeddingOptimizerSpec(kind=kind).row_bytes(32) for kind in ("rowwise_adagrad", "sgd"))
     assert rowwise / plain == 33 / 32
 
 

@@ -72,6 +72,12 @@ def verdicts(summary):
     return [(found["cause"], found["action"]) for found in summary["incidents"]]
 
 
+def assert_finding(summary, kind, *phrases):
+    (found,) = summary["data_findings"]
+    assert (found["kind"], found["column"], summary["incidents"]) == (kind, "x", [])
+    assert all(phrase in found["message"] for phrase in phrases), found["message"]
+
+
 def named(summary):
     rows = (row for found in summary["incidents"] for row in found["rows"])
     return [(row["file"].rpartition("/")[2], row["line"], row["column"]) for row in rows]
@@ -154,17 +160,19 @@ def test_a_stretch_in_another_unit_is_left_out_to_the_line(tmp_path):
 def test_a_file_or_a_value_that_spoils_the_normalisation_is_named(tmp_path):
     files = [clicks(1000, seed) for seed in range(6)]
     files[4]["x"] *= 1e6
-    assert named(train(write_job(tmp_path, files))) == [("04.csv", 2, "x")]
+    assert_finding(train(write_job(tmp_path, files)), "scale", "in 04.csv", "flattens")
     files[4]["x"] /= 1e6
     files[1]["x"][70] = 1e9
-    assert set(named(train(write_job(tmp_path, files), name="outlier"))) == {("01.csv", 72, "x")}
+    assert_finding(
+        train(write_job(tmp_path, files), name="outlier"), "outlier", "01.csv, line 72", "flattens"
+    )
 
 
 def test_a_vast_value_in_the_first_step_is_named(tmp_path):
     columns = clicks(3000)
     columns["x"][5] = 1e8
     summary = train(write_job(tmp_path, [columns], code="extra = 0", data={"order": "files"}))
-    assert named(summary) == [("00.csv", 7, "x")]
+    assert_finding(summary, "outlier", "00.csv, line 7;")
 
 
 def test_a_column_that_is_lost_from_some_file_on_is_named(tmp_path):
@@ -172,10 +180,7 @@ def test_a_column_that_is_lost_from_some_file_on_is_named(tmp_path):
     for columns in files[4:]:
         columns["x"][:] = 0
     summary = train(write_job(tmp_path, files, data={"order": "files"}))
-    assert (verdicts(summary), named(summary)) == (
-        [("shift", "notice")],
-        [("04.csv", 2, "x"), ("05.csv", 2, "x")],
-    )
+    assert_finding(summary, "constant", "from 04.csv on")
 
 
 def test_an_outlier_that_would_poison_batch_norm_is_traced_to_its_line(tmp_path):

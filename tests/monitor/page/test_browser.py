@@ -137,6 +137,7 @@ def test_a_reader_can_zoom_hide_a_curve_and_change_the_scale(browser, tmp_path):
     open_report(browser, SimulatedRun(divergences=(450,)).write(tmp_path / "run"))
     point_at(browser, "loss", 300).click_and_hold().perform()
     point_at(browser, "loss", 500).release().perform()
+    browser.wait_for("chartsById.throughput.plot.x_range.start > 0")
     assert visible_steps(browser, "throughput") == pytest.approx([300, 500], abs=5)
     browser.click("#zoom-out")
     assert visible_steps(browser, "throughput") == pytest.approx([0, 1000], abs=15)
