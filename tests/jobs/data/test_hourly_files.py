@@ -171,7 +171,7 @@ def test_the_example_is_accepted_day_after_day_but_not_with_an_inverted_hour(tmp
         summary = train_here(EXAMPLES / "daily.yaml", tmp_path / f"run-{day}", parent)
         assert (summary["state"], summary["message"], summary["incidents"]) == ("finished", "", [])
         parent = f"train.init_from={tmp_path / f'run-{day}'}"
-    assert len(summary["gates"]) == 6
+    assert len(summary["gates"]) == 7
 
     noon = pyarrow.csv.read_csv(tmp_path / "day-3/12.csv")
     inverted = pyarrow.compute.subtract(1, noon["clicked"])
@@ -179,5 +179,9 @@ def test_the_example_is_accepted_day_after_day_but_not_with_an_inverted_hour(tmp
         noon.drop(["clicked"]).append_column("clicked", inverted), tmp_path / "day-3/12.csv"
     )
     again = EXAMPLES / "daily.yaml", tmp_path / "spoilt", f"train.init_from={tmp_path / 'run-2'}"
-    assert train_here(*again)["message"].startswith("accept.max_auc_dip")
+    # The data check would reject this day before any training.
+    again += ("accept.data=false",)
+    summary = train_here(*again)
+    assert [(own["kind"], own["file"][-6:]) for own in summary["data_findings"]] == [("label_rate", "12.csv")]
+    assert summary["message"].startswith("accept.max_auc_dip")
     assert train_here(*again, from_step=60, exclude=["12.csv"])["state"] == "finished"

@@ -84,6 +84,8 @@ def test_the_real_command_is_quiet_and_needs_no_mpi_and_no_training_file(runs, m
     assert done.stdout == runs.predicted("custom").out
     assert done.stderr.splitlines() == [
         f"Using the last good checkpoint (step 120) of {run}.",
+        "1 finding in the input, so the results may be wrong:",
+        "  outlier: price: 1,000,000 in odd.csv, line 6; ordinary values lie from 0.0733 to 12",
         "the model's file is loaded",
         "Wrote 28 rows. `probability` is that of the class 1.",
         "In 4 rows, user is missing or an id that the model does not know.",
