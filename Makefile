@@ -22,13 +22,13 @@ demo: install
 test: install
 	$(BIN)/pytest -m "not long" -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
-# These start no ranks. The others run one at a time: they freeze and kill ranks, and a busy machine looks like a hang.
-LONG_WITHOUT_RANKS := $(addprefix tests/monitor/integrations/test_fit_,callbacks.py faults.py healthy.py) \
+# These need no quiet machine. The others freeze and kill ranks, and a busy machine would look like a hang.
+LONG_IN_PARALLEL := $(addprefix tests/monitor/integrations/test_fit_,callbacks.py faults.py healthy.py) \
 	tests/jobs/data tests/jobs/inference
 
 test-long: install
-	$(BIN)/pytest -m long -n $(WORKERS) $(LONG_WITHOUT_RANKS) $(PYTEST_FLAGS)
-	$(BIN)/pytest -m long $(addprefix --ignore=,$(LONG_WITHOUT_RANKS)) $(PYTEST_FLAGS)
+	$(BIN)/pytest -m long -n $(WORKERS) $(LONG_IN_PARALLEL) $(PYTEST_FLAGS)
+	$(BIN)/pytest -m long $(addprefix --ignore=,$(LONG_IN_PARALLEL)) $(PYTEST_FLAGS)
 
 # mypy and import-linter follow folders, not the package mapping in pyproject.toml.
 build/links:
