@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from evenkeel.jobs.data.cache.parsing import MISSING_WORDS
+from evenkeel.jobs.data.parsing import MISSING_WORDS
 from evenkeel.jobs.data.text.tokenizer import normalization_table
 
 _SPACES = r"[\t-\r\x1c-\x1f\x85\pZ]+"

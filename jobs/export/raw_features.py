@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.parsing import canonicalize_ids
 from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, Feature
+from evenkeel.jobs.data.parsing import canonicalize_ids
 from evenkeel.jobs.data.text.tf_tokenizer import tokenize
 from evenkeel.jobs.export.ids import build_id_canonicalizer, is_among, trim_whitespace
 from evenkeel.jobs.export.vocabulary import ExportedVocabulary

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evenkeel.jobs.data import parsing
 from evenkeel.jobs.data.arrow import flatten_lists, is_list, to_mask
-from evenkeel.jobs.data.cache import parsing
-from evenkeel.jobs.data.cache.parsing import NumberFormat
+from evenkeel.jobs.data.parsing import NumberFormat
 from evenkeel.jobs.data.text.tokenizer import Tokenizer
 from evenkeel.jobs.spec.features import MAX_LIST_WIDTH, FeatureKind, Tokens
 from evenkeel.monitor.common.arrays import Array

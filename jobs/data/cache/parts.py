@@ -15,10 +15,10 @@ import xxhash
 
 from evenkeel.jobs.data.cache import cells, text_windows
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.parsing import NumberFormat
 from evenkeel.jobs.data.cache.profiling import LabelRule, profile_part
 from evenkeel.jobs.data.cache.store import Cache, map_columns, write_columns
 from evenkeel.jobs.data.files import file_key
+from evenkeel.jobs.data.parsing import NumberFormat
 from evenkeel.jobs.data.profiles.profile import Profile, ProfileMerger
 from evenkeel.jobs.data.readers import reader_for
 from evenkeel.jobs.data.readers.chunk import Chunk

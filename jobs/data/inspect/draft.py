@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from evenkeel.jobs.data.cache.cells import Column, ListTooLong, convert_column
-from evenkeel.jobs.data.cache.parsing import NumberFormat
+from evenkeel.jobs.data.parsing import NumberFormat
 from evenkeel.jobs.data.readers import delimited, reader_for, text_file
 from evenkeel.jobs.data.readers.chunk import column_hint, has_column, normalize_name
 from evenkeel.jobs.data.text.tokenizer import Tokenizer

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evenkeel.jobs.data import parsing
 from evenkeel.jobs.data.arrow import to_mask
-from evenkeel.jobs.data.cache import parsing
 from evenkeel.jobs.data.cache.cells import Column, convert_column
-from evenkeel.jobs.data.cache.parsing import NumberFormat
 from evenkeel.jobs.data.cache.parts import MAX_SET_ASIDE_SHARE, Part
 from evenkeel.jobs.data.cache.tables import Table, Tables, source_of
+from evenkeel.jobs.data.parsing import NumberFormat
 from evenkeel.jobs.spec.data import Source
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.models.classifier import DOMAIN

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.parsing import strip_leading_zeros
 from evenkeel.jobs.data.cache.parts import CachedFile
+from evenkeel.jobs.data.parsing import strip_leading_zeros
 from evenkeel.monitor.common.errors import InputError
 
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from evenkeel.jobs.data.arrow import is_list, to_mask
 from evenkeel.jobs.data.cache import scratch
 from evenkeel.jobs.data.cache.cells import Column, convert_column
-from evenkeel.jobs.data.cache.parsing import NumberFormat
+from evenkeel.jobs.data.parsing import NumberFormat
 from evenkeel.jobs.data.preprocessing.vocabulary import Vocabulary
 from evenkeel.jobs.data.readers import READERS, detect_format, parquet, text_file
 from evenkeel.jobs.data.readers.chunk import has_column, normalize_name

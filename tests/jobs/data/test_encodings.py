@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
+from evenkeel.jobs.data import parsing
 from evenkeel.jobs.data.artifacts.features import StoredFeatures, changed_vocabularies
 from evenkeel.jobs.data.artifacts.read_options import ReadOptions
-from evenkeel.jobs.data.cache import parsing
 from evenkeel.jobs.data.cache.store import map_columns, write_columns
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.readers import READERS

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenkeel.jobs.data.cache.parsing import canonicalize_ids
+from evenkeel.jobs.data.parsing import canonicalize_ids
 from evenkeel.jobs.inference.output import to_csv_fields
 from evenkeel.jobs.inference.recommend import top_k
 
