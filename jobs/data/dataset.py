@@ -12,7 +12,7 @@ from evenkeel.jobs.data.artifacts.features import FEATURES_FILE, StoredFeatures,
 from evenkeel.jobs.data.cache.parts import RowError
 from evenkeel.jobs.data.cache.store import Cache, map_columns
 from evenkeel.jobs.data.cache.tables import Table, open_tables
-from evenkeel.jobs.data.files import file_key
+from evenkeel.jobs.data.files import DataFile, file_key, find_files
 from evenkeel.jobs.data.order import Order
 from evenkeel.jobs.data.preprocessing.fit import fit
 from evenkeel.jobs.data.preprocessing.fitted_features import FittedFeatures
@@ -46,7 +46,10 @@ class Dataset:
     """
 
     def __init__(
-        self, job: Job, on_file: Callable[[Path], None] = lambda path: None, inherit_from: Path | None = None
+        self,
+        job: Job,
+        on_file: Callable[[DataFile], None] = lambda path: None,
+        inherit_from: Path | None = None,
     ) -> None:
         cache, specs = Cache(job.data.cache), job.model.inputs()
         self._cache = cache
@@ -68,7 +71,7 @@ class Dataset:
             "sets": list(tables.sets),
             "seed": job.seed,
             "parent": parent and parent.fingerprint,
-            "pretrained": [file_key(Path(source.files[0]), source) for source in vectors],
+            "pretrained": [file_key(file, source) for source in vectors for file in find_files(source)],
             "labels": job.model.labels(),
         }
         self._folder, self._index = cache.entry(

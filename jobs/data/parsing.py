@@ -52,7 +52,7 @@ def is_numeric(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 
 
-def _null_if_missing(text: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
+def null_if_missing(text: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
     """Trim the strings, and replace those that stand for a missing value with null."""
     text = pc.utf8_trim_whitespace(text)
     words = pa.array([*MISSING_WORDS, *(word.lower() for word in missing)])
@@ -69,7 +69,7 @@ def canonicalize_ids(names: pa.Array, *, strip_zeros: bool) -> tuple[pa.Array, A
         return pa.array(whole, pa.string()), is_rounded
     names, is_rounded = names.cast(pa.string()), np.zeros(len(names), bool)
     if not pc.all(pc.ascii_is_decimal(names)).as_py():
-        names = _null_if_missing(names)
+        names = null_if_missing(names)
         characters = bytes(names.buffers()[2] or b"")
         if b".0" in characters:
             names = pc.replace_substring_regex(names, r"^(-?\d+)\.0+$", r"\1")
@@ -121,7 +121,7 @@ def parse_times(cells: pa.Array, notation: NumberFormat) -> ParsedNumbers:
     numbers = parse_numbers(cells, notation, (), is_label=False)
     if not numbers.is_bad.any():
         return numbers
-    encoded = pc.dictionary_encode(_null_if_missing(cells.cast(pa.string())), null_encoding="encode")
+    encoded = pc.dictionary_encode(null_if_missing(cells.cast(pa.string())), null_encoding="encode")
     distinct = np.array([_parse_date(text or "") for text in encoded.dictionary.to_pylist()])
     seconds = distinct[encoded.indices.to_numpy()]
     values = np.where(numbers.is_bad, seconds, numbers.values)
@@ -148,7 +148,7 @@ def _to_floats(cells: pa.Array) -> Array:
 def _parse_formatted(
     cells: pa.Array, notation: NumberFormat, missing: Sequence[str], is_label: bool
 ) -> ParsedNumbers:
-    text = pc.replace_substring(_null_if_missing(cells, missing), "\N{MINUS SIGN}", "-")
+    text = pc.replace_substring(null_if_missing(cells, missing), "\N{MINUS SIGN}", "-")
     words = _LABEL_WORDS if is_label else _BOOLEANS
     written = pa.array(list(words.values())).take(pc.index_in(pc.ascii_lower(text), pa.array(list(words))))
     text = pc.coalesce(written, text)

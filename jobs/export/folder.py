@@ -1,14 +1,17 @@
 """The folder of an export, which appears whole or not at all."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet
 
 from evenkeel.jobs.data.cache.scratch import blocks
+from evenkeel.jobs.data.storage.locations import Location, find_entry, list_folder
+from evenkeel.jobs.data.storage.remote import RemotePath, upload
 from evenkeel.jobs.inference.items import Items, find_tower_inputs, load_items
 from evenkeel.jobs.inference.output import ROWS_PER_GROUP
 from evenkeel.jobs.inference.trained_run import TrainedRun
@@ -22,11 +25,18 @@ if TYPE_CHECKING:
 
 EXPORT_FORMAT = 1
 DESCRIPTION, ITEMS = "evenkeel.json", "items.parquet"
-_EXPORT_FILES = {DESCRIPTION, ITEMS, "saved_model.pb", "fingerprint.pb", "variables", "assets", ".DS_Store"}
+_GRAPH = "saved_model.pb"
+_UPLOAD_ORDER = {DESCRIPTION: 0, _GRAPH: 2}
+_EXPORT_FILES = {DESCRIPTION, ITEMS, _GRAPH, "fingerprint.pb", "variables", "assets", ".DS_Store"}
 
 
 def export(
-    run: TrainedRun, to: Path, *, force: bool = False, items: Path | None = None, settings: Sequence[str] = ()
+    run: TrainedRun,
+    to: Location,
+    *,
+    force: bool = False,
+    items: Location | None = None,
+    settings: Sequence[str] = (),
 ) -> str:
     """Write the export, and return a message that says what it holds."""
     if run.state == "rejected" and not force:
@@ -39,7 +49,7 @@ def export(
     # TensorFlow must not be imported before the run has loaded it quietly.
     from evenkeel.jobs.export.saved_model import Servable
 
-    with writing_to(to), atomic_write(to.resolve(), durable=True) as folder:
+    with _replacing(to) as folder:
         folder.mkdir(parents=True)
         servable = Servable(run, folder.parent)
         servable.save(folder)
@@ -51,7 +61,30 @@ def export(
     return f"Wrote {to}: a SavedModel ({', '.join(servable.signatures)}){vectors}. {DESCRIPTION} lists its inputs."
 
 
-def _load_items(run: TrainedRun, file: Path | None, settings: Sequence[str]) -> Items | None:
+@contextmanager
+def _replacing(to: Location) -> Iterator[Path]:
+    """Yield a local path to write the export to, which then takes the place of `to`."""
+    if isinstance(to, Path):
+        with writing_to(to), atomic_write(to.resolve(), durable=True) as folder:
+            yield folder
+        return
+    with TemporaryDirectory(prefix="evenkeel-export-") as scratch, writing_to(Path(scratch)):
+        yield (folder := Path(scratch) / "export")
+        # A store cannot rename a folder. Without its graph a folder is no model, so that goes first and comes last.
+        paths = sorted(
+            filter(Path.is_file, folder.rglob("*")), key=lambda path: _UPLOAD_ORDER.get(path.name, 1)
+        )
+        files = {to / path.relative_to(folder).as_posix(): path for path in paths}
+        stale = [path for path in _remote_files(to) if path not in files]
+        upload(files, [to / _GRAPH, *stale])
+
+
+def _remote_files(folder: RemotePath) -> Iterator[RemotePath]:
+    for entry in list_folder(folder):
+        yield from _remote_files(folder / entry.name) if entry.is_folder else [folder / entry.name]
+
+
+def _load_items(run: TrainedRun, file: Location | None, settings: Sequence[str]) -> Items | None:
     if not (file or run.model.bundle.towers):
         return None
     with ExitStack() as stack:
@@ -108,23 +141,26 @@ def _describe_tensors(tensors: dict[str, Any]) -> dict[str, Any]:
     return {name: {"dtype": t.dtype.name, "shape": t.shape.as_list()} for name, t in tensors.items()}
 
 
-def _check_replaceable(to: Path) -> None:
+def _check_replaceable(to: Location) -> None:
     advice = "Name a new folder, an empty one, or an earlier export."
     try:
-        if not to.exists():
+        if not (entry := find_entry(to)):
             return
-        if not to.is_dir():
+        if not entry.is_folder:
             raise InputError(f"{to} is a file. {advice}")
-        names = {path.name for path in to.iterdir()}
+        names = {own.name for own in list_folder(to)}
     except OSError as error:
         raise InputError(f"{to} cannot be used: {error.strerror}.") from None
+    if isinstance(to, RemotePath):
+        # An upload that was interrupted leaves files under hidden names.
+        names = {name[1:].rsplit(".", 2)[0] if name.endswith(".partial") else name for name in names}
     if names and DESCRIPTION not in names:
         raise InputError(f"{to} is not an export, and holds {min(names)}. {advice}")
     if others := names - _EXPORT_FILES:
         raise InputError(
             f"{to} holds {min(others)}, which is no part of an export and would be lost. {advice}"
         )
-    if Path.cwd().is_relative_to(to.resolve()):
+    if isinstance(to, Path) and Path.cwd().is_relative_to(to.resolve()):
         raise InputError(
             f"{to} is the working directory, and an export replaces its folder. Name a folder in it."
         )

@@ -1,15 +1,19 @@
 """A folder of text files, each of which is one row."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from evenkeel.jobs.data.artifacts.read_options import ReadOptions, has_table_suffix
+from evenkeel.jobs.data.files import DataFile
 from evenkeel.jobs.data.readers import text_file
+from evenkeel.jobs.data.storage.locations import Location, find_entry, list_folder
 from evenkeel.monitor.common.errors import InputError
 
 # Far more than the tokens that a feature can take.
 _MAX_CHARACTERS = 1 << 20
+_TABLE_FILES = ("_SUCCESS", "_temporary", "_delta_log", "_spark_metadata")
 _FILES_AT_ONCE, _CHARACTERS_AT_ONCE = 4096, 1 << 24
 
 
@@ -20,25 +24,35 @@ class Documents:
     problems: dict[int, str] = field(default_factory=dict)
 
 
-def find_documents(folder: Path) -> list[Path]:
-    """List the files at any depth by name, without tables, hidden files and _SUCCESS markers."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.is_file()
-        and not has_table_suffix(path)
-        and path.name != "_SUCCESS"
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+def find_documents(folder: Location) -> list[DataFile]:
+    """List a folder's files at any depth by name, without tables, hidden files and what Spark leaves in a table."""
+    if not (entry := find_entry(folder)) or not entry.is_folder:
+        return []
+    found = []
+    try:
+        entries = sorted(list_folder(folder))
+    except OSError as error:
+        raise InputError(f"{folder} cannot be read: {error.strerror}.") from None
+    for entry in entries:
+        location = folder / entry.name
+        if entry.name.startswith(".") or entry.name in _TABLE_FILES:
+            continue
+        if entry.is_folder and not (isinstance(location, Path) and location.is_symlink()):
+            found += find_documents(location)
+        elif not entry.is_folder and not has_table_suffix(file := DataFile(location, entry)):
+            found.append(file)
+    return found
 
 
-def read_documents(folder: Path, paths: list[Path], options: ReadOptions) -> Iterator[Documents]:
+def read_documents(folder: Location, paths: list[DataFile], options: ReadOptions) -> Iterator[Documents]:
     block, characters = Documents(), 0
     for path in paths:
         content, problem = _read_text(path, options)
         if problem:
             block.problems[len(block.names)] = problem
-        block.names.append(bytes(path.relative_to(folder)).decode(errors="backslashreplace"))
+        block.names.append(
+            os.fsencode("/".join(path.location.parts[len(folder.parts) :])).decode(errors="backslashreplace")
+        )
         block.texts.append(content)
         characters += len(content)
         if len(block.names) == _FILES_AT_ONCE or characters > _CHARACTERS_AT_ONCE or path is paths[-1]:
@@ -46,7 +60,7 @@ def read_documents(folder: Path, paths: list[Path], options: ReadOptions) -> Ite
             block, characters = Documents(), 0
 
 
-def _read_text(path: Path, options: ReadOptions) -> tuple[str, str | None]:
+def _read_text(path: DataFile, options: ReadOptions) -> tuple[str, str | None]:
     """Return the file's text, and the reason if it cannot be used."""
     try:
         with text_file.open_lines(path, options.encoding_for(path)) as lines:

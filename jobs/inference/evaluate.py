@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from evenkeel.jobs.data.artifacts.inputs import Input
@@ -12,6 +11,7 @@ from evenkeel.jobs.data.dataset import Dataset, ValidationSet
 from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
 from evenkeel.jobs.data.readers.chunk import has_column
 from evenkeel.jobs.data.run_dataset import dataset_of_run
+from evenkeel.jobs.data.storage.locations import Location
 from evenkeel.jobs.inference import reading
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.monitor.common.errors import InputError
@@ -23,7 +23,7 @@ EVALUATION_FORMAT = 1
 _MAX_SHOWN_CLASSES = 30
 
 
-def evaluate(run: TrainedRun, files: Sequence[Path], settings: Sequence[str] = ()) -> dict[str, Any]:
+def evaluate(run: TrainedRun, files: Sequence[Location], settings: Sequence[str] = ()) -> dict[str, Any]:
     """Return what `--json` prints."""
     column = None if run.job.model.windowed() else reading.single_column(run, run.layout.features)
     options = reading.read_options(run, settings, column, labels=True)

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from evenkeel.jobs.data.artifacts.inputs import Input
 from evenkeel.jobs.data.features import UNKNOWN_ROW
+from evenkeel.jobs.data.storage.locations import Location
 from evenkeel.jobs.inference.output import TableWriter
 from evenkeel.jobs.inference.reading import find_inputs, open_rows, read_options
 from evenkeel.jobs.inference.trained_run import TrainedRun
@@ -38,9 +39,9 @@ class Sampling:
 def generate(
     run: TrainedRun,
     prompts: Sequence[str],
-    file: Path | None,
+    file: Location | None,
     sampling: Sampling,
-    to: Path | None,
+    to: Location | None,
     settings: Sequence[str] = (),
 ) -> None:
     """Prompts on the command line give plain text, unless there is a file to write."""

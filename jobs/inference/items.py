@@ -17,6 +17,7 @@ from evenkeel.jobs.data.catalogue import Catalogue, read_ids
 from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
 from evenkeel.jobs.data.readers.chunk import has_column
 from evenkeel.jobs.data.row_set import RowSet
+from evenkeel.jobs.data.storage.locations import Location
 from evenkeel.jobs.inference.reading import find_inputs, open_rows, read_header, read_options, rows_at_once
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.jobs.inference.training_log import TrainingLog
@@ -61,7 +62,9 @@ def load_items(run: TrainedRun, log: TrainingLog, inputs: Sequence[Input], keep:
     return Items(catalogue.ids[is_usable], names.filter(is_usable), kept, vectors)
 
 
-def find_tower_inputs(run: TrainedRun, tower: str, path: Path | None, settings: Sequence[str]) -> list[Input]:
+def find_tower_inputs(
+    run: TrainedRun, tower: str, path: Location | None, settings: Sequence[str]
+) -> list[Input]:
     """Return the files of `--users` or `--items`. Plain text has one id a line."""
     column = run.features.columns[run.towers[tower].key_features[0]].name
     return find_inputs(run, path, read_options(run, settings, column)) if path else []

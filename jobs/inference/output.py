@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
 import pyarrow as pa
@@ -11,6 +12,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from evenkeel.jobs.data.artifacts.read_options import TABLE_SUFFIXES, existing_files
+from evenkeel.jobs.data.files import DataFile
+from evenkeel.jobs.data.storage.locations import Location, find_entry
+from evenkeel.jobs.data.storage.remote import RemotePath, upload
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.storage import atomic_write
@@ -25,25 +29,30 @@ ROWS_PER_GROUP = 1 << 17
 class TableWriter:
     """Writes to `path`, or to standard output for None or `-`. It checks the path before any work is done."""
 
-    def __init__(self, path: Path | None, run: TrainedRun, inputs: Iterable[Path] = ()) -> None:
+    def __init__(self, path: Location | None, run: TrainedRun, inputs: Iterable[DataFile] = ()) -> None:
         self.path = path = None if path == Path("-") else path
         self.rows = 0
         if path is None:
             return
         if path.suffix.lower() in _UNSUPPORTED:
             raise InputError(f"{path}: the output can be .csv, .tsv or .parquet, and not {path.suffix}.")
-        if path.is_dir():
+        if isinstance(path, RemotePath):
+            exists, is_folder = (entry := find_entry(path)) is not None, bool(entry and entry.is_folder)
+        else:
+            exists, is_folder = path.exists(), path.is_dir()
+        if is_folder:
             raise InputError(f"{path} is a folder. Name a file, such as {path / 'results.csv'}.")
-        if not path.parent.is_dir():
+        if isinstance(path, Path) and not path.parent.is_dir():
             raise InputError(f"{path} cannot be written: there is no folder {path.parent}.")
-        if not path.exists():
+        if not exists:
             return
-        if any(map(path.samefile, inputs)):
+        if any(_is_same_file(path, file.location) for file in inputs):
             raise InputError(f"{path} is the input. Write the results to another file.")
         folder = run.folder
         stored = [folder.job, folder.recovery_state, *folder.features.iterdir(), *run.choice.path.iterdir()]
-        owned = [*existing_files(run.job.data.all_sources), *filter(Path.exists, stored)]
-        if any(map(path.samefile, owned)):
+        files = existing_files(run.job.data.all_sources, is_remote=isinstance(path, RemotePath))
+        owned = [*(file.location for file in files), *filter(Path.exists, stored)]
+        if any(_is_same_file(path, other) for other in owned):
             raise InputError(f"{path} belongs to the run. Write the results to another file.")
 
     def write(self, tables: Iterable[pa.Table]) -> None:
@@ -69,6 +78,11 @@ class TableWriter:
                 with redirect_stdout(sys.stderr):
                     yield stream
                 stream.flush()
+            elif isinstance(self.path, RemotePath):
+                with TemporaryDirectory(prefix="evenkeel-output-") as scratch:
+                    with (copy := Path(scratch) / "output").open("wb") as file:
+                        yield file
+                    upload({self.path: copy})
             elif self.path.exists() and not self.path.is_file():
                 with self.path.open("wb") as device:
                     yield device
@@ -79,6 +93,10 @@ class TableWriter:
             raise
         except OSError as error:
             raise InputError(f"{self.path or 'The output'} cannot be written: {error.strerror}.") from None
+
+
+def _is_same_file(one: Location, other: Location) -> bool:
+    return one.samefile(other) if isinstance(one, Path) and isinstance(other, Path) else one == other
 
 
 def parse_keep(asked: Sequence[str], header: list[str]) -> list[str]:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +10,8 @@ import pyarrow as pa
 from evenkeel.jobs.data.artifacts.inputs import Input, memory_input
 from evenkeel.jobs.data.artifacts.read_options import ReadOptions
 from evenkeel.jobs.data.features import UNKNOWN_ROW, Rows
+from evenkeel.jobs.data.files import DataFile
+from evenkeel.jobs.data.storage.locations import Location
 from evenkeel.jobs.inference import reading
 from evenkeel.jobs.inference.documents import find_documents, read_documents
 from evenkeel.jobs.inference.output import TableWriter, join_kept_columns, parse_keep
@@ -32,12 +33,16 @@ class _Block:
 
 
 def predict(
-    run: TrainedRun, file: Path, to: Path | None, keep: Sequence[str] = (), settings: Sequence[str] = ()
+    run: TrainedRun,
+    file: Location,
+    to: Location | None,
+    keep: Sequence[str] = (),
+    settings: Sequence[str] = (),
 ) -> None:
     column = reading.single_column(run, run.prediction_features)
     options = reading.read_options(run, settings, column)
     takes_text = all(run.layout.features[name].tokens for name in run.prediction_features)
-    if column and takes_text and file.is_dir() and (paths := find_documents(file)):
+    if column and takes_text and (paths := find_documents(file)):
         if keep:
             raise InputError(f"Remove --keep: the text files in {file} have no columns.")
         blocks = _document_blocks(run, file, paths, column, options)
@@ -64,7 +69,7 @@ def _table_blocks(run: TrainedRun, inputs: list[Input], keep: Sequence[str]) -> 
 
 
 def _document_blocks(
-    run: TrainedRun, folder: Path, paths: list[Path], column: str, options: ReadOptions
+    run: TrainedRun, folder: Location, paths: list[DataFile], column: str, options: ReadOptions
 ) -> Iterator[_Block]:
     for block in read_documents(folder, paths, options):
         with reading.open_rows(run, [memory_input({column: block.texts})]) as rows:

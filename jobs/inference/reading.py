@@ -3,7 +3,6 @@
 import json
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 from evenkeel.jobs.data.artifacts.inputs import Input, file_inputs
@@ -11,6 +10,7 @@ from evenkeel.jobs.data.artifacts.new_rows import NewRows, model_columns, new_ro
 from evenkeel.jobs.data.artifacts.read_options import ReadOptions
 from evenkeel.jobs.data.cache.tables import source_column_names
 from evenkeel.jobs.data.findings.new_input import check_input
+from evenkeel.jobs.data.storage.locations import Location
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.jobs.spec.data import LISTING_KEYS, Source
 from evenkeel.jobs.spec.loading import load_overrides
@@ -28,10 +28,13 @@ def read_options(
     """`settings` are the KEY=VALUE arguments of `--read`."""
     given = load_overrides(Source, [*map(_as_yaml, settings), "files=."], "--read")
     overrides = given.model_dump(include=given.model_fields_set - LISTING_KEYS)
-    return ReadOptions(run.job, model_columns(run.features, run.job), overrides, labels, text_column)
+    selection = given.model_dump(include={"where", "version"})
+    return ReadOptions(
+        run.job, model_columns(run.features, run.job), overrides, labels, text_column, selection
+    )
 
 
-def find_inputs(run: TrainedRun, pattern: Path, options: ReadOptions) -> list[Input]:
+def find_inputs(run: TrainedRun, pattern: Location, options: ReadOptions) -> list[Input]:
     """Return the files of a path, a glob or a folder, and tell the user what they inherit from training."""
     with _with_read_hint():
         inputs = file_inputs(pattern, options)
@@ -91,6 +94,8 @@ def _with_read_hint() -> Iterator[None]:
 def _as_yaml(setting: str) -> str:
     """Quote the value, so that `decimal=,` and `columns=a,b` need no quotes or brackets."""
     key, equals, value = setting.partition("=")
+    if key == "where":
+        return f"{key}={json.dumps(value, ensure_ascii=False)}"
     if key == "columns" and not value.startswith("["):
         return f"{key}={json.dumps(value.split(','), ensure_ascii=False)}"
     return f"{key}={json.dumps(value)}" if equals and len(value) <= 2 and not value.isalnum() else setting

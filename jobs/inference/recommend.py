@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +14,7 @@ from evenkeel.jobs.data.cache.tables import source_column_names
 from evenkeel.jobs.data.catalogue import read_ids
 from evenkeel.jobs.data.features import UNKNOWN_ROW
 from evenkeel.jobs.data.readers.chunk import has_column
+from evenkeel.jobs.data.storage.locations import Location
 from evenkeel.jobs.inference.items import Items, find_tower_inputs, load_items, open_tower_rows, tower_vectors
 from evenkeel.jobs.inference.output import TableWriter, join_kept_columns, parse_keep
 from evenkeel.jobs.inference.reading import read_header, rows_at_once
@@ -36,15 +36,15 @@ class Request:
     queries: Sequence[str] = ()
     features: Sequence[str] = ()
     """Each is NAME=VALUE."""
-    users: Path | None = None
-    items: Path | None = None
+    users: Location | None = None
+    items: Location | None = None
     k: int = 10
     exclude_seen: bool = False
     keep: Sequence[str] = ()
     settings: Sequence[str] = ()
 
 
-def recommend(run: TrainedRun, request: Request, to: Path | None) -> None:
+def recommend(run: TrainedRun, request: Request, to: Location | None) -> None:
     user_files = find_tower_inputs(run, "user", request.users, request.settings)
     item_files = find_tower_inputs(run, "item", request.items, request.settings)
     writer = TableWriter(to, run, [file.path for file in (*user_files, *item_files)])

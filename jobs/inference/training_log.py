@@ -81,13 +81,9 @@ class TrainingLog:
         """Keep the files that the run began with and did not exclude. The globs may match more by now."""
         folder = self._run.folder
         masked = Exclusions.load(folder).masked.get(table, [])
-        recorded = {
-            Path(path) for n, (path, _) in enumerate(recorded_files(folder)[table]) if n not in masked
-        }
-        listed = [(source, [p for p in existing_files([source]) if p in recorded]) for source in sources]
-        gone = recorded.difference(*(paths for _, paths in listed))
+        recorded = {path for n, (path, _) in enumerate(recorded_files(folder)[table]) if n not in masked}
+        listed = [(source, [p for p in existing_files([source]) if str(p) in recorded]) for source in sources]
+        gone = recorded.difference(*(map(str, paths) for _, paths in listed))
         if gone and (gone != recorded or table != "train"):
             self._run.notify(f"The run's data has lost {counted(len(gone), 'file')}, such as {min(gone)}.")
-        return [
-            source.model_copy(update={"files": list(map(str, paths))}) for source, paths in listed if paths
-        ]
+        return [source.with_files(paths) for source, paths in listed if paths]

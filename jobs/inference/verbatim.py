@@ -8,9 +8,10 @@ import pyarrow as pa
 
 from evenkeel.jobs.data.artifacts.new_rows import NewRows
 from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.headers import read_column_names
 from evenkeel.jobs.data.cache.parts import CachedFile, Part, cache_file
 from evenkeel.jobs.data.cache.store import Cache
-from evenkeel.jobs.data.cache.tables import Table, read_column_names, source_column_names
+from evenkeel.jobs.data.cache.tables import Table, source_column_names
 from evenkeel.jobs.data.catalogue import find_positions, gather_text, read_canonical
 from evenkeel.jobs.data.readers.chunk import has_column
 from evenkeel.jobs.data.row_set import RowSet
@@ -51,7 +52,7 @@ def read_verbatim(run: TrainedRun, rows: RowSet, name: str, keys: Array) -> pa.A
 
 def _parse_again(cache: Cache, file: CachedFile, names: list[str]) -> tuple[Table, Array] | None:
     """Return the columns as a table, with each row's line. Return None if the file is gone or lacks the first."""
-    header = read_column_names(cache, file.path, file.options, names) if file.path.is_file() else []
+    header = read_column_names(cache, file.path, file.options, names) if file.path.exists() else []
     if not has_column(header, names[0]):
         return None
     columns = [Column(name, "verbatim") for name in names if has_column(header, name)]

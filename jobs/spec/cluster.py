@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from evenkeel.jobs.spec.data import JobPath
+from evenkeel.jobs.spec.paths import JobPath
 from evenkeel.monitor.common.settings import Section
 
 

@@ -1,26 +1,18 @@
 """The `data` section of the job file."""
 
 import codecs
-import os
 import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
+from evenkeel.jobs.spec.paths import DataPath, JobPath
+from evenkeel.jobs.spec.where import MAX_WHERE_CHARACTERS, parse_where
 from evenkeel.monitor.common.settings import Section
 from evenkeel.monitor.common.text_decoding import LEGACY_ENCODING
-
-
-def expand_home(path: str) -> Path:
-    """Expand a leading `~`. Unlike `Path.expanduser`, this accepts a name such as `~$book.xlsx`."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
-
-
-def _resolve_path(path: str, info: ValidationInfo) -> str:
-    folder: Path = (info.context or {}).get("folder", Path.cwd())
-    return str(folder / expand_home(path))
 
 
 def is_share_as_text(value: Any) -> bool:
@@ -32,14 +24,22 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-JobPath = Annotated[str, Field(min_length=1, pattern="^[^\x00]*$"), AfterValidator(_resolve_path)]
 Names = Annotated[list[str], BeforeValidator(as_list)]
 Format = Literal["csv", "tsv", "parquet", "jsonl", "tfrecord", "hdf5", "excel", "slots", "text"]
 
 MAX_REWEIGHTING_CELLS = 100_000
 # The keys that say which files there are, and not how they are read or where they are kept.
-LISTING_KEYS = {"files", "min_files", "marker"}
+LISTING_KEYS = {"files", "where", "version", "min_files", "marker"}
 CACHE_KEYS = {"cache", "cache_gigabytes"}
+
+
+@dataclass(frozen=True)
+class FrozenListing:
+    """What a run has stored of how its files were found, so that it finds the same ones again."""
+
+    is_legacy: bool = False
+    """Whether the run began before folders were read as tables."""
+    delta_versions: Mapping[str, int] = field(default_factory=dict)
 
 
 class ShorthandSection(Section):
@@ -56,8 +56,12 @@ class ShorthandSection(Section):
 
 class Files(ShorthandSection):
     shorthand_key = "files"
-    files: Annotated[list[JobPath], BeforeValidator(as_list), Field(min_length=1)]
-    """A path or a glob, or a list of them. Matches are read in the order of their names."""
+    files: Annotated[list[DataPath], BeforeValidator(as_list), Field(min_length=1)]
+    """A file, a folder, a Delta table or a glob, as a path or a URL, or a list of them."""
+    where: str | None = Field(None, min_length=1, max_length=MAX_WHERE_CHARACTERS)
+    """A condition in SQL that rows must pass, such as `dt >= '2026-03-01'`. Other partitions are not read."""
+    version: int | None = Field(None, ge=0, lt=1 << 63)
+    """The version of a Delta table. Else the latest one when the run begins."""
     format: Format | None = None
     """The file format, detected from content and name unless set. `text`, one example a line, must be set."""
     delimiter: str | None = Field(None, min_length=1)
@@ -77,7 +81,36 @@ class Files(ShorthandSection):
     min_files: int | None = Field(None, ge=1)
     """A run begins only if there are so many files that are not empty, such as 24 for a day of hours."""
     marker: str | None = Field(None, min_length=1, pattern="^[^\x00]*$")
-    """A run begins only if each folder of the files holds a file of this name, such as `_SUCCESS`."""
+    """A run begins only if each folder of the files, or its table, has a file of this name, such as `_SUCCESS`."""
+
+    _listed: tuple[Any, ...] = PrivateAttr(())
+    _frozen: FrozenListing = PrivateAttr(FrozenListing())
+
+    @property
+    def listed(self) -> tuple[Any, ...]:
+        """The `DataFile`s that `with_files` was given, which need no second listing."""
+        return self._listed
+
+    @property
+    def frozen(self) -> FrozenListing:
+        return self._frozen
+
+    def with_files(self, files: Sequence[object]) -> Self:
+        source = self.model_copy(update={"files": list(map(str, files))})
+        source._listed = tuple(files)
+        return source
+
+    def with_frozen_listing(self, frozen: FrozenListing) -> Self:
+        source = self.model_copy()
+        source._frozen = frozen
+        return source
+
+    @field_validator("where")
+    @classmethod
+    def _check_where(cls, where: str | None) -> str | None:
+        if where is not None:
+            parse_where(where)
+        return where
 
     @field_validator("delimiter")
     @classmethod
@@ -237,6 +270,16 @@ class DataSpec(Section):
     @property
     def all_sources(self) -> list[Files]:
         return [*self.labelled_sources, *self.join]
+
+    def with_sources(self, change: Callable[[Any], Files]) -> "DataSpec":
+        """Return the same data, with each source and join replaced by what `change` makes of it."""
+        sets = {name: list(map(change, sources)) for name, sources in self.validation.sets.items()}
+        update = {
+            "train": list(map(change, self.train)),
+            "join": list(map(change, self.join)),
+            "validation": self.validation.model_copy(update={"sets": sets}),
+        }
+        return self.model_copy(update=update)
 
     @model_validator(mode="after")
     def _check_shuffle_window(self) -> "DataSpec":

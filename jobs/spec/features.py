@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from evenkeel.jobs.spec.data import JobPath, Names, ShorthandSection
+from evenkeel.jobs.spec.data import Names, ShorthandSection
+from evenkeel.jobs.spec.paths import DataPath
 from evenkeel.monitor.common.settings import Section
 
 FeatureKind = Literal["id", "ids", "number", "numbers", "text"]
@@ -85,7 +86,7 @@ class FeatureSpec(ShorthandSection):
     """Keep only so many ids, the most frequent. 30,000 for text unless set."""
     evict_after_runs: int | None = Field(None, ge=1, le=MAX_UNSEEN_RUNS)
     """A warm start evicts an id that the last so many runs, itself included, have not seen, and reuses its row."""
-    pretrained: JobPath | None = None
+    pretrained: DataPath | None = None
     """Vectors to start its embeddings from: GloVe, word2vec or fastText text, or Parquet."""
     tokens: Tokens = "words"
     """The unit of tokenization. `trigrams` are each three consecutive letters of `#word#`."""

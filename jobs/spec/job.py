@@ -1,6 +1,5 @@
 """The job file as a whole."""
 
-from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -8,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from evenkeel.jobs.spec.accept import AcceptSpec, split_metric_name
 from evenkeel.jobs.spec.cluster import ClusterSpec
-from evenkeel.jobs.spec.data import DataSpec
+from evenkeel.jobs.spec.data import DataSpec, FrozenListing
 from evenkeel.jobs.spec.models import ModelSpec
 from evenkeel.jobs.spec.train import TrainSpec
 from evenkeel.monitor.common.settings import MonitorSettings
@@ -69,10 +68,14 @@ class Job(MonitorSettings):
 
     def with_legacy_encoding(self) -> "Job":
         """Return the same job, with the legacy encoding for each source that sets none."""
-        data = self.data.model_dump()
-        for source in chain(data["train"], data["join"], *data["validation"]["sets"].values()):
-            source["encoding"] = source["encoding"] or LEGACY_ENCODING
-        return self.model_copy(update={"data": DataSpec.model_validate(data)})
+        data = self.data.with_sources(
+            lambda source: source.model_copy(update={"encoding": source.encoding or LEGACY_ENCODING})
+        )
+        return self.model_copy(update={"data": data})
+
+    def with_frozen_listing(self, frozen: FrozenListing) -> "Job":
+        data = self.data.with_sources(lambda source: source.with_frozen_listing(frozen))
+        return self.model_copy(update={"data": data})
 
     def inheriting_from(self, folder: Path | None) -> "Job":
         """Return the same job, with its parent's `features` found in another folder."""

@@ -11,8 +11,9 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from evenkeel.jobs.spec import yaml_parser
-from evenkeel.jobs.spec.data import Validation, expand_home, is_share_as_text
+from evenkeel.jobs.spec.data import FrozenListing, Validation, is_share_as_text
 from evenkeel.jobs.spec.job import Job
+from evenkeel.jobs.spec.paths import expand_home, is_url
 from evenkeel.jobs.spec.validation_errors import format_validation_error
 from evenkeel.jobs.spec.yaml_parser import Document, KeyPath
 from evenkeel.monitor.common.errors import InputError
@@ -53,15 +54,25 @@ def load_stored_job(path: Path) -> Job:
     except ValidationError as error:
         raise InputError(format_validation_error(error, Job, document, set())) from None
     folder = RunFolder(path.absolute().parent)
-    job = job.with_legacy_encoding() if has_legacy_encoding(folder) else job
+    job = as_run_began(job, read_identity(folder))
     return job.inheriting_from(folder.inherited) if job.train.init_from else job
 
 
-def has_legacy_encoding(folder: RunFolder) -> bool:
-    """Return whether the run began before encodings were detected, so that its job needs `with_legacy_encoding`."""
+def read_identity(folder: RunFolder) -> dict[str, Any] | None:
+    """Return the run's `identity.json`, or None if it cannot be read."""
     with suppress(InputError):
-        return bool(read_record(folder.identity, IDENTITY_FORMAT).get("legacy_encoding", True))
-    return False
+        return read_record(folder.identity, IDENTITY_FORMAT)
+    return None
+
+
+def as_run_began(job: Job, identity: dict[str, Any] | None) -> Job:
+    """Return the job so that it finds and reads its files as its run first did, whichever release began that."""
+    if identity is None:
+        return job
+    if identity.get("legacy_encoding", True):
+        job = job.with_legacy_encoding()
+    frozen = FrozenListing(identity.get("legacy_listing", True), identity.get("delta_versions", {}))
+    return job.with_frozen_listing(frozen)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -131,9 +142,8 @@ def _resolve_nested_paths(value: Any, keys: list[str]) -> Any:
 
 def _resolve_paths(value: Any) -> Any:
     if isinstance(value, str):
-        return (
-            value if value.startswith("${") or is_share_as_text(value) else str(expand_home(value).absolute())
-        )
+        is_no_path = value.startswith("${") or is_share_as_text(value) or is_url(value)
+        return value if is_no_path else str(expand_home(value).absolute())
     if isinstance(value, list):
         return [_resolve_paths(item) for item in value]
     if isinstance(value, dict):

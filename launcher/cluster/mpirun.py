@@ -15,7 +15,9 @@ from evenkeel.monitor.common.errors import InputError
 RANK_TAG = re.compile(rb"\[[^\],]*,(\d+)\]<std(?:out|err)>: ?")
 
 _FORWARDED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "XDG_CACHE_HOME", "XLA_FLAGS")
-_FORWARDED_PREFIXES = re.compile(r"(EVENKEEL|MPI4PY|TF|KERAS|NUMBA|OMP|OPENBLAS|HOROVOD|NCCL|UCX|FI)_")
+_FORWARDED_PREFIXES = re.compile(
+    r"(EVENKEEL|MPI4PY|TF|KERAS|NUMBA|OMP|OPENBLAS|HOROVOD|NCCL|UCX|FI|AWS|GOOGLE|HADOOP|ARROW)_"
+)
 
 
 def mpirun_command(mpi: Mpi, spec: ClusterSpec, placement: Placement, program: Sequence[str]) -> list[str]:

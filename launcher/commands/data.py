@@ -79,7 +79,12 @@ def check(
         }
         print(json.dumps(result, indent=1))
     else:
-        lines = [*describe_data(job, data, report), *describe_tables(job, data), *report.notices]
+        lines = [
+            *plan.notices,
+            *describe_data(job, data, report),
+            *describe_tables(job, data),
+            *report.notices,
+        ]
         lines += format_data_findings(report.event(str(plan.inherits_from)))
         verdict = f"would be rejected: {rejection.message}." if rejection else "is ready to run."
         terminal.say("\n".join([*lines, f"{job_file} {verdict}"]))

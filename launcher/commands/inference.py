@@ -12,6 +12,7 @@ from evenkeel.launcher.commands.options import Run, Texts, repeatable
 from evenkeel.monitor.common.formatting import printable
 
 if TYPE_CHECKING:
+    from evenkeel.jobs.data.storage.locations import Location
     from evenkeel.jobs.inference.trained_run import TrainedRun
 
 Best = Annotated[bool, typer.Option("--best", help="Take the best model, not the last good checkpoint.")]
@@ -22,7 +23,7 @@ ReadSettings = Annotated[
     Texts, repeatable("--read", "KEY=VALUE", "A key of a source, such as sheet=Test, for the input.")
 ]
 OutputFile = Annotated[
-    Path | None,
+    str | None,
     typer.Option(
         "-o",
         "--output",
@@ -31,7 +32,7 @@ OutputFile = Annotated[
     ),
 ]
 Items = Annotated[
-    Path | None,
+    str | None,
     typer.Option("--items", metavar="FILE", help="An item on each row. The default is the job's items."),
 ]
 Keep = Annotated[
@@ -44,7 +45,7 @@ Keep = Annotated[
 
 def evaluate(
     run: Run,
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Labelled rows.")],
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Labelled rows.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print the metrics as JSON.")] = False,
     best: Best = False,
     read_settings: ReadSettings = None,
@@ -55,7 +56,9 @@ def evaluate(
 
     # A user's model may print.
     with redirect_stdout(sys.stderr):
-        evaluation = evaluate.evaluate(_open_run(run, best, model_file), files, read_settings or ())
+        evaluation = evaluate.evaluate(
+            _open_run(run, best, model_file), list(map(_locate, files)), read_settings or ()
+        )
     lines = evaluate.format_evaluation(evaluation)
     print(json.dumps(evaluation, indent=1) if as_json else printable("\n".join(lines)))
 
@@ -63,7 +66,7 @@ def evaluate(
 def predict(
     run: Run,
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A file, a glob, or a folder of shards or of text files.")
+        str, typer.Argument(metavar="FILE", help="A file, a glob, or a folder of shards or of text files.")
     ],
     output: OutputFile = None,
     keep: Keep = None,
@@ -74,7 +77,13 @@ def predict(
     """Write the model's prediction for each row of a file, in order."""
     from evenkeel.jobs.inference import predict
 
-    predict.predict(_open_run(run, best, model_file), file, output, keep or (), read_settings or ())
+    predict.predict(
+        _open_run(run, best, model_file),
+        _locate(file),
+        _locate_optional(output),
+        keep or (),
+        read_settings or (),
+    )
 
 
 def recommend(
@@ -84,7 +93,7 @@ def recommend(
     features: Annotated[
         Texts, repeatable("--feature", "NAME=VALUE", "Any feature of the user tower.")
     ] = None,
-    users: Annotated[Path | None, typer.Option(metavar="FILE", help="A user on each row.")] = None,
+    users: Annotated[str | None, typer.Option(metavar="FILE", help="A user on each row.")] = None,
     k: Annotated[int, typer.Option("-k", min=1, metavar="K", help="How many items for each user.")] = 10,
     exclude_seen: Annotated[
         bool,
@@ -108,14 +117,14 @@ def recommend(
         ids=ids or (),
         queries=queries or (),
         features=features or (),
-        users=users,
-        items=items,
+        users=_locate_optional(users),
+        items=_locate_optional(items),
         k=k,
         exclude_seen=exclude_seen,
         keep=keep or (),
         settings=read_settings or (),
     )
-    recommend.recommend(_open_run(run, best), request, output)
+    recommend.recommend(_open_run(run, best), request, _locate_optional(output))
 
 
 def generate(
@@ -124,7 +133,7 @@ def generate(
         Texts, repeatable("--prompt", "TEXT", "The text to continue, or a seq2seq input.")
     ] = None,
     file: Annotated[
-        Path | None, typer.Option("--prompts", metavar="FILE", help="A prompt on each row.")
+        str | None, typer.Option("--prompts", metavar="FILE", help="A prompt on each row.")
     ] = None,
     temperature: Annotated[
         float | None,
@@ -157,13 +166,20 @@ def generate(
     from evenkeel.jobs.inference import generate
 
     sampling = generate.Sampling(temperature=temperature, top_k=top_k, length=length, seed=seed)
-    generate.generate(_open_run(run, best), prompts or (), file, sampling, output, read_settings or ())
+    generate.generate(
+        _open_run(run, best),
+        prompts or (),
+        _locate_optional(file),
+        sampling,
+        _locate_optional(output),
+        read_settings or (),
+    )
 
 
 def export(
     run: Run,
     output: Annotated[
-        Path, typer.Option("-o", "--output", metavar="DIR", help="A new folder, or an earlier export.")
+        str, typer.Option("-o", "--output", metavar="DIR", help="A new folder, or an earlier export.")
     ],
     force: Annotated[bool, typer.Option("--force", help="Export a run that its gates rejected.")] = False,
     items: Items = None,
@@ -175,13 +191,25 @@ def export(
     from evenkeel.jobs.export import folder
 
     opened = _open_run(run, best, model_file)
-    print(printable(folder.export(opened, output, force=force, items=items, settings=read_settings or ())))
+    to, settings = _locate(output), read_settings or ()
+    print(printable(folder.export(opened, to, force=force, items=_locate_optional(items), settings=settings)))
 
 
 def _open_run(run: Path, best: bool, model_file: Path | None = None) -> "TrainedRun":
     from evenkeel.jobs.inference.trained_run import TrainedRun
 
     return TrainedRun(run, _notify, best=best, model_file=model_file)
+
+
+def _locate(text: str) -> "Location":
+    """Paths and URLs are taken as text, since `Path` would make one slash of the two in `s3://`."""
+    from evenkeel.jobs.data.storage.locations import to_location
+
+    return to_location(text)
+
+
+def _locate_optional(text: str | None) -> "Location | None":
+    return None if text is None else _locate(text)
 
 
 def _notify(text: str) -> None:

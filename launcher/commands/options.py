@@ -1,6 +1,7 @@
 """Arguments that several commands share. Commands import the rest late, so that `--help` is quick."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,10 +17,21 @@ def repeatable(flag: str, metavar: str, help: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=f"{help} May repeat.")
 
 
-JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="The job file.")]
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+def _refuse_url(path: Path | None) -> Path | None:
+    """`Path` has made one slash of a URL's two, and would take the rest for a local folder."""
+    if path and len(path.parts) > 1 and re.fullmatch(r"[a-z][a-z0-9]+:", path.parts[0]) and not path.exists():
+        raise InputError(
+            f"Job files and run folders must be local, and cannot be on {path.parts[0]}//. "
+            "Only data, outputs and exports can be URLs."
+        )
+    return path
+
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="The job file.", callback=_refuse_url)]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", callback=_refuse_url)]
 RunDir = Annotated[
-    Path | None, typer.Option("--run-dir", metavar="DIR", help="The run folder. Else runs/NAME.")
+    Path | None,
+    typer.Option("--run-dir", metavar="DIR", help="The run folder. Else runs/NAME.", callback=_refuse_url),
 ]
 Overrides = Annotated[Texts, repeatable("--set", "KEY=VALUE", "Override a key of the job file.")]
 Ranks = Annotated[

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,7 +22,9 @@ Settings = dict[str, Any]
 _ENCODING_KEY = re.compile(r"data\..+\.\d+\.encoding$")
 
 
-def compute_fingerprint(job: Job, data: Dataset) -> dict[str, Any]:
+def compute_fingerprint(
+    job: Job, data: Dataset, delta_versions: Mapping[str, int] | None = None
+) -> dict[str, Any]:
     tables = {"train": [data.tables.train], "join": data.tables.side_tables}
     tables |= {f"validation.sets.{name}": [table] for name, table in data.tables.sets.items()}
     counts = {
@@ -41,6 +43,8 @@ def compute_fingerprint(job: Job, data: Dataset) -> dict[str, Any]:
         "learning_rate": job.train.optimizer.base_learning_rate,
         "embedding_learning_rate": job.train.table_optimizer.base_learning_rate,
         "legacy_encoding": LEGACY_ENCODING in encodings and None not in encodings,
+        "legacy_listing": job.data.train[0].frozen.is_legacy,
+        "delta_versions": dict(delta_versions or {}),
     }
 
 
@@ -110,7 +114,9 @@ def _fixed_settings(job: Job) -> Settings:
             "sets": list(validation.sets),
         },
         **{
-            name: {str(n): source.model_dump(exclude=LISTING_KEYS) for n, source in enumerate(part)}
+            name: {
+                str(n): source.model_dump(exclude=LISTING_KEYS - {"where"}) for n, source in enumerate(part)
+            }
             for name, part in _sources(job).items()
         },
     }

@@ -3,7 +3,7 @@
 import glob
 import math
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 
 import yaml
@@ -51,7 +51,10 @@ def _describe_waiver(finding: DataFinding) -> str:
     if finding.column:
         keys["column"] = finding.column
     if len(finding.files) == 1:
-        keys["file"] = glob.escape(Path(finding.files[0]).name)
+        path = Path(finding.files[0])
+        # Spark gives the files of all partitions the same names.
+        partitions = takewhile(lambda name: "=" in name, reversed(path.parent.parts))
+        keys["file"] = glob.escape("/".join(reversed([path.name, *partitions])))
     waiver = yaml.safe_dump(
         [keys], default_flow_style=True, sort_keys=False, allow_unicode=True, width=math.inf
     )

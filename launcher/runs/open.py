@@ -45,7 +45,7 @@ class JobRunOpener(RunOpener):
     ) -> None:
         super().__init__(folder, job, console, job.ranks, job.name, job.engine)
         self._job, self._data, self._plan = job, data, plan or plan_run(job, folder)
-        self._fingerprint = compute_fingerprint(self._plan.job, data)
+        self._fingerprint = compute_fingerprint(self._plan.job, data, self._plan.delta_versions)
         self._is_new = True
         self._rewind: Rewind | None = None
         self._ending_to_recheck: Ended | None = None
@@ -82,7 +82,9 @@ class JobRunOpener(RunOpener):
     def _before_launch(self, previous: RunState) -> list[str]:
         folder, plan = self.folder, self._plan
         self._is_new = not folder.identity.exists()
-        notices = [*self._data.remarks] if self._is_new else self._drop_outdated_learning_rate_cuts()
+        notices = (
+            [*plan.notices, *self._data.remarks] if self._is_new else self._drop_outdated_learning_rate_cuts()
+        )
         write_record(folder.identity, IDENTITY_FORMAT, self._fingerprint)
         write_text_atomically(folder.job, job_as_stored(self._job), durable=True)
         if self._is_new or not previous.examples:

@@ -1,19 +1,32 @@
 """Plans a launch before any data is prepared: which files it reads, and which parent it starts from."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from evenkeel.jobs.data.files import expand_glob
+from evenkeel.jobs.data.files import DataFile, find_files
+from evenkeel.jobs.data.files.legacy import expand_glob
+from evenkeel.jobs.data.files.names import partition_column
 from evenkeel.jobs.data.sources.changes import recorded_files
-from evenkeel.jobs.data.sources.completeness import refuse_incomplete
+from evenkeel.jobs.data.sources.completeness import describe_listing, refuse_incomplete
 from evenkeel.jobs.data.sources.exclusions import Exclusions
-from evenkeel.jobs.data.sources.listing import Listing, listing_of, paths_in, unrecorded, with_listed_files
-from evenkeel.jobs.spec.data import expand_home
+from evenkeel.jobs.data.sources.listing import (
+    Listing,
+    delta_versions,
+    listing_of,
+    paths_in,
+    unrecorded,
+    with_listed_files,
+)
+from evenkeel.jobs.data.storage.locations import Location, to_location
+from evenkeel.jobs.data.storage.remote import RemotePath
+from evenkeel.jobs.spec.data import FrozenListing
 from evenkeel.jobs.spec.job import Job
-from evenkeel.jobs.spec.loading import has_legacy_encoding
+from evenkeel.jobs.spec.loading import as_run_began, read_identity
+from evenkeel.jobs.spec.paths import expand_home
 from evenkeel.launcher.runs.fingerprint import refuse_changes
 from evenkeel.launcher.runs.warm_start import diff_parent, resolve_parent
 from evenkeel.monitor.checkpoints.parent import Parent
@@ -41,17 +54,21 @@ class Plan:
     from_step: int | None = None
     unread: list[str] = field(default_factory=list)
     """The files that were excluded before the run began, and are never read."""
-    to_mask: set[Path] = field(default_factory=set)
+    to_mask: set[DataFile] = field(default_factory=set)
     """The files that `--exclude` matches in a run that has begun. They are read, and their rows are masked."""
-    new_files: list[Path] = field(default_factory=list)
+    new_files: list[DataFile] = field(default_factory=list)
     """The files that have appeared since the run began."""
+    delta_versions: dict[str, int] = field(default_factory=dict)
+    """The version of each Delta table, at which the run reads it for as long as it lasts."""
+    notices: list[str] = field(default_factory=list)
+    """What a new run says of its files."""
 
 
 def plan_run(job: Job, folder: RunFolder | None, rewind: RewindOptions | None = None) -> Plan:
     """Plan a new run or a resume, and write nothing. Without a folder, the plan is for a new run."""
     is_resume = folder and folder.identity.exists() and has_trained(folder)
-    if folder and is_resume and has_legacy_encoding(folder):
-        job = job.with_legacy_encoding()
+    if folder and is_resume:
+        job = as_run_began(job, read_identity(folder))
     rewind, listing = rewind or RewindOptions(), listing_of(job)
     matched = {path for pattern in rewind.exclude for path in _match_pattern(pattern, listing)}
     if folder and is_resume:
@@ -62,10 +79,10 @@ def plan_run(job: Job, folder: RunFolder | None, rewind: RewindOptions | None = 
             f"--from-step {rewind.from_step}: {folder and folder.path} holds no run that has taken a step. "
             "Pass the run's folder as --run-dir."
         )
-    for sources in listing.values():
-        for source, paths in sources:
-            refuse_incomplete(source, paths)
-    left_out = matched | set(map(Path, unread))
+    sources = [source for own in listing.values() for source in own]
+    for source in sources:
+        refuse_incomplete(source)
+    left_out = matched | _as_files(unread)
     refuse_empty_tables({table: paths_in(listing, table) for table in listing}, left_out)
     parent = resolve_parent(job) if job.train.init_from else None
     return Plan(
@@ -73,10 +90,12 @@ def plan_run(job: Job, folder: RunFolder | None, rewind: RewindOptions | None = 
         inherits_from=Path(parent[0].run) if parent else None,
         parent=parent,
         unread=sorted(map(str, left_out)),
+        delta_versions=delta_versions(listing),
+        notices=list(dict.fromkeys(notice for source in sources for notice in describe_listing(source))),
     )
 
 
-def refuse_empty_tables(files: dict[str, list[Path]], left_out: set[Path]) -> None:
+def refuse_empty_tables(files: dict[str, list[DataFile]], left_out: set[DataFile]) -> None:
     for table, paths in files.items():
         if left_out.issuperset(paths):
             what = "to train on" if table == "train" else f"in the {table}"
@@ -84,16 +103,16 @@ def refuse_empty_tables(files: dict[str, list[Path]], left_out: set[Path]) -> No
 
 
 def _plan_resume(
-    job: Job, folder: RunFolder, listing: Listing, from_step: int | None, matched: set[Path]
+    job: Job, folder: RunFolder, listing: Listing, from_step: int | None, matched: set[DataFile]
 ) -> Plan:
     refuse_changes(folder, diff_parent(job, folder))
     unread, others = Exclusions.load(folder).unread, unrecorded(listing, recorded_files(folder))
-    excluded, new_files = matched | set(map(Path, unread)), []
+    excluded, new_files = matched | _as_files(unread), []
     for table, sources in listing.items():
-        for source, paths in sources:
-            new = [path for path in paths if path in others[table] and path not in excluded]
+        for source in sources:
+            new = [path for path in source.files if path in others[table] and path not in excluded]
             # A file that the job names explicitly stays in, so that the resume is refused.
-            named = set(paths if len(new) == len(paths) else map(Path, source.files))
+            named = set(source.files) if len(new) == len(source.files) else _as_files(source.source.files)
             others[table] -= named.intersection(new)
             new_files += [path for path in new if path not in named]
     return Plan(
@@ -102,18 +121,44 @@ def _plan_resume(
         from_step=from_step,
         unread=unread,
         to_mask=matched,
-        new_files=new_files,
+        new_files=new_files + _find_later_commits(listing),
+        delta_versions=delta_versions(listing),
     )
 
 
-def _match_pattern(pattern: str, listing: Listing) -> list[Path]:
-    """Match a path, folder or glob from the working directory. Without a slash, it also matches a file's name."""
-    paths = [path for table in listing if not table.startswith("join") for path in paths_in(listing, table)]
-    named = {found.resolve() for found in expand_glob(expand_home(pattern).absolute())} if pattern else set()
+def _find_later_commits(listing: Listing) -> list[DataFile]:
+    """Return the files that Delta tables have gained since the versions that the run reads."""
+    frozen = [own for sources in listing.values() for own in sources if own.delta_versions]
+    found = []
+    for own in frozen:
+        known = set(own.files)
+        # The run does not depend on the latest version, so it must go on even if that cannot be listed.
+        with suppress(InputError):
+            latest = find_files(own.source.with_frozen_listing(FrozenListing()))
+            found += [file for file in latest if file.table == "delta" and file not in known]
+    return found
 
-    def matches(path: Path) -> bool:
-        is_by_name = os.sep not in pattern and (path.name == pattern or fnmatchcase(path.name, pattern))
-        return is_by_name or any(place.resolve() in named for place in (path, *path.parents))
+
+def _as_files(paths: Iterable[str]) -> set[DataFile]:
+    return {DataFile(to_location(path)) for path in paths}
+
+
+def _match_pattern(pattern: str, listing: Listing) -> list[DataFile]:
+    """Match a path, URL, folder or glob. Without a slash, it also matches the name of a file or a partition."""
+    paths = [path for table in listing if not table.startswith("join") for path in paths_in(listing, table)]
+    location = to_location(pattern)
+    named: set[Location] = {location}
+    if pattern and isinstance(location, Path):
+        named = {found.resolve() for found in expand_glob(expand_home(str(location)).absolute())}
+
+    def matches(file: DataFile) -> bool:
+        places: list[Location] = [file.location, *file.location.parents]
+        names = [place.name for n, place in enumerate(places) if not n or partition_column(place.name)]
+        if os.sep not in pattern and any(name == pattern or fnmatchcase(name, pattern) for name in names):
+            return True
+        if isinstance(location, RemotePath) and any(fnmatchcase(str(own), str(location)) for own in places):
+            return True
+        return any(place.resolve() in named for place in places)
 
     if found := list(filter(matches, paths)):
         return found

@@ -8,7 +8,9 @@ from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.parts import CachedFile, hash_file
 from evenkeel.jobs.data.cache.store import digest, map_columns
 from evenkeel.jobs.data.cache.tables import Tables
+from evenkeel.jobs.data.files import DataFile
 from evenkeel.jobs.data.preprocessing.fitted_features import FittedFeatures
+from evenkeel.jobs.data.storage.locations import to_location
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.storage import atomic_write, read_record, write_record
@@ -46,7 +48,9 @@ class StoredFeatures(FittedFeatures):
         if number >= len(self.record["joins"]):
             return None
         files = [
-            CachedFile(Path(file["path"]), options, self.folder / file["folder"], file["index"])
+            CachedFile(
+                DataFile(to_location(file["path"])), options, self.folder / file["folder"], file["index"]
+            )
             for file in self.record["joins"][number]
         ]
         return files, [self.columns[name] for name in self.record["joined"][number]]

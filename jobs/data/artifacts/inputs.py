@@ -11,23 +11,24 @@ import pyarrow as pa
 
 from evenkeel.jobs.data.artifacts.read_options import ReadOptions
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.parts import CachedFile, read_chunks, store_chunks
+from evenkeel.jobs.data.cache.parts import CachedFile, store_chunks
 from evenkeel.jobs.data.cache.profiling import LabelRule
+from evenkeel.jobs.data.cache.rows import read_chunks, stored_columns, with_partition
 from evenkeel.jobs.data.cache.tables import source_column_names
-from evenkeel.jobs.data.files import find_files
-from evenkeel.jobs.data.readers import reader_for
+from evenkeel.jobs.data.files import DataFile, find_files
 from evenkeel.jobs.data.readers.chunk import Chunk, find_columns
+from evenkeel.jobs.data.storage.locations import Location
 from evenkeel.jobs.spec.data import Files, Source
 from evenkeel.monitor.common.errors import InputError
 
-_IN_MEMORY = Path("the input")
+_IN_MEMORY = DataFile(Path("the input"))
 
 
 @dataclass(frozen=True)
 class Input:
     """One file with its own options, or else `cells` in memory."""
 
-    path: Path
+    path: DataFile
     options: Source
     cells: dict[str, pa.Array] | None = None
     is_new: bool = False
@@ -38,7 +39,7 @@ class Input:
     def header(self, wanted: Sequence[str]) -> list[str]:
         if self.cells is not None:
             return list(self.cells)
-        return reader_for(self.path, self.options).columns(self.path, self.options, wanted)
+        return with_partition(self.path, stored_columns(self.path, self.options, wanted))
 
     def parse(
         self,
@@ -64,16 +65,24 @@ class Input:
         return iter([Chunk(lines, {name: arrays[position] for name, position in positions.items()})])
 
 
-def file_inputs(pattern: Path, options: ReadOptions) -> list[Input]:
+def file_inputs(pattern: Location, options: ReadOptions) -> list[Input]:
     """Return an input for each file of a path, a glob or a folder."""
     trained_with_comma = any(source.decimal == "," for source in options.job.data.train)
     inputs = []
-    for path in find_files(Files(files=[str(pattern)])):
+    for path in find_files(Files(files=[str(pattern)], **options.selection)):
         if source := options.for_job_file(path):
             inputs.append(Input(path, source))
         else:
             inputs.append(Input(path, options.for_new_file(path), None, True, trained_with_comma))
     return inputs
+
+
+def header_of(inputs: Sequence[Input], wanted: Sequence[str]) -> list[str]:
+    """Return the first input's columns. If it is a table's file, add the last one's, which may have gained some."""
+    header = inputs[0].header(wanted)
+    if len(inputs) > 1 and inputs[0].path.table:
+        header += [name for name in inputs[-1].header(wanted) if name not in header]
+    return header
 
 
 def memory_input(columns: Mapping[str, pa.Array | Sequence[object]]) -> Input:

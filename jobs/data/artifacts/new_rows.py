@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
-from evenkeel.jobs.data.artifacts.inputs import Input
+from evenkeel.jobs.data.artifacts.inputs import Input, header_of
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.parts import CachedFile, RowError
 from evenkeel.jobs.data.cache.profiling import LabelRule
@@ -26,7 +26,7 @@ from evenkeel.jobs.data.cache.tables import (
     weight_column,
 )
 from evenkeel.jobs.data.features import Rows
-from evenkeel.jobs.data.files import find_files
+from evenkeel.jobs.data.files import DataFile, find_files
 from evenkeel.jobs.data.preprocessing import histories, joins
 from evenkeel.jobs.data.preprocessing.labels import NO_LABEL, check_source_labels
 from evenkeel.jobs.data.preprocessing.remaps import Remaps
@@ -125,7 +125,7 @@ class _SideTable:
 
     key: Column
     header: list[str]
-    path: Path
+    path: DataFile
     inputs: list[Input]
     copy: list[CachedFile]
 
@@ -149,7 +149,7 @@ class _Loader:
         columns = {name: stored.columns[name] for name in self.features}
         wanted = model_columns(stored, self.job)
         is_running_text = any(column.window for column in columns.values()) and inputs[0].cells is None
-        header = wanted if is_running_text else inputs[0].header(wanted)
+        header = wanted if is_running_text else header_of(inputs, wanted)
         header = [*header, *(name for file in inputs for name in constant_columns(file.options, columns))]
 
         lacking = {name: c for name, c in columns.items() if not has_column(header, c.sources[0])}
@@ -211,7 +211,7 @@ class _Loader:
                     advice = "The run joins this side table: restore it, or add its columns to the input."
                     raise InputError(f"{error} {advice}") from None
             else:
-                names = inputs[0].header([*source_column_names(lacking), key.name])
+                names = header_of(inputs, [*source_column_names(lacking), key.name])
                 yield _SideTable(key, names, inputs[0].path, inputs, [])
 
     def _parse(

@@ -2,18 +2,20 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
-from evenkeel.jobs.data.files import find_files
+from evenkeel.jobs.data.files import DataFile, find_files
 from evenkeel.jobs.data.readers import delimited, detect_format, reader_for, text_file
 from evenkeel.jobs.data.readers.chunk import count_wanted_names, has_column
 from evenkeel.jobs.data.readers.compression import open_decompressed
+from evenkeel.jobs.data.storage.locations import Location, to_location
 from evenkeel.jobs.spec.data import LISTING_KEYS, Files, Source
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.models.classifier import DOMAIN
+from evenkeel.jobs.spec.paths import is_url
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.text_decoding import LEGACY_ENCODING, detect_encoding
 
@@ -35,11 +37,14 @@ class ReadOptions:
     labels: bool = False
     text_column: str | None = None
     """If one column is enough, a plain text file gives that column, one row a line."""
+    selection: Mapping[str, Any] = field(default_factory=dict)
+    """The `where` and `version` that the user has set. A job's own never apply to an input."""
+    _job_files: dict[bool, dict[Location, list[Files]]] = field(default_factory=dict)
 
-    def for_job_file(self, path: Path) -> Source | None:
+    def for_job_file(self, path: DataFile) -> Source | None:
         """Return the options of the job's source that names this file, or None if no source does."""
         keys = Source.model_fields.keys() - LISTING_KEYS - self._ignored_keys
-        choices = [source.model_dump(include=keys) for source in self._job_files.get(path.resolve(), ())]
+        choices = [source.model_dump(include=keys) for source in self._sources_of(path)]
         if not choices:
             return None
         for key, value in self.overrides.items():
@@ -53,7 +58,7 @@ class ReadOptions:
             )
         return self._as_lines(sources[0]) if self._is_language_model_text(path, sources[0]) else sources[0]
 
-    def for_new_file(self, path: Path) -> Source:
+    def for_new_file(self, path: DataFile) -> Source:
         """Return those options of the training sources that fit this file. Labels and domains never carry over."""
         source = self._source(path, {"encoding": self.encoding_for(path)})
         if self.job.model.windowed():
@@ -75,7 +80,7 @@ class ReadOptions:
             source = self._inherit(source, similar, "decimal")
         return source
 
-    def encoding_for(self, path: Path) -> str | None:
+    def encoding_for(self, path: DataFile) -> str | None:
         """Return the training files' encoding, unless the file is evidently Unicode or cannot be in it."""
         encoding = self._inherit(self._source(path, {}), self.job.data.train, "encoding").encoding
         if encoding and "encoding" not in self.overrides:
@@ -95,24 +100,29 @@ class ReadOptions:
         is_domain_an_input = DOMAIN in self.job.model.inputs().keys() - self.job.model.targets()
         return _LABEL_KEYS if is_domain_an_input else _LABEL_KEYS | {"domain"}
 
-    @cached_property
-    def _job_files(self) -> dict[Path, list[Files]]:
-        files: dict[Path, list[Files]] = {}
-        for source in self.job.data.all_sources:
-            for path in existing_files([source]):
-                files.setdefault(path.resolve(), []).append(source)
-        return files
+    def _sources_of(self, path: DataFile) -> list[Files]:
+        """Return the job's sources that name the file. A local file needs no request to an object store."""
+        if (is_remote := is_url(str(path))) not in self._job_files:
+            files = self._job_files[is_remote] = {}
+            for source in self.job.data.all_sources:
+                for file in existing_files([source], is_remote=is_remote):
+                    files.setdefault(file.location.resolve(), []).append(source)
+        return self._job_files[is_remote].get(path.location.resolve(), [])
 
     @cached_property
-    def _first_train_files(self) -> list[tuple[Source, Path]]:
+    def _first_train_files(self) -> list[tuple[Source, DataFile]]:
         """If a source's files are gone, its pattern stands in, since that still has their suffix."""
-        return [(s, next(iter(existing_files([s])), Path(s.files[0]))) for s in self.job.data.train]
+        train, keys = self.job.data.train, Files.model_fields.keys() - LISTING_KEYS - {"encoding"}
+        # With no options to pass on, the files need not be listed.
+        if not any(source.model_dump(include=keys, exclude_defaults=True) for source in train):
+            return []
+        return [(s, next(iter(existing_files([s])), DataFile(to_location(s.files[0])))) for s in train]
 
     @cached_property
     def _headerless(self) -> Source | None:
         return next((train for train in self.job.data.train if train.columns or train.format == "text"), None)
 
-    def _source(self, path: Path, options: Mapping[str, Any]) -> Source:
+    def _source(self, path: DataFile, options: Mapping[str, Any]) -> Source:
         if self.overrides.keys() & {"label", "labelled"}:
             options = {**options, "label": None, "labelled": True}
         options = {**options, **self.overrides}
@@ -126,11 +136,11 @@ class ReadOptions:
     def _as_lines(self, source: Source) -> Source:
         return source.model_copy(update={"format": "text", "columns": [self.text_column]})
 
-    def _is_language_model_text(self, path: Path, source: Source) -> bool:
+    def _is_language_model_text(self, path: DataFile, source: Source) -> bool:
         is_plain = source.format == "text" or not (source.format or has_table_suffix(path))
         return bool(self.job.model.windowed() and self.text_column and is_plain)
 
-    def _is_plain_text(self, path: Path, source: Source) -> bool:
+    def _is_plain_text(self, path: DataFile, source: Source) -> bool:
         if not self.text_column or source.format == "text":
             return bool(self.text_column)
         is_table = source.columns or source.delimiter or has_table_suffix(path)
@@ -142,7 +152,7 @@ class ReadOptions:
         is_training_row = train and len(train.columns or ()) > 1 and (train.delimiter or "\t") in first
         return not (has_column(names, self.text_column) or is_training_row)
 
-    def _has_header(self, path: Path, source: Source) -> bool:
+    def _has_header(self, path: DataFile, source: Source) -> bool:
         """A sentence with the word `text` in it is no header, so a line split at spaces needs several names."""
         if (reader := reader_for(path, source)) is not delimited:
             return count_wanted_names(reader.columns(path, source, self.wanted), self.wanted) > 0
@@ -150,7 +160,7 @@ class ReadOptions:
         is_doubtful = header.lines > 1 or (header.delimiter == " " and len(header.names) > 1)
         return count_wanted_names(header.names, self.wanted) > (1 if is_doubtful else 0)
 
-    def _fit_columns(self, path: Path, source: Source) -> Source:
+    def _fit_columns(self, path: DataFile, source: Source) -> Source:
         """Check that the training files' columns fit, with or without the label. Otherwise cells would shift."""
         if reader_for(path, source) is not delimited or not (self._headerless and source.columns):
             return source
@@ -168,30 +178,32 @@ class ReadOptions:
             "Add a header, or name its columns with --read columns=A,B."
         )
 
-    def _has_same_delimiter(self, path: Path, source: Source, train: Source) -> bool:
+    def _has_same_delimiter(self, path: DataFile, source: Source, train: Source) -> bool:
         """A file with another delimiter comes from another program, which may write numbers in another way."""
         if reader_for(path, source) is not delimited:
             return True
         expected, train_path = train.delimiter, next(p for s, p in self._first_train_files if s is train)
-        if not expected and train_path.is_file():
+        if not expected and train_path.exists():
             expected = delimited.find_header(train_path, train, self.wanted).delimiter
         delimiter = delimited.find_header(path, source, self.wanted).delimiter
         return delimiter == expected if expected else delimiter != train.decimal
 
 
-def has_table_suffix(path: Path) -> bool:
+def has_table_suffix(path: PurePath | DataFile) -> bool:
     return bool(TABLE_SUFFIXES & set(map(str.lower, path.suffixes)))
 
 
-def existing_files(sources: Collection[Files]) -> list[Path]:
-    """Return the files of these sources, skipping any path or glob that matches nothing."""
+def existing_files(sources: Collection[Files], *, is_remote: bool | None = None) -> list[DataFile]:
+    """Return the files of these sources, or their local or remote ones. A pattern that matches nothing is skipped."""
     found = []
-    for pattern in (pattern for source in sources for pattern in source.files):
-        with suppress(InputError):
-            found += find_files(Files(files=[pattern]))
+    for source in sources:
+        for pattern in source.files:
+            if is_remote in (None, is_url(pattern)):
+                with suppress(InputError):
+                    found += find_files(source.with_files([]).model_copy(update={"files": [pattern]}))
     return found
 
 
-def _first_lines(path: Path, source: Source) -> list[str]:
+def _first_lines(path: DataFile, source: Source) -> list[str]:
     with text_file.open_lines(path, source.encoding) as lines:
         return [line for _ in range(_SAMPLED_LINES) if (line := lines.read_lines()).strip()]

@@ -93,7 +93,7 @@ def convert_column(
         return _convert_lists(cells, column, notation)
     bad = []
     if is_list(cells.type):
-        cells, is_long = _unwrap_scalars(cells)
+        cells, is_long = unwrap_scalars(cells)
         bad.append(BadCells(np.flatnonzero(is_long), column.name, "is a list, and one value is expected"))
     values, others = _convert_items(cells, column, notation)
     return values, bad + others
@@ -214,7 +214,7 @@ def _as_lists(items: pa.Array, rows: Array, size: int) -> pa.ListArray:
     return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), items)
 
 
-def _unwrap_scalars(lists: pa.Array) -> tuple[pa.Array, Array]:
+def unwrap_scalars(lists: pa.Array) -> tuple[pa.Array, Array]:
     """Unwrap lists of one item, as TFRecord and slot lines store scalars. Also return which lists are longer."""
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
     return flatten_lists(lists)[0].take(pa.array(np.cumsum(lengths) - 1, mask=lengths != 1)), lengths > 1

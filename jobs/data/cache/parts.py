@@ -4,7 +4,7 @@ import hashlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,16 +13,17 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from evenkeel.jobs.data.cache import cells, text_windows
+from evenkeel.jobs.data.cache import cells
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.profiling import LabelRule, profile_part
-from evenkeel.jobs.data.cache.store import Cache, map_columns, write_columns
-from evenkeel.jobs.data.files import file_key
+from evenkeel.jobs.data.cache.rows import read_chunks
+from evenkeel.jobs.data.cache.store import Cache, digest, map_columns, write_columns
+from evenkeel.jobs.data.files import DataFile, file_key
 from evenkeel.jobs.data.parsing import NumberFormat
 from evenkeel.jobs.data.profiles.profile import Profile, ProfileMerger
-from evenkeel.jobs.data.readers import reader_for
-from evenkeel.jobs.data.readers.chunk import Chunk
+from evenkeel.jobs.data.readers.chunk import Chunk, has_column
 from evenkeel.jobs.spec.data import Files
+from evenkeel.jobs.spec.where import columns_of, describe_condition
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 
@@ -107,7 +108,7 @@ class Part:
 
 @dataclass
 class CachedFile:
-    path: Path
+    path: DataFile
     options: Files
     folder: Path
     index: dict[str, Any]
@@ -119,6 +120,11 @@ class CachedFile:
     @property
     def rows(self) -> int:
         return sum(self.index["rows"])
+
+    @property
+    def presence(self) -> dict[str, bool]:
+        """For a file of a table, whether it has each of the columns that were read from it."""
+        return dict(self.index.get("presence", {}))
 
     @property
     def malformed_lines(self) -> int:
@@ -140,7 +146,7 @@ class CachedFile:
 
 def cache_file(
     cache: Cache,
-    path: Path,
+    path: DataFile,
     options: Files,
     columns: Sequence[Column],
     constants: Mapping[str, str] | None = None,
@@ -148,41 +154,42 @@ def cache_file(
 ) -> CachedFile:
     """Return the file's cache entry, reading it if needed. `constants` maps extra columns to their one value."""
     columns, constants = sorted(set(columns)), dict(constants or {})
+    context = _table_context(path, columns)
 
     def read_into(folder: Path) -> dict[str, Any]:
-        before = file_key(path, options)
-        with ThreadPoolExecutor(1, "evenkeel-hash") as pool:
-            fingerprint = pool.submit(hash_file, path)
-            chunks = read_chunks(path, options, columns, constants)
-            index = store_chunks(folder, chunks, columns, path, options, label)
-        if file_key(path, options) != before:
-            raise InputError(f"{path} changed while it was read. Wait until it is written whole.")
-        return index | {"fingerprint": fingerprint.result()}
+        with path.fetched(folder) as file, ThreadPoolExecutor(1, "evenkeel-hash") as pool:
+            content = pool.submit(hash_file, file)
+            chunks = read_chunks(file, options, columns, constants)
+            index = store_chunks(folder, chunks, columns, file, options, label)
+        return index | {"fingerprint": content.result() + (f":{digest(context)}" if context else "")}
 
     key = [file_key(path, options), [column.key for column in columns], constants, label and label.at_least]
+    key += [context, path.table]
     return CachedFile(path, options, *cache.entry("files", key, read_into))
 
 
-def read_chunks(
-    path: Path, options: Files, columns: Sequence[Column], constants: Mapping[str, str]
-) -> Iterator[Chunk]:
-    wanted = list(dict.fromkeys(name for c in columns for name in c.sources if name not in constants))
-    if windowed := next((column for column in columns if column.window), None):
-        if others := [name for name in wanted if name != windowed.name]:
-            raise InputError(f"{path} is read as plain text, so it has no column {others[0]}.")
-        chunks = text_windows.read(path, options, windowed)
-    else:
-        chunks = reader_for(path, options).read(path, options, wanted)
-    for chunk in chunks:
-        filled = {name: pa.repeat(value, len(chunk.lines)) for name, value in constants.items()}
-        yield replace(chunk, columns=chunk.columns | filled)
+def content_of(fingerprint: str) -> str:
+    """Return the part of a file's fingerprint that `hash_file` gives."""
+    return fingerprint.partition(":")[0]
+
+
+def _table_context(file: DataFile, columns: Sequence[Column]) -> dict[str, object]:
+    """Return what decides the file's rows beside its content. Names of columns that are not read decide nothing."""
+    read = [*(name for column in columns for name in column.sources), *columns_of(file.where)]
+    context = {
+        "partition": {name: value for name, value in file.partition.items() if has_column(read, name)},
+        "names": {name: own for name, own in (file.stored_names or {}).items() if has_column(read, name)},
+        "where": file.where and describe_condition(file.where),
+        "kept rows": file.kept_rows and xxhash.xxh3_128_hexdigest(file.kept_rows),
+    }
+    return {name: value for name, value in context.items() if value}
 
 
 def store_chunks(
     folder: Path,
     chunks: Iterator[Chunk],
     columns: Sequence[Column],
-    path: Path,
+    path: DataFile,
     options: Files,
     label: LabelRule | None,
     max_errors: int = MAX_LISTED_ERRORS,
@@ -190,7 +197,7 @@ def store_chunks(
     """Write a part for each chunk and the profile of them all, and return the index of a `CachedFile`."""
     rows: list[int] = []
     errors: list[_LineError] = []
-    malformed, profiles = 0, ProfileMerger()
+    malformed, profiles, presence = 0, ProfileMerger(), dict[str, bool]()
     pending: deque[Future[tuple[list[_LineError], Profile]]] = deque()
 
     def collect() -> None:
@@ -200,7 +207,7 @@ def store_chunks(
 
     with ThreadPoolExecutor(_CONVERTING_THREADS, "evenkeel-prepare") as pool:
         for chunk in chunks:
-            malformed += len(chunk.malformed)
+            malformed, presence = malformed + len(chunk.malformed), chunk.presence
             target = folder / f"{len(rows)}.arrow"
             pending.append(
                 pool.submit(_store_chunk, chunk, columns, path, options, label, target, max_errors)
@@ -212,13 +219,13 @@ def store_chunks(
         while pending:
             collect()
     (folder / _PROFILE).write_text(profiles.result().model_dump_json(), encoding="utf-8")
-    return {"rows": rows, "flaws": errors, "malformed": malformed}
+    return {"rows": rows, "flaws": errors, "malformed": malformed, "presence": presence}
 
 
 def _store_chunk(
     chunk: Chunk,
     columns: Sequence[Column],
-    path: Path,
+    path: DataFile,
     options: Files,
     label: LabelRule | None,
     target: Path,
@@ -261,6 +268,6 @@ def _format_cell(cell: pa.Scalar) -> str:
     return f"{value[0] if isinstance(value, list) and len(value) == 1 else value!r:.60}"
 
 
-def hash_file(path: Path) -> str:
+def hash_file(path: Path | DataFile) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

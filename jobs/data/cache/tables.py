@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.headers import read_column_names, read_table_names
 from evenkeel.jobs.data.cache.parallel import run_in_parallel
 from evenkeel.jobs.data.cache.parts import CachedFile, Part, cache_file
 from evenkeel.jobs.data.cache.profiling import LabelRule
+from evenkeel.jobs.data.cache.schema_changes import refuse_unknown_columns
 from evenkeel.jobs.data.cache.store import Cache
-from evenkeel.jobs.data.files import file_key, find_files
-from evenkeel.jobs.data.readers import reader_for
+from evenkeel.jobs.data.files import DataFile, find_files
 from evenkeel.jobs.data.readers.chunk import column_hint, has_column, normalize_name
 from evenkeel.jobs.spec.data import DataSpec, Files, Label, Source
 from evenkeel.jobs.spec.features import FeatureSpec, find_id_feature
@@ -106,12 +106,14 @@ def weight_column(source: Source) -> Column | None:
 def open_tables(
     job: Job,
     cache: Cache,
-    on_file: Callable[[Path], None],
+    on_file: Callable[[DataFile], None],
     side_copies: dict[int, tuple[list[CachedFile], list[Column]]] | None = None,
 ) -> Tables:
     """Parse the job's files that the cache lacks. `side_copies` stand in for the joins of those numbers."""
     copies = side_copies or {}
-    data, windowed = job.data, job.model.windowed()
+    joins = {id(job.data.join[n]) for n in copies}
+    data = job.data.with_sources(lambda own: own if id(own) in joins else own.with_files(find_files(own)))
+    windowed = job.model.windowed()
     strip_zeros = data.leading_zeros == "ignore"
     columns = {
         name: feature_column(name, feature, strip_zeros, is_windowed=name == windowed)
@@ -140,10 +142,12 @@ def open_tables(
             else:
                 paths.append(find_files(join)[0])
                 headers.append(read_column_names(cache, paths[-1], join, wanted))
+        sources = [data.train[0], *(None if n in copies else join for n, join in enumerate(data.join))]
+        _add_later_columns(cache, headers, sources, source_column_names(columns.values()))
         assigned = assign_features(columns, headers, paths)
     own, *joined = assigned
 
-    def prepare(path: Path, source: Files, needed: list[Column], constants: dict[str, str]) -> CachedFile:
+    def prepare(path: DataFile, source: Files, needed: list[Column], constants: dict[str, str]) -> CachedFile:
         on_file(path)
         rule = LabelRule(label, data.label.at_least) if label in needed else None
         return cache_file(cache, path, source, needed, constants, rule)
@@ -187,21 +191,29 @@ def build_table(
     columns: dict[str, Column],
     histories: dict[str, HistoryColumns] | None = None,
 ) -> Table:
+    refuse_unknown_columns(files)
     table = Table(name, files, columns, histories or {})
     if not table.rows:
         first_error = "".join(f" Line {error.line} {error.problem}." for error in files[0].row_errors[:1])
+        if any(file.path.where for file in files):
+            others = f" or of the {len(files) - 1:,} other files" if len(files) > 1 else ""
+            raise InputError(f"No row of {files[0].path}{others} passes `where`.{first_error}")
         raise InputError(f"{files[0].path} has no rows.{first_error}")
     return table
 
 
-def read_column_names(cache: Cache, path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
-    """Return a file's header. It is cached, because a workbook shows its header only once it is loaded whole."""
-    _, index = cache.entry(
-        "headers",
-        [file_key(path, options), sorted(set(wanted))],
-        lambda _: {"names": reader_for(path, options).columns(path, options, wanted)},
-    )
-    return list(index["names"])
+def _add_later_columns(
+    cache: Cache, headers: list[list[str]], sources: Sequence[Files | None], wanted: list[str]
+) -> None:
+    """While a wanted column is in no header, extend those of tables: by their last file's, and then by all files'."""
+    for chosen in (slice(-1, None), slice(1, -1)):
+        for header, source in zip(headers, sources, strict=True):
+            known = {normalize_name(name) for own in headers for name in own}
+            if source and not known.issuperset(map(normalize_name, wanted)):
+                files = [file for file in find_files(source)[chosen] if file.table]
+                header += [
+                    name for name in read_table_names(cache, files, source, wanted) if name not in header
+                ]
 
 
 def join_keys(data: DataSpec) -> list[Column]:
@@ -283,7 +295,7 @@ def feature_column(
 
 
 def assign_features(
-    columns: dict[str, Column], headers: list[list[str]], paths: list[Path]
+    columns: dict[str, Column], headers: list[list[str]], paths: list[DataFile]
 ) -> list[dict[str, Column]]:
     """Give each feature to the first table that has its column."""
     table_of_column = {

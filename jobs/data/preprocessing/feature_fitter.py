@@ -130,7 +130,7 @@ class FeatureFitter:
             vocabulary = self._write_vocabulary(owner, sharing)
             size, lookup = len(vocabulary.ids), vocabulary_lookup(vocabulary.index, FIRST_ID_ROW, UNKNOWN_ROW)
             if spec.pretrained:
-                self._write_vectors(owner, Path(spec.pretrained), vocabulary)
+                self._write_vectors(owner, spec.pretrained, vocabulary)
         for name in sharing:
             for table in self._tables.all:
                 if name in table.columns or name in table.histories:
@@ -174,11 +174,11 @@ class FeatureFitter:
     def _load_vocabulary(self, owner: str) -> Vocabulary:
         return Vocabulary.load(self._folder / self.vocabularies[owner])
 
-    def _write_vectors(self, owner: str, path: Path, vocabulary: Vocabulary) -> None:
+    def _write_vectors(self, owner: str, path: str, vocabulary: Vocabulary) -> None:
         if (dim := self._specs[owner].dim) is None:
             raise InputError(f"{owner} has pretrained vectors, so set its `dim` to their width.")
         is_legacy = any(file.options.encoding == LEGACY_ENCODING for file in self._tables.train.files)
-        options = Files(files=[str(path)], encoding=LEGACY_ENCODING if is_legacy else None)
+        options = Files(files=[path], encoding=LEGACY_ENCODING if is_legacy else None)
         covered, vectors = read_vectors(options, vocabulary, self._sources[owner].column, dim, self._scratch)
         if vocabulary.id_count and not len(covered):
             example = vocabulary.ids[pc.index(vocabulary.ids.is_valid(), True).as_py()]

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from evenkeel.jobs.data.cache.parts import Part
+from evenkeel.jobs.data.cache.schema_changes import describe_schema_changes
 from evenkeel.jobs.data.cache.store import write_columns
 from evenkeel.jobs.data.cache.tables import Table, Tables, feature_column, source_of
 from evenkeel.jobs.data.features import Feature
@@ -36,6 +37,7 @@ def fit(folder: Path, tables: Tables, job: Job, parent: FittedFeatures | None) -
         _check_leading_zeros(tables, specs)
     remaps = Remaps(folder)
     remarks = _describe_leaked_files(tables) + joins.write_joins(tables, remaps)
+    remarks += [remark for table in tables.all for remark in describe_schema_changes(table.files)]
     table_of_feature = {name: table for table in (train, *tables.side_tables) for name in table.columns}
     widths = {
         name: most_common_length(table, table.columns[name]) if specs[name].kind == "numbers" else 1

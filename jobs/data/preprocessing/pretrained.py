@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from evenkeel.jobs.data.arrow import is_list, to_mask
 from evenkeel.jobs.data.cache import scratch
 from evenkeel.jobs.data.cache.cells import Column, convert_column
+from evenkeel.jobs.data.files import DataFile, find_files
 from evenkeel.jobs.data.parsing import NumberFormat
 from evenkeel.jobs.data.preprocessing.vocabulary import Vocabulary
 from evenkeel.jobs.data.readers import READERS, detect_format, parquet, text_file
@@ -38,9 +39,9 @@ def read_vectors(
 
     Of several lines for one id the first counts. In lower case, `Paris` is used only if there is no `paris`.
     """
-    path = Path(options.files[0])
-    if not path.is_file():
-        raise InputError(f"{path} is not a regular file. `pretrained` names one file.")
+    path, *others = find_files(options)
+    if others:
+        raise InputError(f"{options.files[0]} has {len(others) + 1:,} files. `pretrained` names one file.")
     found = detect_format(path, options)
     if found != "parquet" and not READERS[found].FORMAT.is_text:
         raise InputError(f"{path} is neither text nor Parquet. If it is an archive, unpack it first.")
@@ -93,7 +94,7 @@ def _width_error(place: str, found: int, dim: int) -> InputError:
     return InputError(f"{place}: the vector has {found:,} numbers, and the feature's `dim` is {dim}.")
 
 
-def _read_text_blocks(path: Path, encoding: str | None, dim: int) -> Iterator[_Block]:
+def _read_text_blocks(path: DataFile, encoding: str | None, dim: int) -> Iterator[_Block]:
     is_first = True
     with text_file.open_lines(path, encoding, "Save the vectors as UTF-8.") as lines:
         for first, block in lines.numbered_blocks(_BLOCK_CHARACTERS):
@@ -132,7 +133,7 @@ def _has_wrong_width(fields: list[str], dim: int) -> bool:
     return True
 
 
-def _read_parquet_blocks(path: Path, options: Files, column: Column) -> Iterator[_Block]:
+def _read_parquet_blocks(path: DataFile, options: Files, column: Column) -> Iterator[_Block]:
     schema = parquet.schema(path)
     lists = [field.name for field in schema if is_list(field.type)]
     others = [name for name in schema.names if name not in lists]

@@ -36,6 +36,8 @@ class Chunk:
     """The lines that could not be parsed as a row, each with the reason."""
     decimal_comma: bool = False
     """Whether the file seems to write a half as `0,5`."""
+    presence: dict[str, bool] = field(default_factory=dict)
+    """For a file of a table, whether it has each of the columns. Readers leave this empty."""
 
 
 def rows_per_chunk(width: int) -> int:

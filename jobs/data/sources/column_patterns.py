@@ -2,10 +2,12 @@
 
 from fnmatch import fnmatchcase
 
+from evenkeel.jobs.data.cache.headers import read_stored_names
+from evenkeel.jobs.data.cache.rows import with_partition
 from evenkeel.jobs.data.cache.store import Cache
-from evenkeel.jobs.data.cache.tables import read_column_names
 from evenkeel.jobs.data.files import find_files
 from evenkeel.jobs.data.readers.chunk import column_hint, normalize_name
+from evenkeel.jobs.spec.data import Files
 from evenkeel.jobs.spec.features import RANGE, WILDCARD, FeatureSpec, declares_many, is_pattern
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.common.errors import InputError
@@ -23,7 +25,7 @@ def resolve_patterns(job: Job) -> dict[str, dict[str, FeatureSpec]]:
     patterns = [*declared, *(pattern for f in declared.values() for pattern in f.columns or ())]
     ends = [end for pattern in patterns for end in pattern.split(RANGE) if WILDCARD not in end]
     wanted, cache = [*taken, *ends, *(join.key for join in data.join)], Cache(data.cache)
-    headers = [read_column_names(cache, find_files(s)[0], s, wanted) for s in (data.train[0], *data.join)]
+    headers = [_read_header(cache, source, wanted) for source in (data.train[0], *data.join)]
     names = list(dict.fromkeys(name.strip() for header in headers for name in header if name.strip()))
 
     def select_columns(patterns: list[str], feature: FeatureSpec) -> list[str]:
@@ -67,6 +69,16 @@ def resolve_patterns(job: Job) -> dict[str, dict[str, FeatureSpec]]:
             "Gather columns into one feature: NAME: {kind: numbers, columns: PATTERN}"
         )
     return sections
+
+
+def _read_header(cache: Cache, source: Files, wanted: list[str]) -> list[str]:
+    """Return the first file's columns. Those of a whole table include its partitions' and its last file's."""
+    first, *others = find_files(source)
+    names = read_stored_names(cache, first, source, wanted)
+    if not first.is_by_folder or not (first.partition or first.table == "delta"):
+        return names
+    later = [name for last in others[-1:] for name in read_stored_names(cache, last, source, wanted)]
+    return with_partition(first, list(dict.fromkeys([*names, *later])))
 
 
 def _match_columns(pattern: str, names: list[str]) -> list[str]:

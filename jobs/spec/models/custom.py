@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from evenkeel.jobs.spec.data import JobPath
 from evenkeel.jobs.spec.features import Features, FeatureSpec
 from evenkeel.jobs.spec.models.base import ModelSection
+from evenkeel.jobs.spec.paths import JobPath
 
 
 class CustomSpec(ModelSection):

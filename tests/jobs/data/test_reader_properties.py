@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.parts import cache_file
 from evenkeel.jobs.data.cache.store import Cache
+from evenkeel.jobs.data.files import DataFile
 from evenkeel.jobs.data.readers import delimited, reader_for
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
@@ -30,7 +31,7 @@ COLUMNS = [Column("user", "id"), Column("seen", "ids"), Column("price", "number"
 def cached(path, columns=COLUMNS, **options):
     try:
         yield cache_file(
-            Cache(str(path.parent / "cache")), path, Files(files=[str(path)], **options), columns
+            Cache(str(path.parent / "cache")), DataFile(path), Files(files=[str(path)], **options), columns
         )
     finally:
         shutil.rmtree(path.parent / "cache", ignore_errors=True)

@@ -1,0 +1,138 @@
+"""Reads a file as its table means it: with partition columns, and without deleted rows or those that `where` drops."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evenkeel.jobs.data import parsing
+from evenkeel.jobs.data.arrow import is_list
+from evenkeel.jobs.data.cache import cells, text_windows
+from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.files import DataFile, conditions
+from evenkeel.jobs.data.parsing import NumberFormat
+from evenkeel.jobs.data.readers import reader_for
+from evenkeel.jobs.data.readers.chunk import Chunk, has_column, normalize_name
+from evenkeel.jobs.spec.data import Files
+from evenkeel.jobs.spec.where import Comparison, Condition, columns_of, comparisons
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import InputError
+
+
+def stored_columns(file: DataFile, options: Files, wanted: Sequence[str]) -> list[str]:
+    """Return the columns that the file itself holds, by the names that its table gives them."""
+    sought = [_stored_name(file, name) for name in wanted if not has_column(file.partition, name)]
+    names = reader_for(file, options).columns(file, options, sought)
+    if file.stored_names is None:
+        return names
+    # A column that the table has dropped is still in its files.
+    logical = {stored: name for name, stored in file.stored_names.items()}
+    return [logical[name] for name in names if name in logical]
+
+
+def with_partition(file: DataFile, stored: Sequence[str]) -> list[str]:
+    return [*stored, *(name for name in file.partition if not has_column(stored, name))]
+
+
+def read_chunks(
+    file: DataFile, options: Files, columns: Sequence[Column], constants: Mapping[str, str]
+) -> Iterator[Chunk]:
+    """Yield the columns' cells. A column that a table's file lacks is missing in each row, unless it is the label."""
+    wanted = list(dict.fromkeys(name for c in columns for name in c.sources if name not in constants))
+    if windowed := next((column for column in columns if column.window), None):
+        if others := [name for name in (*wanted, *columns_of(file.where)) if name != windowed.name]:
+            raise InputError(f"{file} is read as plain text, so it has no column {others[0]}.")
+        if file.where or file.kept_rows:
+            raise InputError(f"{file} is read as running text, from which no rows can be left out.")
+        yield from (_fill(chunk, constants) for chunk in text_windows.read(file, options, windowed))
+        return
+    wanted = list(dict.fromkeys([*wanted, *columns_of(file.where)]))
+    read, filled, presence = wanted, dict[str, str | None](constants), {}
+    if file.table:
+        stored = stored_columns(file, options, wanted)
+        required = [column.name for column in columns if column.kind == "label"]
+        partition = {normalize_name(name): value for name, value in file.partition.items()}
+        names = set(map(normalize_name, stored))
+        presence = {name: normalize_name(name) in names | partition.keys() for name in wanted}
+        # Without any of the columns, the file is no part of this table, and the reader says what it lacks.
+        is_foreign = not names.intersection(map(normalize_name, wanted)) and not all(presence.values())
+        lacking = [name for name in wanted if normalize_name(name) not in names]
+        filled |= {
+            name: partition.get(normalize_name(name))
+            for name in lacking
+            if presence[name] or not (is_foreign or name in required)
+        }
+        # Some column must be read, to count the rows.
+        read = [name for name in wanted if name not in filled] or stored[:1]
+    stored_as = {name: _stored_name(file, name) for name in read}
+    for chunk in reader_for(file, options).read(file, options, list(stored_as.values())):
+        found = {name: chunk.columns[stored] for name, stored in stored_as.items()}
+        chunk = _fill(replace(chunk, columns=found, presence=presence), filled)
+        if file.kept_rows:
+            chunk = _keep(chunk, _is_live(file.kept_rows, chunk.lines))
+        yield _apply_where(file, options, file.where, chunk) if file.where and len(chunk.lines) else chunk
+
+
+def _stored_name(file: DataFile, name: str) -> str:
+    mapping = (file.stored_names or {}).items()
+    return next((stored for own, stored in mapping if normalize_name(own) == normalize_name(name)), name)
+
+
+def _fill(chunk: Chunk, values: Mapping[str, str | None]) -> Chunk:
+    filled = {name: pa.repeat(pa.scalar(own, pa.string()), len(chunk.lines)) for name, own in values.items()}
+    return replace(chunk, columns=chunk.columns | filled)
+
+
+def _is_live(kept_rows: bytes, lines: Array) -> Array:
+    bits, rows = np.frombuffer(kept_rows, np.uint8), lines - 1
+    is_set = bits[np.minimum(rows >> 3, len(bits) - 1)] >> (7 - (rows & 7)) & 1
+    return np.asarray((rows >= 8 * len(bits)) | (is_set == 1))
+
+
+def _keep(chunk: Chunk, is_kept: Array) -> Chunk:
+    if is_kept.all():
+        return chunk
+    mask = pa.array(is_kept)
+    kept = {name: column.filter(mask) for name, column in chunk.columns.items()}
+    return replace(chunk, lines=chunk.lines[is_kept], columns=kept)
+
+
+def _apply_where(file: DataFile, options: Files, where: Condition, chunk: Chunk) -> Chunk:
+    """Drop the rows that do not pass. One whose fate hangs on a cell that cannot be compared is malformed."""
+    notation = NumberFormat(options.decimal, chunk.decimal_comma)
+    outcomes = {
+        own: conditions.compare(own, _single_values(file, own, chunk.columns[own.column]), notation)
+        for own in comparisons(where)
+    }
+    passes = conditions.combine(where, {own: found.passes for own, found in outcomes.items()})
+    may_pass = conditions.combine(
+        where, {own: found.passes | found.is_bad for own, found in outcomes.items()}
+    )
+    malformed = dict(chunk.malformed)
+    for own, found in outcomes.items():
+        for row in np.flatnonzero(found.is_bad & may_pass & ~passes).tolist():
+            cell, constant = f"{chunk.columns[own.column][row]}"[:60], conditions.describe_constant(own)
+            problem = f"has {own.column} {cell!r}, which `where` cannot compare with {constant}"
+            malformed.setdefault(int(chunk.lines[row]), problem)
+    return _keep(replace(chunk, malformed=malformed), passes)
+
+
+def _single_values(file: DataFile, comparison: Comparison, values: pa.Array) -> pa.Array:
+    """Return one value a row, trimmed, and null where it is missing. A word that `where` names is never missing."""
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    has_many = False
+    if is_list(values.type):
+        values, is_long = cells.unwrap_scalars(values)
+        has_many = bool(is_long.any())
+    if has_many or pa.types.is_nested(values.type):
+        raise InputError(
+            f"{file}: `where` compares single values, and column {comparison.column} holds more."
+        )
+    if not (pa.types.is_string(values.type) or pa.types.is_large_string(values.type)):
+        return values
+    text = pc.utf8_trim_whitespace(values.cast(pa.string()))
+    named = pa.array([value for value in comparison.values if isinstance(value, str)], pa.string())
+    return pc.if_else(pc.is_in(text, named), text, parsing.null_if_missing(text))

@@ -1,0 +1,1 @@
+"""Lists, reads and writes files, whether they are local or on an object store."""
