@@ -159,7 +159,7 @@ def cache_file(
     def read_into(folder: Path) -> dict[str, Any]:
         with path.fetched(folder) as file, ThreadPoolExecutor(1, "evenkeel-hash") as pool:
             content = pool.submit(hash_file, file)
-            chunks = read_chunks(file, options, columns, constants)
+            chunks = read_chunks(file, options, columns, constants, label and label.column)
             index = store_chunks(folder, chunks, columns, file, options, label)
         return index | {"fingerprint": content.result() + (f":{digest(context)}" if context else "")}
 

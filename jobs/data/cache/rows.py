@@ -15,14 +15,19 @@ from evenkeel.jobs.data.files import DataFile, conditions
 from evenkeel.jobs.data.parsing import NumberFormat
 from evenkeel.jobs.data.readers import reader_for
 from evenkeel.jobs.data.readers.chunk import Chunk, has_column, normalize_name
+from evenkeel.jobs.data.readers.compression import open_decompressed
 from evenkeel.jobs.spec.data import Files
 from evenkeel.jobs.spec.where import Comparison, Condition, columns_of, comparisons
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 
+_MAX_EMPTY_BYTES = 256
+
 
 def stored_columns(file: DataFile, options: Files, wanted: Sequence[str]) -> list[str]:
     """Return the columns that the file itself holds, by the names that its table gives them."""
+    if _is_empty_part(file):
+        return []
     sought = [_stored_name(file, name) for name in wanted if not has_column(file.partition, name)]
     names = reader_for(file, options).columns(file, options, sought)
     if file.stored_names is None:
@@ -37,9 +42,15 @@ def with_partition(file: DataFile, stored: Sequence[str]) -> list[str]:
 
 
 def read_chunks(
-    file: DataFile, options: Files, columns: Sequence[Column], constants: Mapping[str, str]
+    file: DataFile,
+    options: Files,
+    columns: Sequence[Column],
+    constants: Mapping[str, str],
+    label: Column | None = None,
 ) -> Iterator[Chunk]:
     """Yield the columns' cells. A column that a table's file lacks is missing in each row, unless it is the label."""
+    if _is_empty_part(file):
+        return
     wanted = list(dict.fromkeys(name for c in columns for name in c.sources if name not in constants))
     if windowed := next((column for column in columns if column.window), None):
         if others := [name for name in (*wanted, *columns_of(file.where)) if name != windowed.name]:
@@ -52,7 +63,6 @@ def read_chunks(
     read, filled, presence = wanted, dict[str, str | None](constants), {}
     if file.table:
         stored = stored_columns(file, options, wanted)
-        required = [column.name for column in columns if column.kind == "label"]
         partition = {normalize_name(name): value for name, value in file.partition.items()}
         names = set(map(normalize_name, stored))
         presence = {name: normalize_name(name) in names | partition.keys() for name in wanted}
@@ -62,7 +72,7 @@ def read_chunks(
         filled |= {
             name: partition.get(normalize_name(name))
             for name in lacking
-            if presence[name] or not (is_foreign or name in required)
+            if presence[name] or not (is_foreign or (label and name == label.name))
         }
         # Some column must be read, to count the rows.
         read = [name for name in wanted if name not in filled] or stored[:1]
@@ -73,6 +83,14 @@ def read_chunks(
         if file.kept_rows:
             chunk = _keep(chunk, _is_live(file.kept_rows, chunk.lines))
         yield _apply_where(file, options, file.where, chunk) if file.where and len(chunk.lines) else chunk
+
+
+def _is_empty_part(file: DataFile) -> bool:
+    """A task without rows leaves a file without a header, which has a few bytes if it is compressed."""
+    if not file.table or file.size > _MAX_EMPTY_BYTES:
+        return False
+    with open_decompressed(file) as stream:
+        return not stream.read(1)
 
 
 def _stored_name(file: DataFile, name: str) -> str:

@@ -56,8 +56,11 @@ def check_table(
         others,
     )
     added = {name: set(map(id, files)) for name, files in added_columns(table.files).items()}
-    unexpected = (own for own in found if not _is_before_column(table, own, added.get(own.column, set())))
-    return [_with_flattening(table, own, fitted) for own in _best_descriptions(unexpected)]
+    return [
+        _with_flattening(table, own, fitted)
+        for own in _best_descriptions(found)
+        if not _is_before_column(table, own, added.get(own.column, set()))
+    ]
 
 
 def check_sample(table: ProfiledTable, comparison: Comparison) -> list[Found]:

@@ -98,7 +98,7 @@ def _open_file(path: Path) -> Iterator[Any]:
     import h5py
 
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with path.open("rb") as stream, h5py.File(stream, "r") as file:
             yield file
     except _READ_ERRORS as error:
         raise InputError(f"{path} is cut off, damaged or not a table in HDF5: {error}") from None

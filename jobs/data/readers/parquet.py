@@ -43,9 +43,12 @@ def _open_file(path: Path) -> Iterator["pa.parquet.ParquetFile"]:
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(
-            path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-        ) as file:
+        with (
+            path.open("rb") as stream,
+            pyarrow.parquet.ParquetFile(
+                stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            ) as file,
+        ):
             yield file
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{path} is cut off, damaged or not Parquet: {error}") from None

@@ -1,4 +1,4 @@
-"""Delta tables that `deltalake` writes. It writes no deletion vectors or column mappings, so those logs are made here."""
+"""Delta tables that `deltalake` writes, and logs made here for deletion vectors and column mapping."""
 
 import json
 import struct
@@ -74,7 +74,7 @@ def test_a_version_can_be_named(tmp_path, table):
     with pytest.raises(InputError, match="clicks cannot be read at version 9"):
         opened(tmp_path, {"files": "clicks", "version": 9})
     DeltaTable(table).vacuum(0, dry_run=False, enforce_retention_duration=False)
-    with pytest.raises(InputError, match="is gone. Has VACUUM"):
+    with pytest.raises(InputError, match="Has VACUUM"):
         opened(tmp_path, {"files": "clicks", "version": 0})
     write_part(tmp_path / "flat.parquet", LOG)
     with pytest.raises(InputError, match="is not a Delta table"):

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.files import find_files
 from evenkeel.jobs.data.findings.report import DataReport
 from evenkeel.jobs.job_file import load_job
@@ -157,8 +158,9 @@ def with_column_in(tmp_path, days, without="price"):
         part = log.slice(500 * day, 500).drop_columns(["dt"] + ([] if day in days else [without]))
         write_part(tmp_path / f"t/dt=2026-03-0{day + 1}/0.parquet", part)
     path = job_file(tmp_path, train="t", model=classifier({"price": "number", "item": "id", "user": "id"}))
-    data = opened(tmp_path, "t", {"price": "number", "item": "id", "user": "id"})
-    return data, [(own.kind, own.column) for own in DataReport(load_job(path), data, None).findings]
+    job = load_job(path, ["data.validation={share: 0.25, by_time: dt}"])
+    data = Dataset(job)
+    return data, [(own.kind, own.column) for own in DataReport(job, data, None).findings]
 
 
 def test_a_column_that_was_added_is_missing_in_older_files_and_no_finding(tmp_path):
@@ -173,7 +175,7 @@ def test_a_column_that_was_lost_is_a_finding(tmp_path, days):
 
 
 def test_a_column_of_only_the_middle_files_is_found(tmp_path):
-    assert with_column_in(tmp_path, days=(1, 2))[0].missing["price"] == 1000
+    assert with_column_in(tmp_path, days=(1,))[0].missing["price"] == 1000
 
 
 def test_no_file_may_lack_the_label(tmp_path):

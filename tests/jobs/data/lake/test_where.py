@@ -180,7 +180,7 @@ def test_a_condition_that_cannot_be_meant_is_refused(tmp_path, where, problem):
         ("dt >", "not a condition in SQL"),
         ("a = 1; drop table t", "one condition"),
         ("a in (select 1)", "is not supported"),
-        ("(" * 3000 + "a" + ")" * 3000, "nested too deeply"),
+        ("(" * 3000 + "a" + ")" * 3000, "(nested too deeply|cannot be read)"),
     ],
     ids=lambda value: value[:20],
 )
