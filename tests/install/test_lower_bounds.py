@@ -89,7 +89,11 @@ def run(folder, execute):
             folder / f"log.{extension}",
             {name: values[index :: len(WRITERS)] for name, values in columns.items()},
         )
-    sources = ["log.csv", "log.xlsx", {"files": "log.h5", "group": "events"}, "log.tfrecord", "log.parquet"]
+    sources = ["log.csv", "log.xlsx", {"files": "log.h5", "group": "events"}, "log.tfrecord"]
+    (folder / "table/day=1").mkdir(parents=True)
+    shutil.copy(folder / "log.parquet", folder / "table/day=1")
+    where = "day between 1 and 2 and item not like 'x%' and not (price < -1 or item in ('y') or item is null)"
+    sources.append({"files": "table", "where": where})
     job = SMALL_JOB | {
         "data": SMALL_JOB["data"] | {"train": sources},
         "model": SMALL_JOB["model"] | {"user": {"user": "id"}},

@@ -49,7 +49,7 @@ def read_snapshot(root: Location, version: int | None, where: Condition | None) 
         from deltalake.exceptions import DeltaError
     except ImportError:
         raise InputError(
-            f"{root} is a Delta table, which needs the extra `delta`: pip install deltalake"
+            f"{root} is a Delta table, which needs the extra `delta`: pip install '.[delta]' in a clone."
         ) from None
     endpoint = root.endpoint if isinstance(root, RemotePath) else None
     options = {"allow_http": "true", "endpoint": endpoint} if endpoint else None
