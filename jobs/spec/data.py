@@ -34,11 +34,14 @@ def as_list(value: Any) -> Any:
 
 JobPath = Annotated[str, Field(min_length=1, pattern="^[^\x00]*$"), AfterValidator(_resolve_path)]
 Names = Annotated[list[str], BeforeValidator(as_list)]
-Format = Literal["csv", "tsv", "parquet", "jsonl", "tfrecord", "hdf5", "excel", "slots", "text"]
+Format = Literal[
+    "csv", "tsv", "parquet", "jsonl", "tfrecord", "hdf5", "excel", "slots", "libsvm", "libffm", "text"
+]
 
 MAX_REWEIGHTING_CELLS = 100_000
 # The keys that say which files there are, and not how they are read or where they are kept.
 LISTING_KEYS = {"files", "min_files", "marker"}
+_SPELLED_DELIMITERS = {"\\t": "\t", "tab": "\t", "\\x01": "\x01", "\\001": "\x01", "\\u0001": "\x01"}
 CACHE_KEYS = {"cache", "cache_gigabytes"}
 
 
@@ -70,6 +73,10 @@ class Files(ShorthandSection):
     """The decimal mark, where `1,234` could be read in two ways. The other mark then groups thousands."""
     quotes: bool = True
     """Whether a field of delimited text may be quoted. If not, `"` is a character like any other."""
+    escape: Literal['"', "\\"] | None = None
+    """What precedes a quote inside a quoted field: another quote, or a backslash as in Spark. Detected unless set."""
+    slot_order: Literal["slot:value", "value:slot"] | None = None
+    """Which side of the colon names the slot, in Paddle's slot lines. Detected unless set."""
     group: str | None = None
     """The HDF5 group that has a data set for each column. Found by the columns unless set."""
     sheet: str | None = None
@@ -84,7 +91,7 @@ class Files(ShorthandSection):
     def _check_delimiter(cls, delimiter: str | None) -> str | None:
         if delimiter and set(delimiter) & set('"\r\n\0'):
             raise ValueError("a delimiter cannot hold a quote or a line break")
-        return "\t" if delimiter in ("\\t", "tab") else delimiter
+        return _SPELLED_DELIMITERS.get(delimiter or "", delimiter)
 
     @field_validator("encoding")
     @classmethod

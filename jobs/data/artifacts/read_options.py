@@ -59,7 +59,7 @@ class ReadOptions:
         if self.job.model.windowed():
             return self._as_lines(source) if self._is_language_model_text(path, source) else source
         if similar := [train for train, first in self._first_train_files if first.suffix == path.suffix]:
-            source = self._inherit(source, similar, "quotes")
+            source = self._inherit(source, similar, "quotes", "escape", "slot_order")
             located = self._inherit(source, similar, "format", "delimiter", "sheet", "group")
             with suppress(InputError):
                 if located != source and located.format != "text" and self._has_header(path, located):
@@ -69,7 +69,7 @@ class ReadOptions:
         if self._is_plain_text(path, source):
             source = self._as_lines(source)
         elif self._headerless and not source.columns and not self._has_header(path, source):
-            source = self._inherit(source, [self._headerless], "format", "columns", "quotes")
+            source = self._inherit(source, [self._headerless], "format", "columns", "quotes", "escape")
             source = self._fit_columns(path, source)
         if similar and similar[0].decimal and self._has_same_delimiter(path, source, similar[0]):
             source = self._inherit(source, similar, "decimal")
@@ -157,9 +157,11 @@ class ReadOptions:
         lines = _first_lines(path, source)
         unlabelled = [name for name in source.columns if not has_column([name], self.job.data.label.column)]
         # Text may split at its spaces into as many pieces by chance, so a space comes last.
-        for delimiter in filter(None, (source.delimiter, self._headerless.delimiter, *"\t,;|", "::", " ")):
+        for delimiter in filter(
+            None, (source.delimiter, self._headerless.delimiter, *"\t\x01,;|", "::", " ")
+        ):
             for columns in filter(None, (source.columns, unlabelled)):
-                header = delimited.Header(columns, delimiter, source.quotes, 0)
+                header = delimited.Header(columns, delimiter, source.quotes, 0, source.escape)
                 fitting = sum(len(header.split(line)) == len(columns) for line in lines)
                 if 2 * fitting >= len(lines) and (len(columns) > 1 or len(source.columns) == 1):
                     return source.model_copy(update={"columns": columns, "delimiter": delimiter})

@@ -20,7 +20,7 @@ from evenkeel.jobs.data.cache.store import Cache, map_columns, write_columns
 from evenkeel.jobs.data.files import file_key
 from evenkeel.jobs.data.parsing import NumberFormat
 from evenkeel.jobs.data.profiles.profile import Profile, ProfileMerger
-from evenkeel.jobs.data.readers import reader_for
+from evenkeel.jobs.data.readers import reader_for, tfrecord
 from evenkeel.jobs.data.readers.chunk import Chunk
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.arrays import Array
@@ -172,7 +172,11 @@ def read_chunks(
             raise InputError(f"{path} is read as plain text, so it has no column {others[0]}.")
         chunks = text_windows.read(path, options, windowed)
     else:
-        chunks = reader_for(path, options).read(path, options, wanted)
+        chunks = (reader := reader_for(path, options)).read(path, options, wanted)
+        if reader is tfrecord:
+            as_text = [c for c in columns if c.kind not in ("number", "numbers", "label") or c.positive]
+            names = {name for column in as_text for name in column.sources} & set(wanted)
+            chunks = (tfrecord.with_floats_as_text(chunk, names) for chunk in chunks)
     for chunk in chunks:
         filled = {name: pa.repeat(value, len(chunk.lines)) for name, value in constants.items()}
         yield replace(chunk, columns=chunk.columns | filled)

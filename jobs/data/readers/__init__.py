@@ -6,7 +6,7 @@ from pathlib import Path
 from pkgutil import iter_modules
 from typing import Protocol
 
-from evenkeel.jobs.data.readers import slots, text_file, tfrecord
+from evenkeel.jobs.data.readers import libsvm, slots, text_file, tfrecord
 from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat
 from evenkeel.jobs.spec.data import Files
 
@@ -32,7 +32,7 @@ def reader_for(path: Path, options: Files) -> Reader:
 
 
 def detect_format(path: Path, options: Files) -> str:
-    """Go by the job file, then the magic bytes, then the file's name, and last by its first record."""
+    """Go by the job file, then the magic bytes, then the file's name, and last by its first lines."""
     if options.format:
         return options.format
     with path.open("rb") as file:
@@ -46,6 +46,8 @@ def detect_format(path: Path, options: Files) -> str:
         return matches[0].names[0] if matches else "csv"
     if tfrecord.is_tfrecord(path):
         return "tfrecord"
-    with text_file.open_lines(path, options.encoding) as lines:
-        first = next((line.strip() for line in iter(lines.read_lines, "") if line.strip()), "")
-    return "jsonl" if first.startswith("{") else "slots" if slots.is_slot_line(first) else "csv"
+    lines = text_file.sample_lines(path, options.encoding)
+    first = lines[0] if lines else ""
+    if first.startswith("{"):
+        return "jsonl"
+    return "slots" if slots.is_slot_line(first) else libsvm.detect(lines, options) or "csv"

@@ -18,15 +18,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from evenkeel.jobs.data.readers import chunk, text_file
+from evenkeel.jobs.data.readers import chunk, csv_escapes, text_file
 from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat, count_wanted_names, find_columns
+from evenkeel.jobs.data.readers.csv_escapes import BACKSLASH, QUOTE
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 
 FORMAT = FileFormat(("csv", "tsv"), (".csv", ".tsv"))
 
 _BLOCK_CHARACTERS = 1 << 23
-_DELIMITERS = (",", "\t", ";", "|", "::", " ")
+# Hive's default is Ctrl-A.
+_DELIMITERS = (",", "\t", "\x01", ";", "|", "::", " ")
 # Both parsers want one character, so a longer delimiter is swapped for the ASCII unit separator.
 _UNIT_SEPARATOR = "\x1f"
 _DECIMAL_COMMA = re.compile(r"""(?:^|;)[ "]*-?[\d.]+,\d+(?:[eE][-+]?\d+)?[ "]*(?:;|$)""", re.MULTILINE)
@@ -41,6 +43,8 @@ class Header:
     quotes: bool
     lines: int
     """The number of lines before the first row."""
+    escape: str | None = None
+    """The source's `escape`. Without it, `split` decides for each line."""
 
     @property
     def character(self) -> str:
@@ -57,7 +61,10 @@ class Header:
         )
 
     def split(self, line: str) -> list[str]:
-        return next(self.reader([self.normalize(line.rstrip("\n"))], strict=False), [])
+        line = self.normalize(line.rstrip("\n"))
+        if self.quotes and (self.escape or csv_escapes.detect_escape([line], self.character)) == BACKSLASH:
+            line = "".join(csv_escapes.double_quotes(line, self.character))
+        return next(self.reader([line], strict=False), [])
 
 
 def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
@@ -67,7 +74,7 @@ def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
 def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
     header = find_header(path, options, wanted)
     positions = find_columns(wanted, header.names, path)
-    decimal_comma = False
+    decimal_comma, escape = False, header.escape if header.quotes else QUOTE
     with text_file.open_lines(path, options.encoding) as lines:
         for _ in range(header.lines):
             lines.read_lines()
@@ -75,9 +82,35 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
             if header.delimiter == ";" and not decimal_comma:
                 decimal_comma = bool(_DECIMAL_COMMA.search(block, 0, _SAMPLE_CHARACTERS))
             block = header.normalize(block)
+            if not escape and csv_escapes.depends_on_escape(block):
+                escape = _detect_escape(path, options, header)
+            if escape == BACKSLASH:
+                block = _with_doubled_quotes(block, header, lines)
             rows = _read_regular(block, range(first, lines.lines_read + 1), header, positions)
             rows = rows or _read_irregular(block, first, header, positions, lines)
             yield replace(rows, decimal_comma=decimal_comma)
+
+
+def _detect_escape(path: Path, options: Files, header: Header) -> str:
+    """Decide once for the whole file, reading ahead as far as that takes."""
+    with text_file.open_lines(path, options.encoding) as lines:
+        blocks = (header.normalize(block) for _, block in lines.numbered_blocks(_BLOCK_CHARACTERS))
+        return csv_escapes.detect_escape(blocks, header.character, path.name)
+
+
+def _with_doubled_quotes(block: str, header: Header, rest: text_file.LineReader) -> str:
+    """Rewrite a block with backslash escapes as ordinary CSV, and extend it to the end of its last record."""
+    text, open_field = csv_escapes.double_quotes(block, header.character)
+    pieces = [text]
+    while open_field:
+        line = rest.lines_read - open_field.removesuffix("\n").count("\n")
+        # Doubling keeps a long field from being scanned again for each of its lines.
+        more = header.normalize(rest.read_lines(len(open_field)))
+        if not more or len(open_field) > text_file.MAX_LINE_CHARACTERS:
+            raise _stray_quote_error(rest.path, line, "is never closed")
+        text, open_field = csv_escapes.double_quotes(open_field + more, header.character)
+        pieces.append(text)
+    return "".join(pieces)
 
 
 def find_header(path: Path, options: Files, wanted: Sequence[str]) -> Header:
@@ -91,7 +124,7 @@ def find_header(path: Path, options: Files, wanted: Sequence[str]) -> Header:
     given = options.delimiter or ("\t" if options.format == "tsv" else None)
     candidates: list[tuple[tuple[Any, ...], Header]] = []
     for delimiter in [given] if given else _DELIMITERS:
-        splitter = Header([], delimiter, options.quotes, 0)
+        splitter = Header([], delimiter, options.quotes, 0, options.escape)
         splits = [replace(splitter, names=splitter.split(line), lines=n) for n, line in top.items()]
         widths = Counter(len(split.names) for split in splits)
         if options.columns:
@@ -107,8 +140,21 @@ def find_header(path: Path, options: Files, wanted: Sequence[str]) -> Header:
             evidence = (
                 (found, delimiter != " ") if found else (0, is_plausible, delimiter != " ", usual_lines)
             )
-            candidates.append(((*evidence, -split.lines, width), split))
+            candidates.append(((*evidence, -split.lines, not found and _is_outer(split), width), split))
     return max(candidates, key=lambda candidate: candidate[0])[1]
+
+
+def _is_outer(split: Header) -> bool:
+    """Return whether a delimiter that fits the lines as well as another one is the one between the cells.
+
+    Cells hold vectors or decimal commas, but they do not hold tabs. A tab next to a comma is only padding.
+    """
+    if split.delimiter == ";":
+        return all(_DECIMAL_COMMA.fullmatch(name) for name in split.names if "," in name) and any(
+            "," in name for name in split.names
+        )
+    is_padding = any(name.endswith(tuple(",;|")) or name.startswith(tuple(",;|")) for name in split.names)
+    return split.delimiter in ("\t", "\x01") and len(split.names) > 1 and not is_padding
 
 
 def _read_regular(block: str, lines: range, header: Header, positions: dict[str, int]) -> Chunk | None:
@@ -165,16 +211,19 @@ def _read_irregular(
         if len(fields) > width and "".join(fields[width:]).strip():
             malformed[line] = f"has {len(fields)} fields, and the header has {width}"
             continue
-        # Some programs leave off a row's trailing empty fields.
         starts.append(line)
-        rows.append(fields + [""] * (width - len(fields)))
+        rows.append(fields)
     is_short = starts and starts[-1] == line and len(fields) <= max(positions.values())
     if is_short and not block.endswith("\n"):
         raise InputError(
             f"{rest.path} looks cut off: it ends in line {line} after {len(fields)} of {width} fields. "
             "If that row is whole, end it with a line break."
         )
-    found = {name: pa.array([row[at] for row in rows], pa.string()) for name, at in positions.items()}
+    # Some programs leave off a row's trailing empty fields.
+    found = {
+        name: pa.array([row[at] if at < len(row) else "" for row in rows], pa.string())
+        for name, at in positions.items()
+    }
     return Chunk(np.array(starts, np.int64), found, malformed)
 
 
@@ -197,7 +246,7 @@ def _parse_records(
             if reader.line_num > done + 1 or getgeneratorstate(supplied) == GEN_CLOSED:
                 raise _stray_quote_error(rest.path, first + done, "is never closed") from None
             # Text after a closing quote, as in "Weird Al" Yankovic.
-            fields = header.split(block_lines[done])
+            fields = replace(header, escape=QUOTE).split(block_lines[done])
         if reader.line_num > done + 1 and _look_like_rows(block_lines[done : reader.line_num], header):
             last = first + reader.line_num - 1
             raise _stray_quote_error(rest.path, first + done, f"takes in the rows up to line {last}")
@@ -214,5 +263,6 @@ def _look_like_rows(lines: list[str], header: Header) -> bool:
 def _stray_quote_error(path: Path, line: int, effect: str) -> InputError:
     return InputError(
         f"{path}, line {line}: a quote opens and {effect}. "
-        "If the file is whole and its quotes are plain characters, set `quotes: false` on the source."
+        "If the file is whole and its quotes are plain characters, set `quotes: false` on the source. "
+        "If it writes a quote in a field as \\\", set `escape: '\\'`."
     )

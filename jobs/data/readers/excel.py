@@ -1,19 +1,21 @@
 """Reads Excel and OpenDocument workbooks. A row's line is the number that the spreadsheet shows beside it."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.readers import chunk
+from evenkeel.jobs.data.readers import chunk, signatures, workbook_limits
 from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat, count_wanted_names, normalize_name
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 
-FORMAT = FileFormat(("excel",), (".xlsx",), (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"), is_text=False)
+_ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+FORMAT = FileFormat(("excel",), (".xlsx",), (_ZIP, _OLD_EXCEL), is_text=False)
 
 # A spreadsheet keeps 15 digits of a number.
 _MIN_ROUNDED = 1e15
@@ -79,7 +81,7 @@ def _load_sheets(path: Path, sheet: str | None) -> list[tuple[str, list[list[Any
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
-        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+        with _open_checked(path, sheet) as file, CalamineWorkbook.from_filelike(file) as book:
             names = book.sheet_names
             chosen = [
                 name for name in names if sheet is None or normalize_name(name) == normalize_name(sheet)
@@ -88,9 +90,19 @@ def _load_sheets(path: Path, sheet: str | None) -> list[tuple[str, list[list[Any
                 raise InputError(f"{path} has no sheet {sheet}. Its sheets are {', '.join(names)}.")
             return [(name, book.get_sheet_by_name(name).to_python(skip_empty_area=False)) for name in chosen]
     except (CalamineError, OSError) as error:
-        raise InputError(
-            f"{path} is cut off, damaged or not a workbook: {error}. If it is a zip archive, unpack it."
-        ) from None
+        raise InputError(f"{path} is cut off, damaged or not a workbook: {error}.") from None
+
+
+@contextmanager
+def _open_checked(path: Path, sheet: str | None) -> Iterator[BinaryIO]:
+    with path.open("rb") as file:
+        start = file.read(signatures.SIGNATURE_BYTES)
+        if start.startswith(_ZIP):
+            workbook_limits.check_zipped_workbook(path, file, sheet)
+        elif not start.startswith(_OLD_EXCEL):
+            signatures.refuse_known_format(path, start)
+        file.seek(0)
+        yield file
 
 
 def _cell_to_text(cell: Any) -> str:

@@ -15,7 +15,7 @@ from evenkeel.monitor.common.errors import InputError
 # A line number, with the record's fields or the reason why it is malformed. A value is text, None or a list of those.
 Record = tuple[int, dict[str, Any] | str]
 
-_SAMPLED_RECORDS = 1000
+SAMPLED_RECORDS = 1000
 _CHUNK_ROWS, _CHUNK_ITEMS = 1 << 16, 1 << 20
 
 
@@ -27,13 +27,13 @@ def field_names(records: Iterable[Record], options: Files, wanted: Sequence[str]
         if isinstance(fields, dict) and not fields.keys() <= names.keys():
             names |= dict.fromkeys(fields)
             unseen -= set(map(normalize_name, fields))
-        if count >= _SAMPLED_RECORDS and not unseen:
+        if count >= SAMPLED_RECORDS and not unseen:
             break
     return list(names)
 
 
 def chunks(path: Path, records: Iterator[Record], options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
-    matcher = _FieldMatcher(wanted)
+    matcher = FieldMatcher(wanted)
     rows = 0
     while True:
         lines: list[int] = []
@@ -60,7 +60,7 @@ def chunks(path: Path, records: Iterator[Record], options: Files, wanted: Sequen
         matcher.check_all_seen(path, options)
 
 
-class _FieldMatcher:
+class FieldMatcher:
     """Tracks the fields seen so far, and which of them differ from a wanted name only in case or padding."""
 
     def __init__(self, wanted: Sequence[str]) -> None:
@@ -76,6 +76,10 @@ class _FieldMatcher:
             if name is not None and field not in self._seen and field not in self._aliases:
                 self._aliases[name].append(field)
             self._seen[field] = None
+
+    def spellings(self, name: str) -> list[str]:
+        """Return the names under which a record may have a wanted field, the preferred one first."""
+        return [name, *self._aliases[name]]
 
     def lookup_for(self, name: str, fields: dict[str, Any]) -> Any:
         self.observe(fields)

@@ -10,6 +10,7 @@ from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.text_decoding import decode_stream, strip_marks
 
 MAX_LINE_CHARACTERS = 1 << 22
+_SAMPLE_CHARACTERS = 1 << 15
 
 _ADVICE = (
     "Set the source's `encoding`, such as gbk, shift_jis, cp1251 or cp1252, or save the file as UTF-8. "
@@ -61,6 +62,13 @@ class LineReader:
             if has_line_end or size > characters + 2 * MAX_LINE_CHARACTERS:
                 break
         self._buffer, self._start = "".join(pieces), 0
+
+
+def sample_lines(path: Path, encoding: str | None) -> list[str]:
+    """Return the lines that are not blank from the first block that has any, without their padding."""
+    with open_lines(path, encoding) as lines:
+        blocks = (block for _, block in lines.numbered_blocks(_SAMPLE_CHARACTERS) if not block.isspace())
+        return [line.strip() for line in next(blocks, "").split("\n") if line.strip()]
 
 
 @contextmanager

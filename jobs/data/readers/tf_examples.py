@@ -1,0 +1,121 @@
+"""Decodes a block of `tf.Example` or `tf.SequenceExample` records into Arrow columns."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from evenkeel.jobs.data.readers import tfrecord_kernels as kernels
+from evenkeel.jobs.data.readers.tfrecord_kernels import BYTES, COUNT, END, FLOATS, INTEGERS, KIND, START
+from evenkeel.monitor.common.arrays import Array
+
+# With a short name and one small number, a feature takes about this many bytes.
+_USUAL_FEATURE_BYTES = 12
+_USUAL_NAME_SLOTS = 1 << 10
+
+
+class FeatureKey(NamedTuple):
+    name: str
+    is_feature_list: bool
+
+
+def floats_as_text(cells: pa.Array) -> pa.Array:
+    """Spell out floats, also in lists, and keep any other cells. NaN becomes null."""
+    if pa.types.is_list(cells.type):
+        return pa.ListArray.from_arrays(cells.offsets, floats_as_text(cells.values), mask=cells.is_null())
+    if not pa.types.is_floating(cells.type):
+        return cells
+    encoded = pc.dictionary_encode(cells)
+    # Beyond 2**24 a float32 has lost digits. An exponent shows that, should the value be read as an id.
+    texts = [
+        None if math.isnan(value) else f"{value:.9e}" if abs(value) > 1 << 24 else repr(value)
+        for value in encoded.dictionary.to_pylist()
+    ]
+    return pa.array(texts, pa.string()).take(encoded.indices)
+
+
+class Examples:
+    """The records in `data`, each of which lies between two neighbours of `bounds`, with its head and tail."""
+
+    def __init__(self, data: Array, bounds: Array) -> None:
+        self._data = data
+        self.is_sound = np.ones(len(bounds) - 1, bool)
+        self._lists, names = self._index(bounds)
+        self._first_lists: dict[FeatureKey, int] = {}
+        for section, start, end, first, _ in names[names[:, kernels.SECTION] > 0].tolist():
+            try:
+                key = FeatureKey(data[start:end].tobytes().decode(), section == kernels.FEATURE_LISTS)
+                self._first_lists[key] = first
+            except UnicodeError:
+                self.is_sound[self._select(first)[1] >= 0] = False
+        if not self.is_sound.all():
+            found = self._first_lists.items()
+            self._first_lists = {key: first for key, first in found if self._select(first)[1].max() >= 0}
+
+    @property
+    def keys(self) -> list[FeatureKey]:
+        """The features that any sound record has."""
+        return list(self._first_lists)
+
+    def column(self, keys: list[FeatureKey]) -> pa.Array:
+        """Return a cell for each sound record, from the first of these features that the record has.
+
+        A cell is a list, with the steps of a feature list one after another. If each has one number, it is that number.
+        """
+        found = [self._select(self._first_lists[key]) for key in keys if key in self._first_lists]
+        if not found:
+            return pa.nulls(np.count_nonzero(self.is_sound), pa.string())
+        lists, lengths, kinds = found[0]
+        for more, more_lengths, more_kinds in found[1:]:
+            lists = np.concatenate([lists, more[lengths[more[:, kernels.ROW]] < 0]])
+            lists = lists[np.argsort(lists[:, kernels.ROW], kind="stable")]
+            lengths, kinds = np.where(lengths < 0, more_lengths, lengths), kinds | more_kinds
+        lengths = lengths[self.is_sound]
+        values = self._decode(lists, [kind for kind in (BYTES, FLOATS, INTEGERS) if kinds >> kind & 1])
+        if not pa.types.is_string(values.type) and (lengths == 1).all():
+            return values
+        offsets = np.zeros(len(lengths) + 1, np.int32)
+        np.cumsum(np.maximum(lengths, 0), out=offsets[1:])
+        return pa.ListArray.from_arrays(offsets, values, mask=pa.array(lengths < 0))
+
+    def _index(self, bounds: Array) -> tuple[Array, Array]:
+        capacity, slots = int(bounds[-1]) // _USUAL_FEATURE_BYTES, _USUAL_NAME_SLOTS
+        while True:
+            lists, names = np.empty((capacity, 7), np.int32), np.zeros((slots, 5), np.int32)
+            used, named = kernels.index_features(self._data, bounds, lists, names, self.is_sound)
+            if min(used, named) >= 0:
+                return lists[:used], names
+            capacity, slots = (3 * capacity, slots) if used < 0 else (capacity, 8 * slots)
+
+    def _select(self, first: int) -> tuple[Array, Array, int]:
+        chosen, lengths = np.empty_like(self._lists), np.full(len(self.is_sound), -1, np.int32)
+        count, kinds = kernels.select_lists(self._lists, first, self.is_sound, chosen, lengths)
+        return chosen[:count], lengths, kinds
+
+    def _decode(self, lists: Array, kinds: list[int]) -> pa.Array:
+        if len(kinds) < 2:
+            return self._decode_kind(lists, kinds[0] if kinds else BYTES)
+        # Records that disagree on a feature's kind have only text in common.
+        parts = [self._decode_kind(lists[lists[:, KIND] == kind], kind) for kind in kinds]
+        texts = pa.concat_arrays([floats_as_text(part).cast(pa.string()) for part in parts])
+        by_kind = np.argsort(np.repeat(lists[:, KIND], lists[:, COUNT]), kind="stable")
+        return texts.take(np.argsort(by_kind))
+
+    def _decode_kind(self, lists: Array, kind: int) -> pa.Array:
+        count = int(lists[:, COUNT].sum())
+        integers = np.empty(count if kind == INTEGERS else 0, np.int64)
+        raw = np.empty((lists[:, END] - lists[:, START]).sum() if kind == BYTES else 4 * count, np.uint8)
+        offsets = np.zeros(count + 1 if kind == BYTES else 1, np.int32)
+        kernels.decode_values(self._data, lists, kind, integers, raw, offsets)
+        if kind != BYTES:
+            return pa.array(integers if kind == INTEGERS else raw.view(np.float32))
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(raw)]
+        strings = pa.Array.from_buffers(pa.binary(), count, buffers)
+        try:
+            return strings.cast(pa.string())
+        except pa.ArrowInvalid:
+            encoded = pc.dictionary_encode(strings)
+            texts = [value.decode(errors="backslashreplace") for value in encoded.dictionary.to_pylist()]
+            return pa.array(texts, pa.string()).take(encoded.indices)
