@@ -17,8 +17,9 @@ from evenkeel.monitor.common.arrays import FLOATS_A_CACHE_LINE, Array
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-MEAN, SUM, NONE = 0, 1, 2
+MEAN, SUM, NONE, WEIGHTED_MEAN, WEIGHTED_SUM = range(5)
 POOLINGS = {"mean": MEAN, "sum": SUM, "none": NONE}
+WEIGHTED_POOLINGS = {"mean": WEIGHTED_MEAN, "sum": WEIGHTED_SUM}
 FREE = -1
 
 _LANES = 32
@@ -66,26 +67,47 @@ def prefetch_row(start: np.intp, row: int, dim: int) -> None:
 
 
 @kernel
-def _pooling_factor(ids: Array, pooling: int) -> np.float32:
-    present = 0
-    for item in range(len(ids)):
-        present += ids[item] != 0
-    return _ONE / np.float32(present) if pooling == MEAN and present else _ONE
+def _weight(cells: Array, width: int, item: int) -> np.float64:
+    """Return an item's weight. `cells` holds `width` ids, and then the bits of their weights."""
+    return np.float64(np.int32(cells[width + item]).view(np.float32))
+
+
+@kernel
+def _pooling_factor(cells: Array, width: int, pooling: int) -> np.float64:
+    total = np.float64(0)
+    if pooling == MEAN:
+        present = 0
+        for item in range(width):
+            present += cells[item] != 0
+        total = np.float64(present)
+    elif pooling == WEIGHTED_MEAN:
+        for item in range(width):
+            total += abs(_weight(cells, width, item))
+    return 1 / total if total else np.float64(1)
+
+
+@kernel
+def _share(cells: Array, width: int, item: int, pooling: int, factor: np.float64) -> np.float32:
+    return np.float32(factor * _weight(cells, width, item) if pooling >= WEIGHTED_MEAN else factor)
 
 
 @kernel
 def look_up(table: Array, ids: Array, first: int, width: int, pooling: int, out: Array, column: int) -> None:
-    """Add the embeddings of `ids[:, first : first + width]` into `out`, from `column` on. Id 0 is padding."""
+    """Add the embeddings of `ids[:, first : first + width]` into `out`, from `column` on. Id 0 is padding.
+
+    A weighted pooling reads the next `width` columns as the bits of float32 weights.
+    """
     dim, address = table.shape[1], np.intp(table.ctypes.data)
     for row in range(len(ids)):
         coming = min(row + 1 + AHEAD // width, len(ids) - 1)
         for item in range(width):
             prefetch_row(address, ids[coming, first + item], dim)
-        own = ids[row, first : first + width]
-        share = _pooling_factor(own, pooling)
+        own = ids[row, first:]
+        factor = _pooling_factor(own, width, pooling)
         for item in range(width):
             if own[item]:
                 start = column + item * dim if pooling == NONE else column
+                share = _share(own, width, item, pooling, factor)
                 source, target = table[own[item]], out[row, start : start + dim]
                 for d in range(dim):
                     target[d] += share * source[d]
@@ -140,14 +162,15 @@ def accumulate(
     """
     dim = sums.shape[1]
     for row in range(len(ids)):
-        own = ids[row, first : first + width]
-        share = _pooling_factor(own, pooling)
+        own = ids[row, first:]
+        factor = _pooling_factor(own, width, pooling)
         for item in range(width):
             key = own[item]
             if not key:
                 continue
             slot = _find_slot(index, rows, key)
             start = column + item * dim if pooling == NONE else column
+            share = _share(own, width, item, pooling, factor)
             source = gradients[row, start : start + dim]
             if index[slot] == FREE:
                 index[slot], rows[count] = count, key

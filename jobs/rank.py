@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 from evenkeel.jobs.debug.injections import Injection
 from evenkeel.jobs.process import claim_cores, claim_gpu, end_with_parent, gc_paused_for_imports
 from evenkeel.jobs.spec.job import Job
-from evenkeel.jobs.spec.loading import has_legacy_encoding, load_stored_job
+from evenkeel.jobs.spec.loading import legacy_source_options, load_stored_job
 from evenkeel.monitor import InputError
 from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS
 from evenkeel.monitor.common.rank_status import RankStatus
@@ -92,8 +92,7 @@ class Rank:
         comm, host = self.engine, self._hosts[self.engine.rank]
         consistency.require_identical(comm, software.versions(), consistency.SAME_SOFTWARE)
         record = from_rank_zero(comm, lambda: recorded_files(folder))
-        if from_rank_zero(comm, lambda: has_legacy_encoding(folder)):
-            job = job.with_legacy_encoding()
+        job = job.with_source_defaults(from_rank_zero(comm, lambda: legacy_source_options(folder)))
         cache = Cache(job.data.cache)
         inherited = share_parent_features(comm, folder, cache) if job.train.init_from else None
         try:

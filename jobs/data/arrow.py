@@ -32,9 +32,23 @@ def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
+def list_lengths(lists: pa.Array) -> Array:
+    """Return the length of each list, which is 0 for a null."""
+    return np.asarray(pc.list_value_length(lists).fill_null(0).to_numpy())
+
+
+def to_offsets(lengths: Array) -> Array:
+    """Return where each list of these lengths begins, and where the last one ends."""
+    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+
+
+def to_lists(items: pa.Array, lengths: Array) -> pa.ListArray:
+    return pa.ListArray.from_arrays(to_offsets(lengths), items)
+
+
 def flatten_lists(lists: pa.Array) -> tuple[pa.Array, Array]:
     """Return the items of all lists, and the row that each item comes from."""
-    rows = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
+    rows = np.repeat(np.arange(len(lists)), list_lengths(lists))
     items = lists.flatten()
     return items.dictionary_decode() if pa.types.is_dictionary(items.type) else items, rows
 

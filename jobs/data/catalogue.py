@@ -41,7 +41,7 @@ def hash_features(rows: FeatureArrays, layout: Layout, names: Sequence[str]) -> 
     """Return a 64-bit hash of each row's features as the model sees them, so all unknown ids are alike."""
     hashes = np.zeros(len(rows.ids), np.uint64)
     for name in names:
-        cells = (rows.ids if layout.features[name].has_ids else rows.numbers)[:, layout.columns[name]]
+        cells = (rows.ids if layout.features[name].has_ids else rows.numbers)[:, layout.spans[name]]
         # Adding zero makes -0.0 and 0.0 alike.
         bits = (cells + 0).view(np.uint32).astype(np.uint64)
         hashes += bits @ _multipliers(name, bits.shape[1])
@@ -80,7 +80,8 @@ def read_canonical(rows: RowSet, feature: str, keys: Array) -> pa.Array | None:
 
 def read_ids(rows: RowSet, layout: Layout, features: Sequence[str], keys: Array) -> Array:
     """Return a 64-bit id for the item or user that `features` name in each row, or `NO_ID` for an empty cell."""
-    cells = read_canonical(rows, features[0], keys) if len(features) == 1 else None
+    is_one_cell = len(features) == 1 and not layout.features[features[0]].is_weighted
+    cells = read_canonical(rows, features[0], keys) if is_one_cell else None
     if cells is None:
         return hash_features(rows.read(keys), layout, features)
     encoded = cells.fill_null("").dictionary_encode()

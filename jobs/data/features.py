@@ -29,6 +29,8 @@ class Feature:
     """The bucket boundaries. A number's row is `FIRST_ID_ROW` plus how many of these are not above it."""
     dim: int | None = None
     pooling: str = "mean"
+    is_weighted: bool = False
+    """Whether each id of the list comes with a weight, by which it is pooled."""
     signed_log: bool = False
     mean: Sequence[float] = ()
     """The value imputed for a missing number. Like `center` and `scale`, it applies after the signed log."""
@@ -73,15 +75,23 @@ def signed_log(values: Array) -> Array:
 
 
 class Layout:
-    """Ids lie side by side in one matrix, numbers in another, and looked-up embeddings in a third."""
+    """Ids lie side by side in one matrix, numbers in another, and looked-up embeddings in a third.
+
+    The weights of a list's ids follow those ids, as the bits of float32 numbers, so that whatever moves or compares
+    a row's ids does the same to their weights.
+    """
 
     def __init__(self, features: Sequence[Feature]) -> None:
         self.features = {feature.name: feature for feature in features}
         self.columns: dict[str, slice] = {}
+        """Where each feature's ids or numbers are."""
+        self.spans: dict[str, slice] = {}
+        """The same, with the weights of the ids."""
         widths = {True: 0, False: 0}
         for feature in features:
             start = widths[feature.has_ids]
-            widths[feature.has_ids] += feature.width
+            widths[feature.has_ids] += feature.width * (2 if feature.is_weighted else 1)
+            self.spans[feature.name] = slice(start, widths[feature.has_ids])
             self.columns[feature.name] = slice(start, start + feature.width)
         self.id_width, self.number_width = widths[True], widths[False]
         self.embedded: dict[str, slice] = {}
@@ -128,5 +138,5 @@ class Rows:
         return self[~is_dropped] if is_dropped.any() else self
 
     def cells(self, layout: Layout, name: str) -> Array:
-        """Return a view of one feature's columns."""
-        return (self.ids if layout.features[name].has_ids else self.numbers)[:, layout.columns[name]]
+        """Return a view of one feature's columns, with the weights that its ids may have."""
+        return (self.ids if layout.features[name].has_ids else self.numbers)[:, layout.spans[name]]

@@ -1,10 +1,8 @@
-"""Parses ids, numbers and times in the many ways that people and programs write them."""
+"""Parses ids and numbers in the many ways that people and programs write them."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 
 import numpy as np
 import pyarrow as pa
@@ -21,15 +19,6 @@ _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _SPACES = r" '\x{a0}\x{202f}\x{2009}\x{2019}"
 _GROUPED = r"^[-+]?[1-9]\d{0,2}([%s]\d{3})+([%s]\d*)?$"
 _AMBIGUOUS_NUMBER = r"^[-+]?[1-9]\d{0,2}[%s]\d{3}$"
-_MONTHS = dict(
-    zip(re.findall("...", "janfebmaraprmayjunjulaugsepoctnovdec"), map(str, range(1, 13)), strict=True)
-)
-# Each pattern comes with the numbers of its groups for year, month and day.
-_OTHER_DATES = [
-    (re.compile(r"(\d{4})[/.](\d\d?)[/.](\d\d?)"), (1, 2, 3)),
-    (re.compile(r"(\d\d?)\.(\d\d?)\.(\d{4})"), (3, 2, 1)),
-    (re.compile(r"(\d\d?)[ -]([A-Za-z]{3})[a-z]*[ -](\d{4})"), (3, 2, 1)),
-]
 _ROUNDED_ID = r"^-?\d(\.\d+[eE]\+|E\+)\d\d$"
 
 
@@ -38,6 +27,24 @@ class NumberFormat:
     decimal: str | None = None
     """The decimal mark, if the job file sets one."""
     suggests_comma: bool = False
+
+
+@dataclass(frozen=True)
+class MissingStrings:
+    """The strings that are missing ids, beside the empty one. In a column of numbers, `MISSING_WORDS` always are."""
+
+    has_usual_words: bool = True
+    """Whether `MISSING_WORDS` are, in any case."""
+    listed: tuple[str, ...] = ()
+
+    def __contains__(self, word: str) -> bool:
+        return word in self.listed or (self.has_usual_words and word.lower() in MISSING_WORDS)
+
+    @classmethod
+    def common_to(cls, rules: Sequence["MissingStrings"]) -> "MissingStrings":
+        """Return the strings that are missing by each of these rules."""
+        listed = {word for rule in rules for word in rule.listed if all(word in other for other in rules)}
+        return cls(all(rule.has_usual_words for rule in rules), tuple(sorted(listed)))
 
 
 @dataclass(frozen=True)
@@ -52,15 +59,19 @@ def is_numeric(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 
 
-def _null_if_missing(text: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
-    """Trim the strings, and replace those that stand for a missing value with null."""
+def _null_if_missing(text: pa.Array, words: Sequence[str]) -> pa.Array:
+    """Trim the strings, and replace these words, in any case, with null."""
     text = pc.utf8_trim_whitespace(text)
-    words = pa.array([*MISSING_WORDS, *(word.lower() for word in missing)])
-    return pc.if_else(pc.is_in(pc.utf8_lower(text), words), None, text)
+    return pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array([word.lower() for word in words])), None, text)
 
 
-def canonicalize_ids(names: pa.Array, *, strip_zeros: bool) -> tuple[pa.Array, Array]:
-    """Return the ids as canonical text, null where missing, and a mask of those that a float has rounded."""
+def canonicalize_ids(
+    names: pa.Array, *, strip_zeros: bool, has_usual_words: bool = True
+) -> tuple[pa.Array, Array]:
+    """Return the ids as canonical text, null where missing, and a mask of those that a float has rounded.
+
+    The empty string is missing, and with `has_usual_words` so are `MISSING_WORDS`.
+    """
     if pa.types.is_floating(names.type):
         values = names.to_numpy(zero_copy_only=False)
         is_rounded = np.abs(values) > 2.0 ** (np.finfo(values.dtype).nmant + 1)
@@ -69,7 +80,7 @@ def canonicalize_ids(names: pa.Array, *, strip_zeros: bool) -> tuple[pa.Array, A
         return pa.array(whole, pa.string()), is_rounded
     names, is_rounded = names.cast(pa.string()), np.zeros(len(names), bool)
     if not pc.all(pc.ascii_is_decimal(names)).as_py():
-        names = _null_if_missing(names)
+        names = _null_if_missing(names, MISSING_WORDS if has_usual_words else [""])
         characters = bytes(names.buffers()[2] or b"")
         if b".0" in characters:
             names = pc.replace_substring_regex(names, r"^(-?\d+)\.0+$", r"\1")
@@ -81,6 +92,12 @@ def canonicalize_ids(names: pa.Array, *, strip_zeros: bool) -> tuple[pa.Array, A
         if not characters.isascii():
             names = compose_accents(names)
     return strip_leading_zeros(names) if strip_zeros else names, is_rounded
+
+
+def canonicalize_missing(words: Sequence[str], *, strip_zeros: bool) -> pa.Array:
+    """Return the canonical ids of the words that a job lists as missing."""
+    ids, _ = canonicalize_ids(pa.array(words, pa.string()), strip_zeros=strip_zeros, has_usual_words=False)
+    return ids.drop_null()
 
 
 def strip_leading_zeros(names: pa.Array) -> pa.Array:
@@ -108,39 +125,6 @@ def parse_numbers(
     return ParsedNumbers(parsed.values[codes], parsed.is_bad[codes], parsed.is_ambiguous[codes])
 
 
-def parse_times(cells: pa.Array, notation: NumberFormat) -> ParsedNumbers:
-    """Parse numbers as they are, and dates as seconds since 1970. A date without a time zone is in UTC."""
-    if pa.types.is_string(cells.type):
-        for zone in (None, "UTC"):
-            with suppress(pa.ArrowInvalid):
-                cells = cells.cast(pa.timestamp("us", zone))
-                break
-    if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
-        microseconds = cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
-        cells = pc.divide(microseconds.cast(pa.float64(), safe=False), 1e6)
-    numbers = parse_numbers(cells, notation, (), is_label=False)
-    if not numbers.is_bad.any():
-        return numbers
-    encoded = pc.dictionary_encode(_null_if_missing(cells.cast(pa.string())), null_encoding="encode")
-    distinct = np.array([_parse_date(text or "") for text in encoded.dictionary.to_pylist()])
-    seconds = distinct[encoded.indices.to_numpy()]
-    values = np.where(numbers.is_bad, seconds, numbers.values)
-    return ParsedNumbers(values, numbers.is_bad & np.isnan(seconds), numbers.is_ambiguous)
-
-
-def _parse_date(text: str) -> float:
-    """Return a date's Unix time, or NaN. 01/02/2024 gives NaN, since it could be either of two days."""
-    for pattern, order in _OTHER_DATES:
-        if found := pattern.match(text):
-            year, month, day = (found[group] for group in order)
-            text = f"{year}-{_MONTHS.get(month.lower(), month):0>2}-{day:0>2}{text[found.end() :]}"
-    try:
-        moment = datetime.fromisoformat(text.removesuffix(" UTC"))
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    except (ValueError, OverflowError):
-        return np.nan
-
-
 def _to_floats(cells: pa.Array) -> Array:
     return np.asarray(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
@@ -148,7 +132,7 @@ def _to_floats(cells: pa.Array) -> Array:
 def _parse_formatted(
     cells: pa.Array, notation: NumberFormat, missing: Sequence[str], is_label: bool
 ) -> ParsedNumbers:
-    text = pc.replace_substring(_null_if_missing(cells, missing), "\N{MINUS SIGN}", "-")
+    text = pc.replace_substring(_null_if_missing(cells, [*MISSING_WORDS, *missing]), "\N{MINUS SIGN}", "-")
     words = _LABEL_WORDS if is_label else _BOOLEANS
     written = pa.array(list(words.values())).take(pc.index_in(pc.ascii_lower(text), pa.array(list(words))))
     text = pc.coalesce(written, text)

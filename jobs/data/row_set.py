@@ -115,6 +115,10 @@ class RowSet:
         cell = table.parts[number].cell(column, row)
         if column.tokens and cell:
             cell = column.tokenizer.join(cell).replace("\n", " ")
+        if table.parts[number].has(column.item_weights):
+            pairs = zip(cell, table.parts[number].cell(column.item_weights, row), strict=True)
+            # The largest weights come first, since the text is cut and they are the likeliest to do harm.
+            cell = [f"{name}:{weight:g}" for name, weight in sorted(pairs, key=lambda pair: -abs(pair[1]))]
         return column.name, _format_cell(cell)[:80]
 
     def _read_history(self, name: str, number: int, part_rows: Array) -> Array:
@@ -139,6 +143,10 @@ class RowSet:
                 values = _read_id_lists(
                     part, column, self._remaps.of(table, name)[number], feature.width, part_rows
                 )
+                if feature.is_weighted:
+                    values = np.hstack(
+                        [values, _read_weights(part, column, values, part_rows).view(np.int32)]
+                    )
             rows.cells(self._layout, name)[positions] = values
 
 
@@ -154,6 +162,18 @@ def _read_id_lists(part: Part, column: Column, remap: Array, width: int, rows: A
     if (lengths := ends - starts).min(initial=width) < width:
         ids[np.arange(width) >= lengths[:, None]] = PADDING_ROW
     return ids
+
+
+def _read_weights(part: Part, column: Column, ids: Array, rows: Array) -> Array:
+    """Return the weights of what `_read_id_lists` has returned. A part whose lists are all empty may have none."""
+    if not part.has(column.item_weights):
+        return np.zeros(ids.shape, np.float32)
+    offsets, width = part.offsets(column), ids.shape[1]
+    weights = take_windows(
+        part.values(column.item_weights), np.maximum(offsets[rows], offsets[rows + 1] - width), width
+    )
+    weights[ids == PADDING_ROW] = 0
+    return weights
 
 
 def _format_cell(value: Any) -> str:

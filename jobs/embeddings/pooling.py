@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from evenkeel.jobs import kernels
-from evenkeel.jobs.data.features import Layout
+from evenkeel.jobs.data.features import Feature, Layout
 from evenkeel.monitor.common.arrays import Array
 
 
@@ -35,7 +35,7 @@ class Pooling:
         for name in dict.fromkeys(layout.features[name].table for name in columns):
             sharing = [f for f in layout.features.values() if f.table == name]
             uses = [
-                (layout.columns[f.name].start, f.width, kernels.POOLINGS[f.pooling], columns[f.name].start)
+                (layout.columns[f.name].start, f.width, _pooling_code(f), columns[f.name].start)
                 for f in sharing
             ]
             size, dim = sharing[0].vocabulary_size or 0, sharing[0].dim or 0
@@ -57,6 +57,10 @@ class Pooling:
             matrices[table.name] = np.zeros((1 + len(rows), table.dim), np.float32)
             matrices[table.name][1:] = read_rows(table.name, rows)
         return self.look_up(numbered, matrices)
+
+
+def _pooling_code(feature: Feature) -> int:
+    return (kernels.WEIGHTED_POOLINGS if feature.is_weighted else kernels.POOLINGS)[feature.pooling]
 
 
 def distinct_rows(table: TableLayout, ids: Array, numbered: Array) -> Array:

@@ -82,6 +82,9 @@ def _describe_export(run: TrainedRun, servable: "Servable", items: Items | None)
         inputs[input_name] |= {"separator": spec.separator} if spec.separator else {}
         inputs[input_name] |= {"max_length": run.layout.features[name].width} if column.kind == "ids" else {}
         inputs[input_name] |= {"history": spec.history.model_dump(), "columns": []} if spec.history else {}
+        if weights := servable.raw.weight_names.get(name):
+            inputs[input_name] |= {"columns": [column.name], "weights": weights}
+            inputs[weights] = {"feature": name, "kind": "weights", "columns": [column.weights or column.name]}
     signatures = {
         name: {
             "inputs": _describe_tensors(function.structured_input_signature[0][0]),

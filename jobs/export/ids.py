@@ -23,14 +23,15 @@ def is_among(texts: Any, words: tuple[str, ...] | list[str]) -> Any:
     return tf.reduce_any(texts[:, None] == tf.constant(words, tf.string, [len(words)]), axis=1)
 
 
-def build_id_canonicalizer() -> Any:
+def build_id_canonicalizer(*, has_usual_words: bool = True) -> Any:
     """Return a function, traced once, from ids to their canonical form, which is empty for a missing id."""
 
     def canonical(ids: Any) -> Any:
         ids = trim_whitespace(ids)
         lower = tf.strings.lower(ids)
         ids = tf.where(is_among(lower, ("true", "false")), lower, ids)
-        ids = tf.where(is_among(lower, MISSING_WORDS), "", ids)
+        if has_usual_words:
+            ids = tf.where(is_among(lower, MISSING_WORDS), "", ids)
         ids = tf.strings.regex_replace(ids, r"^(-?\d+)\.0+$", r"\1")
         is_ascii = tf.reduce_all(tf.strings.regex_full_match(ids, r"[\x00-\x7f]*"))
         return tf.cond(is_ascii, lambda: ids, lambda: _compose_accents(ids))

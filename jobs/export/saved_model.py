@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,7 @@ class Servable:
     def _trace(
         self, function: Callable[[Tensors], Tensors], features: Sequence[str], extra_specs: Sequence[Any] = ()
     ) -> Any:
-        specs = {spec.name: spec for spec in (*map(self.raw.spec, features), *extra_specs)}
+        specs = {spec.name: spec for spec in chain(*map(self.raw.specs, features), extra_specs)}
         return tf.function(lambda raw: function(raw), autograph=False).get_concrete_function(specs)
 
     def _predict(self, raw: Tensors) -> Tensors:

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from evenkeel.jobs.data.features import PADDING_ROW, UNKNOWN_ROW, Layout
+from evenkeel.jobs.data.features import PADDING_ROW, UNKNOWN_ROW, Feature, Layout
 from evenkeel.jobs.inference.model import TrainedModel
 from evenkeel.jobs.models.bundle import Tensors
 from evenkeel.jobs.models.inputs import ids_input_name
@@ -31,6 +31,9 @@ class InferenceGraph:
             if not feature.dim:
                 inputs[name] = values if feature.shape else values[:, 0]
                 continue
+            if feature.is_weighted:
+                inputs[name] = self._pool_by_weight(feature, values)
+                continue
             is_present = tf.cast(values != PADDING_ROW, tf.float32)[:, :, None]
             embedded = tf.gather(self.tables[str(feature.table)], values) * is_present
             if len(feature.shape) == 2:
@@ -40,6 +43,14 @@ class InferenceGraph:
                 embedded *= 1 / tf.maximum(tf.reduce_sum(is_present, axis=1, keepdims=True), 1)
             inputs[name] = tf.reduce_sum(embedded, axis=1)
         return inputs
+
+    def _pool_by_weight(self, feature: Feature, cells: Any) -> Any:
+        ids, bits = tf.split(cells, 2, axis=1)
+        shares = tf.cast(tf.bitcast(bits, tf.float32), tf.float64)
+        if feature.pooling == "mean":
+            shares = tf.math.divide_no_nan(shares, tf.reduce_sum(tf.abs(shares), axis=1, keepdims=True))
+        embedded = tf.gather(self.tables[str(feature.table)], ids)
+        return tf.reduce_sum(embedded * tf.cast(shares, tf.float32)[:, :, None], axis=1)
 
     def generate(self, cells: Mapping[str, Any], length: Any, temperature: Any, top_k: Any, seed: Any) -> Any:
         """Return up to `length` new tokens a row, padded.

@@ -127,7 +127,7 @@ def _user_notes(run: TrainedRun, users: NewRows, ids: Array, log: TrainingLog) -
         feature = run.layout.features[name]
         note = "the model knows no part of this query" if feature.tokens else _UNKNOWN_USER
         for rows in users.batches(rows_at_once(run)) if feature.has_ids else ():
-            notes[rows.keys[(rows.cells(run.layout, name) <= UNKNOWN_ROW).all(axis=1)]] = note
+            notes[rows.keys[(rows.ids[:, run.layout.columns[name]] <= UNKNOWN_ROW).all(axis=1)]] = note
         # Any id has a row in a hashed table, so only the log can tell.
         if feature.is_hashed and feature.kind == "id" and log.sources:
             notes[log.last_rows(tower, ids) < 0] = _UNKNOWN_USER

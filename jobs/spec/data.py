@@ -3,6 +3,8 @@
 import codecs
 import os
 import re
+from contextlib import suppress
+from datetime import UTC, datetime
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -30,6 +32,14 @@ def is_share_as_text(value: Any) -> bool:
 
 def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
+
+
+def _check_date_format(pattern: str) -> str:
+    moment = datetime(2001, 2, 3, tzinfo=UTC)
+    with suppress(ValueError, re.error):
+        if datetime.strptime(moment.strftime(pattern), pattern).timetuple()[:2] == (2001, 2):
+            return pattern
+    raise ValueError("write it in the codes of strptime, with the year and the month, such as '%d/%m/%Y'")
 
 
 JobPath = Annotated[str, Field(min_length=1, pattern="^[^\x00]*$"), AfterValidator(_resolve_path)]
@@ -74,6 +84,12 @@ class Files(ShorthandSection):
     """The HDF5 group that has a data set for each column. Found by the columns unless set."""
     sheet: str | None = None
     """The sheet of an Excel workbook. Found by the columns unless set."""
+    missing: Names | None = None
+    """The strings that mean missing, beside the empty one. Else `NA` and the like, but not in a typed format."""
+    date_format: Annotated[str, AfterValidator(_check_date_format)] | None = None
+    """How times are written, in the codes of `strptime`, such as `%d/%m/%Y`. Found from the column unless set."""
+    legacy_types: bool = False
+    """Read missing strings, dates, binary ids and nested JSON as runs did that began before this key existed."""
     min_files: int | None = Field(None, ge=1)
     """A run begins only if there are so many files that are not empty, such as 24 for a day of hours."""
     marker: str | None = Field(None, min_length=1, pattern="^[^\x00]*$")

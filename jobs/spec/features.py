@@ -45,6 +45,7 @@ _OPTIONS: dict[str, tuple[FeatureKind, ...]] = {
     "tokens": ("text",),
     "lowercase": ("text",),
     "history": ("ids",),
+    "weights": ("ids",),
     "normalize": ("number", "numbers"),
 }
 
@@ -70,9 +71,11 @@ class FeatureSpec(ShorthandSection):
     exclude: Names | None = None
     """Names, patterns or ranges of columns that this feature's own pattern or range skips."""
     missing: Names | None = None
-    """Values that mean missing or padding, such as -1, beside the empty cell, `NA` and `null`."""
+    """Values that mean missing or padding, such as -1, beside those that the source takes for missing."""
     separator: str | None = Field(None, min_length=1)
     """The separator between the items of a list in a text cell. Else any of space, `|`, `,` and `;`."""
+    weights: str | None = Field(None, min_length=1)
+    """A column with a weight for each id of the list, by which they are pooled. A map has its own."""
     table: str | None = None
     """Another feature, whose vocabulary and embeddings this one shares."""
     dim: int | None = Field(None, ge=1, le=4096)
@@ -128,6 +131,12 @@ class FeatureSpec(ShorthandSection):
                 raise ValueError(f"`{option}` needs a vocabulary, and `hash_buckets` keeps none")
         if self.encoder == "lstm" and self.pooling == "sum":
             raise ValueError("set either `encoder` or `pooling`")
+        if self.weights and (self.history or self.columns):
+            raise ValueError(
+                "`weights` is for a list that one column holds, and not for `history` or `columns`"
+            )
+        if self.weights and (self.encoder == "lstm" or self.pooling == "none"):
+            raise ValueError("`weights` needs `pooling: mean` or `sum`; a sequence of ids has no weights")
         if self.history and self.columns:
             raise ValueError("set either `history` or `columns`")
         if self.columns and (self.column or self.separator):

@@ -1,8 +1,9 @@
 """The job file as a whole."""
 
+from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
@@ -12,7 +13,6 @@ from evenkeel.jobs.spec.data import DataSpec
 from evenkeel.jobs.spec.models import ModelSpec
 from evenkeel.jobs.spec.train import TrainSpec
 from evenkeel.monitor.common.settings import MonitorSettings
-from evenkeel.monitor.common.text_decoding import LEGACY_ENCODING
 
 JOB_FORMAT = 1
 
@@ -67,11 +67,13 @@ class Job(MonitorSettings):
             )
         return self
 
-    def with_legacy_encoding(self) -> "Job":
-        """Return the same job, with the legacy encoding for each source that sets none."""
+    def with_source_defaults(self, defaults: Mapping[str, Any]) -> "Job":
+        """Return the same job, with these options for each source that does not set them."""
+        if not defaults:
+            return self
         data = self.data.model_dump()
         for source in chain(data["train"], data["join"], *data["validation"]["sets"].values()):
-            source["encoding"] = source["encoding"] or LEGACY_ENCODING
+            source.update({key: source[key] or value for key, value in defaults.items()})
         return self.model_copy(update={"data": DataSpec.model_validate(data)})
 
     def inheriting_from(self, folder: Path | None) -> "Job":

@@ -18,6 +18,7 @@ from evenkeel.jobs.spec.yaml_parser import Document, KeyPath
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.storage import read_record
+from evenkeel.monitor.common.text_decoding import LEGACY_ENCODING
 
 IDENTITY_FORMAT = 1
 
@@ -53,15 +54,20 @@ def load_stored_job(path: Path) -> Job:
     except ValidationError as error:
         raise InputError(format_validation_error(error, Job, document, set())) from None
     folder = RunFolder(path.absolute().parent)
-    job = job.with_legacy_encoding() if has_legacy_encoding(folder) else job
+    job = job.with_source_defaults(legacy_source_options(folder))
     return job.inheriting_from(folder.inherited) if job.train.init_from else job
 
 
-def has_legacy_encoding(folder: RunFolder) -> bool:
-    """Return whether the run began before encodings were detected, so that its job needs `with_legacy_encoding`."""
+def legacy_source_options(folder: RunFolder) -> dict[str, Any]:
+    """Return the options with which a run's sources are read as they were by the release that began it."""
+    options: dict[str, Any] = {}
     with suppress(InputError):
-        return bool(read_record(folder.identity, IDENTITY_FORMAT).get("legacy_encoding", True))
-    return False
+        identity = read_record(folder.identity, IDENTITY_FORMAT)
+        if identity.get("legacy_encoding", True):
+            options["encoding"] = LEGACY_ENCODING
+        if identity.get("legacy_types", True):
+            options["legacy_types"] = True
+    return options
 
 
 class _Dumper(yaml.SafeDumper):

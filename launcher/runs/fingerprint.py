@@ -41,6 +41,7 @@ def compute_fingerprint(job: Job, data: Dataset) -> dict[str, Any]:
         "learning_rate": job.train.optimizer.base_learning_rate,
         "embedding_learning_rate": job.train.table_optimizer.base_learning_rate,
         "legacy_encoding": LEGACY_ENCODING in encodings and None not in encodings,
+        "legacy_types": all(source.legacy_types for source in job.data.all_sources),
     }
 
 
@@ -51,6 +52,10 @@ def read_fingerprint(folder: RunFolder) -> dict[str, Any]:
     if "legacy_encoding" not in fingerprint:
         settings = fingerprint["settings"]
         settings |= {key: settings[key] or LEGACY_ENCODING for key in settings if _ENCODING_KEY.match(key)}
+    if "legacy_types" not in fingerprint:
+        for key in list(filter(_ENCODING_KEY.match, fingerprint["settings"])):
+            source = key.removesuffix("encoding")
+            fingerprint["settings"] |= {f"{source}missing": None, f"{source}date_format": None}
     with suppress(InputError):
         with_defaults = _fixed_settings(load_stored_job(folder.job))
         # A source that was excluded whole shifts the numbers of the others, so those are left alone.

@@ -13,7 +13,7 @@ from evenkeel.jobs.data.sources.exclusions import Exclusions
 from evenkeel.jobs.data.sources.listing import Listing, listing_of, paths_in, unrecorded, with_listed_files
 from evenkeel.jobs.spec.data import expand_home
 from evenkeel.jobs.spec.job import Job
-from evenkeel.jobs.spec.loading import has_legacy_encoding
+from evenkeel.jobs.spec.loading import legacy_source_options
 from evenkeel.launcher.runs.fingerprint import refuse_changes
 from evenkeel.launcher.runs.warm_start import diff_parent, resolve_parent
 from evenkeel.monitor.checkpoints.parent import Parent
@@ -50,8 +50,8 @@ class Plan:
 def plan_run(job: Job, folder: RunFolder | None, rewind: RewindOptions | None = None) -> Plan:
     """Plan a new run or a resume, and write nothing. Without a folder, the plan is for a new run."""
     is_resume = folder and folder.identity.exists() and has_trained(folder)
-    if folder and is_resume and has_legacy_encoding(folder):
-        job = job.with_legacy_encoding()
+    if folder and is_resume:
+        job = job.with_source_defaults(legacy_source_options(folder))
     rewind, listing = rewind or RewindOptions(), listing_of(job)
     matched = {path for pattern in rewind.exclude for path in _match_pattern(pattern, listing)}
     if folder and is_resume:

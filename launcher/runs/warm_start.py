@@ -19,7 +19,7 @@ from evenkeel.monitor.journal.reader import read_state
 _CHANGEABLE_SETTING = re.compile(
     r"model\.(dropout|loss|negatives.*|temperature|log_q|top_k|user_id|item_id|window|vocabulary_size)"
     r"|model\.adversary\.(strength|schedule|ramp_steps)"
-    r"|model\..+\.(columns?|separator|missing|min_count|vocabulary_size|max_length|pretrained)"
+    r"|model\..+\.(columns?|separator|weights|missing|min_count|vocabulary_size|max_length|pretrained)"
     r"|model\..+\.evict_after_runs"
 )
 

@@ -13,10 +13,10 @@ from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.storage import atomic_write, read_record, write_record
 
-FEATURES_FORMAT = 3
+FEATURES_FORMAT = 4
 FEATURES_FILE = "features.json"
 
-_STORED_KEYS = ("features", "columns", "vocabularies", "label", "label_column", "histories")
+_STORED_KEYS = ("features", "columns", "vocabularies", "label", "label_column", "histories", "spelling")
 
 
 class StoredFeatures(FittedFeatures):
@@ -26,7 +26,7 @@ class StoredFeatures(FittedFeatures):
         record = read_record(folder / FEATURES_FILE, FEATURES_FORMAT)
         try:
             # Format 1 had two classes, and neither histories nor copies of side tables.
-            record = {"histories": {}, "joins": [], "joined": []} | record
+            record = {"histories": {}, "joins": [], "joined": [], "spelling": {}} | record
             super().__init__(folder, record | {"label": {"names": []} | record["label"]})
             for path in self.files:
                 if path.suffix == ".arrow":

@@ -11,10 +11,11 @@ import pyarrow as pa
 
 from evenkeel.jobs.data.artifacts.read_options import ReadOptions
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.parts import CachedFile, read_chunks, store_chunks
+from evenkeel.jobs.data.cache.parts import CachedFile, ColumnOverrides, read_chunks, store_chunks
 from evenkeel.jobs.data.cache.profiling import LabelRule
 from evenkeel.jobs.data.cache.tables import source_column_names
 from evenkeel.jobs.data.files import find_files
+from evenkeel.jobs.data.preprocessing.spelling import Spelling
 from evenkeel.jobs.data.readers import reader_for
 from evenkeel.jobs.data.readers.chunk import Chunk, find_columns
 from evenkeel.jobs.spec.data import Files, Source
@@ -46,13 +47,24 @@ class Input:
         columns: Sequence[Column],
         constants: Mapping[str, str],
         label: LabelRule | None = None,
+        spelling: Spelling | None = None,
+        month_first: Sequence[str] = (),
     ) -> CachedFile:
-        """Convert the columns as training does, but into a folder under `scratch`."""
+        """Convert the columns as training does, but into a folder under `scratch`.
+
+        In a new input of any format, the same strings are missing as in training, unless its options list others.
+        """
+        missing = {}
+        if spelling and self.options.missing is None and (self.is_new or self.cells is not None):
+            missing = {column.name: spelling.missing_in(column) for column in columns}
+        overrides = ColumnOverrides(month_first, missing)
         columns, folder = sorted(set(columns)), Path(mkdtemp(dir=scratch))
         chunks: Iterator[Chunk] = map(_with_malformed_lines, self._chunks(columns, constants))
         if self.may_have_decimal_comma:
             chunks = (replace(chunk, decimal_comma=True) for chunk in chunks)
-        index = store_chunks(folder, chunks, columns, self.path, self.options, label, max_errors=sys.maxsize)
+        index = store_chunks(
+            folder, chunks, columns, self.path, self.options, label, overrides, max_errors=sys.maxsize
+        )
         return CachedFile(self.path, self.options, folder, index)
 
     def _chunks(self, columns: Sequence[Column], constants: Mapping[str, str]) -> Iterator[Chunk]:

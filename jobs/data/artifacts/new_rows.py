@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,6 +13,7 @@ import pyarrow as pa
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.artifacts.inputs import Input
 from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.date_order import read_with_date_order
 from evenkeel.jobs.data.cache.parts import CachedFile, RowError
 from evenkeel.jobs.data.cache.profiling import LabelRule
 from evenkeel.jobs.data.cache.tables import (
@@ -28,6 +30,7 @@ from evenkeel.jobs.data.cache.tables import (
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.data.files import find_files
 from evenkeel.jobs.data.preprocessing import histories, joins
+from evenkeel.jobs.data.preprocessing.id_weights import check_id_weights
 from evenkeel.jobs.data.preprocessing.labels import NO_LABEL, check_source_labels
 from evenkeel.jobs.data.preprocessing.remaps import Remaps
 from evenkeel.jobs.data.preprocessing.row_checks import check_rows
@@ -112,6 +115,7 @@ def apply_vocabularies(
     for table in tables.all:
         for name, column in table.columns.items():
             if column.kind in ("id", "ids"):
+                check_id_weights(stored.layout.features[name], [table])
                 lookup = stored.lookup_for(stored.layout.features[name].table or name)
                 remaps.write(table, name, column, lookup)
         for name in table.histories:
@@ -183,7 +187,8 @@ class _Loader:
         needed += [history.time for history in histories.values() if has_column(header, history.time.name)]
         if label and may_lack_labels(self.job):
             label = label if any(has_column(file.header(wanted), label.name) for file in inputs) else None
-        files = [self._parse(file, needed, direct, label) for file in inputs]
+        tasks = [partial(self._parse, file, needed, direct, label) for file in inputs]
+        files = read_with_date_order(tasks, stored.spelling.date_orders)
         tables = Tables(
             train=build_table("input", files, direct, histories),
             sets={},
@@ -215,9 +220,16 @@ class _Loader:
                 yield _SideTable(key, names, inputs[0].path, inputs, [])
 
     def _parse(
-        self, file: Input, needed: list[Column], features: dict[str, Column], label: Column | None
+        self,
+        file: Input,
+        needed: list[Column],
+        features: dict[str, Column],
+        label: Column | None,
+        month_first: Sequence[str] = (),
     ) -> CachedFile:
         roles = [label if file.options.reads_labels else None, weight_column(file.options)]
         constants = constant_columns(file.options, features)
         rule = LabelRule(roles[0], self.stored.label_encoder.at_least) if roles[0] else None
-        return file.parse(self.scratch, [*needed, *filter(None, roles)], constants, rule)
+        return file.parse(
+            self.scratch, [*needed, *filter(None, roles)], constants, rule, self.stored.spelling, month_first
+        )

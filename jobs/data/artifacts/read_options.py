@@ -56,6 +56,7 @@ class ReadOptions:
     def for_new_file(self, path: Path) -> Source:
         """Return those options of the training sources that fit this file. Labels and domains never carry over."""
         source = self._source(path, {"encoding": self.encoding_for(path)})
+        source = self._inherit(source, self.job.data.train, "date_format", "legacy_types")
         if self.job.model.windowed():
             return self._as_lines(source) if self._is_language_model_text(path, source) else source
         if similar := [train for train, first in self._first_train_files if first.suffix == path.suffix]:

@@ -4,7 +4,7 @@ import hashlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,11 +14,13 @@ import pyarrow as pa
 import xxhash
 
 from evenkeel.jobs.data.cache import cells, text_windows
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.cell_types import UnreadableColumn, is_binary
+from evenkeel.jobs.data.cache.cells import CellRules, Column
 from evenkeel.jobs.data.cache.profiling import LabelRule, profile_part
 from evenkeel.jobs.data.cache.store import Cache, map_columns, write_columns
+from evenkeel.jobs.data.dates import DateFormat, classify_order
 from evenkeel.jobs.data.files import file_key
-from evenkeel.jobs.data.parsing import NumberFormat
+from evenkeel.jobs.data.parsing import MissingStrings, NumberFormat
 from evenkeel.jobs.data.profiles.profile import Profile, ProfileMerger
 from evenkeel.jobs.data.readers import reader_for
 from evenkeel.jobs.data.readers.chunk import Chunk
@@ -33,6 +35,7 @@ _PROFILE = "profile.json"
 _CONVERTING_THREADS = 2
 
 _LineError = tuple[int, str | None, str]
+_DateExamples = dict[str, dict[str, tuple[int, str]]]
 
 
 class RowError(NamedTuple):
@@ -98,7 +101,7 @@ class Part:
     def _views(self, column: Column) -> tuple[Array | None, Array]:
         if column not in self._arrays:
             stored, offsets = self._batch[column.key], None
-            if column.kind in ("ids", "numbers"):
+            if column.kind in ("ids", "numbers", "weights"):
                 stored, offsets = stored.values, stored.offsets.to_numpy()
             values = stored.indices if column.kind in ("id", "ids") else stored
             self._arrays[column] = offsets, values.to_numpy()
@@ -129,6 +132,19 @@ class CachedFile:
         """The file's first bad rows, up to the limit that it was stored with."""
         return [RowError(str(self.path), *row_error) for row_error in self.index["flaws"]]
 
+    @property
+    def missing_strings(self) -> MissingStrings:
+        return _missing_strings(self.options, is_typed=self.index.get("is_typed", False))
+
+    @property
+    def binary_columns(self) -> list[str]:
+        return list(self.index.get("binary", ()))
+
+    @property
+    def date_examples(self) -> dict[str, dict[str, tuple[int, str]]]:
+        """For each column of times, the line and the cell of the first date of each class of `classify_order`."""
+        return dict(self.index.get("dates", {}))
+
     def parts(self) -> list[Part]:
         return [Part(self.folder / f"{n}.arrow", rows, self) for n, rows in enumerate(self.index["rows"])]
 
@@ -138,6 +154,14 @@ class CachedFile:
         return Profile.model_validate_json(path.read_bytes()) if path.exists() else Profile()
 
 
+@dataclass(frozen=True)
+class ColumnOverrides:
+    """What the other files of a table, or those that a run trained on, say about the columns of a file."""
+
+    month_first: Sequence[str] = ()
+    missing: Mapping[str, MissingStrings] = field(default_factory=dict)
+
+
 def cache_file(
     cache: Cache,
     path: Path,
@@ -145,8 +169,12 @@ def cache_file(
     columns: Sequence[Column],
     constants: Mapping[str, str] | None = None,
     label: LabelRule | None = None,
+    month_first: Sequence[str] = (),
 ) -> CachedFile:
-    """Return the file's cache entry, reading it if needed. `constants` maps extra columns to their one value."""
+    """Return the file's cache entry, reading it if needed. `constants` maps extra columns to their one value.
+
+    In the columns `month_first`, 01/02/2024 is in January.
+    """
     columns, constants = sorted(set(columns)), dict(constants or {})
 
     def read_into(folder: Path) -> dict[str, Any]:
@@ -154,13 +182,13 @@ def cache_file(
         with ThreadPoolExecutor(1, "evenkeel-hash") as pool:
             fingerprint = pool.submit(hash_file, path)
             chunks = read_chunks(path, options, columns, constants)
-            index = store_chunks(folder, chunks, columns, path, options, label)
+            index = store_chunks(folder, chunks, columns, path, options, label, ColumnOverrides(month_first))
         if file_key(path, options) != before:
             raise InputError(f"{path} changed while it was read. Wait until it is written whole.")
         return index | {"fingerprint": fingerprint.result()}
 
     key = [file_key(path, options), [column.key for column in columns], constants, label and label.at_least]
-    return CachedFile(path, options, *cache.entry("files", key, read_into))
+    return CachedFile(path, options, *cache.entry("files", [*key, month_first], read_into))
 
 
 def read_chunks(
@@ -172,7 +200,8 @@ def read_chunks(
             raise InputError(f"{path} is read as plain text, so it has no column {others[0]}.")
         chunks = text_windows.read(path, options, windowed)
     else:
-        chunks = reader_for(path, options).read(path, options, wanted)
+        reader = reader_for(path, options)
+        chunks = (replace(own, is_typed=reader.FORMAT.is_typed) for own in reader.read(path, options, wanted))
     for chunk in chunks:
         filled = {name: pa.repeat(value, len(chunk.lines)) for name, value in constants.items()}
         yield replace(chunk, columns=chunk.columns | filled)
@@ -185,26 +214,30 @@ def store_chunks(
     path: Path,
     options: Files,
     label: LabelRule | None,
+    overrides: ColumnOverrides,
     max_errors: int = MAX_LISTED_ERRORS,
 ) -> dict[str, Any]:
     """Write a part for each chunk and the profile of them all, and return the index of a `CachedFile`."""
     rows: list[int] = []
     errors: list[_LineError] = []
     malformed, profiles = 0, ProfileMerger()
-    pending: deque[Future[tuple[list[_LineError], Profile]]] = deque()
+    pending: deque[Future[tuple[list[_LineError], Profile, _DateExamples]]] = deque()
+    is_typed, binary, dates = False, set[str](), _DateExamples()
 
     def collect() -> None:
-        chunk_errors, profile = pending.popleft().result()
+        chunk_errors, profile, examples = pending.popleft().result()
+        dates.update({name: found | dates.get(name, {}) for name, found in examples.items()})
         errors.extend(chunk_errors[: max_errors - len(errors)])
         profiles.add(profile)
 
     with ThreadPoolExecutor(_CONVERTING_THREADS, "evenkeel-prepare") as pool:
         for chunk in chunks:
             malformed += len(chunk.malformed)
+            is_typed = chunk.is_typed
+            binary.update(name for name, raw in chunk.columns.items() if is_binary(raw.type))
+            rules = {column: _cell_rules(column, options, overrides, is_typed) for column in columns}
             target = folder / f"{len(rows)}.arrow"
-            pending.append(
-                pool.submit(_store_chunk, chunk, columns, path, options, label, target, max_errors)
-            )
+            pending.append(pool.submit(_store_chunk, chunk, rules, path, options, label, target, max_errors))
             if len(chunk.lines):
                 rows.append(len(chunk.lines))
             if len(pending) > _CONVERTING_THREADS:
@@ -212,27 +245,47 @@ def store_chunks(
         while pending:
             collect()
     (folder / _PROFILE).write_text(profiles.result().model_dump_json(), encoding="utf-8")
-    return {"rows": rows, "flaws": errors, "malformed": malformed}
+    spelling = {"is_typed": is_typed, "binary": sorted(binary), "dates": dates}
+    return {"rows": rows, "flaws": errors, "malformed": malformed, **spelling}
+
+
+def _missing_strings(options: Files, *, is_typed: bool) -> MissingStrings:
+    if options.missing is not None:
+        return MissingStrings(has_usual_words=False, listed=tuple(options.missing))
+    return MissingStrings(has_usual_words=options.legacy_types or not is_typed)
+
+
+def _cell_rules(column: Column, options: Files, overrides: ColumnOverrides, is_typed: bool) -> CellRules:
+    missing = overrides.missing.get(column.name) or _missing_strings(options, is_typed=is_typed)
+    month_first = None if options.legacy_types else column.name in overrides.month_first
+    return CellRules(missing, DateFormat(options.date_format, month_first), options.legacy_types)
 
 
 def _store_chunk(
     chunk: Chunk,
-    columns: Sequence[Column],
+    columns: Mapping[Column, CellRules],
     path: Path,
     options: Files,
     label: LabelRule | None,
     target: Path,
     max_errors: int,
-) -> tuple[list[_LineError], Profile]:
-    """Write the chunk as a part, unless it has no rows, and return its first row errors and its profile."""
+) -> tuple[list[_LineError], Profile, _DateExamples]:
+    """Write the chunk as a part, unless it has no rows. Return its first row errors, its profile and its dates."""
     errors: list[_LineError] = [(line, None, problem_text) for line, problem_text in chunk.malformed.items()]
     if not len(chunk.lines):
-        return errors, Profile()
+        return errors, Profile(), {}
     is_bad, stored = np.isin(chunk.lines, list(chunk.malformed)), {}
     notation = NumberFormat(options.decimal, chunk.decimal_comma)
-    for column in columns:
+    for column, rules in columns.items():
         try:
-            stored[column], bad = cells.convert_column(chunk.columns, column, notation)
+            if cells.has_weights(chunk.columns, column):
+                stored[column], stored[column.item_weights], bad = cells.convert_weighted_ids(
+                    chunk.columns, column, notation, rules
+                )
+            else:
+                stored[column], bad = cells.convert_column(chunk.columns, column, notation, rules)
+        except UnreadableColumn as error:
+            raise InputError(f"{path}: column {' or '.join(column.sources[:2])} {error}") from None
         except pa.ArrowException as error:
             found = chunk.columns[column.sources[0]].type
             raise InputError(
@@ -250,7 +303,22 @@ def _store_chunk(
             is_bad[rows] = True
     by_key = {column.key: array for column, array in stored.items()}
     write_columns(target, {_LINE: pa.array(chunk.lines), _IS_BAD: pa.array(is_bad), **by_key})
-    return sorted(errors, key=lambda row_error: row_error[0]), profile_part(stored, chunk.lines, label)
+    errors.sort(key=lambda row_error: row_error[0])
+    return errors, profile_part(stored, chunk.lines, label), _find_date_examples(chunk, columns)
+
+
+def _find_date_examples(chunk: Chunk, columns: Mapping[Column, CellRules]) -> _DateExamples:
+    examples: _DateExamples = {}
+    for column, rules in columns.items():
+        if column.kind == "time" and not (rules.dates.pattern or rules.is_legacy):
+            texts = cells.single_values(chunk.columns[column.name], column, rules)
+            for order, is_of_order in classify_order(texts).items():
+                if is_of_order[row := int(is_of_order.argmax())]:
+                    examples.setdefault(column.name, {})[order] = (
+                        int(chunk.lines[row]),
+                        texts[row].as_py()[:60],
+                    )
+    return examples
 
 
 def _format_cell(cell: pa.Scalar) -> str:

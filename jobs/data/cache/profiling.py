@@ -49,14 +49,18 @@ def profiled_names(column: Column) -> tuple[str, ...]:
 def profile_part(stored: Mapping[Column, pa.Array], lines: Array, label: LabelRule | None) -> Profile:
     """Profile the columns, and the whole rows. A column of the file that is read in two ways is profiled in one."""
     cells: dict[str, _Cells] = {}
+    # Rows that differ only in the weights of their ids are no duplicates.
+    weights: dict[str, _Cells] = {}
     for column, array in sorted(stored.items(), key=lambda item: item[0].kind == "time"):
         if label and column == label.column:
             cells[column.name] = _label_cells(array, label)
+        elif column.kind == "weights":
+            weights[f"weights of {column.name}"] = _Cells(array.values.to_numpy(), array.offsets.to_numpy())
         elif column.kind != "verbatim":
             for name, own in _column_cells(column, array):
                 cells.setdefault(name, own)
     _hash_names([own for own in cells.values() if own.names is not None])
-    row_hashes = _hash_rows(cells, len(lines))
+    row_hashes = _hash_rows(weights | cells, len(lines))
     label_name = label.column.name if label and label.column in stored else None
     labels = _sample_labels(cells[label_name], row_hashes) if label_name else None
     columns = {name: _profile_column(own, lines, labels, name == label_name) for name, own in cells.items()}

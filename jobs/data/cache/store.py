@@ -15,7 +15,7 @@ from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.storage import atomic_write
 
 # Part of every key: a new format never reads an old entry.
-CACHE_FORMAT = 4
+CACHE_FORMAT = 5
 _INDEX = "index.json"
 
 

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.parallel import run_in_parallel
+from evenkeel.jobs.data.cache.date_order import find_date_orders, read_with_date_order
 from evenkeel.jobs.data.cache.parts import CachedFile, Part, cache_file
 from evenkeel.jobs.data.cache.profiling import LabelRule
 from evenkeel.jobs.data.cache.store import Cache
 from evenkeel.jobs.data.files import file_key, find_files
 from evenkeel.jobs.data.readers import reader_for
-from evenkeel.jobs.data.readers.chunk import column_hint, has_column, normalize_name
+from evenkeel.jobs.data.readers.chunk import column_hint, has_column, normalize_name, struct_fields
 from evenkeel.jobs.spec.data import DataSpec, Files, Label, Source
 from evenkeel.jobs.spec.features import FeatureSpec, find_id_feature
 from evenkeel.jobs.spec.job import Job
@@ -143,10 +143,18 @@ def open_tables(
         assigned = assign_features(columns, headers, paths)
     own, *joined = assigned
 
-    def prepare(path: Path, source: Files, needed: list[Column], constants: dict[str, str]) -> CachedFile:
+    date_orders: dict[str, str] = {}
+
+    def prepare(
+        path: Path,
+        source: Files,
+        needed: list[Column],
+        constants: dict[str, str],
+        month_first: Sequence[str] = (),
+    ) -> CachedFile:
         on_file(path)
         rule = LabelRule(label, data.label.at_least) if label in needed else None
-        return cache_file(cache, path, source, needed, constants, rule)
+        return cache_file(cache, path, source, needed, constants, rule, month_first)
 
     def table(
         name: str, sources: Sequence[Files], supplied: dict[str, Column], others: list[Column]
@@ -161,7 +169,10 @@ def open_tables(
                 wanted += [label if has_labels and source.reads_labels else None, weight_column(source)]
             needed, constants = [column for column in wanted if column], constant_columns(source, supplied)
             tasks += [partial(prepare, path, source, needed, constants) for path in find_files(source)]
-        return build_table(name, run_in_parallel(tasks), supplied, built)
+        files = read_with_date_order(tasks, date_orders)
+        if name == "train":
+            date_orders.update(find_date_orders(files))
+        return build_table(name, files, supplied, built)
 
     return Tables(
         train=table("train", data.train, own, [*keys, *reweighted, *([split] if split else [])]),
@@ -273,6 +284,7 @@ def feature_column(
         missing=tuple(feature.missing or ()),
         gathered=tuple(feature.columns or ()),
         strip_zeros=strip_zeros and feature.kind in ("id", "ids"),
+        weights=feature.weights or "",
     )
     if feature.kind != "text":
         return column
@@ -296,7 +308,9 @@ def assign_features(
             # Another feature's column is no misspelling of this one.
             taken = {normalize_name(source) for other in columns.values() for source in other.sources}
             names = [found for own in headers for found in own]
-            is_taken = normalize_name(closest_match(first, names) or "") in taken
+            is_taken = normalize_name(closest_match(first, names) or "") in taken and not struct_fields(
+                first, names
+            )
             hint = "Add it to the file." if is_taken else column_hint(first, names)
             raise InputError(f"There is no column {first} in {' or '.join(map(str, paths))}. {hint}")
         assigned[table_of_column[normalize_name(first)]][name] = column

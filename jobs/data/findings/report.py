@@ -156,6 +156,7 @@ class DataReport:
             return None
         label = LabelRule(tables.label, self.job.data.label.at_least) if tables.label else None
         columns = [*tables.train.columns.values(), *filter(None, [tables.label])]
+        columns += [column.item_weights for column in columns]
         keys = split.held_rows(np.unique(np.linspace(0, split.held - 1, _SAMPLED_ROWS).astype(np.int64)))
         by_file: dict[int, list[Profile]] = {id(file): [] for file in self._train.files}
         for number, own, _ in tables.train.pieces(keys):

@@ -15,6 +15,7 @@ from evenkeel.jobs.data.preprocessing import statistics
 from evenkeel.jobs.data.preprocessing.fitted_features import FittedFeatures
 from evenkeel.jobs.data.preprocessing.histories import HistoryIndex, InheritedHistory, write_history_index
 from evenkeel.jobs.data.preprocessing.id_counts import IdCounter
+from evenkeel.jobs.data.preprocessing.id_weights import check_id_weights, has_id_weights
 from evenkeel.jobs.data.preprocessing.pretrained import read_vectors
 from evenkeel.jobs.data.preprocessing.remaps import Remaps, hash_lookup, vocabulary_lookup
 from evenkeel.jobs.data.preprocessing.statistics import RowCounts
@@ -72,7 +73,7 @@ class FeatureFitter:
             width = self._write_history(name)
         elif column.kind == "ids":
             width = self._list_width(name)
-        return Feature(
+        feature = Feature(
             name=name,
             kind="id" if spec.kind == "id" else "ids",
             tokens=column.tokens or None,
@@ -82,7 +83,10 @@ class FeatureFitter:
             is_hashed=self._specs[spec.table].hash_buckets is not None,
             dim=spec.dim,
             pooling="none" if spec.encoder == "lstm" else spec.pooling,
+            is_weighted=inherited.is_weighted if inherited else has_id_weights(name, self._tables.all),
         )
+        check_id_weights(feature, self._tables.all)
+        return feature
 
     def _list_width(self, name: str) -> int:
         longest = statistics.longest_list(*self._sources[name])

@@ -20,6 +20,7 @@ from evenkeel.jobs.data.preprocessing.labels import LabelEncoder, describe_simil
 from evenkeel.jobs.data.preprocessing.remaps import Remaps
 from evenkeel.jobs.data.preprocessing.row_checks import check_rows, most_common_length, refuse_lost_class
 from evenkeel.jobs.data.preprocessing.row_weights import check_binary_corrections, fit_row_weights
+from evenkeel.jobs.data.preprocessing.spelling import describe_new_ids, find_spelling
 from evenkeel.jobs.data.preprocessing.splits import split_rows
 from evenkeel.jobs.data.preprocessing.statistics import RowCounts
 from evenkeel.jobs.data.preprocessing.warm_start import check_data_matches
@@ -77,9 +78,16 @@ def fit(folder: Path, tables: Tables, job: Job, parent: FittedFeatures | None) -
     fitter = FeatureFitter(folder, tables, specs, sources, parent)
     features = [fitter.feature(name, widths.get(name, 1)) for name in specs]
     remarks += weights.remarks + fitter.remarks + _describe_imputation(features, fitter.missing)
+    spelling = find_spelling(tables)
+    # New rows may bring a history of their own, which is read as its items are.
+    spelling.missing.update(
+        {columns[name].name: spelling.missing_in(own.of) for name, own in train.histories.items()}
+    )
+    remarks += describe_new_ids(tables, spelling, parent.spelling) if parent else []
     return {
         "features": [asdict(feature) for feature in features],
         "columns": {name: asdict(columns[name]) for name in specs},
+        "spelling": spelling.to_record(),
         "vocabularies": fitter.vocabularies,
         "histories": fitter.histories,
         "pretrained": fitter.pretrained,

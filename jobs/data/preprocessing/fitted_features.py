@@ -15,6 +15,7 @@ from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, 
 from evenkeel.jobs.data.preprocessing.histories import HistoryIndex
 from evenkeel.jobs.data.preprocessing.labels import LabelEncoder
 from evenkeel.jobs.data.preprocessing.remaps import Lookup, hash_lookup, vocabulary_lookup
+from evenkeel.jobs.data.preprocessing.spelling import Spelling
 from evenkeel.jobs.data.preprocessing.vocabulary import Vocabulary
 from evenkeel.monitor.common.arrays import Array
 
@@ -29,6 +30,7 @@ class FittedFeatures:
         self.layout = Layout([Feature(**feature) for feature in record["features"]])
         self.columns = {name: _load_column(column) for name, column in record["columns"].items()}
         """How each feature's cells are parsed."""
+        self.spelling = Spelling.from_record(record["spelling"])
         label, label_column = record["label"], record["label_column"]
         self.label_encoder = LabelEncoder(
             label_column and _load_column(label_column),

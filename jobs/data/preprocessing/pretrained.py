@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from evenkeel.jobs.data.arrow import is_list, to_mask
 from evenkeel.jobs.data.cache import scratch
-from evenkeel.jobs.data.cache.cells import Column, convert_column
-from evenkeel.jobs.data.parsing import NumberFormat
+from evenkeel.jobs.data.cache.cells import CellRules, Column, convert_column
+from evenkeel.jobs.data.parsing import MissingStrings, NumberFormat
 from evenkeel.jobs.data.preprocessing.vocabulary import Vocabulary
 from evenkeel.jobs.data.readers import READERS, detect_format, parquet, text_file
 from evenkeel.jobs.data.readers.chunk import has_column, normalize_name
@@ -72,7 +72,11 @@ def _normalize_ids(ids: pa.Array, column: Column) -> tuple[pa.Array, Array]:
         texts = ids.cast(pa.string()).fill_null("")
         tokens = column.tokenizer.normalize(texts)
         return tokens, to_mask(pc.equal(tokens, Tokenizer("words", lowercase=False).normalize(texts)))
-    names, _ = convert_column({"": ids}, Column("", "id", strip_zeros=column.strip_zeros), NumberFormat())
+    # The vocabulary says which words are ids.
+    rules = CellRules(MissingStrings(has_usual_words=False))
+    names, _ = convert_column(
+        {"": ids}, Column("", "id", strip_zeros=column.strip_zeros), NumberFormat(), rules
+    )
     return names.dictionary_decode(), np.ones(len(ids), bool)
 
 

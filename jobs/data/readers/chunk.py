@@ -25,6 +25,8 @@ class FileFormat:
     suffixes: tuple[str, ...] = ()
     magic_bytes: tuple[bytes, ...] = ()
     is_text: bool = True
+    is_typed: bool = False
+    """Whether the format has a null of its own, so that a string such as `NA` is not a missing value."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Chunk:
     """The lines that could not be parsed as a row, each with the reason."""
     decimal_comma: bool = False
     """Whether the file seems to write a half as `0,5`."""
+    is_typed: bool = False
+    """Whether the cells are of a typed format. A reader need not set it: it is copied from the `FileFormat`."""
 
 
 def rows_per_chunk(width: int) -> int:
@@ -77,7 +81,19 @@ def find_columns(wanted: Sequence[str], names: Sequence[str], path: Path) -> dic
     return positions
 
 
+def struct_fields(name: str, names: Iterable[str]) -> list[str]:
+    """Return the columns that are fields of a struct of this name, at any depth."""
+    return [found for found in names if normalize_name(found).startswith(f"{normalize_name(name)}.")]
+
+
+def describe_struct(fields: Sequence[str]) -> str:
+    listed = ", ".join(field[:80] for field in fields[:_LISTED_COLUMNS])
+    return f"It is a struct, so name its fields: {listed}{', ...' if len(fields) > _LISTED_COLUMNS else ''}."
+
+
 def column_hint(name: str, names: Sequence[str], *, header: bool = True) -> str:
+    if fields := struct_fields(name, names):
+        return describe_struct(fields)
     if suggestion := closest_match(name, names):
         return f"Did you mean {suggestion}?"
     if not names:

@@ -1,5 +1,6 @@
 """Reads HDF5, with a data set for each column or one table of named fields. A row's line is its number."""
 
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 
-FORMAT = FileFormat(("hdf5",), (".h5", ".hdf5"), (b"\x89HDF",), is_text=False)
+FORMAT = FileFormat(("hdf5",), (".h5", ".hdf5"), (b"\x89HDF",), is_text=False, is_typed=True)
 
 _READ_ERRORS = (OSError, KeyError, ValueError, TypeError, RuntimeError, AttributeError, pa.ArrowException)
 
@@ -40,6 +41,10 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
             found = {}
             for name, column in stored.items():
                 dataset = group[column]
+                if dataset.is_virtual and file.driver == "fileobj":
+                    raise InputError(
+                        f"{path}: {column} is a virtual data set, which only a local file can have."
+                    )
                 found[name] = _to_arrow(dataset[span, column] if dataset.dtype.names else dataset[span])
             yield Chunk(np.arange(span.start, span.stop) + 1, found)
 
@@ -88,7 +93,13 @@ def _to_arrow(values: Array) -> pa.Array:
         offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
         return pa.ListArray.from_arrays(offsets, _to_arrow(np.concatenate(list(values))))
     if values.dtype.kind in "OS":
-        return pa.array([value.decode(errors="backslashreplace") for value in values.tolist()], pa.string())
+        strings = pa.array(values.tolist(), pa.binary())
+        try:
+            return strings.cast(pa.string())
+        except pa.ArrowInvalid:
+            return strings
+    if values.dtype.kind == "V" and not values.dtype.names:
+        return pa.array(values.tolist(), pa.binary())
     is_half = values.dtype.kind == "f" and values.itemsize < 4
     return pa.array(np.ascontiguousarray(values, np.float32 if is_half else values.dtype.newbyteorder("=")))
 
@@ -98,7 +109,10 @@ def _open_file(path: Path) -> Iterator[Any]:
     import h5py
 
     try:
-        with h5py.File(path, "r", locking=False) as file:
-            yield file
+        with path.open("rb") as stream:
+            # HDF5 finds the sources of a virtual data set only if it opens the file itself.
+            is_local = isinstance(getattr(stream, "raw", None), io.FileIO)
+            with h5py.File(stream.name, "r", locking=False) if is_local else h5py.File(stream, "r") as file:
+                yield file
     except _READ_ERRORS as error:
         raise InputError(f"{path} is cut off, damaged or not a table in HDF5: {error}") from None

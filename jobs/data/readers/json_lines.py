@@ -1,30 +1,45 @@
 """Reads JSON Lines: one object a line. The fields of a nested object are named `outer.inner`."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from evenkeel.jobs.data.readers import records, text_file
-from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat
+from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat, has_column, struct_fields
+from evenkeel.jobs.data.readers.json_fields import FieldFlattener, UnreadableField, flatten_as_legacy
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 
-FORMAT = FileFormat(("jsonl",), (".jsonl", ".ndjson", ".json"))
+FORMAT = FileFormat(("jsonl",), (".jsonl", ".ndjson", ".json"), is_typed=True)
 
-# Numbers stay text, so that no digit of a 64-bit id is lost.
-_decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False).decode
+_Fields = dict[str, Any]
 
 
 def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
-    return records.field_names(_parse_records(path, options), options, wanted)
+    filled: set[str] = set()
+
+    def observe(record: records.Record) -> records.Record:
+        if isinstance(fields := record[1], dict):
+            filled.update(name for name, value in fields.items() if value)
+        return record
+
+    names = records.field_names(map(observe, _parse_records(path, options, wanted)), options, wanted)
+    # An object that is null in some records, or a list of objects that is empty, is no column of its own.
+    return [
+        name for name in names if name in filled or has_column(wanted, name) or not struct_fields(name, names)
+    ]
 
 
 def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
-    return records.chunks(path, _parse_records(path, options), options, wanted)
+    return records.chunks(path, _parse_records(path, options, wanted), options, wanted)
 
 
-def _parse_records(path: Path, options: Files) -> Iterator[records.Record]:
+def _parse_records(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[records.Record]:
+    # Numbers stay text, so that no digit of a 64-bit id is lost. Python writes a missing value as a bare NaN.
+    constant = str if options.legacy_types else lambda word: None if word == "NaN" else word
+    decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=constant, strict=False).decode
+    flatten = flatten_as_legacy if options.legacy_types else FieldFlattener(wanted).flatten
     with text_file.open_lines(path, options.encoding) as lines:
         is_first = True
         for number, line in lines.numbered_lines():
@@ -35,16 +50,21 @@ def _parse_records(path: Path, options: Files) -> Iterator[records.Record]:
                     f"{path} is not JSON Lines, which has one whole object on each line. "
                     "Convert it, as with `jq -c '.[]'` for an array."
                 )
-            is_first, fields = False, _parse_line(stripped)
+            try:
+                is_first, fields = False, _parse_line(stripped, decode, flatten)
+            except UnreadableField as error:
+                raise InputError(f"{path}, line {number}: {error}") from None
             if isinstance(fields, str) and not line.endswith("\n"):
                 raise InputError(f"{path} looks cut off: its last line, line {number}, {fields}.")
             yield number, fields
 
 
-def _parse_line(line: str) -> dict[str, Any] | str:
+def _parse_line(
+    line: str, decode: Callable[[str], Any], flatten: Callable[[_Fields], _Fields | str]
+) -> _Fields | str:
     try:
-        value = _decode(line)
-        fields = dict(_flatten(value, "")) if isinstance(value, dict) else None
+        value = decode(line)
+        fields = flatten(value) if isinstance(value, dict) else None
         if "\\ud" in line or "\\uD" in line:
             json.dumps(fields, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
@@ -54,17 +74,3 @@ def _parse_line(line: str) -> dict[str, Any] | str:
     except RecursionError:
         return "is nested too deeply"
     return "is not a JSON object" if fields is None else fields
-
-
-def _flatten(value: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, item in value.items():
-        if isinstance(item, dict):
-            yield from _flatten(item, f"{prefix}{key}.")
-        elif isinstance(item, list):
-            yield prefix + key, [_to_text(inner) for inner in item]
-        else:
-            yield prefix + key, _to_text(item)
-
-
-def _to_text(value: Any) -> str | None:
-    return value if value is None or isinstance(value, str) else json.dumps(value)

@@ -19,6 +19,10 @@ _SAMPLED_RECORDS = 1000
 _CHUNK_ROWS, _CHUNK_ITEMS = 1 << 16, 1 << 20
 
 
+class WeightedIds(list[tuple[str, float | None]]):
+    """A field's value that is handed on as a map: ids, each with its weight."""
+
+
 def field_names(records: Iterable[Record], options: Files, wanted: Sequence[str]) -> list[str]:
     """Return the field names of the first records, reading on until all wanted names have appeared."""
     names = dict.fromkeys(options.columns or ())
@@ -92,7 +96,16 @@ class _FieldMatcher:
 
 
 def _to_arrow(values: list[Any]) -> pa.Array:
+    if WeightedIds in map(type, values):
+        return pa.array(map(_to_weighted_ids, values), pa.map_(pa.string(), pa.float64()))
     if not any(isinstance(value, list) for value in values):
         return pa.array(values, pa.string())
     lists = [value if value is None or isinstance(value, list) else [value] for value in values]
     return pa.array(lists, pa.list_(pa.string()))
+
+
+def _to_weighted_ids(value: Any) -> list[tuple[str, float | None]]:
+    """Plain ids among weighted ones get a null weight, for which their row is set aside."""
+    if isinstance(value, WeightedIds):
+        return value
+    return [(item, None) for item in (value if isinstance(value, list) else [value]) if item is not None]

@@ -16,7 +16,7 @@ from evenkeel.jobs.data.readers.compression import open_decompressed
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 
-FORMAT = FileFormat(("tfrecord",), (".tfrecord", ".tfrecords"), is_text=False)
+FORMAT = FileFormat(("tfrecord",), (".tfrecord", ".tfrecords"), is_text=False, is_typed=True)
 
 MAX_RECORD_BYTES = 1 << 26
 _HEAD = struct.Struct("<QI")

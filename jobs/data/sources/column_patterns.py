@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from evenkeel.jobs.data.cache.store import Cache
 from evenkeel.jobs.data.cache.tables import read_column_names
 from evenkeel.jobs.data.files import find_files
-from evenkeel.jobs.data.readers.chunk import column_hint, normalize_name
+from evenkeel.jobs.data.readers.chunk import column_hint, normalize_name, struct_fields
 from evenkeel.jobs.spec.features import RANGE, WILDCARD, FeatureSpec, declares_many, is_pattern
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.common.errors import InputError
@@ -19,6 +19,7 @@ def resolve_patterns(job: Job) -> dict[str, dict[str, FeatureSpec]]:
     named = [f.column or name for name, f in declared.items() if not (declares_many(name, f) or f.columns)]
     roles = [data.label.column, data.validation.by_time, *(source.weight_column for source in data.train)]
     roles += [feature.history.time for feature in declared.values() if feature.history]
+    roles += [feature.weights for feature in declared.values()]
     taken = [name for name in (*named, *roles) if name]
     patterns = [*declared, *(pattern for f in declared.values() for pattern in f.columns or ())]
     ends = [end for pattern in patterns for end in pattern.split(RANGE) if WILDCARD not in end]
@@ -27,7 +28,8 @@ def resolve_patterns(job: Job) -> dict[str, dict[str, FeatureSpec]]:
     names = list(dict.fromkeys(name.strip() for header in headers for name in header if name.strip()))
 
     def select_columns(patterns: list[str], feature: FeatureSpec) -> list[str]:
-        excluded = (name for pattern in feature.exclude or () for name in _match_columns(pattern, names))
+        excluded = [name for pattern in feature.exclude or () for name in _match_columns(pattern, names)]
+        excluded += [field for name in excluded if name not in names for field in struct_fields(name, names)]
         left_out = set(map(normalize_name, excluded))
         skipped = left_out | set(map(normalize_name, taken))
         found = [
