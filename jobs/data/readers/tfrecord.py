@@ -22,7 +22,7 @@ from evenkeel.monitor.common.errors import InputError
 if TYPE_CHECKING:
     from evenkeel.jobs.data.readers.tf_examples import Examples, FeatureKey
 
-FORMAT = FileFormat(("tfrecord",), (".tfrecord", ".tfrecords"), is_text=False)
+FORMAT = FileFormat(("tfrecord",), (".tfrecord", ".tfrecords"), is_text=False, is_typed=True)
 
 MAX_RECORD_BYTES = 1 << 26
 _BLOCK_BYTES, _SAMPLE_BYTES, _BLOCK_RECORDS = 1 << 24, 1 << 20, 1 << 18
