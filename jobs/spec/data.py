@@ -45,7 +45,19 @@ def _check_date_format(pattern: str) -> str:
 JobPath = Annotated[str, Field(min_length=1, pattern="^[^\x00]*$"), AfterValidator(_resolve_path)]
 Names = Annotated[list[str], BeforeValidator(as_list)]
 Format = Literal[
-    "csv", "tsv", "parquet", "jsonl", "tfrecord", "hdf5", "excel", "slots", "libsvm", "libffm", "text"
+    "csv",
+    "tsv",
+    "parquet",
+    "orc",
+    "arrow",
+    "jsonl",
+    "tfrecord",
+    "hdf5",
+    "excel",
+    "slots",
+    "libsvm",
+    "libffm",
+    "text",
 ]
 
 MAX_REWEIGHTING_CELLS = 100_000
@@ -96,7 +108,7 @@ class Files(ShorthandSection):
     date_format: Annotated[str, AfterValidator(_check_date_format)] | None = None
     """How times are written, in the codes of `strptime`, such as `%d/%m/%Y`. Found from the column unless set."""
     legacy_types: bool = False
-    """Read missing strings, dates, binary ids and nested JSON as runs did that began before this key existed."""
+    """Read missing strings, dates, binary ids, nested fields, escapes and slots as runs did before this key existed."""
     min_files: int | None = Field(None, ge=1)
     """A run begins only if there are so many files that are not empty, such as 24 for a day of hours."""
     marker: str | None = Field(None, min_length=1, pattern="^[^\x00]*$")

@@ -18,7 +18,7 @@ from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.text_decoding import LEGACY_ENCODING, detect_encoding
 
 TABLE_SUFFIXES = frozenset(
-    ".csv .tsv .parquet .pq .jsonl .ndjson .json .tfrecord .tfrecords .h5 .hdf5 .xlsx".split()  # noqa: SIM905
+    ".csv .tsv .parquet .pq .orc .arrow .feather .jsonl .ndjson .json .tfrecord .tfrecords .h5 .hdf5 .xlsx".split()  # noqa: SIM905
 )
 _LABEL_KEYS = {"label", "labelled", "weight", "weight_column"}
 _SAMPLED_LINES, _SAMPLED_BYTES = 30, 1 << 20

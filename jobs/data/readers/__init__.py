@@ -6,7 +6,7 @@ from pathlib import Path
 from pkgutil import iter_modules
 from typing import Protocol
 
-from evenkeel.jobs.data.readers import libsvm, slots, text_file, tfrecord
+from evenkeel.jobs.data.readers import libsvm, orc, slots, text_file, tfrecord
 from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat
 from evenkeel.jobs.spec.data import Files
 
@@ -37,6 +37,8 @@ def detect_format(path: Path, options: Files) -> str:
         return options.format
     with path.open("rb") as file:
         start = file.read(8)
+        if orc.is_orc(file):
+            return "orc"
     formats = [reader.FORMAT for reader in READERS.values()]
     matches = [known for known in formats if start.startswith(known.magic_bytes)]
     matches += [

@@ -122,9 +122,10 @@ def find_header(path: Path, options: Files, wanted: Sequence[str]) -> Header:
     if "\0" in next(iter(top.values())):
         raise InputError(f"{path} is not text, nor any format that Evenkeel reads. If it is, set `format`.")
     given = options.delimiter or ("\t" if options.format == "tsv" else None)
+    escape = options.escape or (QUOTE if options.legacy_types else None)
     candidates: list[tuple[tuple[Any, ...], Header]] = []
     for delimiter in [given] if given else _DELIMITERS:
-        splitter = Header([], delimiter, options.quotes, 0, options.escape)
+        splitter = Header([], delimiter, options.quotes, 0, escape)
         splits = [replace(splitter, names=splitter.split(line), lines=n) for n, line in top.items()]
         widths = Counter(len(split.names) for split in splits)
         if options.columns:

@@ -18,7 +18,7 @@ FORMAT = FileFormat(("parquet",), (".parquet", ".pq"), (b"PAR1\x15",), is_text=F
 
 
 def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
-    return [column.name for column in _readable_columns(schema(path), wanted)]
+    return [column.name for column in readable_columns(schema(path), wanted)]
 
 
 def schema(path: Path) -> pa.Schema:
@@ -28,7 +28,7 @@ def schema(path: Path) -> pa.Schema:
 
 def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
     with _open_file(path) as (file, stream):
-        readable = _readable_columns(file.schema_arrow, wanted)
+        readable = readable_columns(file.schema_arrow, wanted)
         positions = find_columns(wanted, [column.name for column in readable], path)
         stored = {name: readable[position] for name, position in positions.items()}
         leaves = {leaf: name for name, column in stored.items() for leaf in column.leaves}
@@ -39,7 +39,7 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
             cells = {
                 name: nested.select_field(batch[own.path[0]], own.path[1:]) for name, own in stored.items()
             }
-            yield from _chunks(path, cells, np.arange(rows_read + 1, rows_read + len(batch) + 1))
+            yield from plain_chunks(path, cells, np.arange(rows_read + 1, rows_read + len(batch) + 1))
             rows_read += len(batch)
         if rows_read != file.metadata.num_rows:
             raise InputError(
@@ -47,11 +47,11 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
             )
 
 
-def _readable_columns(schema: pa.Schema, wanted: Sequence[str]) -> list[nested.NestedColumn]:
+def readable_columns(schema: pa.Schema, wanted: Sequence[str]) -> list[nested.NestedColumn]:
     return [own for own in nested.nested_columns(schema) if own.is_listed or has_column(wanted, own.name)]
 
 
-def _chunks(path: Path, cells: dict[str, pa.Array], lines: Array) -> Iterator[Chunk]:
+def plain_chunks(path: Path, cells: dict[str, pa.Array], lines: Array) -> Iterator[Chunk]:
     """Yield a batch as one chunk, or as several if its sparse vectors would be too large once they are dense."""
     width = 0
     for name, column in cells.items():

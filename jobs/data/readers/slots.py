@@ -31,7 +31,9 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
 
 
 def _parse_records(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[records.Record]:
-    order = options.slot_order or _detect_order(path, options, wanted)
+    order = options.slot_order or (
+        "slot:value" if options.legacy_types else _detect_order(path, options, wanted)
+    )
     with text_file.open_lines(path, options.encoding) as lines:
         for number, line in lines.numbered_lines():
             if not (pairs := line.split()):

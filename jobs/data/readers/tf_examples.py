@@ -1,6 +1,7 @@
 """Decodes a block of `tf.Example` or `tf.SequenceExample` records into Arrow columns."""
 
 import math
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from evenkeel.monitor.common.arrays import Array
 # With a short name and one small number, a feature takes about this many bytes.
 _USUAL_FEATURE_BYTES = 12
 _USUAL_NAME_SLOTS = 1 << 10
+# The control characters other than tabs and line breaks.
+_IS_BINARY = np.isin(np.arange(256), [*range(9), 11, 12, *range(14, 32), 127])
 
 
 class FeatureKey(NamedTuple):
@@ -74,7 +77,7 @@ class Examples:
             lengths, kinds = np.where(lengths < 0, more_lengths, lengths), kinds | more_kinds
         lengths = lengths[self.is_sound]
         values = self._decode(lists, [kind for kind in (BYTES, FLOATS, INTEGERS) if kinds >> kind & 1])
-        if not pa.types.is_string(values.type) and (lengths == 1).all():
+        if kinds in (1 << FLOATS, 1 << INTEGERS) and (lengths == 1).all():
             return values
         offsets = np.zeros(len(lengths) + 1, np.int32)
         np.cumsum(np.maximum(lengths, 0), out=offsets[1:])
@@ -99,7 +102,7 @@ class Examples:
             return self._decode_kind(lists, kinds[0] if kinds else BYTES)
         # Records that disagree on a feature's kind have only text in common.
         parts = [self._decode_kind(lists[lists[:, KIND] == kind], kind) for kind in kinds]
-        texts = pa.concat_arrays([floats_as_text(part).cast(pa.string()) for part in parts])
+        texts = pa.concat_arrays(list(map(_as_text, parts)))
         by_kind = np.argsort(np.repeat(lists[:, KIND], lists[:, COUNT]), kind="stable")
         return texts.take(np.argsort(by_kind))
 
@@ -113,9 +116,16 @@ class Examples:
             return pa.array(integers if kind == INTEGERS else raw.view(np.float32))
         buffers = [None, pa.py_buffer(offsets), pa.py_buffer(raw)]
         strings = pa.Array.from_buffers(pa.binary(), count, buffers)
-        try:
-            return strings.cast(pa.string())
-        except pa.ArrowInvalid:
-            encoded = pc.dictionary_encode(strings)
-            texts = [value.decode(errors="backslashreplace") for value in encoded.dictionary.to_pylist()]
-            return pa.array(texts, pa.string()).take(encoded.indices)
+        # Binary ids are left as bytes, to be spelled as those of any other format.
+        if not _IS_BINARY[raw[: offsets[-1]]].any():
+            with suppress(pa.ArrowInvalid):
+                return strings.cast(pa.string())
+        return strings
+
+
+def _as_text(values: pa.Array) -> pa.Array:
+    if pa.types.is_binary(values.type):
+        return pa.array(
+            [value.decode(errors="backslashreplace") for value in values.to_pylist()], pa.string()
+        )
+    return floats_as_text(values).cast(pa.string())

@@ -46,7 +46,7 @@ def _is_record_header(start: bytes) -> bool:
 
 def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
     """Return the field names sorted, because a record's fields have no order."""
-    names, seen = dict.fromkeys(options.columns or ()), _FeatureNames(path, wanted)
+    names, seen = dict.fromkeys(options.columns or ()), _FeatureNames(path, options, wanted)
     for first, examples in _read_examples(path, _SAMPLE_BYTES):
         names |= dict.fromkeys(seen.add(examples.keys))
         is_complete = set(map(normalize_name, wanted)) <= set(map(normalize_name, names))
@@ -56,7 +56,7 @@ def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
 
 
 def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
-    matcher, seen, rows = records.FieldMatcher(wanted), _FeatureNames(path, wanted), 0
+    matcher, seen, rows = records.FieldMatcher(wanted), _FeatureNames(path, options, wanted), 0
     for first, examples in _read_ahead(_read_examples(path, _BLOCK_BYTES)):
         keys = seen.add(examples.keys)
         matcher.observe(keys)
@@ -84,8 +84,9 @@ def with_floats_as_text(chunk: Chunk, names: Collection[str]) -> Chunk:
 class _FeatureNames:
     """Gives the features of a file their column names. The context comes before a feature list of the same name."""
 
-    def __init__(self, path: Path, wanted: Sequence[str]) -> None:
+    def __init__(self, path: Path, options: Files, wanted: Sequence[str]) -> None:
         self._path, self._wanted = path, set(map(normalize_name, wanted))
+        self._reads_lists = not options.legacy_types
         self._context: set[str] = set()
         self._unprefixed_lists: set[str] = set()
 
@@ -99,7 +100,7 @@ class _FeatureNames:
                     f"{self._path} has {name} as a feature list, and in later records in the context. "
                     f"Name the column {_FEATURE_LISTS}{name} to read the feature list."
                 )
-        for key in (key for key in keys if key.is_feature_list):
+        for key in (key for key in keys if key.is_feature_list and self._reads_lists):
             if key.name in self._context or normalize_name(_FEATURE_LISTS + key.name) in self._wanted:
                 named[_FEATURE_LISTS + key.name] = key
             if key.name not in self._context:
