@@ -12,13 +12,17 @@ import h5py
 import numpy as np
 import openpyxl
 import pyarrow as pa
+import pyarrow.feather
+import pyarrow.orc
 import pyarrow.parquet
 import pytest
 import yaml
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.data.readers import reader_for
 from evenkeel.jobs.job_file import load_job
+from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 from support.common import ROOT
 
@@ -103,6 +107,17 @@ def cells(data, name, rows=None):
     return (found if data.layout.features[name].kind in ("ids", "numbers") else found[:, 0]).tolist()
 
 
+def read_raw(path, wanted=None, **options):
+    """What a file's reader yields, as plain values: the columns, the rows' lines and the malformed lines."""
+    source = Files(files=[str(path)], **options)
+    reader = reader_for(path, source)
+    wanted = wanted or reader.columns(path, source, [])
+    chunks = list(reader.read(path, source, wanted))
+    columns = {name: [cell for own in chunks for cell in own.columns[name].to_pylist()] for name in wanted}
+    lines = [line for own in chunks for line in own.lines.tolist()]
+    return columns, lines, {line: why for own in chunks for line, why in own.malformed.items()}
+
+
 def records_of(columns):
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
@@ -161,10 +176,19 @@ def write_tfrecord(path, columns):
 
 
 def example(record):
+    return _field(1, b"".join(_entry(name, _feature(cell)) for name, cell in record.items()))
+
+
+def sequence_example(context, feature_lists):
     entries = (
-        _field(1, _field(1, name.encode()) + _field(2, _feature(cell))) for name, cell in record.items()
+        _entry(name, b"".join(_field(1, _feature(step)) for step in steps))
+        for name, steps in feature_lists.items()
     )
-    return _field(1, b"".join(entries))
+    return example(context) + _field(2, b"".join(entries))
+
+
+def _entry(name, value):
+    return _field(1, _field(1, name.encode()) + _field(2, value))
 
 
 def framed(payload):
@@ -177,8 +201,8 @@ def framed(payload):
 
 def _feature(cell):
     items = _as_list(cell)
-    if all(isinstance(item, str) for item in items):
-        return _field(1, b"".join(_field(1, item.encode()) for item in items))
+    if all(isinstance(item, str | bytes) for item in items):
+        return _field(1, b"".join(_field(1, own.encode() if isinstance(own, str) else own) for own in items))
     if all(isinstance(item, int) for item in items):
         return _field(3, _field(1, b"".join(_varint(item % 2**64) for item in items)))
     return _field(2, _field(1, struct.pack(f"<{len(items)}f", *items)))
@@ -211,6 +235,10 @@ WRITERS = {
     "rows.csv.gz": compressed(write_csv, "gzip"),
     "rows.csv.zst": compressed(write_csv, "zstd"),
     "rows.parquet": write_parquet,
+    "orc-000000_0": lambda path, columns: pyarrow.orc.write_table(pa.table(columns), path),
+    "rows.feather": lambda path, columns: pyarrow.feather.write_feather(
+        pa.table(columns), path, chunksize=16
+    ),
     "rows.jsonl": write_jsonl,
     "json-part-0.gz": compressed(write_jsonl, "gzip"),
     "rows.tfrecord": write_tfrecord,

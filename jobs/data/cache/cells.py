@@ -354,7 +354,8 @@ def _split_cells(
         is_bracketed = pc.and_(pc.starts_with(text, "["), pc.ends_with(text, "]"))
         text = pc.if_else(is_bracketed, pc.replace_substring_regex(text, r"""^\[|\]$|['"]""", ""), text)
     if not separator:
-        for mark in "|;" if keeps_commas else "|;,":
+        # Hive writes Ctrl-B between the items of an array.
+        for mark in "\x02|;" if keeps_commas else "\x02|;,":
             if mark.encode() in characters:
                 text = pc.replace_substring(text, mark, " ")
     text = pc.utf8_trim_whitespace(text)

@@ -70,7 +70,12 @@ def _detect_codec(path: Path, start: bytes) -> str | None:
 
 
 def _is_zlib(start: bytes) -> bool:
-    """A zlib header varies with the level and the window, and text can begin like one. So the sample must inflate."""
+    """A zlib header varies with the level and the window, and text can begin like one.
+
+    So the sample must inflate, and since repetitive text can do that too, it must not be UTF-8.
+    """
+    if re.fullmatch(r"[^\ufffd]*\ufffd?", start.decode(errors="replace")):
+        return False
     inflater = zlib.decompressobj()
     try:
         inflater.decompress(start)

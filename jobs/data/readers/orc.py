@@ -35,9 +35,9 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
         file = _open_orc(stream)
 
         def read_stripes(names: list[str]) -> Iterator[pa.RecordBatch]:
-            # By position, since PyArrow takes a dot in a name for a struct's field.
-            positions = [file.schema.names.index(name) for name in names]
-            return (file.read_stripe(stripe, positions) for stripe in range(file.nstripes))
+            # PyArrow takes a dot in a name for a struct's field, so such a column comes only with all others.
+            chosen = None if any("." in name for name in names) else names
+            return (file.read_stripe(stripe, chosen) for stripe in range(file.nstripes))
 
         yield from record_batches.chunks(path, file.schema, read_stripes, wanted)
 
