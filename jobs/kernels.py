@@ -40,8 +40,14 @@ def reordering_kernel(function: F) -> F:
     return _compile(function, {"reassoc", "contract"})
 
 
-def _compile(function: F, fast_math: set[str]) -> F:
-    compiled = numba.njit(nogil=True, error_model="numpy", forceinline=True, fastmath=fast_math)(function)
+def non_allocating_kernel(function: F) -> F:
+    """Leave out the reference counts of arrays, which cost more than a small function that takes one."""
+    return _compile(function, set(), _nrt=False)
+
+
+def _compile(function: F, fast_math: set[str], **options: Any) -> F:
+    jit = numba.njit(nogil=True, error_model="numpy", forceinline=True, fastmath=fast_math, **options)
+    compiled = jit(function)
     # Where neither the package nor the home folder can be written, each start compiles anew.
     with suppress(RuntimeError):
         compiled.enable_caching()
@@ -57,6 +63,12 @@ def _prefetch_code(context: Any, builder: Any, signature: Any, arguments: Any) -
 
 
 _prefetch = intrinsic(lambda context, address: (numba.void(numba.intp), _prefetch_code))
+
+
+@non_allocating_kernel
+def prefetch_bytes(array: Array, offset: int) -> None:
+    """Ask for the cache line so many bytes into the array. An offset past its end does no harm."""
+    _prefetch(np.intp(array.ctypes.data) + offset)
 
 
 @kernel

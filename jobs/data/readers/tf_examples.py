@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evenkeel.jobs.data.arrow import to_offsets
 from evenkeel.jobs.data.readers import tfrecord_kernels as kernels
 from evenkeel.jobs.data.readers.tfrecord_kernels import BYTES, COUNT, END, FLOATS, INTEGERS, KIND, START
 from evenkeel.monitor.common.arrays import Array
@@ -15,6 +16,7 @@ from evenkeel.monitor.common.arrays import Array
 # With a short name and one small number, a feature takes about this many bytes.
 _USUAL_FEATURE_BYTES = 12
 _USUAL_NAME_SLOTS = 1 << 10
+_LIST_FIELDS = kernels.NEXT + 1
 # The control characters other than tabs and line breaks.
 _IS_BINARY = np.isin(np.arange(256), [*range(9), 11, 12, *range(14, 32), 127])
 
@@ -22,6 +24,33 @@ _IS_BINARY = np.isin(np.arange(256), [*range(9), 11, 12, *range(14, 32), 127])
 class FeatureKey(NamedTuple):
     name: str
     is_feature_list: bool
+
+
+class _Chain(NamedTuple):
+    """The value lists of one name, each of which points to the next."""
+
+    first: int
+    length: int
+
+
+class Cells(NamedTuple):
+    values: pa.Array
+    lengths: Array
+    """The number of values of each row, or -1 if its record lacks the feature."""
+
+
+def join_cells(blocks: list[Cells]) -> pa.Array:
+    """Return the cells of several blocks as lists, or as plain numbers if each row has one number."""
+    parts = [block.values for block in blocks if len(block.values)] or [blocks[0].values]
+    kinds = {part.type for part in parts}
+    if len(kinds) > 1:
+        has_numbers = kinds != {pa.string(), pa.binary()}
+        parts = [_as_text(part) if has_numbers else part.cast(pa.binary()) for part in parts]
+    values, lengths = pa.concat_arrays(parts), np.concatenate([block.lengths for block in blocks])
+    if pa.types.is_primitive(values.type) and (lengths == 1).all():
+        return values
+    offsets = to_offsets(np.maximum(lengths, 0))
+    return pa.ListArray.from_arrays(offsets, values, mask=pa.array(lengths < 0))
 
 
 def floats_as_text(cells: pa.Array) -> pa.Array:
@@ -46,55 +75,57 @@ class Examples:
         self._data = data
         self.is_sound = np.ones(len(bounds) - 1, bool)
         self._lists, names = self._index(bounds)
-        self._first_lists: dict[FeatureKey, int] = {}
-        for section, start, end, first, _ in names[names[:, kernels.SECTION] > 0].tolist():
+        self._chains: dict[FeatureKey, _Chain] = {}
+        for section, start, end, first, _, length in names[names[:, kernels.SECTION] > 0].tolist():
+            chain = _Chain(first, length)
             try:
                 key = FeatureKey(data[start:end].tobytes().decode(), section == kernels.FEATURE_LISTS)
-                self._first_lists[key] = first
+                self._chains[key] = chain
             except UnicodeError:
-                self.is_sound[self._select(first)[1] >= 0] = False
+                self.is_sound[self._select(chain)[1] >= 0] = False
         if not self.is_sound.all():
-            found = self._first_lists.items()
-            self._first_lists = {key: first for key, first in found if self._select(first)[1].max() >= 0}
+            found = self._chains.items()
+            self._chains = {key: chain for key, chain in found if self._select(chain)[1].max() >= 0}
 
     @property
     def keys(self) -> list[FeatureKey]:
         """The features that any sound record has."""
-        return list(self._first_lists)
+        return list(self._chains)
 
-    def column(self, keys: list[FeatureKey]) -> pa.Array:
+    def cells(self, keys: list[FeatureKey]) -> Cells:
         """Return a cell for each sound record, from the first of these features that the record has.
 
-        A cell is a list, with the steps of a feature list one after another. If each has one number, it is that number.
+        The steps of a feature list follow one another.
         """
-        found = [self._select(self._first_lists[key]) for key in keys if key in self._first_lists]
+        found = [self._select(self._chains[key]) for key in keys if key in self._chains]
         if not found:
-            return pa.nulls(np.count_nonzero(self.is_sound), pa.string())
+            return Cells(pa.array([], pa.string()), np.full(np.count_nonzero(self.is_sound), -1, np.int32))
         lists, lengths, kinds = found[0]
         for more, more_lengths, more_kinds in found[1:]:
             lists = np.concatenate([lists, more[lengths[more[:, kernels.ROW]] < 0]])
             lists = lists[np.argsort(lists[:, kernels.ROW], kind="stable")]
             lengths, kinds = np.where(lengths < 0, more_lengths, lengths), kinds | more_kinds
-        lengths = lengths[self.is_sound]
         values = self._decode(lists, [kind for kind in (BYTES, FLOATS, INTEGERS) if kinds >> kind & 1])
-        if kinds in (1 << FLOATS, 1 << INTEGERS) and (lengths == 1).all():
-            return values
-        offsets = np.zeros(len(lengths) + 1, np.int32)
-        np.cumsum(np.maximum(lengths, 0), out=offsets[1:])
-        return pa.ListArray.from_arrays(offsets, values, mask=pa.array(lengths < 0))
+        return Cells(values, lengths[self.is_sound])
 
     def _index(self, bounds: Array) -> tuple[Array, Array]:
         capacity, slots = int(bounds[-1]) // _USUAL_FEATURE_BYTES, _USUAL_NAME_SLOTS
         while True:
-            lists, names = np.empty((capacity, 7), np.int32), np.zeros((slots, 5), np.int32)
+            lists, names = (
+                np.empty((capacity, _LIST_FIELDS), np.int32),
+                np.zeros((slots, kernels.LISTS + 1), np.int32),
+            )
             used, named = kernels.index_features(self._data, bounds, lists, names, self.is_sound)
             if min(used, named) >= 0:
                 return lists[:used], names
             capacity, slots = (3 * capacity, slots) if used < 0 else (capacity, 8 * slots)
 
-    def _select(self, first: int) -> tuple[Array, Array, int]:
-        chosen, lengths = np.empty_like(self._lists), np.full(len(self.is_sound), -1, np.int32)
-        count, kinds = kernels.select_lists(self._lists, first, self.is_sound, chosen, lengths)
+    def _select(self, chain: _Chain) -> tuple[Array, Array, int]:
+        chosen, lengths = (
+            np.empty((chain.length, _LIST_FIELDS), np.int32),
+            np.full(len(self.is_sound), -1, np.int32),
+        )
+        count, kinds = kernels.select_lists(self._lists, chain.first, self.is_sound, chosen, lengths)
         return chosen[:count], lengths, kinds
 
     def _decode(self, lists: Array, kinds: list[int]) -> pa.Array:

@@ -5,27 +5,28 @@ A record is a 64-bit length, a checksum of the length, the bytes, and a checksum
 
 import struct
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from evenkeel.jobs.data.readers import records
-from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat, normalize_name
+from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat, normalize_name, rows_per_chunk
 from evenkeel.jobs.data.readers.compression import open_decompressed
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 
 if TYPE_CHECKING:
-    from evenkeel.jobs.data.readers.tf_examples import Examples, FeatureKey
+    from evenkeel.jobs.data.readers.tf_examples import Cells, Examples, FeatureKey
 
 FORMAT = FileFormat(("tfrecord",), (".tfrecord", ".tfrecords"), is_text=False, is_typed=True)
 
 MAX_RECORD_BYTES = 1 << 26
-_BLOCK_BYTES, _SAMPLE_BYTES, _BLOCK_RECORDS = 1 << 24, 1 << 20, 1 << 18
+# A block should stay in the processor's cache while each of its columns is decoded, but each also costs a few calls.
+_BLOCK_BYTES_A_COLUMN, _MAX_BLOCK_BYTES, _BLOCK_RECORDS = 1 << 18, 1 << 24, 1 << 16
+_SAMPLE_BYTES, _CHUNK_BYTES = 1 << 18, 1 << 25
 _HEAD = struct.Struct("<QI")
 # A feature list is also known by this prefix and its name, for files whose context has the same name.
 _FEATURE_LISTS = "feature_lists."
@@ -56,20 +57,43 @@ def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
 
 
 def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
-    matcher, seen, rows = records.FieldMatcher(wanted), _FeatureNames(path, options, wanted), 0
-    for first, examples in _read_ahead(_read_examples(path, _BLOCK_BYTES)):
+    matcher, seen = records.FieldMatcher(wanted), _FeatureNames(path, options, wanted)
+    blocks: list[_Block] = []
+    has_rows, rows, size = False, 0, 0
+    block_bytes = min(max(len(wanted), 8) * _BLOCK_BYTES_A_COLUMN, _MAX_BLOCK_BYTES)
+    for first, examples in _read_examples(path, block_bytes):
         keys = seen.add(examples.keys)
         matcher.observe(keys)
         found = {
-            name: examples.column([keys[field] for field in matcher.spellings(name) if field in keys])
+            name: examples.cells([keys[field] for field in matcher.spellings(name) if field in keys])
             for name in wanted
         }
-        lines = first + np.arange(len(examples.is_sound))
-        malformed = dict.fromkeys(lines[~examples.is_sound].tolist(), "is not a tf.Example")
-        rows += len(lines) - len(malformed)
-        yield Chunk(lines[examples.is_sound], found, malformed)
-    if rows:
+        blocks.append(_Block(first, examples.is_sound, found))
+        has_rows |= bool(examples.is_sound.any())
+        rows += len(examples.is_sound)
+        size += sum(cells.values.nbytes for cells in found.values())
+        if rows >= rows_per_chunk(len(wanted)) or size >= _CHUNK_BYTES:
+            yield _join_blocks(blocks)
+            blocks, rows, size = [], 0, 0
+    if blocks:
+        yield _join_blocks(blocks)
+    if has_rows:
         matcher.check_all_seen(path, options)
+
+
+class _Block(NamedTuple):
+    first_record: int
+    is_sound: Array
+    columns: "dict[str, Cells]"
+
+
+def _join_blocks(blocks: list[_Block]) -> Chunk:
+    from evenkeel.jobs.data.readers.tf_examples import join_cells
+
+    is_sound = np.concatenate([block.is_sound for block in blocks])
+    lines = blocks[0].first_record + np.arange(len(is_sound))
+    found = {name: join_cells([block.columns[name] for block in blocks]) for name in blocks[0].columns}
+    return Chunk(lines[is_sound], found, dict.fromkeys(lines[~is_sound].tolist(), "is not a tf.Example"))
 
 
 def with_floats_as_text(chunk: Chunk, names: Collection[str]) -> Chunk:
@@ -109,15 +133,6 @@ class _FeatureNames:
         return named
 
 
-def _read_ahead(blocks: "Iterator[tuple[int, Examples]]") -> "Iterator[tuple[int, Examples]]":
-    """Read and index the next block while the columns of this one are decoded."""
-    with ThreadPoolExecutor(1, "evenkeel-tfrecord") as pool:
-        pending = pool.submit(lambda: next(blocks, None))
-        while block := pending.result():
-            pending = pool.submit(lambda: next(blocks, None))
-            yield block
-
-
 def _read_examples(path: Path, block_bytes: int) -> "Iterator[tuple[int, Examples]]":
     """Yield blocks of whole records, each with the number of its first one."""
     # Numba is slow to import, and other formats do not need it.
@@ -132,7 +147,7 @@ def _read_examples(path: Path, block_bytes: int) -> "Iterator[tuple[int, Example
             size = file.readinto(data[len(rest) :])  # type: ignore[attr-defined]
             rest = data[: len(rest) + size]
             while True:
-                bounds = np.zeros(_BLOCK_RECORDS + 1, np.int64)
+                bounds = np.empty(_BLOCK_RECORDS + 1, np.int64)
                 count, status = kernels.split_records(rest, MAX_RECORD_BYTES, bounds)
                 number += count
                 if status == kernels.BAD_HEAD:

@@ -11,7 +11,8 @@ The messages, in the wire format of Protocol Buffers, are these. Each number is 
 
 import numpy as np
 
-from evenkeel.jobs.kernels import kernel
+from evenkeel.jobs.kernels import non_allocating_kernel as kernel
+from evenkeel.jobs.kernels import prefetch_bytes
 from evenkeel.monitor.common.arrays import Array
 
 HEAD_BYTES, TAIL_BYTES = 12, 4
@@ -20,12 +21,15 @@ BYTES, FLOATS, INTEGERS = 1, 2, 3
 CONTEXT, FEATURE_LISTS = 1, 2
 # The columns of the table of value lists. A list's ENTRY is where its entry begins, which the steps share.
 ROW, ENTRY, KIND, START, END, COUNT, NEXT = range(7)
-# The columns of the table of names. FIRST and LAST are the ends of the chain of a name's value lists.
-SECTION, NAME_START, NAME_END, FIRST, LAST = range(5)
+# The columns of the table of names. FIRST and LAST are the ends of the chain of a name's value lists,
+# and LISTS is its length.
+SECTION, NAME_START, NAME_END, FIRST, LAST, LISTS = range(6)
 
 _VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5
 _FIELD_1, _FIELD_2 = 1 << 3 | _DELIMITED, 2 << 3 | _DELIMITED
 _BAD, _FULL = -1, -2
+_AHEAD = 16
+_HASH_FACTOR = 0x1E3779B97F4A7C15
 
 
 def _crc32c_tables() -> Array:
@@ -71,8 +75,8 @@ def _matches_checksum(data: Array, at: int, end: int) -> bool:
 
 @kernel
 def split_records(data: Array, max_bytes: int, bounds: Array) -> tuple[int, int]:
-    """Write where each whole and sound record ends into `bounds[1:]`. Return their number, and why the next is not."""
-    at = count = 0
+    """Write 0, and where each whole and sound record ends, into `bounds`. Return their number, and why the next is not."""
+    at = count = bounds[0] = 0
     while count + 1 < len(bounds) and at + HEAD_BYTES <= len(data):
         if not _matches_checksum(data, at, at + 8):
             return count, BAD_HEAD
@@ -182,11 +186,59 @@ def _parse_entry(data: Array, at: int, end: int) -> tuple[int, int, int, int]:
 
 
 @kernel
-def _are_equal(data: Array, first: int, second: int, size: int) -> bool:
-    difference = 0
-    for n in range(size):
-        difference |= _byte(data, first + n) ^ _byte(data, second + n)
-    return difference == 0
+def _parse_short_entry(data: Array, at: int, end: int) -> tuple[int, int, int]:
+    """Recognise the usual entry: its name, then a Feature with one field of values, and every length in one byte.
+
+    Return where the name ends, the kind and the number of values, which is `_BAD` for any other entry.
+    """
+    if not 10 < end - at < 128 or _byte(data, at) != _FIELD_1:
+        return 0, 0, _BAD
+    name_end = at + 2 + _byte(data, at + 1)
+    size = end - name_end - 6
+    if size < 1:
+        return 0, 0, _BAD
+    kind = _byte(data, name_end + 2) >> 3
+    heads = _FIELD_2 | size + 4 << 8 | (kind << 3 | _DELIMITED) << 16 | size + 2 << 24
+    if _uint32(data, name_end) != heads or _uint32(data, name_end + 2) >> 16 != _FIELD_1 | size << 8:
+        return 0, 0, _BAD
+    count = _BAD
+    if kind == BYTES:
+        count = 1
+    elif kind == FLOATS and not size & 3:
+        count = size >> 2
+    elif kind == INTEGERS and size <= 8:
+        # An integer ends with each byte whose top bit is clear.
+        last_bytes = ~_last_bytes(data, end, size) >> 7 & 0x0101010101010101 >> 64 - 8 * size
+        count = last_bytes * 0x0101010101010101 >> 56 if _byte(data, end - 1) < 128 else _BAD
+    return name_end, kind, count
+
+
+@kernel
+def _last_bytes(data: Array, end: int, size: int) -> int:
+    """Return the last `size` bytes before `end`, and at most eight. A record's head makes eight safe to read."""
+    word = _uint32(data, end - 8) | _uint32(data, end - 4) << 32
+    return word if size >= 8 else word >> 64 - 8 * size & (1 << 8 * size) - 1
+
+
+@kernel
+def _find_name(data: Array, names: Array, section: int, start: int, end: int) -> int:
+    """Return the row of the hash table that has this name, or else a free one."""
+    size, mask = end - start, len(names) - 1
+    slot, at = section, end
+    while at > start:
+        slot, at = (slot ^ slot >> 29 ^ _last_bytes(data, at, at - start)) * _HASH_FACTOR, at - 8
+    slot = (slot ^ slot >> 29) * _HASH_FACTOR >> 36
+    while True:
+        row = np.uint64(slot & mask)
+        if not names[row, SECTION]:
+            return slot & mask
+        if names[row, SECTION] == section and names[row, NAME_END] - names[row, NAME_START] == size:
+            left, other = size, names[row, NAME_START]
+            while left > 0 and _last_bytes(data, start + left, left) == _last_bytes(data, other + left, left):
+                left -= 8
+            if left <= 0:
+                return slot & mask
+        slot += 1
 
 
 @kernel
@@ -199,63 +251,61 @@ def index_features(
     of names. If either table is too small, its number is negative.
     """
     used = named = 0
-    mask = len(names) - 1
     for row in range(len(bounds) - 1):
         at, end = bounds[row] + HEAD_BYTES, bounds[row + 1] - TAIL_BYTES
         sound = True
         while sound and at < end:
-            tag, entry, at = _field(data, at, end)
+            tag, entry_end, at = _field(data, at, end)
             sound, section = tag != _BAD, tag >> 3
             if tag != _FIELD_1 and tag != _FIELD_2:
                 continue
-            while sound and entry < at:
-                tag, entry_start, entry = _field(data, entry, at)
+            while sound and entry_end < at:
+                tag, entry, entry_end = _field(data, entry_end, at)
                 sound = tag != _BAD
                 if tag != _FIELD_1:
                     continue
-                name, name_end, step, steps_end = _parse_entry(data, entry_start, entry)
-                if name == _BAD:
-                    sound = False
-                    break
-
-                slot = section
-                for position in range(name, name_end):
-                    slot = slot * 31 + _byte(data, position)
-                slot = slot * 0x9E3779B1 >> 15 & mask
-                while names[slot, SECTION] and not (
-                    names[slot, SECTION] == section
-                    and names[slot, NAME_END] - names[slot, NAME_START] == name_end - name
-                    and _are_equal(data, names[slot, NAME_START], name, name_end - name)
-                ):
-                    slot = slot + 1 & mask
-                if not names[slot, SECTION]:
-                    if 2 * named > mask:
+                name_end, kind, count = _parse_short_entry(data, entry, entry_end)
+                is_short = section == CONTEXT and count != _BAD
+                name, start, stop, step, steps_end = entry + 2, name_end + 4, entry_end, 0, 0
+                if not is_short:
+                    name, name_end, step, steps_end = _parse_entry(data, entry, entry_end)
+                    if name == _BAD:
+                        sound = False
+                        break
+                known = np.uint64(_find_name(data, names, section, name, name_end))
+                if not names[known, SECTION]:
+                    if 2 * named >= len(names):
                         return used, _FULL
-                    names[slot, SECTION], names[slot, NAME_START], names[slot, NAME_END] = (
-                        section,
+                    names[known, SECTION], names[known, FIRST], named = section, used, named + 1
+                    names[known, NAME_START], names[known, NAME_END], names[known, LAST] = (
                         name,
                         name_end,
+                        used,
                     )
-                    names[slot, FIRST], named = used, named + 1
-
                 # An entry without steps gets one empty list too, which shows that the record has it.
                 while True:
-                    start, stop = step, steps_end
-                    if section == FEATURE_LISTS and step < steps_end:
-                        tag, start, stop = _field(data, step, steps_end)
-                        sound &= tag != _BAD
-                        start = start if tag == _FIELD_1 else stop
-                    step = stop
-                    kind, start, stop, count = _parse_feature(data, start, stop)
-                    sound &= count != _BAD
+                    if not is_short:
+                        start, stop = step, steps_end
+                        if section == FEATURE_LISTS and step < steps_end:
+                            tag, start, stop = _field(data, step, steps_end)
+                            sound &= tag != _BAD
+                            start = start if tag == _FIELD_1 else stop
+                        step = stop
+                        kind, start, stop, count = _parse_feature(data, start, stop)
+                        sound &= count != _BAD
                     if used == len(lists):
                         return _FULL, named
-                    lists[used, ROW], lists[used, ENTRY], lists[used, KIND] = row, entry_start, kind
-                    lists[used, START], lists[used, END], lists[used, COUNT] = start, stop, count
-                    lists[used, NEXT] = 0
-                    if names[slot, FIRST] != used:
-                        lists[names[slot, LAST], NEXT] = used
-                    names[slot, LAST], used = used, used + 1
+                    new = np.uint64(used)
+                    lists[np.uint64(names[known, LAST]), NEXT] = used
+                    lists[new, ROW], lists[new, ENTRY], lists[new, KIND] = row, entry, kind
+                    lists[new, START], lists[new, END], lists[new, COUNT], lists[new, NEXT] = (
+                        start,
+                        stop,
+                        count,
+                        0,
+                    )
+                    names[known, LAST], used = used, used + 1
+                    names[known, LISTS] += 1
                     if step >= steps_end:
                         break
         is_sound[row] = sound
@@ -272,6 +322,8 @@ def select_lists(lists: Array, first: int, is_sound: Array, chosen: Array, lengt
     count = kinds = row_start = 0
     at, row, entry = first, -1, -1
     while True:
+        # Records are alike, so the coming lists of this name are about as far apart as the next one is.
+        prefetch_bytes(lists, (at + _AHEAD * (lists[at, NEXT] - at)) * lists.strides[0])
         if is_sound[lists[at, ROW]]:
             if lists[at, ENTRY] != entry:
                 count = row_start if lists[at, ROW] == row else count
@@ -296,6 +348,7 @@ def decode_values(data: Array, lists: Array, kind: int, integers: Array, raw: Ar
     """
     count = size = 0
     for n in range(len(lists)):
+        prefetch_bytes(data, lists[min(n + _AHEAD, len(lists) - 1), START])
         at, end = np.int64(lists[n, START]), np.int64(lists[n, END])
         while at < end:
             tag, start, at = _field(data, at, end)  # type: ignore[arg-type, assignment]

@@ -35,7 +35,7 @@ def as_list(cell):
 )
 @given(st.lists(values, min_size=1, max_size=6), st.booleans(), st.sampled_from([16, 100, 1 << 16]))
 def test_any_values_survive_in_blocks_of_any_size(tmp_path, monkeypatch, written, is_sequence, block):
-    monkeypatch.setattr(tfrecord, "_BLOCK_BYTES", block)
+    monkeypatch.setattr(tfrecord, "_MAX_BLOCK_BYTES", block)
     records = [{type(own[0]).__name__ if own else "empty": own} for own in written]
     payloads = [
         sequence_example({}, {name: [own[:1], own[1:]] for name, own in record.items()})
@@ -74,16 +74,21 @@ def test_a_name_in_both_the_context_and_the_feature_lists(tmp_path, monkeypatch)
 
 def test_floats_as_ids_keep_their_spelling(tmp_path):
     floats = [0.1, 17.0, float("nan"), 3e7, *[2.5] * 100]
-    write(tmp_path / "rows.tfrecord", [example({"x": own, "y": own, "label": n % 2}) for n, own in enumerate(floats)])
+    write(
+        tmp_path / "rows.tfrecord",
+        [example({"x": own, "y": own, "label": n % 2}) for n, own in enumerate(floats)],
+    )
     data = prepared(tmp_path, {"x": "id", "y": {"kind": "number", "normalize": "none"}}, "rows.tfrecord")
     assert set(data.features.vocabulary("x").to_pylist()) >= {"0.10000000149011612", "17", "2.5"}
     assert [(error.line, "lost digits" in error.problem) for error in data.row_errors] == [(4, True)]
     assert cells(data, "y")[:2] == [0.10000000149011612, 17]
 
 
-def test_records_that_disagree_on_kind_or_case(tmp_path):
+@pytest.mark.parametrize("block", [1, 100])
+def test_records_that_disagree_on_kind_or_case(tmp_path, monkeypatch, block):
     records = [{"x": ["a", "b"]}, {"X": 7}, {"x": 0.5, "X": 1}, {}, {"x": 8}, {"x": b"\xff"}]
     path = write(tmp_path / "rows.tfrecord", map(example, records))
+    monkeypatch.setattr(tfrecord, "_BLOCK_RECORDS", block)
     assert read_raw(path, ["x"])[0]["x"] == [["a", "b"], ["7"], ["0.5"], None, ["8"], [r"\xff"]]
 
 
