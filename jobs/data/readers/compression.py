@@ -66,7 +66,8 @@ def _detect_codec(path: Path, start: bytes) -> str | None:
             f"{path} is compressed with Hadoop's {path.suffix[1:4].upper()}, which Evenkeel does not read. "
             "Write it with gzip or Snappy, or as Parquet."
         )
-    return "brotli" if path.suffix == ".br" else None
+    # The suffix is also that of a language and of a country, so the file must have bytes that text does not.
+    return "brotli" if path.suffix == ".br" and re.search(rb"[\x00-\x08\x0e-\x19]", start) else None
 
 
 def _is_zlib(start: bytes) -> bool:

@@ -95,7 +95,7 @@ class _Rows:
 
 
 def _parse_file(path: Path, options: Files) -> Iterator[_Rows]:
-    kind = options.format
+    kind: str | None = options.format
     with text_file.open_lines(path, options.encoding) as lines:
         for first, block in lines.numbered_blocks(_BLOCK_CHARACTERS):
             kind = kind or detect(text_file.sample_lines(path, options.encoding), options) or "libsvm"

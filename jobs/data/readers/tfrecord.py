@@ -97,7 +97,7 @@ def _join_blocks(blocks: list[_Block]) -> Chunk:
 
 
 def with_floats_as_text(chunk: Chunk, names: Collection[str]) -> Chunk:
-    """Spell out the floats of the columns that are read as ids or text, as the vocabularies of all releases have them."""
+    """Spell out the floats of the columns that are read as ids or text, as stored vocabularies have them."""
     from evenkeel.jobs.data.readers.tf_examples import floats_as_text
 
     return replace(

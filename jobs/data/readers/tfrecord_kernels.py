@@ -75,7 +75,7 @@ def _matches_checksum(data: Array, at: int, end: int) -> bool:
 
 @kernel
 def split_records(data: Array, max_bytes: int, bounds: Array) -> tuple[int, int]:
-    """Write 0, and where each whole and sound record ends, into `bounds`. Return their number, and why the next is not."""
+    """Write the bounds of the whole and sound records. Return their number, and what is wrong with the next."""
     at = count = bounds[0] = 0
     while count + 1 < len(bounds) and at + HEAD_BYTES <= len(data):
         if not _matches_checksum(data, at, at + 8):

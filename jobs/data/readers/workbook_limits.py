@@ -22,6 +22,9 @@ MAX_SPARSE_CELLS, _MIN_FILLED_SHARE = 20_000_000, 0.1
 
 _ADVICE = "If the workbook is real, save the sheet as CSV."
 _DIGITS = "0123456789"
+_CELL_TAGS = frozenset(("c", "si", "table-cell", "covered-table-cell"))
+# A workbook is opened for its header and again for its rows, and measuring takes longer than loading.
+_within_limits: set[tuple[int, ...]] = set()
 
 
 def check_zipped_workbook(path: Path, file: BinaryIO, sheet: str | None) -> None:
@@ -33,8 +36,11 @@ def check_zipped_workbook(path: Path, file: BinaryIO, sheet: str | None) -> None
             _refuse_other_archives(path, names)
             size = sum(member.file_size for member in archive.infolist())
             expansion.check_expansion(path, stored, size, 0, _ADVICE)
-            meter = _Meter(path, stored)
-            meter.measure(archive, _parts_to_load(archive, sheet))
+            parts = _parts_to_load(archive, sheet)
+            checksums = (stored, *(archive.getinfo(name).CRC for name in parts))
+            if checksums not in _within_limits:
+                _Meter(path, stored).measure(archive, parts)
+                _within_limits.add(checksums)
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, expat.ExpatError) as error:
         raise InputError(f"{path} is cut off, damaged or not a workbook: {error}.") from None
 
@@ -114,7 +120,7 @@ class _Meter:
 
     def _start(self, tag: str, attributes: dict[str, str]) -> None:
         name = tag.rpartition(":")[2]
-        if name in ("c", "si", "table-cell", "covered-table-cell"):
+        if name in _CELL_TAGS:
             self._cell, self._length, self._text = attributes, 0, ""
             self._column_repeats = int(attributes.get("table:number-columns-repeated", 1))
             self._column += self._column_repeats
@@ -147,7 +153,7 @@ class _Meter:
 
     def _end(self, tag: str) -> None:
         name = tag.rpartition(":")[2]
-        if self._cell is None or name not in ("c", "si", "table-cell", "covered-table-cell"):
+        if self._cell is None or name not in _CELL_TAGS:
             return
         if name == "si":
             self._shared_lengths.append(self._length)

@@ -74,6 +74,11 @@ def test_a_header_that_begins_like_a_binary_format(tmp_path, name, rows):
     assert read_raw(tmp_path / "rows")[0][name] == ["7"] * rows
 
 
+def test_text_with_the_suffix_of_brotli(tmp_path):
+    (tmp_path / "reviews.pt.br").write_bytes(TEXT)
+    assert len(read_raw(tmp_path / "reviews.pt.br")[1]) == 2000
+
+
 def write_sqlite(path):
     with closing(sqlite3.connect(path)) as database:
         database.execute("create table clicks (x)")
