@@ -17,7 +17,7 @@ _CONTROL = re.compile(f"[{CONTROL_CHARACTERS}]")
 _LISTED_KEYS = 20
 
 
-class UnreadableColumn(Exception):
+class UnreadableColumn(pa.ArrowTypeError):  # type: ignore[misc]
     """The message says what the column holds and what to do, and follows the column's name."""
 
 

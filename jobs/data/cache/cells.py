@@ -171,6 +171,8 @@ def decode_cells(cells: pa.Array, column: Column, rules: CellRules) -> pa.Array:
     """Return the cells in a type that the column's kind can be parsed from, or raise `UnreadableColumn`."""
     is_list_of_ids = column.kind == "ids" and not column.tokens
     as_ids = is_list_of_ids or column.kind in ("id", "verbatim") or bool(column.positive)
+    if column.kind in ("ids", "numbers") and not column.tokens and is_list(cells.type):
+        _check_lengths(list_lengths(cells))
     cells = cell_types.decode(cells, as_ids=as_ids, is_legacy=rules.is_legacy)
     cell_types.check_readable(cells, takes_maps=is_list_of_ids or column.kind == "verbatim")
     return cells
@@ -307,12 +309,16 @@ def _gather_columns(
 def _as_lists(items: pa.Array, rows: Array, size: int) -> pa.ListArray:
     """Group the items by row. A missing id is dropped, and a missing number keeps its position."""
     lengths = np.bincount(rows, minlength=size)
-    if lengths.max(initial=0) > MAX_LIST_ITEMS:
-        raise ListTooLong(int(lengths.argmax()))
+    _check_lengths(lengths)
     if pa.types.is_dictionary(items.type) and items.dictionary.null_count:
         is_present = to_mask(items.dictionary.is_valid())[items.indices.to_numpy()]
         items, lengths = items.filter(is_present), np.bincount(rows[is_present], minlength=size)
     return to_lists(items, lengths)
+
+
+def _check_lengths(lengths: Array) -> None:
+    if lengths.max(initial=0) > MAX_LIST_ITEMS:
+        raise ListTooLong(int(lengths.argmax()))
 
 
 def _unwrap_scalars(lists: pa.Array) -> tuple[pa.Array, Array]:

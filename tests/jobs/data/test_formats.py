@@ -245,7 +245,7 @@ def test_parquet_types(tmp_path, clean):
     }
     write_parquet(tmp_path / "rows.parquet", typed | {"nested": [{"a": 1}] * 40})
     assert contents(prepared(tmp_path, train="rows.parquet")) == clean
-    assert "column nested holds struct" in refusal(tmp_path, {"nested": "id"}, "rows.parquet")
+    assert "a struct, so name its fields: nested.a." in refusal(tmp_path, {"nested": "id"}, "rows.parquet")
 
 
 def test_hdf5_groups_and_layouts(tmp_path, clean):

@@ -316,7 +316,7 @@ EXPANDING = {
 
 @pytest.mark.parametrize("kind", EXPANDING)
 def test_a_parquet_file_that_expands_is_refused_before_it_is_decoded(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(parquet_sizes, "BATCH_BYTES", 1 << 20)
+    monkeypatch.setattr(parquet_sizes, "ALLOWED_BYTES", 1 << 20)
     (cells, options), path = EXPANDING[kind], tmp_path / "rows.parquet"
     pq.write_table(pa.table({"x": cells()}), path, compression="zstd", store_schema=False, **options)
     with pytest.raises(InputError, match=r"with column x it expands .* limit is 1,000 times"):

@@ -133,6 +133,8 @@ def test_the_latest_rows_are_held_out(tmp_path, name, written):
 def test_times_that_cannot_be_ordered(tmp_path):
     by_time = {"share": 0.5, "by_time": "at"}
     (tmp_path / "rows.csv").write_text("x,at,label\n1,01/02/2024,0\n2,2024-01-02,1\n")
-    assert "line 2, column at: '01/02/2024' is neither" in refusal(tmp_path, X, validation=by_time)
+    assert "line 2, column at: '01/02/2024' can be read in two ways" in refusal(
+        tmp_path, X, validation=by_time
+    )
     (tmp_path / "rows.csv").write_text("x,at,label\n1,5,0\n2,5,1\n")
     assert "at has too few different values" in refusal(tmp_path, X, validation=by_time)
