@@ -67,28 +67,25 @@ def prefetch_row(start: np.intp, row: int, dim: int) -> None:
 
 
 @kernel
-def _weight(cells: Array, width: int, item: int) -> np.float64:
-    """Return an item's weight. `cells` holds `width` ids, and then the bits of their weights."""
-    return np.float64(np.int32(cells[width + item]).view(np.float32))
+def _pooling_factor(ids: Array, pooling: int) -> np.float32:
+    present = 0
+    for item in range(len(ids)):
+        present += ids[item] != 0
+    return _ONE / np.float32(present) if pooling == MEAN and present else _ONE
 
 
 @kernel
-def _pooling_factor(cells: Array, width: int, pooling: int) -> np.float64:
+def _weight(ids: Array, row: int, column: int) -> np.float64:
+    """Return the weight whose bits are in this cell. In float64, no sum of weights overflows."""
+    return np.float64(np.int32(ids[row, column]).view(np.float32))
+
+
+@kernel
+def _weight_divisor(ids: Array, row: int, first: int, width: int) -> np.float64:
     total = np.float64(0)
-    if pooling == MEAN:
-        present = 0
-        for item in range(width):
-            present += cells[item] != 0
-        total = np.float64(present)
-    elif pooling == WEIGHTED_MEAN:
-        for item in range(width):
-            total += abs(_weight(cells, width, item))
-    return 1 / total if total else np.float64(1)
-
-
-@kernel
-def _share(cells: Array, width: int, item: int, pooling: int, factor: np.float64) -> np.float32:
-    return np.float32(factor * _weight(cells, width, item) if pooling >= WEIGHTED_MEAN else factor)
+    for column in range(first, first + width):
+        total += abs(_weight(ids, row, column))
+    return total if total else np.float64(1)
 
 
 @kernel
@@ -102,12 +99,14 @@ def look_up(table: Array, ids: Array, first: int, width: int, pooling: int, out:
         coming = min(row + 1 + AHEAD // width, len(ids) - 1)
         for item in range(width):
             prefetch_row(address, ids[coming, first + item], dim)
-        own = ids[row, first:]
-        factor = _pooling_factor(own, width, pooling)
+        own = ids[row, first : first + width]
+        share = _pooling_factor(own, pooling)
+        divisor = _weight_divisor(ids, row, first + width, width) if pooling == WEIGHTED_MEAN else 1.0
         for item in range(width):
             if own[item]:
                 start = column + item * dim if pooling == NONE else column
-                share = _share(own, width, item, pooling, factor)
+                if pooling >= WEIGHTED_MEAN:
+                    share = np.float32(_weight(ids, row, first + width + item) / divisor)
                 source, target = table[own[item]], out[row, start : start + dim]
                 for d in range(dim):
                     target[d] += share * source[d]
@@ -162,15 +161,17 @@ def accumulate(
     """
     dim = sums.shape[1]
     for row in range(len(ids)):
-        own = ids[row, first:]
-        factor = _pooling_factor(own, width, pooling)
+        own = ids[row, first : first + width]
+        share = _pooling_factor(own, pooling)
+        divisor = _weight_divisor(ids, row, first + width, width) if pooling == WEIGHTED_MEAN else 1.0
         for item in range(width):
             key = own[item]
             if not key:
                 continue
             slot = _find_slot(index, rows, key)
             start = column + item * dim if pooling == NONE else column
-            share = _share(own, width, item, pooling, factor)
+            if pooling >= WEIGHTED_MEAN:
+                share = np.float32(_weight(ids, row, first + width + item) / divisor)
             source = gradients[row, start : start + dim]
             if index[slot] == FREE:
                 index[slot], rows[count] = count, key

@@ -35,11 +35,11 @@ class Spelling:
             name: MissingStrings(own["has_usual_words"], tuple(own["listed"]))
             for name, own in record.get("missing", {}).items()
         }
-        return cls(**record | {"missing": missing})
+        return cls(missing, record.get("binary", []), record.get("date_orders", {}))
 
 
 def find_spelling(tables: Tables) -> Spelling:
-    missing, binary = {}, set()
+    missing, binary = dict[str, MissingStrings](), set[str]()
     for table in (*tables.side_tables, tables.train):
         # A file without rows shows nothing.
         common = MissingStrings.common_to([file.missing_strings for file in table.files if file.rows])

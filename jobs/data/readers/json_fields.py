@@ -4,12 +4,14 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from evenkeel.jobs.data.parsing import MISSING_WORDS
 from evenkeel.jobs.data.readers import nested
 from evenkeel.jobs.data.readers.chunk import describe_struct, normalize_name
 from evenkeel.jobs.data.readers.records import WeightedIds
 from evenkeel.jobs.spec.features import MAX_LIST_WIDTH
 
 _Fields = dict[str, Any]
+_VECTOR_TYPES = ("0", "1", "0.0", "1.0")
 
 
 class UnreadableField(Exception):
@@ -46,7 +48,7 @@ class FieldFlattener:
 
     def _object_fields(self, name: str, value: _Fields) -> Iterator[tuple[str, Any]]:
         fields = list(self._fields(value, f"{name}."))
-        if value.keys() <= nested.VECTOR_FIELDS and value.get("type") in ("0", "1") and "values" in value:
+        if value.keys() <= nested.VECTOR_FIELDS and value.get("type") in _VECTOR_TYPES and "values" in value:
             yield name, _densify(name, value) if self._is_wanted(name) else value["values"]
             fields = [field for field in fields if self._is_wanted(field[0])]
         elif self._is_wanted(name):
@@ -88,7 +90,7 @@ class FieldFlattener:
 
 def flatten_as_legacy(record: _Fields, prefix: str = "") -> _Fields:
     """Flatten as `legacy_types` asks: an object within a list is its JSON text, and no object is read as a whole."""
-    fields = {}
+    fields: _Fields = {}
     for key, item in record.items():
         if isinstance(item, dict):
             fields |= flatten_as_legacy(item, f"{prefix}{key}.")
@@ -98,24 +100,33 @@ def flatten_as_legacy(record: _Fields, prefix: str = "") -> _Fields:
 
 
 def _to_weighted_ids(pairs: list[tuple[Any, Any]]) -> WeightedIds | None:
-    """Return None unless each id is a plain value, and each weight a number or null."""
+    """Return None unless each id is a plain value, and each weight a number or missing."""
     if not all(key is None or isinstance(key, str) for key, _ in pairs):
         return None
     try:
-        return WeightedIds((key, None if w is None else float(w)) for key, w in pairs if key is not None)
+        return WeightedIds((key, _to_weight(weight)) for key, weight in pairs if key is not None)
     except (ValueError, TypeError):
         return None
+
+
+def _to_weight(value: Any) -> float | None:
+    is_missing = value is None or (isinstance(value, str) and value.strip().lower() in MISSING_WORDS)
+    return None if is_missing else float(value)
+
+
+def _to_integer(text: str) -> int:
+    return int(text.removesuffix(".0"))
 
 
 def _densify(name: str, vector: _Fields) -> list[str | None]:
     values = vector["values"]
     if not isinstance(values, list):
         raise _InvalidVector(name)
-    if int(vector["type"]) == nested.DENSE:
+    if _to_integer(vector["type"]) == nested.DENSE:
         return list(map(_to_text, values))
     try:
-        size, indices = int(vector["size"]), list(map(int, vector["indices"]))
-    except (KeyError, ValueError, TypeError):
+        size, indices = _to_integer(vector["size"]), list(map(_to_integer, vector["indices"]))
+    except (KeyError, ValueError, TypeError, AttributeError):
         raise _InvalidVector(name) from None
     if size > MAX_LIST_WIDTH:
         raise UnreadableField(nested.WideVector(size).describe(name))

@@ -61,7 +61,7 @@ def _chunks(path: Path, cells: dict[str, pa.Array], lines: Array) -> Iterator[Ch
             raise InputError(f"{path}: {error.describe(name)}") from None
     step = rows_per_chunk(width)
     for start in range(0, len(lines), step):
-        own_lines, plain, malformed = lines[start : start + step], {}, {}
+        own_lines, plain, malformed = lines[start : start + step], {}, dict[int, str]()
         for name, column in cells.items():
             plain[name], invalid = nested.to_plain(column.slice(start, step))
             malformed |= dict.fromkeys(own_lines[invalid].tolist(), f"has an invalid vector in column {name}")

@@ -79,6 +79,8 @@ def test_a_weight_that_is_no_finite_number_is_named(tmp_path, form):
     maps = random_maps(400)
     for row, weight in enumerate([np.nan, np.inf, 1e39, None], 10):
         maps[row] = {"t1": 1.0, "t2": weight}
+    if form.startswith("json"):
+        maps[10]["t2"] = "N/A"
     data = prepared(tmp_path, **write(tmp_path, form, maps))
     first_line, column = 12 if form == "csv" else 11, "w" if form in ("two lists", "csv") else "tags"
     assert [(e.line, e.column) for e in data.row_errors] == [(first_line + n, column) for n in range(4)]
