@@ -17,12 +17,12 @@ _MAGIC = b"ORC"
 
 
 def is_orc(file: BinaryIO) -> bool:
-    """A header such as `ORCID` begins with the magic bytes too, so they must also be a field of the postscript."""
+    """A header such as `ORCID` begins with the magic bytes too, so the file must be binary or end in a postscript."""
     file.seek(0)
-    if file.read(len(_MAGIC)) != _MAGIC:
+    if not (start := file.read(256)).startswith(_MAGIC):
         return False
     file.seek(max(file.seek(0, SEEK_END) - 256, 0))
-    return b"\x03" + _MAGIC in file.read()
+    return b"\0" in start or b"\x03" + _MAGIC in file.read()
 
 
 def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:

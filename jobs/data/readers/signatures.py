@@ -43,7 +43,7 @@ _SIGNATURES = [
     (rb"\x02\x21\x4c\x18|LZ4Block.*\x00", "compressed with an older kind of LZ4", _RECOMPRESS),
     (rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|BZh[1-9]1AY&SY|\xfd7zXZ\x00", "compressed twice", _RECOMPRESS),
     (rb"PAR1\x15", "a Parquet file", _MISPLACED),
-    (rb"ORC[^\w\s].{0,8}\x00", "an ORC file", _MISPLACED),
+    (rb"ORC.*\x00", "an ORC file", _MISPLACED),
     (rb"ARROW1\x00|\xff\xff\xff\xff..\x00\x00", "an Arrow file", _MISPLACED),
     (rb"\x89HDF", "an HDF5 file", _MISPLACED),
     (rb"\xd0\xcf\x11\xe0", "an Office document", _MISPLACED),

@@ -10,7 +10,7 @@ from evenkeel.jobs.data.features import FIRST_ID_ROW
 from evenkeel.launcher.commands.data import init
 from evenkeel.monitor.common.errors import InputError
 from support.common import train_here
-from support.data import WRITERS, cells, contents, job_file, prepared, records_of, table, write_csv
+from support.data import WRITERS, cells, contents, job_file, prepared, read_raw, records_of, table, write_csv
 
 SHORT = ("train.max_steps=6", "train.batch_size=16")
 
@@ -75,6 +75,24 @@ def test_records_that_tensorflow_wrote(tmp_path, compression):
             writer.write(example.SerializeToString())
     write_csv(tmp_path / "rows.csv", table())
     assert contents(prepared(tmp_path, train="shard-0")) == contents(prepared(tmp_path))
+
+
+@pytest.mark.parametrize("level", [1, 5, 9])
+def test_sequence_examples_that_tensorflow_wrote(tmp_path, level):
+    import tensorflow as tf
+
+    options = tf.io.TFRecordOptions("ZLIB", compression_level=level)
+    with tf.io.TFRecordWriter(str(tmp_path / "shard-0"), options) as writer:
+        for row in range(3):
+            example = tf.train.SequenceExample()
+            example.context.feature["user"].int64_list.value.append(-row)
+            example.context.feature["unset"].SetInParent()
+            steps = example.feature_lists.feature_list["clicks"].feature
+            for step in range(row):
+                steps.add().float_list.value.extend([step, 0.5])
+            writer.write(example.SerializeToString())
+    expected = {"user": [0, -1, -2], "unset": [[]] * 3, "clicks": [[], [0, 0.5], [0, 0.5, 1, 0.5]]}
+    assert read_raw(tmp_path / "shard-0")[0] == expected
 
 
 def test_the_stored_features_can_be_restated_in_tensorflow(tmp_path):
