@@ -17,8 +17,9 @@ from evenkeel.monitor.common.arrays import FLOATS_A_CACHE_LINE, Array
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-MEAN, SUM, NONE = 0, 1, 2
+MEAN, SUM, NONE, WEIGHTED_MEAN, WEIGHTED_SUM = range(5)
 POOLINGS = {"mean": MEAN, "sum": SUM, "none": NONE}
+WEIGHTED_POOLINGS = {"mean": WEIGHTED_MEAN, "sum": WEIGHTED_SUM}
 FREE = -1
 
 _LANES = 32
@@ -39,8 +40,14 @@ def reordering_kernel(function: F) -> F:
     return _compile(function, {"reassoc", "contract"})
 
 
-def _compile(function: F, fast_math: set[str]) -> F:
-    compiled = numba.njit(nogil=True, error_model="numpy", forceinline=True, fastmath=fast_math)(function)
+def non_allocating_kernel(function: F) -> F:
+    """Leave out the reference counts of arrays, which cost more than a small function that takes one."""
+    return _compile(function, set(), _nrt=False)
+
+
+def _compile(function: F, fast_math: set[str], **options: Any) -> F:
+    jit = numba.njit(nogil=True, error_model="numpy", forceinline=True, fastmath=fast_math, **options)
+    compiled = jit(function)
     # Where neither the package nor the home folder can be written, each start compiles anew.
     with suppress(RuntimeError):
         compiled.enable_caching()
@@ -56,6 +63,12 @@ def _prefetch_code(context: Any, builder: Any, signature: Any, arguments: Any) -
 
 
 _prefetch = intrinsic(lambda context, address: (numba.void(numba.intp), _prefetch_code))
+
+
+@non_allocating_kernel
+def prefetch_bytes(array: Array, offset: int) -> None:
+    """Ask for the cache line so many bytes into the array. An offset past its end does no harm."""
+    _prefetch(np.intp(array.ctypes.data) + offset)
 
 
 @kernel
@@ -74,8 +87,25 @@ def _pooling_factor(ids: Array, pooling: int) -> np.float32:
 
 
 @kernel
+def _weight(ids: Array, row: int, column: int) -> np.float64:
+    """Return the weight whose bits are in this cell. In float64, no sum of weights overflows."""
+    return np.float64(np.int32(ids[row, column]).view(np.float32))
+
+
+@kernel
+def _weight_divisor(ids: Array, row: int, first: int, width: int) -> np.float64:
+    total = np.float64(0)
+    for column in range(first, first + width):
+        total += abs(_weight(ids, row, column))
+    return total if total else np.float64(1)
+
+
+@kernel
 def look_up(table: Array, ids: Array, first: int, width: int, pooling: int, out: Array, column: int) -> None:
-    """Add the embeddings of `ids[:, first : first + width]` into `out`, from `column` on. Id 0 is padding."""
+    """Add the embeddings of `ids[:, first : first + width]` into `out`, from `column` on. Id 0 is padding.
+
+    A weighted pooling reads the next `width` columns as the bits of float32 weights.
+    """
     dim, address = table.shape[1], np.intp(table.ctypes.data)
     for row in range(len(ids)):
         coming = min(row + 1 + AHEAD // width, len(ids) - 1)
@@ -83,9 +113,12 @@ def look_up(table: Array, ids: Array, first: int, width: int, pooling: int, out:
             prefetch_row(address, ids[coming, first + item], dim)
         own = ids[row, first : first + width]
         share = _pooling_factor(own, pooling)
+        divisor = _weight_divisor(ids, row, first + width, width) if pooling == WEIGHTED_MEAN else 1.0
         for item in range(width):
             if own[item]:
                 start = column + item * dim if pooling == NONE else column
+                if pooling >= WEIGHTED_MEAN:
+                    share = np.float32(_weight(ids, row, first + width + item) / divisor)
                 source, target = table[own[item]], out[row, start : start + dim]
                 for d in range(dim):
                     target[d] += share * source[d]
@@ -142,12 +175,15 @@ def accumulate(
     for row in range(len(ids)):
         own = ids[row, first : first + width]
         share = _pooling_factor(own, pooling)
+        divisor = _weight_divisor(ids, row, first + width, width) if pooling == WEIGHTED_MEAN else 1.0
         for item in range(width):
             key = own[item]
             if not key:
                 continue
             slot = _find_slot(index, rows, key)
             start = column + item * dim if pooling == NONE else column
+            if pooling >= WEIGHTED_MEAN:
+                share = np.float32(_weight(ids, row, first + width + item) / divisor)
             source = gradients[row, start : start + dim]
             if index[slot] == FREE:
                 index[slot], rows[count] = count, key

@@ -3,11 +3,13 @@
 import codecs
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from itertools import chain
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from evenkeel.jobs.spec.paths import DataPath, JobPath
 from evenkeel.jobs.spec.where import MAX_WHERE_CHARACTERS, parse_where
@@ -24,12 +26,35 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def _check_date_format(pattern: str) -> str:
+    moment = datetime(2001, 2, 3, tzinfo=UTC)
+    with suppress(ValueError, re.error):
+        if datetime.strptime(moment.strftime(pattern), pattern).timetuple()[:2] == (2001, 2):
+            return pattern
+    raise ValueError("write it in the codes of strptime, with the year and the month, such as '%d/%m/%Y'")
+
+
 Names = Annotated[list[str], BeforeValidator(as_list)]
-Format = Literal["csv", "tsv", "parquet", "jsonl", "tfrecord", "hdf5", "excel", "slots", "text"]
+Format = Literal[
+    "csv",
+    "tsv",
+    "parquet",
+    "orc",
+    "arrow",
+    "jsonl",
+    "tfrecord",
+    "hdf5",
+    "excel",
+    "slots",
+    "libsvm",
+    "libffm",
+    "text",
+]
 
 MAX_REWEIGHTING_CELLS = 100_000
 # The keys that say which files there are, and not how they are read or where they are kept.
 LISTING_KEYS = {"files", "where", "version", "min_files", "marker"}
+_SPELLED_DELIMITERS = {"\\t": "\t", "tab": "\t", "\\x01": "\x01", "\\001": "\x01", "\\u0001": "\x01"}
 CACHE_KEYS = {"cache", "cache_gigabytes"}
 
 
@@ -74,10 +99,20 @@ class Files(ShorthandSection):
     """The decimal mark, where `1,234` could be read in two ways. The other mark then groups thousands."""
     quotes: bool = True
     """Whether a field of delimited text may be quoted. If not, `"` is a character like any other."""
+    escape: Literal['"', "\\"] | None = None
+    """What precedes a quote inside a quoted field: another quote, or a backslash as in Spark. Detected unless set."""
+    slot_order: Literal["slot:value", "value:slot"] | None = None
+    """Which side of the colon names the slot, in Paddle's slot lines. Detected unless set."""
     group: str | None = None
     """The HDF5 group that has a data set for each column. Found by the columns unless set."""
     sheet: str | None = None
     """The sheet of an Excel workbook. Found by the columns unless set."""
+    missing: Names | None = None
+    """The strings that mean missing, beside the empty one. Else `NA` and the like, but not in a typed format."""
+    date_format: Annotated[str, AfterValidator(_check_date_format)] | None = None
+    """How times are written, in the codes of `strptime`, such as `%d/%m/%Y`. Found from the column unless set."""
+    legacy_types: bool = False
+    """Read missing strings, dates, binary ids, nested fields, escapes and slots as runs did before this key existed."""
     min_files: int | None = Field(None, ge=1)
     """A run begins only if there are so many files that are not empty, such as 24 for a day of hours."""
     marker: str | None = Field(None, min_length=1, pattern="^[^\x00]*$")
@@ -117,7 +152,7 @@ class Files(ShorthandSection):
     def _check_delimiter(cls, delimiter: str | None) -> str | None:
         if delimiter and set(delimiter) & set('"\r\n\0'):
             raise ValueError("a delimiter cannot hold a quote or a line break")
-        return "\t" if delimiter in ("\\t", "tab") else delimiter
+        return _SPELLED_DELIMITERS.get(delimiter or "", delimiter)
 
     @field_validator("encoding")
     @classmethod

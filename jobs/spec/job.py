@@ -7,11 +7,10 @@ from pydantic import Field, field_validator, model_validator
 
 from evenkeel.jobs.spec.accept import AcceptSpec, split_metric_name
 from evenkeel.jobs.spec.cluster import ClusterSpec
-from evenkeel.jobs.spec.data import DataSpec, FrozenListing
+from evenkeel.jobs.spec.data import DataSpec
 from evenkeel.jobs.spec.models import ModelSpec
 from evenkeel.jobs.spec.train import TrainSpec
 from evenkeel.monitor.common.settings import MonitorSettings
-from evenkeel.monitor.common.text_decoding import LEGACY_ENCODING
 
 JOB_FORMAT = 1
 
@@ -65,17 +64,6 @@ class Job(MonitorSettings):
                 "accept.max_drop needs a parent in train.init_from; for a first run, --set accept.max_drop={}"
             )
         return self
-
-    def with_legacy_encoding(self) -> "Job":
-        """Return the same job, with the legacy encoding for each source that sets none."""
-        data = self.data.with_sources(
-            lambda source: source.model_copy(update={"encoding": source.encoding or LEGACY_ENCODING})
-        )
-        return self.model_copy(update={"data": data})
-
-    def with_frozen_listing(self, frozen: FrozenListing) -> "Job":
-        data = self.data.with_sources(lambda source: source.with_frozen_listing(frozen))
-        return self.model_copy(update={"data": data})
 
     def inheriting_from(self, folder: Path | None) -> "Job":
         """Return the same job, with its parent's `features` found in another folder."""

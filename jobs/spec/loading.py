@@ -11,7 +11,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from evenkeel.jobs.spec import yaml_parser
-from evenkeel.jobs.spec.data import FrozenListing, Validation, is_share_as_text
+from evenkeel.jobs.spec.data import Files, FrozenListing, Validation, is_share_as_text
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.paths import expand_home, is_url
 from evenkeel.jobs.spec.validation_errors import format_validation_error
@@ -19,6 +19,7 @@ from evenkeel.jobs.spec.yaml_parser import Document, KeyPath
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.storage import read_record
+from evenkeel.monitor.common.text_decoding import LEGACY_ENCODING
 
 IDENTITY_FORMAT = 1
 
@@ -69,10 +70,18 @@ def as_run_began(job: Job, identity: dict[str, Any] | None) -> Job:
     """Return the job so that it finds and reads its files as its run first did, whichever release began that."""
     if identity is None:
         return job
+    defaults: dict[str, Any] = {}
     if identity.get("legacy_encoding", True):
-        job = job.with_legacy_encoding()
+        defaults["encoding"] = LEGACY_ENCODING
+    if identity.get("legacy_types", True):
+        defaults["legacy_types"] = True
     frozen = FrozenListing(identity.get("legacy_listing", True), identity.get("delta_versions", {}))
-    return job.with_frozen_listing(frozen)
+
+    def restore(source: Files) -> Files:
+        update = {key: getattr(source, key) or value for key, value in defaults.items()}
+        return source.model_copy(update=update).with_frozen_listing(frozen)
+
+    return job.model_copy(update={"data": job.data.with_sources(restore)})
 
 
 class _Dumper(yaml.SafeDumper):

@@ -5,9 +5,8 @@ import io
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cache
-from pathlib import Path
 from typing import BinaryIO
 
 from evenkeel.monitor.common.errors import InputError
@@ -40,7 +39,7 @@ def _decode_byte_as_cp1252(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error(_AS_CP1252, _decode_byte_as_cp1252)
 
 
-def decode_stream(stream: BinaryIO, path: Path, encoding: str | None, advice: str) -> Iterator[str]:
+def decode_stream(stream: BinaryIO, path: Hashable, encoding: str | None, advice: str) -> Iterator[str]:
     """Yield the stream's text in pieces, with `\\n` for every line ending. `advice` ends each `InputError`.
 
     Unless it is given, the encoding is detected at the first block that is not ASCII, however late that comes.
@@ -82,7 +81,7 @@ def strip_marks(lines: str) -> str:
     return _MARKS.sub("", lines) if "\ufeff" in lines or "\x1a" in lines else lines
 
 
-def read_small_file(path: Path, kind: str, max_bytes: int) -> str:
+def read_small_file(path: Hashable, kind: str, max_bytes: int) -> str:
     """Return the text of a file that a person wrote. `kind` names it in messages, such as "job file"."""
     try:
         with path.open("rb") as file:
@@ -107,7 +106,7 @@ def detect_encoding(sample: bytes) -> str | None:
 
 
 @cache
-def _warn_of_guess(path: Path, word: str, advice: str) -> None:
+def _warn_of_guess(path: Hashable, word: str, advice: str) -> None:
     """Nearly any bytes are valid Windows-1252, so only the user can tell whether that guess is right."""
     message = f"{path} is not UTF-8, so it is read as Windows-1252, with words such as {word!r}."
     logging.getLogger("evenkeel").warning(

@@ -14,12 +14,15 @@ import pyarrow as pa
 import xxhash
 
 from evenkeel.jobs.data.cache import cells
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.cell_rules import ColumnOverrides, cell_rules, missing_strings
+from evenkeel.jobs.data.cache.cell_types import UnreadableColumn, is_binary
+from evenkeel.jobs.data.cache.cells import CellRules, Column
 from evenkeel.jobs.data.cache.profiling import LabelRule, profile_part
 from evenkeel.jobs.data.cache.rows import read_chunks
 from evenkeel.jobs.data.cache.store import Cache, digest, map_columns, write_columns
+from evenkeel.jobs.data.dates import classify_order
 from evenkeel.jobs.data.files import DataFile, file_key
-from evenkeel.jobs.data.parsing import NumberFormat
+from evenkeel.jobs.data.parsing import MissingStrings, NumberFormat
 from evenkeel.jobs.data.profiles.profile import Profile, ProfileMerger
 from evenkeel.jobs.data.readers.chunk import Chunk, has_column
 from evenkeel.jobs.spec.data import Files
@@ -34,6 +37,7 @@ _PROFILE = "profile.json"
 _CONVERTING_THREADS = 2
 
 _LineError = tuple[int, str | None, str]
+_DateExamples = dict[str, dict[str, tuple[int, str]]]
 
 
 class RowError(NamedTuple):
@@ -99,7 +103,7 @@ class Part:
     def _views(self, column: Column) -> tuple[Array | None, Array]:
         if column not in self._arrays:
             stored, offsets = self._batch[column.key], None
-            if column.kind in ("ids", "numbers"):
+            if column.kind in ("ids", "numbers", "weights"):
                 stored, offsets = stored.values, stored.offsets.to_numpy()
             values = stored.indices if column.kind in ("id", "ids") else stored
             self._arrays[column] = offsets, values.to_numpy()
@@ -135,6 +139,20 @@ class CachedFile:
         """The file's first bad rows, up to the limit that it was stored with."""
         return [RowError(str(self.path), *row_error) for row_error in self.index["flaws"]]
 
+    def missing_strings(self, column: Column) -> MissingStrings:
+        return missing_strings(
+            self.path, self.options, column.name, is_typed=self.index.get("is_typed", False)
+        )
+
+    @property
+    def binary_columns(self) -> list[str]:
+        return list(self.index.get("binary", ()))
+
+    @property
+    def date_examples(self) -> dict[str, dict[str, tuple[int, str]]]:
+        """For each column of times, the line and the cell of the first date of each class of `classify_order`."""
+        return dict(self.index.get("dates", {}))
+
     def parts(self) -> list[Part]:
         return [Part(self.folder / f"{n}.arrow", rows, self) for n, rows in enumerate(self.index["rows"])]
 
@@ -151,20 +169,24 @@ def cache_file(
     columns: Sequence[Column],
     constants: Mapping[str, str] | None = None,
     label: LabelRule | None = None,
+    month_first: Sequence[str] = (),
 ) -> CachedFile:
-    """Return the file's cache entry, reading it if needed. `constants` maps extra columns to their one value."""
+    """Return the file's cache entry, reading it if needed. `constants` maps extra columns to their one value.
+
+    In the columns `month_first`, 01/02/2024 is in January.
+    """
     columns, constants = sorted(set(columns)), dict(constants or {})
     context = _table_context(path, columns)
 
     def read_into(folder: Path) -> dict[str, Any]:
         with path.fetched(folder) as file, ThreadPoolExecutor(1, "evenkeel-hash") as pool:
             content = pool.submit(hash_file, file)
-            chunks = read_chunks(file, options, columns, constants, label and label.column)
-            index = store_chunks(folder, chunks, columns, file, options, label)
+            chunks = read_chunks(file, options, columns, constants, label.column if label else None)
+            index = store_chunks(folder, chunks, columns, file, options, label, ColumnOverrides(month_first))
         return index | {"fingerprint": content.result() + (f":{digest(context)}" if context else "")}
 
     key = [file_key(path, options), [column.key for column in columns], constants, label and label.at_least]
-    key += [context, path.table]
+    key += [month_first, context, path.table]
     return CachedFile(path, options, *cache.entry("files", key, read_into))
 
 
@@ -192,26 +214,32 @@ def store_chunks(
     path: DataFile,
     options: Files,
     label: LabelRule | None,
+    overrides: ColumnOverrides,
     max_errors: int = MAX_LISTED_ERRORS,
 ) -> dict[str, Any]:
     """Write a part for each chunk and the profile of them all, and return the index of a `CachedFile`."""
     rows: list[int] = []
     errors: list[_LineError] = []
     malformed, profiles, presence = 0, ProfileMerger(), dict[str, bool]()
-    pending: deque[Future[tuple[list[_LineError], Profile]]] = deque()
+    pending: deque[Future[tuple[list[_LineError], Profile, _DateExamples]]] = deque()
+    is_typed, binary, dates = False, set[str](), _DateExamples()
 
     def collect() -> None:
-        chunk_errors, profile = pending.popleft().result()
+        chunk_errors, profile, examples = pending.popleft().result()
+        dates.update({name: found | dates.get(name, {}) for name, found in examples.items()})
         errors.extend(chunk_errors[: max_errors - len(errors)])
         profiles.add(profile)
 
     with ThreadPoolExecutor(_CONVERTING_THREADS, "evenkeel-prepare") as pool:
         for chunk in chunks:
-            malformed, presence = malformed + len(chunk.malformed), chunk.presence
+            malformed += len(chunk.malformed)
+            is_typed, presence = chunk.is_typed, chunk.presence
+            binary.update(name for name, raw in chunk.columns.items() if is_binary(raw.type))
+            rules = {
+                own: cell_rules(path, options, own.name, overrides, is_typed=is_typed) for own in columns
+            }
             target = folder / f"{len(rows)}.arrow"
-            pending.append(
-                pool.submit(_store_chunk, chunk, columns, path, options, label, target, max_errors)
-            )
+            pending.append(pool.submit(_store_chunk, chunk, rules, path, options, label, target, max_errors))
             if len(chunk.lines):
                 rows.append(len(chunk.lines))
             if len(pending) > _CONVERTING_THREADS:
@@ -219,27 +247,35 @@ def store_chunks(
         while pending:
             collect()
     (folder / _PROFILE).write_text(profiles.result().model_dump_json(), encoding="utf-8")
-    return {"rows": rows, "flaws": errors, "malformed": malformed, "presence": presence}
+    spelling = {"is_typed": is_typed, "binary": sorted(binary), "dates": dates}
+    return {"rows": rows, "flaws": errors, "malformed": malformed, "presence": presence, **spelling}
 
 
 def _store_chunk(
     chunk: Chunk,
-    columns: Sequence[Column],
+    columns: Mapping[Column, CellRules],
     path: DataFile,
     options: Files,
     label: LabelRule | None,
     target: Path,
     max_errors: int,
-) -> tuple[list[_LineError], Profile]:
-    """Write the chunk as a part, unless it has no rows, and return its first row errors and its profile."""
+) -> tuple[list[_LineError], Profile, _DateExamples]:
+    """Write the chunk as a part, unless it has no rows. Return its first row errors, its profile and its dates."""
     errors: list[_LineError] = [(line, None, problem_text) for line, problem_text in chunk.malformed.items()]
     if not len(chunk.lines):
-        return errors, Profile()
+        return errors, Profile(), {}
     is_bad, stored = np.isin(chunk.lines, list(chunk.malformed)), {}
     notation = NumberFormat(options.decimal, chunk.decimal_comma)
-    for column in columns:
+    for column, rules in columns.items():
         try:
-            stored[column], bad = cells.convert_column(chunk.columns, column, notation)
+            if cells.has_weights(chunk.columns, column):
+                stored[column], stored[column.item_weights], bad = cells.convert_weighted_ids(
+                    chunk.columns, column, notation, rules
+                )
+            else:
+                stored[column], bad = cells.convert_column(chunk.columns, column, notation, rules)
+        except UnreadableColumn as error:
+            raise InputError(f"{path}: column {' or '.join(column.sources[:2])} {error}") from None
         except pa.ArrowException as error:
             found = chunk.columns[column.sources[0]].type
             raise InputError(
@@ -257,7 +293,22 @@ def _store_chunk(
             is_bad[rows] = True
     by_key = {column.key: array for column, array in stored.items()}
     write_columns(target, {_LINE: pa.array(chunk.lines), _IS_BAD: pa.array(is_bad), **by_key})
-    return sorted(errors, key=lambda row_error: row_error[0]), profile_part(stored, chunk.lines, label)
+    errors.sort(key=lambda row_error: row_error[0])
+    return errors, profile_part(stored, chunk.lines, label), _find_date_examples(chunk, columns)
+
+
+def _find_date_examples(chunk: Chunk, columns: Mapping[Column, CellRules]) -> _DateExamples:
+    examples: _DateExamples = {}
+    for column, rules in columns.items():
+        if column.kind == "time" and not (rules.dates.pattern or rules.is_legacy):
+            texts = cells.single_values(chunk.columns[column.name], column, rules)
+            for order, is_of_order in classify_order(texts).items():
+                if is_of_order[row := int(is_of_order.argmax())]:
+                    examples.setdefault(column.name, {})[order] = (
+                        int(chunk.lines[row]),
+                        texts[row].as_py()[:60],
+                    )
+    return examples
 
 
 def _format_cell(cell: pa.Scalar) -> str:

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data import parsing
-from evenkeel.jobs.data.arrow import is_list
+from evenkeel.jobs.data.arrow import is_list, list_lengths
 from evenkeel.jobs.data.cache import cells, text_windows
+from evenkeel.jobs.data.cache.cell_rules import ColumnOverrides, cell_rules
+from evenkeel.jobs.data.cache.cell_types import UnreadableColumn
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.files import DataFile, conditions
-from evenkeel.jobs.data.parsing import NumberFormat
-from evenkeel.jobs.data.readers import reader_for
+from evenkeel.jobs.data.parsing import MISSING_WORDS, NumberFormat
+from evenkeel.jobs.data.readers import reader_for, tfrecord
 from evenkeel.jobs.data.readers.chunk import Chunk, has_column, normalize_name
 from evenkeel.jobs.data.readers.compression import open_decompressed
 from evenkeel.jobs.spec.data import Files
@@ -77,9 +79,16 @@ def read_chunks(
         # Some column must be read, to count the rows.
         read = [name for name in wanted if name not in filled] or stored[:1]
     stored_as = {name: _stored_name(file, name) for name in read}
-    for chunk in reader_for(file, options).read(file, options, list(stored_as.values())):
+    reader = reader_for(file, options)
+    as_text = [own for own in columns if own.kind not in ("number", "numbers", "label") or own.positive]
+    text_names = {name for column in as_text for name in column.gathered or [column.name]} & set(read)
+    for chunk in reader.read(file, options, list(stored_as.values())):
+        if reader is tfrecord:
+            chunk = tfrecord.with_floats_as_text(chunk, text_names)
         found = {name: chunk.columns[stored] for name, stored in stored_as.items()}
-        chunk = _fill(replace(chunk, columns=found, presence=presence), filled)
+        chunk = _fill(
+            replace(chunk, columns=found, presence=presence, is_typed=reader.FORMAT.is_typed), filled
+        )
         if file.kept_rows:
             chunk = _keep(chunk, _is_live(file.kept_rows, chunk.lines))
         yield _apply_where(file, options, file.where, chunk) if file.where and len(chunk.lines) else chunk
@@ -119,9 +128,9 @@ def _keep(chunk: Chunk, is_kept: Array) -> Chunk:
 
 def _apply_where(file: DataFile, options: Files, where: Condition, chunk: Chunk) -> Chunk:
     """Drop the rows that do not pass. One whose fate hangs on a cell that cannot be compared is malformed."""
-    notation = NumberFormat(options.decimal, chunk.decimal_comma)
+    notation = conditions.Notation(NumberFormat(options.decimal, chunk.decimal_comma), options.date_format)
     outcomes = {
-        own: conditions.compare(own, _single_values(file, own, chunk.columns[own.column]), notation)
+        own: conditions.compare(own, _single_values(file, options, own, chunk), notation)
         for own in comparisons(where)
     }
     passes = conditions.combine(where, {own: found.passes for own, found in outcomes.items()})
@@ -137,20 +146,22 @@ def _apply_where(file: DataFile, options: Files, where: Condition, chunk: Chunk)
     return _keep(replace(chunk, malformed=malformed), passes)
 
 
-def _single_values(file: DataFile, comparison: Comparison, values: pa.Array) -> pa.Array:
+def _single_values(file: DataFile, options: Files, comparison: Comparison, chunk: Chunk) -> pa.Array:
     """Return one value a row, trimmed, and null where it is missing. A word that `where` names is never missing."""
-    if pa.types.is_dictionary(values.type):
-        values = values.dictionary_decode()
-    has_many = False
-    if is_list(values.type):
-        values, is_long = cells.unwrap_scalars(values)
-        has_many = bool(is_long.any())
-    if has_many or pa.types.is_nested(values.type):
-        raise InputError(
-            f"{file}: `where` compares single values, and column {comparison.column} holds more."
-        )
+    rules = cell_rules(file, options, comparison.column, ColumnOverrides(), is_typed=chunk.is_typed)
+    values, column = chunk.columns[comparison.column], Column(comparison.column, "id")
+    refusal = InputError(f"{file}: `where` compares single values, and column {column.name} holds more.")
+    if is_list(values.type) and list_lengths(values).max() > 1:
+        raise refusal
+    try:
+        values = cells.single_values(values, column, rules)
+    except UnreadableColumn:
+        raise refusal from None
     if not (pa.types.is_string(values.type) or pa.types.is_large_string(values.type)):
         return values
     text = pc.utf8_trim_whitespace(values.cast(pa.string()))
+    is_missing = pc.is_in(text, pa.array(["", *rules.missing.listed]))
+    if rules.missing.has_usual_words or any(isinstance(value, Decimal) for value in comparison.values):
+        is_missing = pc.or_(is_missing, pc.is_in(pc.utf8_lower(text), pa.array(MISSING_WORDS)))
     named = pa.array([value for value in comparison.values if isinstance(value, str)], pa.string())
-    return pc.if_else(pc.is_in(text, named), text, parsing.null_if_missing(text))
+    return pc.if_else(pc.and_not(is_missing, pc.is_in(text, named)), None, text)

@@ -1,7 +1,6 @@
 """Reads a plain text file as rows of equally many tokens, for a language model."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +10,7 @@ from evenkeel.jobs.data.arrow import to_mask
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.readers import READERS, detect_format, text_file
 from evenkeel.jobs.data.readers.chunk import Chunk
+from evenkeel.jobs.data.readers.readable import Readable
 from evenkeel.jobs.data.text.tokenizer import LINE_END
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.arrays import Array
@@ -19,7 +19,7 @@ from evenkeel.monitor.common.errors import InputError
 _BLOCK_CHARACTERS = 1 << 21
 
 
-def read(path: Path, options: Files, column: Column) -> Iterator[Chunk]:
+def read(path: Readable, options: Files, column: Column) -> Iterator[Chunk]:
     """Yield chunks of windows. Windows do not overlap, and the last one of a file is short."""
     if not READERS[found := detect_format(path, options)].FORMAT.is_text:
         raise InputError(f"{path} is in the format {found}, and this model reads plain text.")

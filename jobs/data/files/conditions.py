@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from evenkeel.jobs.data import parsing
 from evenkeel.jobs.data.arrow import compose_accents, to_mask
+from evenkeel.jobs.data.dates import DateFormat, parse_times
 from evenkeel.jobs.data.parsing import NumberFormat
 from evenkeel.jobs.data.readers.chunk import normalize_name
 from evenkeel.jobs.spec.where import Comparison, Condition, Value, comparisons, simplify
@@ -21,6 +22,13 @@ from evenkeel.monitor.common.errors import InputError
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
+
+
+class Notation(NamedTuple):
+    """How cells write numbers and dates. Without a pattern, 01/02/2024 is no date, since it names two days."""
+
+    numbers: NumberFormat = NumberFormat(".")
+    date_pattern: str | None = None
 
 
 class Outcome(NamedTuple):
@@ -40,7 +48,7 @@ def narrow(
         return [condition] * len(values)
     cells, results = pa.array(values, pa.string()), []
     for comparison in own:
-        passes, is_bad = compare(comparison, cells, NumberFormat("."), is_partition=True)
+        passes, is_bad = compare(comparison, cells, Notation(), is_partition=True)
         if is_bad.any():
             raise InputError(
                 f"{place} has the partition {column}={values[int(is_bad.argmax())]}, "
@@ -61,7 +69,7 @@ def combine(condition: Condition, passes: Mapping[Comparison, Array]) -> Array:
 
 
 def compare(
-    comparison: Comparison, cells: pa.Array, notation: NumberFormat, *, is_partition: bool = False
+    comparison: Comparison, cells: pa.Array, notation: Notation, *, is_partition: bool = False
 ) -> Outcome:
     """Compare single values, in which missing ones are null. The constant decides how text is read."""
     is_present, is_bad = to_mask(cells.is_valid()), np.zeros(len(cells), bool)
@@ -82,9 +90,7 @@ def describe_constant(comparison: Comparison) -> str:
     return f"{value!r:.60}" if isinstance(value, str) else str(value)
 
 
-def _is_among(
-    cells: pa.Array, values: Sequence[Value], notation: NumberFormat, is_partition: bool
-) -> Outcome:
+def _is_among(cells: pa.Array, values: Sequence[Value], notation: Notation, is_partition: bool) -> Outcome:
     """Text in quotes matches the same text. It matches a number only where a column has numbers, as in Spark."""
     holds, is_bad = np.zeros(len(cells), bool), np.zeros(len(cells), bool)
     texts = [value for value in values if isinstance(value, str)]
@@ -106,7 +112,7 @@ def _is_among(
     return Outcome(holds, is_bad)
 
 
-def _is_ordered(cells: pa.Array, ordering: str, value: Value, notation: NumberFormat) -> Outcome:
+def _is_ordered(cells: pa.Array, ordering: str, value: Value, notation: Notation) -> Outcome:
     test = _ORDERINGS[ordering]
     if isinstance(value, Decimal) or _NUMBER.fullmatch(value):
         found, (constant,), is_bad = _as_numbers(cells, [Decimal(value)], notation)
@@ -126,7 +132,7 @@ def _as_text(cells: pa.Array) -> pa.Array:
     return compose_accents(cells.cast(pa.string()))
 
 
-def _as_numbers(cells: pa.Array, values: list[Decimal], notation: NumberFormat) -> tuple[Array, Array, Array]:
+def _as_numbers(cells: pa.Array, values: list[Decimal], notation: Notation) -> tuple[Array, Array, Array]:
     """Return the cells and the constants as numbers of one type, and which cells are no numbers."""
     are_whole = all(abs(value) < 1 << 63 and value == int(value) for value in values)
     if are_whole and not pa.types.is_floating(cells.type) and not pa.types.is_temporal(cells.type):
@@ -134,20 +140,21 @@ def _as_numbers(cells: pa.Array, values: list[Decimal], notation: NumberFormat) 
         with suppress(pa.ArrowException):
             whole = cells.cast(pa.int64()).fill_null(0).to_numpy()
             return whole, np.array([int(value) for value in values]), np.zeros(len(cells), bool)
-    parsed = parsing.parse_numbers(cells, notation, (), is_label=False)
+    parsed = parsing.parse_numbers(cells, notation.numbers, (), is_label=False)
     constants = np.array([float(value) for value in values])
     if pa.types.is_float32(cells.type):
         constants = constants.astype(np.float32).astype(np.float64)
     return parsed.values, constants, np.isnan(parsed.values)
 
 
-def _as_times(cells: pa.Array, notation: NumberFormat) -> tuple[Array, Array]:
+def _as_times(cells: pa.Array, notation: Notation) -> tuple[Array, Array]:
     """Return the dates as seconds, and which cells are numbers. 20260301 could be a day or a count of seconds."""
     is_number = np.zeros(len(cells), bool)
-    if not pa.types.is_temporal(cells.type):
-        is_number = ~np.isnan(parsing.parse_numbers(cells, notation, (), is_label=False).values)
-    return np.where(is_number, np.nan, parsing.parse_times(cells, notation).values), is_number
+    if not (pa.types.is_temporal(cells.type) or notation.date_pattern):
+        is_number = ~np.isnan(parsing.parse_numbers(cells, notation.numbers, (), is_label=False).values)
+    seconds = parse_times(cells, notation.numbers, DateFormat(notation.date_pattern, None)).values
+    return np.where(is_number, np.nan, seconds), is_number
 
 
 def _seconds(texts: list[str]) -> Array:
-    return _as_times(pa.array(texts), NumberFormat("."))[0]
+    return _as_times(pa.array(texts), Notation())[0]

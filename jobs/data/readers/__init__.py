@@ -2,22 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from importlib import import_module
-from pathlib import Path
 from pkgutil import iter_modules
 from typing import Protocol
 
-from evenkeel.jobs.data.readers import slots, text_file, tfrecord
+from evenkeel.jobs.data.readers import libsvm, orc, slots, text_file, tfrecord
 from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat
+from evenkeel.jobs.data.readers.readable import Readable
 from evenkeel.jobs.spec.data import Files
 
 
 class Reader(Protocol):
     FORMAT: FileFormat
 
-    def columns(self, path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
+    def columns(self, path: Readable, options: Files, wanted: Sequence[str]) -> list[str]:
         """Return the names of the file's columns. `wanted` helps to find the header."""
 
-    def read(self, path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
+    def read(self, path: Readable, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
         """Yield the wanted columns of all rows, in chunks of bounded size. Raises `InputError`."""
 
 
@@ -27,16 +27,18 @@ READERS: dict[str, Reader] = {
 }
 
 
-def reader_for(path: Path, options: Files) -> Reader:
+def reader_for(path: Readable, options: Files) -> Reader:
     return READERS[detect_format(path, options)]
 
 
-def detect_format(path: Path, options: Files) -> str:
-    """Go by the job file, then the magic bytes, then the file's name, and last by its first record."""
+def detect_format(path: Readable, options: Files) -> str:
+    """Go by the job file, then the magic bytes, then the file's name, and last by its first lines."""
     if options.format:
         return options.format
     with path.open("rb") as file:
         start = file.read(8)
+        if orc.is_orc(file):
+            return "orc"
     formats = [reader.FORMAT for reader in READERS.values()]
     matches = [known for known in formats if start.startswith(known.magic_bytes)]
     matches += [
@@ -46,6 +48,8 @@ def detect_format(path: Path, options: Files) -> str:
         return matches[0].names[0] if matches else "csv"
     if tfrecord.is_tfrecord(path):
         return "tfrecord"
-    with text_file.open_lines(path, options.encoding) as lines:
-        first = next((line.strip() for line in iter(lines.read_lines, "") if line.strip()), "")
-    return "jsonl" if first.startswith("{") else "slots" if slots.is_slot_line(first) else "csv"
+    lines = text_file.sample_lines(path, options.encoding)
+    first = lines[0] if lines else ""
+    if first.startswith("{"):
+        return "jsonl"
+    return "slots" if slots.is_slot_line(first) else libsvm.detect(lines, options) or "csv"

@@ -4,10 +4,10 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from pathlib import Path
 
 import pyarrow as pa
 
+from evenkeel.jobs.data.readers.readable import Readable
 from evenkeel.jobs.spec.validation_errors import closest_match
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
@@ -25,6 +25,8 @@ class FileFormat:
     suffixes: tuple[str, ...] = ()
     magic_bytes: tuple[bytes, ...] = ()
     is_text: bool = True
+    is_typed: bool = False
+    """Whether the format has a null of its own, so that a string such as `NA` is not a missing value."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Chunk:
     """Whether the file seems to write a half as `0,5`."""
     presence: dict[str, bool] = field(default_factory=dict)
     """For a file of a table, whether it has each of the columns. Readers leave this empty."""
+    is_typed: bool = False
+    """Whether the cells are of a typed format. A reader need not set it: it is copied from the `FileFormat`."""
 
 
 def rows_per_chunk(width: int) -> int:
@@ -62,7 +66,7 @@ def are_same_names(first: Sequence[str], second: Sequence[str]) -> bool:
     return list(map(normalize_name, first)) == list(map(normalize_name, second))
 
 
-def find_columns(wanted: Sequence[str], names: Sequence[str], path: Path) -> dict[str, int]:
+def find_columns(wanted: Sequence[str], names: Sequence[str], path: Readable) -> dict[str, int]:
     """Return each wanted column's position. Case and padding are ignored, unless only they tell two columns apart."""
     positions = {}
     by_normalized_name: dict[str, list[int]] = {}
@@ -79,7 +83,19 @@ def find_columns(wanted: Sequence[str], names: Sequence[str], path: Path) -> dic
     return positions
 
 
+def struct_fields(name: str, names: Iterable[str]) -> list[str]:
+    """Return the columns that are fields of a struct of this name, at any depth."""
+    return [found for found in names if normalize_name(found).startswith(f"{normalize_name(name)}.")]
+
+
+def describe_struct(fields: Sequence[str]) -> str:
+    listed = ", ".join(field[:80] for field in fields[:_LISTED_COLUMNS])
+    return f"It is a struct, so name its fields: {listed}{', ...' if len(fields) > _LISTED_COLUMNS else ''}."
+
+
 def column_hint(name: str, names: Sequence[str], *, header: bool = True) -> str:
+    if fields := struct_fields(name, names):
+        return describe_struct(fields)
     if suggestion := closest_match(name, names):
         return f"Did you mean {suggestion}?"
     if not names:

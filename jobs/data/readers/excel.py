@@ -1,19 +1,21 @@
 """Reads Excel and OpenDocument workbooks. A row's line is the number that the spreadsheet shows beside it."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.readers import chunk
+from evenkeel.jobs.data.readers import chunk, signatures, workbook_limits
 from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat, count_wanted_names, normalize_name
+from evenkeel.jobs.data.readers.readable import Readable
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 
-FORMAT = FileFormat(("excel",), (".xlsx",), (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"), is_text=False)
+_ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+FORMAT = FileFormat(("excel",), (".xlsx",), (_ZIP, _OLD_EXCEL), is_text=False)
 
 # A spreadsheet keeps 15 digits of a number.
 _MIN_ROUNDED = 1e15
@@ -28,11 +30,11 @@ class _Sheet:
     """The number of lines before the first row."""
 
 
-def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
+def columns(path: Readable, options: Files, wanted: Sequence[str]) -> list[str]:
     return _choose_sheet(path, options, wanted).names
 
 
-def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
+def read(path: Readable, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
     sheet = _choose_sheet(path, options, wanted)
     positions = chunk.find_columns(wanted, sheet.names, path)
     filled = [
@@ -51,7 +53,7 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
         yield Chunk(np.array(numbers, np.int64) + 1, found)
 
 
-def _choose_sheet(path: Path, options: Files, wanted: Sequence[str]) -> _Sheet:
+def _choose_sheet(path: Readable, options: Files, wanted: Sequence[str]) -> _Sheet:
     loaded = _load_sheets(path, options.sheet)
     sheets = [_find_header(name, rows, options, wanted) for name, rows in loaded if rows]
     if not sheets:
@@ -75,11 +77,11 @@ def _find_header(name: str, rows: list[list[Any]], options: Files, wanted: Seque
     return _Sheet(name, rows, top[position], position + 1)
 
 
-def _load_sheets(path: Path, sheet: str | None) -> list[tuple[str, list[list[Any]]]]:
+def _load_sheets(path: Readable, sheet: str | None) -> list[tuple[str, list[list[Any]]]]:
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
-        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+        with _open_checked(path, sheet) as file, CalamineWorkbook.from_filelike(file) as book:
             names = book.sheet_names
             chosen = [
                 name for name in names if sheet is None or normalize_name(name) == normalize_name(sheet)
@@ -88,9 +90,19 @@ def _load_sheets(path: Path, sheet: str | None) -> list[tuple[str, list[list[Any
                 raise InputError(f"{path} has no sheet {sheet}. Its sheets are {', '.join(names)}.")
             return [(name, book.get_sheet_by_name(name).to_python(skip_empty_area=False)) for name in chosen]
     except (CalamineError, OSError) as error:
-        raise InputError(
-            f"{path} is cut off, damaged or not a workbook: {error}. If it is a zip archive, unpack it."
-        ) from None
+        raise InputError(f"{path} is cut off, damaged or not a workbook: {error}.") from None
+
+
+@contextmanager
+def _open_checked(path: Readable, sheet: str | None) -> Iterator[BinaryIO]:
+    with path.open("rb") as file:
+        start = file.read(signatures.SIGNATURE_BYTES)
+        if start.startswith(_ZIP):
+            workbook_limits.check_zipped_workbook(path, file, sheet)
+        elif not start.startswith(_OLD_EXCEL):
+            signatures.refuse_known_format(path, start)
+        file.seek(0)
+        yield file
 
 
 def _cell_to_text(cell: Any) -> str:

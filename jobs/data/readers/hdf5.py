@@ -1,8 +1,8 @@
 """Reads HDF5, with a data set for each column or one table of named fields. A row's line is its number."""
 
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,21 +10,22 @@ import pyarrow as pa
 
 from evenkeel.jobs.data.readers import chunk
 from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat, count_wanted_names, find_columns
+from evenkeel.jobs.data.readers.readable import Readable
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 
-FORMAT = FileFormat(("hdf5",), (".h5", ".hdf5"), (b"\x89HDF",), is_text=False)
+FORMAT = FileFormat(("hdf5",), (".h5", ".hdf5"), (b"\x89HDF",), is_text=False, is_typed=True)
 
 _READ_ERRORS = (OSError, KeyError, ValueError, TypeError, RuntimeError, AttributeError, pa.ArrowException)
 
 
-def columns(path: Path, options: Files, wanted: Sequence[str]) -> list[str]:
+def columns(path: Readable, options: Files, wanted: Sequence[str]) -> list[str]:
     with _open_file(path) as file:
         return list(_choose_group(path, file, options, wanted))
 
 
-def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
+def read(path: Readable, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
     with _open_file(path) as file:
         group = _choose_group(path, file, options, wanted)
         names = list(group)
@@ -40,11 +41,15 @@ def read(path: Path, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
             found = {}
             for name, column in stored.items():
                 dataset = group[column]
+                if dataset.is_virtual and file.driver == "fileobj":
+                    raise InputError(
+                        f"{path}: {column} is a virtual data set, which only a local file can have."
+                    )
                 found[name] = _to_arrow(dataset[span, column] if dataset.dtype.names else dataset[span])
             yield Chunk(np.arange(span.start, span.stop) + 1, found)
 
 
-def _choose_group(path: Path, file: Any, options: Files, wanted: Sequence[str]) -> dict[str, Any]:
+def _choose_group(path: Readable, file: Any, options: Files, wanted: Sequence[str]) -> dict[str, Any]:
     """Find the group with the wanted columns, and return the data set that holds each of its columns."""
     import h5py  # type: ignore[import-untyped]
 
@@ -88,17 +93,26 @@ def _to_arrow(values: Array) -> pa.Array:
         offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
         return pa.ListArray.from_arrays(offsets, _to_arrow(np.concatenate(list(values))))
     if values.dtype.kind in "OS":
-        return pa.array([value.decode(errors="backslashreplace") for value in values.tolist()], pa.string())
+        strings = pa.array(values.tolist(), pa.binary())
+        try:
+            return strings.cast(pa.string())
+        except pa.ArrowInvalid:
+            return strings
+    if values.dtype.kind == "V" and not values.dtype.names:
+        return pa.array(values.tolist(), pa.binary())
     is_half = values.dtype.kind == "f" and values.itemsize < 4
     return pa.array(np.ascontiguousarray(values, np.float32 if is_half else values.dtype.newbyteorder("=")))
 
 
 @contextmanager
-def _open_file(path: Path) -> Iterator[Any]:
+def _open_file(path: Readable) -> Iterator[Any]:
     import h5py
 
     try:
-        with path.open("rb") as stream, h5py.File(stream, "r") as file:
-            yield file
+        with path.open("rb") as stream:
+            # HDF5 finds the sources of a virtual data set only if it opens the file itself.
+            is_local = isinstance(getattr(stream, "raw", None), io.FileIO)
+            with h5py.File(stream.name, "r", locking=False) if is_local else h5py.File(stream, "r") as file:
+                yield file
     except _READ_ERRORS as error:
         raise InputError(f"{path} is cut off, damaged or not a table in HDF5: {error}") from None

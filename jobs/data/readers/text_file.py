@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import StringIO
-from pathlib import Path
 
 from evenkeel.jobs.data.readers.compression import open_decompressed
+from evenkeel.jobs.data.readers.readable import Readable
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.text_decoding import decode_stream, strip_marks
 
 MAX_LINE_CHARACTERS = 1 << 22
+_SAMPLE_CHARACTERS = 1 << 15
 
 _ADVICE = (
     "Set the source's `encoding`, such as gbk, shift_jis, cp1251 or cp1252, or save the file as UTF-8. "
@@ -20,7 +21,7 @@ _ADVICE = (
 class LineReader:
     """Regroups pieces of decoded text into whole lines, and counts the lines."""
 
-    def __init__(self, path: Path, pieces: Iterator[str]) -> None:
+    def __init__(self, path: Readable, pieces: Iterator[str]) -> None:
         self.path = path
         self.lines_read = 0
         self._pieces, self._buffer, self._start = pieces, "", 0
@@ -63,7 +64,14 @@ class LineReader:
         self._buffer, self._start = "".join(pieces), 0
 
 
+def sample_lines(path: Readable, encoding: str | None) -> list[str]:
+    """Return the lines that are not blank from the first block that has any, without their padding."""
+    with open_lines(path, encoding) as lines:
+        blocks = (block for _, block in lines.numbered_blocks(_SAMPLE_CHARACTERS) if not block.isspace())
+        return [line.strip() for line in next(blocks, "").split("\n") if line.strip()]
+
+
 @contextmanager
-def open_lines(path: Path, encoding: str | None, advice: str = _ADVICE) -> Iterator[LineReader]:
+def open_lines(path: Readable, encoding: str | None, advice: str = _ADVICE) -> Iterator[LineReader]:
     with open_decompressed(path) as stream:
         yield LineReader(path, decode_stream(stream, path, encoding, advice))

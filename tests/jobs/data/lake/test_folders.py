@@ -3,6 +3,7 @@
 import gzip
 import json
 
+import pyarrow as pa
 import pytest
 
 from evenkeel.jobs.data.dataset import Dataset
@@ -12,7 +13,7 @@ from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.spec.data import Files
 from evenkeel.launcher.runs.plan import RewindOptions, plan_run
 from evenkeel.monitor.common.errors import InputError
-from support.data import classifier, contents, job_file, write_csv
+from support.data import classifier, contents, job_file, training_rows, write_csv
 from support.lake import FEATURES, click_log, ids_of, opened, row_numbers, write_part, write_partitioned
 
 LOG = click_log()
@@ -234,3 +235,23 @@ def test_urls_stay_urls_and_only_data_can_have_them(tmp_path):
     assert load_job(path, ["data.train=file:///a%20b"]).data.train[0].files == ["/a b"]
     with pytest.raises(InputError, match=r"train\.init_from: this must be a local path"):
         load_job(path, ["train.init_from=s3://logs/run"])
+
+
+def test_added_columns_of_every_kind_are_missing_in_older_files(tmp_path):
+    added = {
+        "tags": pa.array([[("a", 2.0)]] * 60, pa.map_(pa.string(), pa.float64())),
+        "shape": pa.array([[1.0, 2.0]] * 60),
+        "who": pa.array([{"city": "x"}] * 60),
+        "note": pa.array(["a b"] * 60),
+    }
+    write_part(tmp_path / "t/day=1/0.parquet", PART.slice(0, 60))
+    write_part(tmp_path / "t/day=2/0.parquet", pa.table(PART.slice(60).to_pydict() | added))
+    features = {"tags": "ids", "shape": "numbers", "who.city": "id", "note": "text"}
+    data = opened(tmp_path, "t", features)
+    assert data.missing == dict.fromkeys(features, 60) and len(training_rows(data)) == 120
+
+
+def test_a_partition_named_like_a_missing_value_is_an_id_beside_csv_files_too(tmp_path):
+    (folder := tmp_path / "t/country=NA").mkdir(parents=True)
+    write_csv(folder / "0.csv", PART.to_pydict())
+    assert set(ids_of(opened(tmp_path, "t", {"country": "id"}), "country")) == {"NA"}
