@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.quality import others, recommenders
+from benchmarks.quality import drafts, others, recommenders
 
 PARTS = {
     "liked": (recommenders.liked, ["ML100K"]),
@@ -14,6 +14,7 @@ PARTS = {
     "questions": (recommenders.questions, ["TRECQA"]),
     "classifiers": (others.classifiers, ["MAGIC", "FACT", "REVIEWS"]),
     "texts": (others.texts, ["TEXT", "PAIRS"]),
+    "drafts": (drafts.drafts, ["DATA"]),
 }
 
 if unknown := set(sys.argv[1:]) - set(PARTS):

@@ -16,35 +16,85 @@ CHECK_FORMAT = 1
 
 
 def init(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A data file, a folder or a quoted glob.")],
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="A data file, a folder, a quoted glob or a URL.")
+    ],
     output: Annotated[
         Path, typer.Option("-o", "--output", metavar="JOB.yaml", help="The job file to write.")
     ] = Path("job.yaml"),
     label: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The column to predict. Else guessed.")
+        str | None,
+        typer.Option(metavar="COLUMN", help="The column to predict, where the data does not show it."),
     ] = None,
+    label_by_file: Annotated[
+        bool, typer.Option("--label-by-file", help="Each file holds one class, and is named after it.")
+    ] = False,
+    no_label: Annotated[
+        bool, typer.Option("--no-label", help="Each row is a click or a good pair, and no column is a label.")
+    ] = False,
 ) -> None:
-    """Draft a commented job file from data."""
+    """Draft a commented job file from data, and check the draft against the data."""
     from evenkeel.jobs.data.files import find_files
-    from evenkeel.jobs.data.inspect.draft import draft
-    from evenkeel.jobs.data.inspect.draft_yaml import describe_draft, render_job
+    from evenkeel.jobs.data.inspect.drafting.draft import Request, draft
+    from evenkeel.jobs.data.inspect.drafting.draft_yaml import describe_confidence, describe_draft, render_job
+    from evenkeel.jobs.data.inspect.drafting.names import name_job
     from evenkeel.jobs.spec.data import Files
     from evenkeel.launcher.console.progress import Terminal
 
-    found = find_files(Files(files=[str(file)]))
-    drafted = draft(found, label)
-    # A job file's own folder may be a link, and `..` leaves the folder that it points to.
-    files = str(file) if file.is_absolute() else os.path.relpath(file, output.parent.resolve())
-    name = (found[0].name.lstrip(".").split(".")[0] or "job")[:200]
+    if sum([label is not None, label_by_file, no_label]) > 1:
+        raise InputError("Give only one of --label, --label-by-file and --no-label.")
     if output.exists():
         raise InputError(f"{output} exists. Remove it, or name another job file with -o.")
+    location = str(file) or "."
+    source = Files(files=[location])
+    found = find_files(source)
+    drafted = draft(found, source, Request(label, label_by_file, no_label))
+    is_url = "://" in location
+    absolute = location if is_url else os.path.normpath(source.files[0])
+    name = name_job(absolute, is_folder=absolute.rpartition("/")[2] != found[0].name)
+    if label_by_file:
+        paths = [
+            str(own) if is_url or Path(location).is_absolute() else os.path.relpath(str(own)) for own in found
+        ]
+    else:
+        paths = [location]
+    text = render_job(drafted, name, [_relative_to_job(path, output) for path in paths])
     with writing_to(output), output.open("x", encoding="utf-8") as job_file:
-        job_file.write(render_job(drafted, name, f"./{files}" if files.startswith("~") else files))
+        job_file.write(text)
+    problems = _find_problems(output) if drafted.table.is_whole else []
+    if problems:
+        drafted.doubts += problems
+        with writing_to(output):
+            text = render_job(drafted, name, [_relative_to_job(path, output) for path in paths])
+            output.write_text(text, encoding="utf-8")
     quoted = shlex.quote(str(output))
+    lines = [f"Wrote {output}: {describe_draft(drafted)}", *describe_confidence(drafted)]
     Terminal().say(
-        f"Wrote {output}: {describe_draft(drafted)}\n"
-        f"Read it over, then:\n  evenkeel check {quoted}\n  evenkeel run {quoted}"
+        "\n".join([*lines, f"Read it over, then:\n  evenkeel check {quoted}\n  evenkeel run {quoted}"])
     )
+
+
+def _relative_to_job(location: str, job_file: Path) -> str:
+    if "://" in location or Path(location).is_absolute():
+        return location
+    # A job file's own folder may be a link, and `..` leaves the folder that it points to.
+    path = os.path.relpath(location, job_file.parent.resolve())
+    return f"./{path}" if path.startswith("~") else path
+
+
+def _find_problems(job_file: Path) -> list[str]:
+    """Prepare a drafted job's data as a run would, and return what would stop that run."""
+    from evenkeel.jobs.data.dataset import Dataset
+    from evenkeel.jobs.data.findings.report import DataReport
+    from evenkeel.jobs.job_file import load_job
+    from evenkeel.launcher.runs.gates import reject_on_data
+
+    try:
+        job = load_job(job_file)
+        rejection = reject_on_data(job.accept, DataReport(job, Dataset(job)).findings)
+    except InputError as error:
+        return [f"A run would be refused: {' '.join(str(error).split())}"]
+    return [f"A run would be rejected: {rejection.message}."] if rejection else []
 
 
 def check(

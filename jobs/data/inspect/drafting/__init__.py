@@ -1,0 +1,1 @@
+"""Drafts a job file from a sample of the data, for `evenkeel init`."""

@@ -1,0 +1,118 @@
+"""Chooses the model's size, the regularisation, the length of training and the gate for a draft."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from evenkeel.jobs.data.inspect.drafting.draft import ENOUGH_ROWS, Draft
+from evenkeel.jobs.data.inspect.drafting.evidence import TOP_K
+
+_SMALL_TABLE_ROWS, _MAX_VALIDATION_ROWS = 5000, 200_000
+_MIN_COUNT = 5
+_HASH_BUCKETS = 30_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    validation: float | dict[str, Any]
+    features: dict[str, dict[str, Any]]
+    model: dict[str, Any]
+    """The model's keys other than its kind and features."""
+    train: dict[str, Any]
+    at_least: dict[str, float]
+    """The gate that rejects a model which has learned nothing."""
+
+
+def choose_settings(draft: Draft) -> Settings:
+    rows, pair = draft.table.rows, draft.pair
+    share = 0.2 if rows < _SMALL_TABLE_ROWS else max(min(0.1, round(_MAX_VALIDATION_ROWS / rows, 2)), 0.01)
+    features = {name: dict(draft.columns[name].options) for name in draft.used}
+    validation: float | dict[str, Any] = share
+    if not pair:
+        model, optimizer, batch = _classifier(draft, features)
+    elif pair.content == "text":
+        model, optimizer, batch = _text_matcher(draft, features)
+        validation = {"share": share, "by_group": pair.user}
+    else:
+        model, optimizer, batch = _recommender(draft, features)
+    metric = draft.baseline.metric if draft.baseline else "auc"
+    if draft.ranks_items and metric != f"recall_at_{TOP_K}":
+        model["top_k"] = [1, TOP_K]
+    train: dict[str, Any] = {"epochs": 200, "batch_size": batch, "optimizer": {"kind": "adam"} | optimizer}
+    if draft.table.is_counted:
+        steps = rows * (1 - share) / batch
+        train["evaluate_every_steps"] = max(10, round(steps / (1 if draft.ranks_items else 2)))
+        train["schedule"] = {"kind": "plateau", "patience": 2}
+    if metric != "auc":
+        # Recall and accuracy move in jumps on few rows, and would stop a run that is still learning.
+        train["best_by"] = "mrr" if draft.ranks_items else "logloss"
+    train["early_stopping"] = {"patience": 6 if draft.table.is_counted else 1, "min_delta": 0.0001}
+    return Settings(validation, features, model, train, _gate(draft, rows * share))
+
+
+_Choice = tuple[dict[str, Any], dict[str, Any], int]
+
+
+def _batch_size(rows: int, steps_per_epoch: int) -> int:
+    return int(np.clip(2 ** round(math.log2(max(rows / steps_per_epoch, 1))), 32, 1024))
+
+
+def _drop_rare_ids(draft: Draft, features: dict[str, dict[str, Any]], kept: tuple[str, ...] = ()) -> None:
+    """An embedding for an id that few rows have only memorises their labels."""
+    for name, options in features.items():
+        counts = np.bincount(draft.table.columns[name].codes)
+        if options["kind"] == "id" and name not in kept and np.median(counts) < _MIN_COUNT < len(counts) / 10:
+            options["min_count"] = _MIN_COUNT
+
+
+def _classifier(draft: Draft, features: dict[str, dict[str, Any]]) -> _Choice:
+    _drop_rare_ids(draft, features)
+    batch, kinds = _batch_size(draft.table.rows, 100), {options["kind"] for options in features.values()}
+    if kinds == {"text"}:
+        return {"embedding_dim": 64, "layers": [], "dropout": 0.5}, {"learning_rate": 0.003}, batch
+    optimizer = {"learning_rate": 0.003}
+    if kinds & {"id", "ids"}:
+        optimizer["embedding_l2"] = 0.01
+    return {"embedding_dim": 8, "layers": [128, 64], "dropout": 0.1}, optimizer, batch
+
+
+def _recommender(draft: Draft, features: dict[str, dict[str, Any]]) -> _Choice:
+    assert draft.pair
+    _drop_rare_ids(draft, features, (draft.pair.user, draft.pair.item))
+    batch = _batch_size(draft.table.rows, 100)
+    loss = {"loss": "softmax"} if draft.ranks_items else {}
+    if any(options["kind"] == "numbers" for options in features.values()):
+        return loss | {"embedding_dim": 16, "layers": [64, 32]}, {"learning_rate": 0.003}, batch
+    for options in features.values():
+        if options["kind"] == "number":
+            # Without layers a tower sums embeddings, so a number must become an id.
+            options.pop("normalize", None)
+            options["buckets"] = 16
+    model = loss | {"embedding_dim": 32, "layers": [], "similarity": "dot", "temperature": 1}
+    return model, {"learning_rate": 0.01, "embedding_l2": 0.05}, batch
+
+
+def _text_matcher(draft: Draft, features: dict[str, dict[str, Any]]) -> _Choice:
+    """Both texts share a hashed table, so a token matches itself from the first step, even one that training lacks."""
+    assert draft.pair
+    features[draft.pair.user] |= {"hash_buckets": _HASH_BUCKETS}
+    features[draft.pair.item] |= {"table": draft.pair.user}
+    model: dict[str, Any] = {"embedding_dim": 512, "layers": [], "biases": False}
+    if draft.ranks_items:
+        model["loss"] = "softmax"
+    return model, {"learning_rate": 0.003}, 256
+
+
+def _gate(draft: Draft, validation_rows: float) -> dict[str, float]:
+    baseline = draft.baseline
+    if baseline is None:
+        return {"auc": 0.55}
+    if not baseline.has_learned and draft.table.size < ENOUGH_ROWS:
+        return {}
+    limit, halfway = baseline.above_chance(validation_rows), (baseline.chance + baseline.value) / 2
+    if baseline.has_learned:
+        # A sample has fewer items than its table, so its recall is too high a bar.
+        limit = halfway if draft.table.is_whole or not draft.ranks_items else min(limit, halfway)
+    return {baseline.metric: float(f"{min(limit, 0.9):.3g}")}
