@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
@@ -111,13 +112,9 @@ def _test(folder: Path, task: Task, metric: str) -> float:
         return json.loads(_evenkeel(folder, "evaluate", "run", *task.tests, "--json"))["metrics"][metric]
     scores = []
     for file in task.tests:
-        _evenkeel(folder, "predict", "run", file, "-o", f"{len(scores)}.jsonl")
-        lines = (folder / f"{len(scores)}.jsonl").read_text().splitlines()
-        rows = list(map(json.loads, lines))
-        last = max(task.tests.values())
-        scores.append(
-            [row["probability"] if row["class"] == last else 1 - row["probability"] for row in rows]
-        )
+        _evenkeel(folder, "predict", "run", file, "-o", f"{len(scores)}.parquet")
+        rows = pyarrow.parquet.read_table(folder / f"{len(scores)}.parquet").to_pylist()
+        scores.append([row["probability"] for row in rows])
     return roc_auc_score(np.repeat([0, 1], list(map(len, scores))), np.concatenate(scores))
 
 

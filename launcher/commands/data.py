@@ -49,24 +49,17 @@ def init(
     source = Files(files=[location])
     found = find_files(source)
     drafted = draft(found, source, Request(label, label_by_file, no_label))
-    is_url = "://" in location
-    absolute = location if is_url else os.path.normpath(source.files[0])
+    absolute = location if "://" in location else os.path.normpath(source.files[0])
     name = name_job(absolute, is_folder=absolute.rpartition("/")[2] != found[0].name)
-    if label_by_file:
-        paths = [
-            str(own) if is_url or Path(location).is_absolute() else os.path.relpath(str(own)) for own in found
-        ]
-    else:
-        paths = [location]
-    text = render_job(drafted, name, [_relative_to_job(path, output) for path in paths])
+    paths = [str(own) for own in found] if label_by_file else [location]
+    if "://" not in location and not Path(location).is_absolute():
+        paths = [_relative_to_job(path, output) for path in paths]
     with writing_to(output), output.open("x", encoding="utf-8") as job_file:
-        job_file.write(text)
-    problems = _find_problems(output) if drafted.table.is_whole else []
-    if problems:
-        drafted.doubts += problems
+        job_file.write(render_job(drafted, name, paths))
+    if drafted.table.is_whole and (problem := _find_problem(output)):
+        drafted.doubts.append(problem)
         with writing_to(output):
-            text = render_job(drafted, name, [_relative_to_job(path, output) for path in paths])
-            output.write_text(text, encoding="utf-8")
+            output.write_text(render_job(drafted, name, paths), encoding="utf-8")
     quoted = shlex.quote(str(output))
     lines = [f"Wrote {output}: {describe_draft(drafted)}", *describe_confidence(drafted)]
     Terminal().say(
@@ -75,14 +68,12 @@ def init(
 
 
 def _relative_to_job(location: str, job_file: Path) -> str:
-    if "://" in location or Path(location).is_absolute():
-        return location
     # A job file's own folder may be a link, and `..` leaves the folder that it points to.
     path = os.path.relpath(location, job_file.parent.resolve())
     return f"./{path}" if path.startswith("~") else path
 
 
-def _find_problems(job_file: Path) -> list[str]:
+def _find_problem(job_file: Path) -> str | None:
     """Prepare a drafted job's data as a run would, and return what would stop that run."""
     from evenkeel.jobs.data.dataset import Dataset
     from evenkeel.jobs.data.findings.report import DataReport
@@ -93,8 +84,8 @@ def _find_problems(job_file: Path) -> list[str]:
         job = load_job(job_file)
         rejection = reject_on_data(job.accept, DataReport(job, Dataset(job)).findings)
     except InputError as error:
-        return [f"A run would be refused: {' '.join(str(error).split())}"]
-    return [f"A run would be rejected: {rejection.message}."] if rejection else []
+        return f"A run would be refused: {' '.join(str(error).split())}"
+    return f"A run would be rejected: {rejection.message}." if rejection else None
 
 
 def check(

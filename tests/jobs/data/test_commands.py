@@ -84,6 +84,7 @@ def test_a_draft_from_a_spreadsheet_export(tmp_path):
         "Order (different in every row)",
         "Shop (the same in all rows)",
         "Day (a time)",
+        '"" (a column without a name)',
     ]
     assert "by_time: Day" in text
 

@@ -58,10 +58,9 @@ def test_a_threshold_on_a_numeric_label_is_announced(tmp_path, capsys):
 def test_clicks_alone_get_a_ranking_loss(tmp_path, label):
     others = {"gender": ROWS % 13 % 2, "shop": ["north", "south"] * 90, "product_price": ROWS % 17 + 5}
     job = drafted(tmp_path, others | PURCHASES | label)
-    assert (job.model.loss, list(job.model.user)) == ("softmax", ["customer", "gender"])
+    assert (job.model.loss, list(job.model.user)) == ("softmax", ["customer", "gender", "shop"])
     assert [(name, feature.kind) for name, feature in job.model.item.items()] == [
         ("product", "id"),
-        ("shop", "id"),
         ("product_price", "number"),
     ]
     assert job.train.early_stopping

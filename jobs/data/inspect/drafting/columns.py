@@ -48,11 +48,10 @@ def guess_column(column: ColumnSample, table: TableSample) -> Guess:
     cells, ids = column.cells, column.ids
     if pa.types.is_map(cells.type):
         return Guess({"kind": "ids"}, "ids with weights") if column.read_as("ids") else _unreadable(column)
-    if cells.null_count == len(cells) or (not ids and column.read_as("id") is not None):
+    if cells.null_count == len(cells) or (not ids and column.reads_as_ids):
         return Guess({}, "empty")
     if not ids:
-        is_rounded = column.numbers is not None
-        return _guess_number(column, {}) if is_rounded else _guess_list(column)
+        return _guess_list(column)
     if len(ids) == 1 and ids.total() == len(cells):
         return Guess({}, "the same in all rows")
     if time := _guess_time(column):
@@ -83,7 +82,11 @@ def _all_match(pattern: re.Pattern[str], column: ColumnSample) -> bool:
 
 
 def _guess_time(column: ColumnSample) -> Guess | None:
-    times = column.read_numbers("time") if re.search(r"\d", next(iter(column.ids))) else None
+    if column.numbers is not None and np.nanmax(column.numbers) < 1e7:
+        return Guess({}, "a time") if pa.types.is_temporal(column.cells.type) else None
+    present = np.flatnonzero(column.codes)
+    some = column.take(present[:: -(-len(present) // _INSPECTED_VALUES)])
+    times = some.read_numbers("time") if re.search(r"\d", next(iter(column.ids))) else None
     if times is None:
         is_time = pa.types.is_temporal(column.cells.type) or _all_match(_WRITTEN_TIME, column)
         return Guess({}, "a time") if is_time else None
@@ -92,7 +95,7 @@ def _guess_time(column: ColumnSample) -> Guess | None:
         is_epoch = any(
             _EPOCH_RANGE[0] < low / unit <= high / unit < _EPOCH_RANGE[1] for unit in 1e3 ** np.r_[:4]
         )
-        is_named = names.mentions(column.name, names.TIMES) and high > 1e7
+        is_named = names.mentions(column.name, names.TIMES)
         if names.mentions(column.name, names.KEYS | names.USERS | names.ITEMS) and not is_named:
             return None
         if not (is_epoch or is_named or _all_match(_COMPACT_DATE, column)):
@@ -103,11 +106,12 @@ def _guess_time(column: ColumnSample) -> Guess | None:
 def _numbers_rows(column: ColumnSample, table: TableSample) -> bool:
     """Return whether the column counts the rows, in the whole table or anew in each file."""
     numbers = column.numbers
-    if numbers is None or not column.is_whole or len(numbers) < _MIN_ROWS_FOR_ROW_IDS:
+    if numbers is None or not column.is_whole or len(column.ids) < _MIN_ROWS_FOR_ROW_IDS:
         return False
-    exact = column.read_numbers("time")
-    steps = np.diff(numbers if exact is None else exact)[np.diff(table.files) == 0]
-    is_rising = len(steps) > len(numbers) / 2 and (steps > 0).all()
+    # Large neighbouring ids are equal as float32, so their codes show that they differ.
+    rises = (np.diff(numbers) >= 0) & (np.diff(column.codes) != 0)
+    is_same_file = np.diff(table.files) == 0
+    is_rising = is_same_file.mean() > 0.5 and rises[is_same_file].all()
     is_dense = np.nanmax(numbers) - np.nanmin(numbers) < 1.5 * table.rows
     is_unique = len(column.ids) == len(numbers)
     return bool(is_rising or (is_unique and (is_dense or names.is_called(column.name, names.ROW_NUMBERS))))
@@ -122,7 +126,11 @@ def _holds_numeric_ids(column: ColumnSample) -> bool:
     )
     is_padded = any(re.fullmatch(r"0\d+", name) for name in islice(column.ids, _INSPECTED_VALUES))
     is_hashed = np.nanmax(np.abs(column.numbers)) > 1e12
-    return column.is_whole and bool(is_named or column.name.isdecimal() or is_padded or is_hashed)
+    return (
+        column.is_whole
+        and column.reads_as_ids
+        and bool(is_named or column.name.isdecimal() or is_padded or is_hashed)
+    )
 
 
 def _word_among_numbers(column: ColumnSample) -> str | None:
@@ -134,7 +142,7 @@ def _word_among_numbers(column: ColumnSample) -> str | None:
 
 
 def _guess_number(column: ColumnSample, options: dict[str, Any]) -> Guess:
-    numbers = column.read_numbers("number", missing=tuple(options.values()))
+    numbers = column.read_numbers("number", missing=(options["missing"],)) if options else column.numbers
     assert numbers is not None
     numbers = numbers[~np.isnan(numbers)]
     if not options and (placeholder := _find_placeholder(numbers)):

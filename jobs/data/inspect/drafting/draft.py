@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from evenkeel.jobs.data.inspect.drafting import evidence, names
-from evenkeel.jobs.data.inspect.drafting.columns import Guess, guess_column
+from evenkeel.jobs.data.inspect.drafting.columns import Guess, guess_column, guess_id
 from evenkeel.jobs.data.inspect.drafting.evidence import Baseline
 from evenkeel.jobs.data.inspect.drafting.label import (
     Label,
@@ -18,8 +18,8 @@ from evenkeel.jobs.data.inspect.drafting.label import (
     guess_label_of_table,
     read_label,
 )
-from evenkeel.jobs.data.inspect.drafting.pairs import Pair, find_pair
-from evenkeel.jobs.data.inspect.drafting.sample import ColumnSample, TableSample, take_sample
+from evenkeel.jobs.data.inspect.drafting.pairs import Pair, find_pair, is_determined_by
+from evenkeel.jobs.data.inspect.drafting.sample import MAX_CLASSES, ColumnSample, TableSample, take_sample
 from evenkeel.jobs.data.inspect.drafting.text_layout import guess_text_options
 from evenkeel.jobs.data.sources.column_patterns import MAX_FEATURES
 from evenkeel.jobs.spec.data import Files
@@ -27,6 +27,8 @@ from evenkeel.monitor.common.errors import InputError
 
 ENOUGH_ROWS = 200
 """With fewer rows, that a baseline finds nothing says little."""
+LITTLE_OVERLAP = 0.1
+"""Below this recall of token overlap, a matcher must learn which tokens go together."""
 
 # Just below the AUC at which the data checks report a leak, so that a draft is not rejected by its own gate.
 _LEAK_AUC = 0.985
@@ -71,7 +73,7 @@ class Draft:
 
 def draft(files: list[Path], options: Files, request: Request) -> Draft:
     """Draft a job for the files of the source `options`. Raise `InputError` rather than guess between labels."""
-    source = guess_text_options(files[0], options, request.label)
+    source = guess_text_options(files, options, request.label)
     options = options.model_copy(update=source)
     try:
         found = _decide(files, take_sample(files, options, request.label), source, request)
@@ -113,7 +115,8 @@ def _decide(files: list[Path], table: TableSample, source: dict[str, Any], reque
     is_one_text = source.get("format") == "text" and len(files) == 1
     if not (column or request.no_label or is_one_text) and (column := _guess_label(found)):
         del found.columns[column.name]
-        found.guesses.append(f"The label {column.name} is a guess from its position and values.")
+        if not names.is_called(column.name, names.RATINGS):
+            found.guesses.append(f"The label {column.name} is a guess from its position and values.")
     if column:
         found.label = read_label(column, is_of_pairs=bool(found.pair and not found.pair.content))
     return found
@@ -130,7 +133,7 @@ def _guess_label(found: Draft) -> ColumnSample | None:
     )
     has_time = any(guess.is_time for guess in found.columns.values())
     if has_header and are_plain_numbers and not (pair.is_named or has_time):
-        raise LabelNeeded(f"{pair.user} and {pair.item} may be ids or amounts", [column] if column else sides)
+        raise LabelNeeded(f"{pair.user} and {pair.item} may be ids or amounts", [column] if column else [])
     return column
 
 
@@ -140,8 +143,12 @@ def _check(found: Draft) -> None:
     is_one_class = label is not None and len(label.class_sizes) < 2
     if label and is_one_class and not (found.pair and label.classes.max() == 1):
         raise LabelNeeded(f"{label.options.get('column', 'the label')} is the same in all rows", [])
+    for name in found.used:
+        if found.table.columns[name].is_yes_or_no and names.is_called(name, names.EVENTS | names.LABELS):
+            found.leave_out(name, "another outcome, which is not known in advance")
     if label and not is_one_class:
         _leave_out_leaks(found, label)
+        _find_coded_ids(found, label)
     for name in found.used[MAX_FEATURES:]:
         found.leave_out(name, f"beyond the first {MAX_FEATURES:,} features")
     if not found.used:
@@ -178,9 +185,27 @@ def _leave_out_leaks(found: Draft, label: Label) -> None:
     for name in found.used:
         if found.columns[name].kind == "numbers":
             continue
-        auc = min(evidence.label_aucs(found.table.columns[name], found.columns[name], label.classes))
+        column, guess = found.table.columns[name], found.columns[name]
+        if evidence.label_aucs(column, guess, label.classes, 1)[0] < _LEAK_AUC:
+            continue
+        auc = min(evidence.label_aucs(column, guess, label.classes))
         if auc >= (_LEAK_AUC if rows >= _FEW_ROWS else _LEAK_AUC_OF_FEW_ROWS):
             found.leave_out(name, f"gives the label away: alone it has an AUC of {auc:.3f}")
+
+
+def _find_coded_ids(found: Draft, label: Label) -> None:
+    """Turn whole numbers into ids where the exact value predicts the label and its size does not."""
+    noise = 1 / np.sqrt(min(label.class_sizes.min(), 2048))
+    for name in found.used:
+        column, guess = found.table.columns[name], found.columns[name]
+        if (
+            guess.kind == "number"
+            and column.is_whole
+            and column.reads_as_ids
+            and len(column.ids) > MAX_CLASSES
+        ):
+            if evidence.gain_as_ids(column, label.classes) > noise:
+                found.columns[name] = guess_id(column)
 
 
 def _check_prediction(found: Draft, label: Label) -> None:
@@ -214,18 +239,34 @@ def _check_prediction(found: Draft, label: Label) -> None:
         and len(table.columns[label.options["column"]].ids) > 2
     ):
         found.guesses.append("Evenkeel has no regression model, so the label is cut in two at its median.")
-    if baseline.metric == "auc" and baseline.has_learned and baseline.value >= _LEAK_AUC_OF_FEW_ROWS:
+    if baseline.metric == "auc" and baseline.has_learned and baseline.value >= _LEAK_AUC:
         aucs = {own.name: evidence.label_aucs(own, guess, label.classes)[0] for own, guess in features}
         strongest = ", ".join(sorted(aucs, key=lambda name: -aucs[name])[:3])
         found.doubts.append(f"Together the features may give the label away. The strongest are {strongest}.")
+
+
+def _may_be_outcome(found: Draft, column: ColumnSample, *sides: ColumnSample) -> bool:
+    return (
+        not found.label and column.holds_classes and not any(is_determined_by(column, own) for own in sides)
+    )
 
 
 def _check_ranking(found: Draft, pair: Pair) -> None:
     found.ranks_items = True
     user, item = (found.table.columns[name] for name in (pair.user, pair.item))
     if not pair.content:
+        for name in found.used:
+            column = found.table.columns[name]
+            if found.columns[name].kind == "number" and not any(
+                is_determined_by(column, own) for own in (user, item)
+            ):
+                found.leave_out(name, "describes neither the user nor the item, so it may be an outcome")
+        if others := [
+            name for name in found.used if _may_be_outcome(found, found.table.columns[name], user, item)
+        ]:
+            found.guesses.append(f"Every row counts as a click. If {others[0]} is the outcome, add --label.")
         found.baseline = evidence.popularity(item)
         return
     found.baseline = evidence.overlap_ranking(user, item, pair.content)
-    if pair.content == "text" and found.baseline.value < 0.1:
+    if pair.content == "text" and found.baseline.value < LITTLE_OVERLAP:
         found.doubts.append("The texts share few tokens. To write one from the other, use a seq2seq model.")

@@ -125,7 +125,7 @@ def _feature_sections(draft: Draft, settings: Settings) -> list[str]:
 
     if not draft.pair:
         return ["  kind: classifier", "  features:", *feature_lines(draft.used)]
-    user, item = divide_columns(draft.table, draft.pair, draft.used)
+    user, item = divide_columns(draft.table, draft.pair, draft.used, ranks_items=draft.ranks_items)
     return [
         "  # Two towers. One describes the user or query, the other the item: move the features to where they belong.",
         "  kind: dssm",

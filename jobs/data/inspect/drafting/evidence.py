@@ -1,5 +1,6 @@
 """What a sample shows: how well one column predicts the label, and what a simple baseline reaches."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +17,7 @@ TOP_K = 10
 _HELD_OUT = 0.25
 _MAX_PRODUCTS, _STEPS = 1 << 20, 50
 _RANKED_PAIRS, _MAX_TOKENS = 1000, 8192
-_STANDARD_ERRORS = 3
+_STANDARD_ERRORS, _RANGES = 3, 8
 
 
 @dataclass(frozen=True)
@@ -54,19 +55,39 @@ class _Sparse:
         return int(self.columns.max(initial=0)) + 1
 
 
-def label_aucs(column: ColumnSample, guess: Guess, classes: Array) -> list[float]:
+def label_aucs(column: ColumnSample, guess: Guess, classes: Array, most: int = 5) -> list[float]:
     """Return how well the column alone tells each of the commonest classes from the others. -1 is no class."""
-    counts = np.bincount(classes[classes >= 0])
-    hashes, aucs = hash_integers(np.arange(len(classes)), 0, 0), []
-    for own in np.argsort(-counts)[: 1 if len(counts) == 2 else 5]:
-        sample = LabelSample(classes == own, (classes >= 0) & (classes != own), hashes)
+    aucs = []
+    for sample, is_own in _label_samples(classes, most):
         if guess.kind == "number" and column.numbers is not None:
             # Bins blur a threshold, which the plain order of the numbers shows.
-            ordered = _auc(np.nan_to_num(column.numbers[sample.rows]), classes[sample.rows] == own)
-            aucs.append(max(sample.auc_of_numbers(column.numbers), ordered, 1 - ordered))
+            ordered = _ordered_auc(column.numbers[sample.rows], is_own)
+            aucs.append(max(sample.auc_of_numbers(column.numbers), ordered))
         else:
             aucs.append(sample.auc_of_codes(column.codes))
     return aucs
+
+
+def gain_as_ids(column: ColumnSample, classes: Array) -> float:
+    """Return how much higher the AUC of a column's exact numbers is than that of their order or of a few ranges."""
+    assert column.numbers is not None
+    sample, is_own = next(_label_samples(classes, 1))
+    ranks = np.unique(column.numbers, return_inverse=True)[1]
+    ranges = np.where(np.isnan(column.numbers), _RANGES, ranks * _RANGES // (ranks.max() + 1))
+    by_size = max(sample.auc_of_codes(ranges), _ordered_auc(column.numbers[sample.rows], is_own))
+    return sample.auc_of_codes(column.codes) - by_size
+
+
+def _label_samples(classes: Array, most: int) -> Iterator[tuple[LabelSample, Array]]:
+    """Yield, for each of the commonest classes, a balanced sample and which of its rows are of that class."""
+    counts, hashes = np.bincount(classes[classes >= 0]), hash_integers(np.arange(len(classes)), 0)
+    for own in np.argsort(-counts)[: 1 if len(counts) == 2 else most]:
+        sample = LabelSample(classes == own, (classes >= 0) & (classes != own), hashes)
+        yield sample, classes[sample.rows] == own
+
+
+def _ordered_auc(numbers: Array, is_positive: Array) -> float:
+    return 0.5 + abs(_auc(np.nan_to_num(numbers), is_positive) - 0.5)
 
 
 def logistic_regression(
@@ -76,7 +97,7 @@ def logistic_regression(
     count, parts = int(classes.max()) + 1, [_encode(*feature) for feature in features]
     share = _MAX_PRODUCTS / (sum(len(part.rows) for part in parts) * (count - 1) + 1)
     is_used = (classes >= 0) & (
-        np.random.default_rng(0).random(len(classes)) < max(share, 1000 / len(classes))
+        np.random.default_rng(0).random(len(classes)) < max(share, 500 / len(classes))
     )
     is_held = _hold_out(groups)
     starts = np.cumsum([0, *(part.width for part in parts)])
@@ -160,7 +181,9 @@ def _encode(column: ColumnSample, guess: Guess) -> _Sparse:
         return _Sparse(np.arange(size), column.codes, np.ones(size))
     if kind == "number":
         missing = (str(guess.options["missing"]),) if "missing" in guess.options else ()
-        numbers = np.asarray(column.read_numbers("number", missing=missing), float)
+        numbers = np.asarray(
+            column.read_numbers("number", missing=missing) if missing else column.numbers, float
+        )
         if "normalize" in guess.options:
             numbers = np.sign(numbers) * np.log1p(np.abs(numbers))
         return _standardize(np.arange(size), np.zeros(size, int), numbers)
@@ -208,7 +231,7 @@ def _fit_and_predict(train: _Sparse, labels: Array, test: _Sparse, test_rows: in
 
 def _unit_vectors(query: ColumnSample, item: ColumnSample, kind: str, rows: Array) -> list[Array]:
     """Return both columns' cells in these rows as vectors of length one. Tokens are weighted by their IDF."""
-    sides = [ColumnSample(own.name, own.cells.take(rows), own.number_format) for own in (query, item)]
+    sides = [own.take(rows) for own in (query, item)]
     if kind == "text":
         matrices = np.zeros((2, len(rows), _MAX_TOKENS), np.float32)
         positions: dict[str, int] = {}

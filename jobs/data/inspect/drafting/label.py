@@ -85,8 +85,8 @@ def guess_label_of_pairs(table: TableSample, guesses: dict[str, Guess], pair: Pa
     if len(ratings) == 1 and not flags:
         return ratings[0]
     others = [column for column in own if column.holds_classes] if pair.content else []
-    if not pair.is_named:
-        others += numbers
+    # An unknown name may be a rating in another language, or a count of plays.
+    others += [own for own in numbers if not pair.is_named or len(stored) == 3 or 2 < len(own.ids) <= 10]
     candidates = list(dict.fromkeys(ratings + flags + others))
     if not candidates:
         return None
@@ -140,7 +140,7 @@ def read_label(column: ColumnSample, *, is_of_pairs: bool) -> Label:
     """Decide how the column's values become classes. A rating or an amount is cut at its median."""
     options: dict[str, Any] = {"column": column.name}
     values = column.read_numbers("label")
-    if values is not None and column.is_yes_or_no:
+    if values is not None and column.is_yes_or_no and (column.reads_as_ids or len(column.ids) < 2):
         return Label(options, np.where(np.isnan(values), -1, values == 1))
     is_rating = is_of_pairs or names.mentions(column.name, names.RATINGS)
     is_named_class = column.is_whole and names.is_called(

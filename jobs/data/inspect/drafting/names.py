@@ -13,10 +13,13 @@ def _words(text: str) -> frozenset[str]:
 
 
 LABELS = _words("label labels target 标签 標籤 目标 ラベル 레이블 метка etiqueta étiquette rótulo")
-OUTCOMES = _words(
-    "y class click clicked clk outcome liked converted conversion purchased bought returned churn churned "
-    "exited left attrition survived fraud spam duplicate relevant relevance sentiment polarity diagnosis "
-    "attributed klasse klick geklickt clase classe clic класс клик 点击 是否点击 类别 クリック"
+EVENTS = _words(
+    "click clicked clk like liked converted conversion purchased bought returned attributed "
+    "klick geklickt clic клик 点击 是否点击 クリック"
+)
+OUTCOMES = EVENTS | _words(
+    "y class outcome churn churned exited left attrition survived fraud spam duplicate relevant relevance "
+    "sentiment polarity diagnosis klasse clase classe класс 类别"
 )
 RATINGS = _words("rating ratings score stars overall bewertung valoración оценка рейтинг 评分 評価 평점")
 # These name the label only where the column is also the first or the last.
@@ -25,12 +28,12 @@ LIKELY_OUTCOMES = _words(
 )
 AMOUNTS = _words("price value sales amount charges cost salary revenue count total")
 USERS = _words(
-    "user uid userid customer client member visitor reviewer session query qtext question "
+    "user uid customer client member visitor reviewer session query qtext question "
     "benutzer nutzer kunde usuario utilisateur cliente пользователь 用户 ユーザー 사용자"
 )
 USER_TRAITS = _words("history age gender sex")
 ITEMS = _words(
-    "item iid itemid product movie movieid film sku asin isbn book song track artist video ad article doc "
+    "item iid product movie film sku asin isbn book song track artist video ad article doc "
     "artikel produkt producto produit товар 商品 物品 电影 アイテム 상품"
 )
 ANSWERS = _words("answer atext response reply passage document")
@@ -47,7 +50,10 @@ def split_words(name: str) -> list[str]:
     """Split a name such as `userId`, `用户ID` or RecBole's `rating:float` into lower-case words."""
     name = re.sub(r":(float|token)(_seq)?$", "", name)
     spaced = re.sub(rf"(?<=[a-z])(?=[A-Z])|(?<=[{_CJK}])(?=[A-Za-z])", " ", name)
-    return re.findall(r"[^\W\d_]+", unicodedata.normalize("NFC", spaced).lower())
+    words: list[str] = []
+    for word in re.findall(r"[^\W\d_]+", unicodedata.normalize("NFC", spaced).lower()):
+        words += [word[:-2], "id"] if word.endswith("id") and word[:-2] in USERS | ITEMS else [word]
+    return words
 
 
 def mentions(name: str, words: frozenset[str]) -> bool:

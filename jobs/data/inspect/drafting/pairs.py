@@ -57,7 +57,7 @@ def _find_leading_ids(
         numbers = [own for own in leading if guesses[own.name].kind == "number"]
         if len(used) > (3 if numbers else 4) or any(len(own.ids) < _MANY_IDS for own in leading):
             return None
-        others = [table.columns[name] for name in used]
+        others = [table.columns[name] for name in used[2:] or used]
         if any(_is_measurement(own, other) for own in numbers for other in others if other is not own):
             return None
     guesses |= {own.name: guess_id(own) for own in leading}
@@ -94,12 +94,22 @@ def _number_cells(column: ColumnSample) -> Array:
     )
 
 
-def divide_columns(table: TableSample, pair: Pair, used: list[str]) -> tuple[list[str], list[str]]:
-    """Return the columns of the user tower and of the item tower. A row's context, such as its device, is the user's."""
+def divide_columns(
+    table: TableSample, pair: Pair, used: list[str], *, ranks_items: bool
+) -> tuple[list[str], list[str]]:
+    """Return the columns of the user tower and of the item tower."""
     user, item = [pair.user], [pair.item]
     for name in used:
-        if name not in (pair.user, pair.item):
-            is_items = names.mentions(name, names.ITEMS) and not names.mentions(name, names.USER_TRAITS)
-            is_items = is_items or is_determined_by(table.columns[name], table.columns[pair.item])
-            (item if is_items else user).append(name)
+        if name in (pair.user, pair.item):
+            continue
+        column = table.columns[name]
+        if names.mentions(name, names.USERS | names.USER_TRAITS):
+            user.append(name)
+        elif names.mentions(name, names.ITEMS) or is_determined_by(column, table.columns[pair.item]):
+            item.append(name)
+        elif ranks_items or is_determined_by(column, table.columns[pair.user]):
+            # A row's context, such as its device, would split each item into many candidates.
+            user.append(name)
+        else:
+            item.append(name)
     return user, item

@@ -35,6 +35,9 @@ class ColumnSample:
     cells: pa.Array
     number_format: NumberFormat
 
+    def take(self, rows: Array) -> "ColumnSample":
+        return ColumnSample(self.name, self.cells.take(rows), self.number_format)
+
     def read_as(self, kind: Any, **options: Any) -> pa.Array | None:
         """Convert the cells as a run would, or return None if more than a few do not fit this kind."""
         column = Column(self.name, kind, **options)
@@ -57,9 +60,21 @@ class ColumnSample:
         return self.read_numbers("number")
 
     @cached_property
+    def _read_ids(self) -> pa.DictionaryArray | None:
+        return self.read_as("id")
+
+    @property
+    def reads_as_ids(self) -> bool:
+        """Whether a run takes the cells for ids. It does not take lists, or floats such as `1.0e+00`."""
+        return self._read_ids is not None
+
+    @cached_property
     def _ids(self) -> pa.DictionaryArray | None:
-        values = self.read_as("id")
-        return None if values is None else pc.dictionary_encode(values.dictionary_decode())
+        if self._read_ids is not None:
+            return pc.dictionary_encode(self._read_ids.dictionary_decode())
+        if self.numbers is None:
+            return None
+        return pc.dictionary_encode(pa.array(self.numbers, from_pandas=True).cast(pa.string()))
 
     @cached_property
     def codes(self) -> Array:
@@ -111,14 +126,18 @@ class TableSample:
         return self.is_counted and self.size == self.rows
 
 
+def choose_files(count: int) -> list[int]:
+    """Return the positions of the files to sample. An even stride could meet the same hour of every day."""
+    random = np.random.default_rng(0)
+    return [int(random.choice(stretch)) for stretch in np.array_split(np.arange(count), min(count, _FILES))]
+
+
 def take_sample(
     files: list[Path], options: Files, label: str | None, *, is_thorough: bool = False
 ) -> TableSample:
     """Draw rows at random from files spread over the table. If `is_thorough`, every row of every file may be drawn."""
-    count = len(files) if is_thorough else min(len(files), _FILES)
-    cache, random = Cache(None), np.random.default_rng(0)
-    # One file at random from each stretch, since an even stride could meet the same hour of every day.
-    chosen = [int(random.choice(stretch)) for stretch in np.array_split(np.arange(len(files)), count)]
+    chosen = list(range(len(files))) if is_thorough else choose_files(len(files))
+    count, cache, random = len(chosen), Cache(None), np.random.default_rng(0)
     headers = [read_column_names(cache, files[at], options, [label] if label else []) for at in chosen]
     names, unusable = _shared_names([files[at] for at in chosen], headers)
     pieces: list[_Piece] = []

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from evenkeel.jobs.data.inspect.drafting.draft import ENOUGH_ROWS, Draft
+from evenkeel.jobs.data.inspect.drafting.draft import ENOUGH_ROWS, LITTLE_OVERLAP, Draft
 from evenkeel.jobs.data.inspect.drafting.evidence import TOP_K
 
 _SMALL_TABLE_ROWS, _MAX_VALIDATION_ROWS = 5000, 200_000
@@ -43,7 +43,7 @@ def choose_settings(draft: Draft) -> Settings:
     train: dict[str, Any] = {"epochs": 200, "batch_size": batch, "optimizer": {"kind": "adam"} | optimizer}
     if draft.table.is_counted:
         steps = rows * (1 - share) / batch
-        train["evaluate_every_steps"] = max(10, round(steps / (1 if draft.ranks_items else 2)))
+        train["evaluate_every_steps"] = max(10, round(steps / (1 if draft.ranks_items and not (pair and pair.content) else 2)))
         train["schedule"] = {"kind": "plateau", "patience": 2}
     if metric != "auc":
         # Recall and accuracy move in jumps on few rows, and would stop a run that is still learning.
@@ -102,7 +102,12 @@ def _text_matcher(draft: Draft, features: dict[str, dict[str, Any]]) -> _Choice:
     model: dict[str, Any] = {"embedding_dim": 512, "layers": [], "biases": False}
     if draft.ranks_items:
         model["loss"] = "softmax"
-    return model, {"learning_rate": 0.003}, 256
+    if draft.ranks_items and draft.baseline and draft.baseline.value < LITTLE_OVERLAP:
+        return model | {"embedding_dim": 128}, {"learning_rate": 0.01}, 256
+    # Only the rows that a step touches decay, so frequent tokens shrink and rare ones do not, as under IDF.
+    batch = min(_batch_size(draft.table.rows, 300), 256)
+    weight_decay = min(100, max(1, round(10_000 * batch / draft.table.rows)))
+    return model, {"learning_rate": 0.0003, "weight_decay": weight_decay}, batch
 
 
 def _gate(draft: Draft, validation_rows: float) -> dict[str, float]:

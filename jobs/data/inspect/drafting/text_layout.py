@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from evenkeel.jobs.data.inspect.drafting.sample import choose_files
 from evenkeel.jobs.data.parsing import MISSING_WORDS
 from evenkeel.jobs.data.readers import delimited, reader_for, text_file
 from evenkeel.jobs.data.readers.chunk import has_column
@@ -16,8 +17,28 @@ _NUMBERS = re.compile(r"[-+\[]?[.,]?\d[-+\d.,;|eE ]*\]?")
 _SENTENCE = re.compile(r".{60,}|.+[.?!\u3002\uff1f\uff01]|(\S+ ){6,}\S+")
 
 
-def guess_text_options(path: Path, options: Files, label: str | None) -> dict[str, Any]:
-    """Return the source options that a file needs if it is plain text, or a table without a header."""
+def guess_text_options(files: list[Path], options: Files, label: str | None) -> dict[str, Any]:
+    """Return the source options that the files need if they are plain text, or a table without a header."""
+    guesses, errors = {}, []
+    for path in (files[at] for at in choose_files(len(files))):
+        try:
+            guesses[path] = _guess_for_file(path, options, label)
+        except InputError as error:
+            # An empty part says nothing of the layout. Whether it is an error is for its reader to say.
+            errors.append(error)
+    if not guesses:
+        raise errors[0]
+    texts = [path for path, guess in guesses.items() if "format" in guess]
+    tables = [path for path, guess in guesses.items() if not guess.keys() & {"format", "columns"}]
+    if texts and tables:
+        raise InputError(f"{texts[0]} is plain text and {tables[0]} is a table. Name the files of one table.")
+    if texts:
+        return guesses[texts[0]]
+    usual = max(guesses.values(), key=list(guesses.values()).count)
+    return usual | ({"quotes": False} if any("quotes" in guess for guess in guesses.values()) else {})
+
+
+def _guess_for_file(path: Path, options: Files, label: str | None) -> dict[str, Any]:
     if reader_for(path, options) is not delimited:
         return {}
     header = delimited.find_header(path, options, [label] if label else [])
