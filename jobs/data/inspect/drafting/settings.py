@@ -90,8 +90,12 @@ def _recommender(draft: Draft, features: dict[str, dict[str, Any]]) -> _Choice:
             # Without layers a tower sums embeddings, so a number must become an id.
             options.pop("normalize", None)
             options["buckets"] = 16
-    model = loss | {"embedding_dim": 32, "layers": [], "similarity": "dot", "temperature": 1}
-    return model, {"learning_rate": 0.01, "embedding_l2": 0.05}, batch
+    model: dict[str, Any] = {"layers": [], "similarity": "dot"}
+    if draft.ranks_items:
+        return loss | model | {"embedding_dim": 32}, {"learning_rate": 0.01, "embedding_l2": 0.05}, batch
+    # With an epsilon near one row's gradient, an id that few rows have moves less than a frequent one.
+    optimizer = {"learning_rate": 0.003, "embedding_l2": 0.025, "epsilon": float(f"{0.1 / batch:.1g}")}
+    return model | {"embedding_dim": 64, "temperature": 0.5}, optimizer, batch
 
 
 def _text_matcher(draft: Draft, features: dict[str, dict[str, Any]]) -> _Choice:
