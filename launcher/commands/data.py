@@ -35,7 +35,7 @@ def init(
 ) -> None:
     """Draft a commented job file from data, and check the draft against the data."""
     from evenkeel.jobs.data.files import find_files
-    from evenkeel.jobs.data.inspect.drafting.draft import Request, draft
+    from evenkeel.jobs.data.inspect.drafting.decisions import Request, draft_job
     from evenkeel.jobs.data.inspect.drafting.draft_yaml import describe_confidence, describe_draft, render_job
     from evenkeel.jobs.data.inspect.drafting.names import name_job
     from evenkeel.jobs.spec.data import Files
@@ -48,7 +48,7 @@ def init(
     location = str(file) or "."
     source = Files(files=[location])
     found = find_files(source)
-    drafted = draft(found, source, Request(label, label_by_file, no_label))
+    drafted = draft_job(found, source, Request(label, label_by_file, no_label))
     absolute = location if "://" in location else os.path.normpath(source.files[0])
     name = name_job(absolute, is_folder=absolute.rpartition("/")[2] != found[0].name)
     paths = [str(own) for own in found] if label_by_file else [location]

@@ -12,10 +12,12 @@ from evenkeel.jobs.data.arrow import is_list
 from evenkeel.jobs.data.inspect.drafting import names
 from evenkeel.jobs.data.inspect.drafting.sample import MAX_CLASSES, ColumnSample, TableSample
 from evenkeel.jobs.data.text.tokenizer import Tokenizer
-from evenkeel.jobs.spec.features import MAX_LIST_WIDTH
+from evenkeel.jobs.spec.features import MAX_LIST_WIDTH, FeatureSpec
 from evenkeel.monitor.common.arrays import Array
 
 _INSPECTED_VALUES, _PROSE_CHARACTERS = 1000, 100_000
+_MAX_SUMMED_WEIGHT = 10
+_USUAL_LENGTH = FeatureSpec(kind="ids").max_length
 # With fewer rows, a column may differ in each of them by chance.
 _MIN_ROWS_FOR_ROW_IDS = 50
 # 1989 to 2039, in seconds since 1970.
@@ -47,7 +49,7 @@ def guess_id(column: ColumnSample) -> Guess:
 def guess_column(column: ColumnSample, table: TableSample) -> Guess:
     cells, ids = column.cells, column.ids
     if pa.types.is_map(cells.type):
-        return Guess({"kind": "ids"}, "ids with weights") if column.read_as("ids") else _unreadable(column)
+        return _guess_map(column)
     if cells.null_count == len(cells) or (not ids and column.reads_as_ids):
         return Guess({}, "empty")
     if not ids:
@@ -56,7 +58,9 @@ def guess_column(column: ColumnSample, table: TableSample) -> Guess:
         return Guess({}, "the same in all rows")
     if time := _guess_time(column):
         return time
-    if _numbers_rows(column, table):
+    # A sample of a large log holds most of its users and items only once.
+    may_recur = not table.is_whole and names.identifies(column.name, names.USERS | names.ITEMS)
+    if _numbers_rows(column, table) and not may_recur:
         return Guess({}, "a row id")
     if column.numbers is not None and len(ids) > 1 and not _holds_numeric_ids(column):
         return _guess_number(column, {})
@@ -66,8 +70,6 @@ def guess_column(column: ColumnSample, table: TableSample) -> Guess:
         return Guess({"kind": "text"}, f"texts of up to {max(map(len, ids)):,} characters")
     if _holds_lists(column):
         return _guess_list(column)
-    # A sample of a large log holds most of its users and items only once.
-    may_recur = not table.is_whole and names.identifies(column.name, names.USERS | names.ITEMS)
     if len(ids) > 0.98 * ids.total() >= _MIN_ROWS_FOR_ROW_IDS and not may_recur:
         return Guess({}, f"different in {'every' if len(ids) == len(cells) else 'nearly every'} row")
     return guess_id(column)
@@ -75,6 +77,20 @@ def guess_column(column: ColumnSample, table: TableSample) -> Guess:
 
 def _unreadable(column: ColumnSample) -> Guess:
     return Guess({}, f"cannot be read as ids or numbers: its type is {column.cells.type}")
+
+
+def _guess_map(column: ColumnSample) -> Guess:
+    if (ids := column.read_as("ids")) is None:
+        return _unreadable(column)
+    if not (longest := int(np.diff(ids.offsets.to_numpy()).max())):
+        return Guess({}, "empty")
+    options: dict[str, Any] = {"kind": "ids"}
+    if np.abs(column.weights).max() <= _MAX_SUMMED_WEIGHT:
+        # The mean would lose the size of the values, but it keeps large ones in range.
+        options["pooling"] = "sum"
+    if 2 * longest > _USUAL_LENGTH:
+        options["max_length"] = min(2 * longest, MAX_LIST_WIDTH)
+    return Guess(options, f"ids with weights, up to {longest:,} a row")
 
 
 def _all_match(pattern: re.Pattern[str], column: ColumnSample) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from evenkeel.jobs.data.inspect.drafting.columns import Guess
@@ -196,8 +197,8 @@ def _encode(column: ColumnSample, guess: Guess) -> _Sparse:
     if kind == "numbers":
         return _standardize(rows, np.arange(len(rows)) - offsets[rows], items.to_numpy().astype(float))
     weights = 1 / np.sqrt(lengths[rows])
-    if items.type.num_fields:
-        items, weights = items.field(0), np.tanh(np.nan_to_num(items.field(1).to_numpy(False)))
+    if pa.types.is_map(column.cells.type):
+        weights = column.weights / (np.abs(column.weights).mean() or 1)
     return _Sparse(rows, pc.dictionary_encode(items).indices.fill_null(0).to_numpy(), weights)
 
 

@@ -54,10 +54,9 @@ def find_given_label(table: TableSample, given: str) -> ColumnSample:
 def find_named_label(table: TableSample, guesses: dict[str, Guess]) -> ColumnSample | None:
     """Return the one column whose name says that it is the label. Raise `LabelNeeded` if several do."""
     possible = [own for own in table.columns.values() if _may_be_label(own, guesses[own.name])]
-    all_names = set(map(normalize_name, table.columns))
-    # A coordinate, and the end of a graph's edge.
-    ignored = {"y"} if {"x", "y", "z"} <= all_names else {"target"} if "source" in all_names else set()
-    possible = [own for own in possible if own.holds_classes or normalize_name(own.name) not in ignored]
+    possible = [
+        own for own in possible if len(own.ids) <= MAX_CLASSES or _may_name_an_amount(own.name, table)
+    ]
     for words in (names.LABELS, names.OUTCOMES):
         found = [own for own in possible if names.is_called(own.name, words)]
         if len(found) > 1:
@@ -65,6 +64,16 @@ def find_named_label(table: TableSample, guesses: dict[str, Guess]) -> ColumnSam
         if found:
             return found[0]
     return None
+
+
+def _may_name_an_amount(name: str, table: TableSample) -> bool:
+    """With many values, `left` is a position, `y` beside `x` a coordinate, and `target` beside `source` a node."""
+    others = {
+        word for other in table.columns for word in names.split_words(other)[-1:] if not other[-1].isdecimal()
+    }
+    if names.mentions(name, frozenset({"y"})):
+        return "x" not in others or len(table.columns) == 2
+    return names.is_called(name, names.LABELS | {"class", "outcome"}) and "source" not in others
 
 
 def _may_be_label(column: ColumnSample, guess: Guess) -> bool:

@@ -24,7 +24,9 @@ class Pair:
     """`text` or `numbers`, if both sides are of that kind and match by their content."""
 
 
-def find_pair(table: TableSample, guesses: dict[str, Guess], *, is_asked_for: bool) -> Pair | None:
+def find_pair(
+    table: TableSample, guesses: dict[str, Guess], label: ColumnSample | None, *, is_asked_for: bool
+) -> Pair | None:
     """Return the pair, or None if the rows are a plain table. With `is_asked_for`, weaker evidence is enough."""
     used = [name for name, guess in guesses.items() if guess.options]
     ids, texts = ([name for name in used if guesses[name].kind == kind] for kind in ("id", "text"))
@@ -43,11 +45,15 @@ def find_pair(table: TableSample, guesses: dict[str, Guess], *, is_asked_for: bo
         return Pair(query, next(name for name in others if name != query), query in users, "text")
     if len(used) > 1 and all(guesses[name].kind == "numbers" for name in used):
         return Pair(used[0], used[1], False, "numbers")
-    return _find_leading_ids(table, guesses, used, is_asked_for)
+    return _find_leading_ids(table, guesses, used, label, is_asked_for)
 
 
 def _find_leading_ids(
-    table: TableSample, guesses: dict[str, Guess], used: list[str], is_asked_for: bool
+    table: TableSample,
+    guesses: dict[str, Guess],
+    used: list[str],
+    label: ColumnSample | None,
+    is_asked_for: bool,
 ) -> Pair | None:
     """Recognise a narrow log such as `user::film::rating::time` by its values alone, and mark its ids in `guesses`."""
     leading = [table.columns[name] for name in used[:2]]
@@ -57,7 +63,7 @@ def _find_leading_ids(
         numbers = [own for own in leading if guesses[own.name].kind == "number"]
         if len(used) > (3 if numbers else 4) or any(len(own.ids) < _MANY_IDS for own in leading):
             return None
-        others = [table.columns[name] for name in used[2:] or used]
+        others = [label] if label else [table.columns[name] for name in used[2:] or used]
         if any(_is_measurement(own, other) for own in numbers for other in others if other is not own):
             return None
     guesses |= {own.name: guess_id(own) for own in leading}

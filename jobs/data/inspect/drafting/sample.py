@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.cache.cells import Column, ListTooLong, convert_column
+from evenkeel.jobs.data.cache.cell_types import UnreadableColumn
+from evenkeel.jobs.data.cache.cells import (
+    CellRules,
+    Column,
+    ListTooLong,
+    convert_column,
+    convert_weighted_ids,
+)
 from evenkeel.jobs.data.cache.parts import read_chunks
 from evenkeel.jobs.data.cache.store import Cache
 from evenkeel.jobs.data.cache.tables import read_column_names
-from evenkeel.jobs.data.parsing import NumberFormat
+from evenkeel.jobs.data.parsing import MissingStrings, NumberFormat
 from evenkeel.jobs.data.readers.chunk import normalize_name
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.arrays import Array
@@ -34,16 +41,17 @@ class ColumnSample:
     name: str
     cells: pa.Array
     number_format: NumberFormat
+    rules: CellRules = field(default_factory=CellRules)
 
     def take(self, rows: Array) -> "ColumnSample":
-        return ColumnSample(self.name, self.cells.take(rows), self.number_format)
+        return replace(self, cells=self.cells.take(rows))
 
     def read_as(self, kind: Any, **options: Any) -> pa.Array | None:
         """Convert the cells as a run would, or return None if more than a few do not fit this kind."""
         column = Column(self.name, kind, **options)
         try:
-            values, bad = convert_column({self.name: self.cells}, column, self.number_format)
-        except (pa.ArrowException, ListTooLong, InputError):
+            values, bad = convert_column({self.name: self.cells}, column, self.number_format, self.rules)
+        except (pa.ArrowException, ListTooLong, UnreadableColumn):
             return None
         rows = np.unique(np.concatenate([np.empty(0), *(error.rows for error in bad)]))
         return values if len(rows) <= _MAX_BAD_SHARE * len(self.cells) else None
@@ -58,6 +66,12 @@ class ColumnSample:
     @cached_property
     def numbers(self) -> Array | None:
         return self.read_numbers("number")
+
+    @cached_property
+    def weights(self) -> Array:
+        """The weights of a map column, in the order of the ids that `read_as` gives."""
+        raw, column = {self.name: self.cells}, Column(self.name, "ids")
+        return np.asarray(convert_weighted_ids(raw, column, self.number_format, self.rules)[1].flatten())
 
     @cached_property
     def _read_ids(self) -> pa.DictionaryArray | None:
@@ -139,9 +153,12 @@ def take_sample(
     chosen = list(range(len(files))) if is_thorough else choose_files(len(files))
     count, cache, random = len(chosen), Cache(None), np.random.default_rng(0)
     headers = [read_column_names(cache, files[at], options, [label] if label else []) for at in chosen]
-    names, unusable = _shared_names([files[at] for at in chosen], headers)
+    # An empty part has no header.
+    names, unusable = _shared_names({files[at]: own for at, own in zip(chosen, headers, strict=True) if own})
+    if not names:
+        raise InputError(f"{files[0]} has no column that can be read.")
     pieces: list[_Piece] = []
-    rows, is_counted, decimal_comma, share = 0, True, False, 1.0
+    rows, share, is_counted, decimal_comma, is_typed = 0, 1.0, True, False, True
     for at in chosen:
         bytes_read = 0
         for chunk in read_chunks(files[at], options, [Column(name, "verbatim") for name in names], {}):
@@ -150,18 +167,18 @@ def take_sample(
                 break
             batch = pa.record_batch([chunk.columns[name] for name in names], names=names)
             rows, bytes_read = rows + len(batch), bytes_read + batch.nbytes
-            decimal_comma |= chunk.decimal_comma
+            decimal_comma, is_typed = decimal_comma or chunk.decimal_comma, is_typed and chunk.is_typed
             if len(batch):
                 pieces.append(_Piece(at, batch, random.random(len(batch))).below(share))
                 share = _thin(pieces, share)
     if not rows:
         raise InputError(f"{files[0]} has no rows.")
     columns, number_format = {}, NumberFormat(suggests_comma=decimal_comma)
+    rules = CellRules(MissingStrings(has_usual_words=not is_typed))
     for name in names:
         try:
-            columns[name] = ColumnSample(
-                name, pa.concat_arrays(list(_same_type(pieces, name))), number_format
-            )
+            cells = pa.concat_arrays(list(_same_type(pieces, name)))
+            columns[name] = ColumnSample(name, cells, number_format, rules)
         except pa.ArrowException:
             unusable[name] = "its type differs between files"
     positions = np.concatenate([np.full(len(piece.batch), piece.file) for piece in pieces])
@@ -191,6 +208,7 @@ def _thin(pieces: list[_Piece], share: float) -> float:
 
 def _same_type(pieces: list[_Piece], name: str) -> Iterator[pa.Array]:
     arrays = [piece.batch.column(name) for piece in pieces]
+    arrays = [own.dictionary_decode() if pa.types.is_dictionary(own.type) else own for own in arrays]
     kinds = {array.type for array in arrays if array.null_count < len(array)} or {arrays[0].type}
     nested = [kind for kind in kinds if pa.types.is_nested(kind)]
     kind = kinds.pop() if len(kinds) == 1 else pa.list_(pa.string()) if nested else pa.string()
@@ -198,8 +216,9 @@ def _same_type(pieces: list[_Piece], name: str) -> Iterator[pa.Array]:
         yield pa.nulls(len(array), kind) if array.null_count == len(array) else array.cast(kind)
 
 
-def _shared_names(files: list[Path], headers: list[list[str]]) -> tuple[list[str], dict[str, str]]:
+def _shared_names(headers_by_file: dict[Path, list[str]]) -> tuple[list[str], dict[str, str]]:
     """Return the columns that every file has once, and the reason why each other one cannot be read."""
+    files, headers = list(headers_by_file), list(headers_by_file.values())
     counts = [Counter(map(normalize_name, header)) for header in headers]
     for path, own in zip(files, counts, strict=True):
         if 2 * len(own.keys() & counts[0].keys()) < min(len(own), len(counts[0])):
@@ -216,6 +235,4 @@ def _shared_names(files: list[Path], headers: list[list[str]]) -> tuple[list[str
             unusable[spellings[key]] = f"{len(lacking)} of {len(files)} sampled files lack it"
         else:
             names.append(spellings[key])
-    if not names:
-        raise InputError(f"{files[0]} has no column that can be read.")
     return names, unusable

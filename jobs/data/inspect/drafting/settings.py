@@ -43,7 +43,9 @@ def choose_settings(draft: Draft) -> Settings:
     train: dict[str, Any] = {"epochs": 200, "batch_size": batch, "optimizer": {"kind": "adam"} | optimizer}
     if draft.table.is_counted:
         steps = rows * (1 - share) / batch
-        train["evaluate_every_steps"] = max(10, round(steps / (1 if draft.ranks_items and not (pair and pair.content) else 2)))
+        train["evaluate_every_steps"] = max(
+            10, round(steps / (1 if draft.ranks_items and not (pair and pair.content) else 2))
+        )
         train["schedule"] = {"kind": "plateau", "patience": 2}
     if metric != "auc":
         # Recall and accuracy move in jumps on few rows, and would stop a run that is still learning.

@@ -84,18 +84,33 @@ def test_typed_columns_are_used_or_named(tmp_path):
         "padded": [[item, user + 100, 0] for item, user in zip(ITEM, USER, strict=True)],
         "amount": pa.array(X).cast(pa.decimal128(9, 3), safe=False),
         "at": pa.array(SECONDS, pa.timestamp("s")),
+        "tags": pa.array([[("a", x)] for x in normal(5)], pa.map_(pa.string(), pa.float32())),
+        "device": [
+            {"os": "NA" if coin else "ios", "width": 1.5 * user}
+            for coin, user in zip(COIN, USER, strict=True)
+        ],
+        "shop": [bytes([255, item] * 8) for item in ITEM],
+        "notes": pa.array([[("a", "b")]] * ROWS, pa.map_(pa.string(), pa.string())),
         "grid": [[[1], [2]]] * ROWS,
     }
     pyarrow.parquet.write_table(pa.table(columns), tmp_path / "rows.parquet")
     job, text = draft_job(tmp_path, tmp_path / "rows.parquet")
-    assert kinds(job) == {"features": "numbers", "padded": "ids", "amount": "number"}
-    assert list(left_out(text)) == ["at", "grid"]
+    assert kinds(job) == {
+        "features": "numbers",
+        "padded": "ids",
+        "amount": "number",
+        "tags": "ids",
+        "device.os": "id",
+        "device.width": "number",
+        "shop": "id",
+    }
+    assert list(left_out(text)) == ["at", "notes", "grid"]
 
 
 def test_all_files_of_a_table_are_sampled(tmp_path):
     for own in (0, 1):
-        added = {"added": X[Y == own]} if own else {}
-        write_table(tmp_path / "clicks" / f"part-{own}.csv", {"x": X[Y == own], "label": Y[Y == own]} | added)
+        added = {"added": X[own == Y]} if own else {}
+        write_table(tmp_path / "clicks" / f"part-{own}.csv", {"x": X[own == Y], "label": Y[own == Y]} | added)
     job, text = draft_job(tmp_path, tmp_path / "clicks")
     assert (job.name, job.data.label.column) == ("clicks", "label")
     assert left_out(text) == {"added": "1 of 2 sampled files lack it"}

@@ -99,7 +99,7 @@ def test_a_guess_between_several_is_a_question(tmp_path, columns, candidates):
     [
         ([USER, np.char.mod("%07d", ITEM), RATING, SECONDS], "::"),
         ([np.char.mod("u%d", USER), HASHES, RATING / 1, SECONDS * 1000], ","),
-        ({"kişi": USER, "yapım": ITEM, "puan": RATING, "zaman": SECONDS}, ";"),
+        ({"kişi": USER, "yapim": ITEM, "puan": RATING, "zaman": SECONDS}, ";"),
         ({"用户ID": USER, "电影ID": ITEM, "评分": RATING, "时间": SECONDS}, ","),
     ],
 )
@@ -150,11 +150,19 @@ def test_two_labelled_texts_are_matched_only_if_their_overlap_tells_the_label(tm
     assert draft_table(tmp_path, {"a": QUESTIONS, "b": second, "label": Y})[0].model.kind == kind
 
 
+def test_vectors_in_tabs_are_matched_and_none_of_their_numbers_is_a_label(tmp_path):
+    bits = np.random.default_rng(0).integers(2, size=(3, 300, 20))
+    job, text = draft_table(tmp_path, [[",".join(map(str, row)) for row in own] for own in bits], "\t")
+    assert (kinds(job), job.model.loss) == ({"c1": "numbers", "c2": "numbers"}, "softmax")
+    assert left_out(text)["c3"].startswith("20 numbers a row")
+    assert "Confidence: low" in text
+
+
 def test_files_are_classes_only_when_asked(tmp_path):
     for name, own in (("signal-0", 1), ("signal-1", 1), ("noise-0", 0)):
         write_table(
             tmp_path / "events" / f"{name}.csv",
-            {"size": X[Y == own] + len(name) % 2 / 9, "truth": (normal(5) + 99 * own)[Y == own]},
+            {"size": X[own == Y] + len(name) % 2 / 9, "truth": (normal(5) + 99 * own)[own == Y]},
         )
     with pytest.raises(InputError, match="--label-by-file"):
         draft_job(tmp_path, tmp_path / "events")
