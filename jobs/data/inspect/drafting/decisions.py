@@ -56,11 +56,8 @@ def draft_job(files: list[Path], options: Files, request: Request) -> Draft:
         )
         raise InputError(f"{options.files[0]}: {error}.{unnamed}\nAdd {'; or '.join(advice)}.") from None
     splits = [path.name for path in files if names.is_split_name(path.name)]
-    if (
-        splits
-        and not request.label_by_file
-        and len({own for own in names.name_classes(splits) if not own.isdecimal()}) > 1
-    ):
+    kinds = {own for own in names.name_classes(splits) if not own.isdecimal()} if splits else set()
+    if len(kinds) > 1 and not request.label_by_file:
         found.doubts.append("Files named like training and test sets are all read as training rows.")
     return found
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from evenkeel.jobs.data.inspect.drafting.draft import ENOUGH_ROWS, LITTLE_OVERLAP, Draft
 from evenkeel.jobs.data.inspect.drafting.evidence import TOP_K
+from evenkeel.jobs.data.inspect.drafting.pairs import Pair
+from evenkeel.jobs.data.inspect.drafting.sample import MAX_CLASSES
 
 _SMALL_TABLE_ROWS, _MAX_VALIDATION_ROWS = 5000, 200_000
 _MIN_COUNT = 5
@@ -31,18 +33,18 @@ def choose_settings(draft: Draft) -> Settings:
     features = {name: dict(draft.columns[name].options) for name in draft.used}
     validation: float | dict[str, Any] = share
     if not pair:
-        model, optimizer, batch = _classifier(draft, features)
+        model, learning = _classifier(draft, features)
     elif pair.content == "text":
-        model, optimizer, batch = _text_matcher(draft, features)
+        model, learning = _text_matcher(draft, pair, features)
         validation = {"share": share, "by_group": pair.user}
     else:
-        model, optimizer, batch = _recommender(draft, features)
+        model, learning = _recommender(draft, pair, features)
     metric = draft.baseline.metric if draft.baseline else "auc"
     if draft.ranks_items and metric != f"recall_at_{TOP_K}":
         model["top_k"] = [1, TOP_K]
-    train: dict[str, Any] = {"epochs": 200, "batch_size": batch, "optimizer": {"kind": "adam"} | optimizer}
+    train: dict[str, Any] = {"epochs": 200, **learning}
     if draft.table.is_counted:
-        steps = rows * (1 - share) / batch
+        steps = rows * (1 - share) / train["batch_size"]
         train["evaluate_every_steps"] = max(
             10, round(steps / (1 if draft.ranks_items and not (pair and pair.content) else 2))
         )
@@ -54,7 +56,17 @@ def choose_settings(draft: Draft) -> Settings:
     return Settings(validation, features, model, train, _gate(draft, rows * share))
 
 
-_Choice = tuple[dict[str, Any], dict[str, Any], int]
+_Choice = tuple[dict[str, Any], dict[str, Any]]
+"""The keys of `model`, and those of `train` that say how it learns."""
+
+
+def _adam(batch: int, **keys: float) -> dict[str, Any]:
+    return {"batch_size": batch, "optimizer": {"kind": "adam", **keys}}
+
+
+def _epsilon(rows: float, batch: int) -> float:
+    """Return an epsilon near the gradient of so many rows. Under it, Adam moves a rare id less than a frequent one."""
+    return float(f"{rows / batch:.1g}")
 
 
 def _batch_size(rows: int, steps_per_epoch: int) -> int:
@@ -73,47 +85,47 @@ def _classifier(draft: Draft, features: dict[str, dict[str, Any]]) -> _Choice:
     _drop_rare_ids(draft, features)
     batch, kinds = _batch_size(draft.table.rows, 100), {options["kind"] for options in features.values()}
     if kinds == {"text"}:
-        return {"embedding_dim": 64, "layers": [], "dropout": 0.5}, {"learning_rate": 0.003}, batch
-    optimizer = {"learning_rate": 0.003}
-    if kinds & {"id", "ids"}:
-        optimizer["embedding_l2"] = 0.01
-    return {"embedding_dim": 8, "layers": [128, 64], "dropout": 0.1}, optimizer, batch
+        return {"embedding_dim": 64, "layers": [], "dropout": 0.5}, _adam(batch, learning_rate=0.003)
+    model = {"embedding_dim": 8, "layers": [128, 64]}
+    sizes = [len(draft.table.columns[name].ids) for name, own in features.items() if own["kind"] == "id"]
+    if max(sizes, default=0) <= MAX_CLASSES and not kinds & {"ids", "text"}:
+        return model | {"dropout": 0.1}, _adam(batch, learning_rate=0.003)
+    tables = {"kind": "adam", "learning_rate": 0.003, "epsilon": _epsilon(0.5, batch)}
+    train = _adam(batch, learning_rate=0.002, embedding_l2=0.002) | {"embedding_optimizer": tables}
+    return model | {"dropout": 0.3}, train
 
 
-def _recommender(draft: Draft, features: dict[str, dict[str, Any]]) -> _Choice:
-    assert draft.pair
-    _drop_rare_ids(draft, features, (draft.pair.user, draft.pair.item))
+def _recommender(draft: Draft, pair: Pair, features: dict[str, dict[str, Any]]) -> _Choice:
+    _drop_rare_ids(draft, features, (pair.user, pair.item))
     batch = _batch_size(draft.table.rows, 100)
-    loss = {"loss": "softmax"} if draft.ranks_items else {}
+    model: dict[str, Any] = {"loss": "softmax"} if draft.ranks_items else {}
     if any(options["kind"] == "numbers" for options in features.values()):
-        return loss | {"embedding_dim": 16, "layers": [64, 32]}, {"learning_rate": 0.003}, batch
+        return model | {"embedding_dim": 16, "layers": [64, 32]}, _adam(batch, learning_rate=0.003)
     for options in features.values():
         if options["kind"] == "number":
             # Without layers a tower sums embeddings, so a number must become an id.
             options.pop("normalize", None)
             options["buckets"] = 16
-    model: dict[str, Any] = {"layers": [], "similarity": "dot"}
+    model |= {"layers": [], "similarity": "dot"}
     if draft.ranks_items:
-        return loss | model | {"embedding_dim": 32}, {"learning_rate": 0.01, "embedding_l2": 0.05}, batch
-    # With an epsilon near one row's gradient, an id that few rows have moves less than a frequent one.
-    optimizer = {"learning_rate": 0.003, "embedding_l2": 0.025, "epsilon": float(f"{0.1 / batch:.1g}")}
-    return model | {"embedding_dim": 64, "temperature": 0.5}, optimizer, batch
+        return model | {"embedding_dim": 32}, _adam(batch, learning_rate=0.01, embedding_l2=0.05)
+    train = _adam(batch, learning_rate=0.003, embedding_l2=0.025, epsilon=_epsilon(0.1, batch))
+    return model | {"embedding_dim": 64, "temperature": 0.5}, train
 
 
-def _text_matcher(draft: Draft, features: dict[str, dict[str, Any]]) -> _Choice:
+def _text_matcher(draft: Draft, pair: Pair, features: dict[str, dict[str, Any]]) -> _Choice:
     """Both texts share a hashed table, so a token matches itself from the first step, even one that training lacks."""
-    assert draft.pair
-    features[draft.pair.user] |= {"hash_buckets": _HASH_BUCKETS}
-    features[draft.pair.item] |= {"table": draft.pair.user}
+    features[pair.user] |= {"hash_buckets": _HASH_BUCKETS}
+    features[pair.item] |= {"table": pair.user}
     model: dict[str, Any] = {"embedding_dim": 512, "layers": [], "biases": False}
     if draft.ranks_items:
         model["loss"] = "softmax"
     if draft.ranks_items and draft.baseline and draft.baseline.value < LITTLE_OVERLAP:
-        return model | {"embedding_dim": 128}, {"learning_rate": 0.01}, 256
+        return model | {"embedding_dim": 128}, _adam(256, learning_rate=0.01)
     # Only the rows that a step touches decay, so frequent tokens shrink and rare ones do not, as under IDF.
     batch = min(_batch_size(draft.table.rows, 300), 256)
     weight_decay = min(100, max(1, round(10_000 * batch / draft.table.rows)))
-    return model, {"learning_rate": 0.0003, "weight_decay": weight_decay}, batch
+    return model, _adam(batch, learning_rate=0.0003, weight_decay=weight_decay)
 
 
 def _gate(draft: Draft, validation_rows: float) -> dict[str, float]:
