@@ -60,6 +60,8 @@ def _guess_for_file(path: Path, options: Files, label: str | None) -> dict[str, 
     cells = (cell for line in top for cell in line.rstrip("\n").split("\t"))
     if header.delimiter == "\t" and any(cell.startswith('"') and not cell.endswith('"') for cell in cells):
         found["quotes"] = False
+    if label and has_column(names, label) and header.lines > 1 and _is_row(names, rows):
+        raise InputError(f"{path}: {label} is a value in line {header.lines}. --label takes a column's name.")
     is_counting = names == [str(number) for number in range(len(names))]
     if is_counting or (label and has_column(names, label)) or not _is_row(names, rows):
         return found

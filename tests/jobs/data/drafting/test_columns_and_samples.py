@@ -177,3 +177,39 @@ def test_the_baseline_is_the_logistic_regression_of_scikit_learn():
 )
 def test_a_job_is_named_after_its_table(location, is_folder):
     assert name_job(location, is_folder=is_folder) == "clicks"
+
+
+CELLS = [
+    ["0", "1"],
+    ["1", ""],
+    ["a", "b", "c"],
+    ["1", "2", "3", "4.5", "?"],
+    ["inf", "1e39", "-1"],
+    ["one two three four", "two three five six", "", "seven eight two one"],
+    ["1 2", "3 4.5", ""],
+    ["a|b", "|", "c"],
+    ["2024-01-31", "2024-02-01", ""],
+    [""],
+    [str(number) for number in range(80)],
+]
+
+
+@settings(max_examples=25)
+@given(
+    st.dictionaries(
+        st.sampled_from(["label", "user", "item", "rating", "question", "a", "b"]),
+        st.sampled_from(CELLS),
+        min_size=1,
+    ),
+    st.sampled_from([1, 2, 9, 120]),
+    st.sampled_from([{}, {"no_label": True}, {"label": "rating"}, {"label_by_file": True}]),
+)
+def test_any_table_gets_a_valid_job_or_a_message(tmp_path_factory, pools, rows, flags):
+    folder, random = tmp_path_factory.mktemp("any"), np.random.default_rng(0)
+    path = write_table(folder / "rows.csv", {name: random.choice(pool, rows) for name, pool in pools.items()})
+    try:
+        job, text = draft_job(folder, path, **flags)
+    except InputError:
+        assert not (folder / "job.yaml").exists()
+    else:
+        assert set(pools) - {job.data.label.column} <= {*kinds(job), *left_out(text)}

@@ -171,6 +171,11 @@ def test_files_are_classes_only_when_asked(tmp_path):
     assert (job.name, kinds(job), list(left_out(text))) == ("events", {"size": "number"}, ["truth"])
 
 
+def test_a_class_is_not_taken_for_the_name_of_a_column(tmp_path):
+    with pytest.raises(InputError, match="spam is a value in line"):
+        draft_table(tmp_path, {"x": X, "kind": np.array(["ham", "spam"])[Y]}, label="spam")
+
+
 def test_lists_of_items_are_no_table(tmp_path):
     (tmp_path / "train.txt").write_text("".join(f"{n} {'17 ' * (n % 9)}4\n" for n in range(50)))
     with pytest.raises(InputError, match="one row for each pair"):
