@@ -101,7 +101,7 @@ def test_a_gate_may_name_a_metric_as_it_is_printed():
 
 
 def test_a_picture_is_no_data(tmp_path):
-    with pytest.raises(InputError, match="is binary, and in no format that Evenkeel reads"):
+    with pytest.raises(InputError, match="is an image, which Evenkeel does not read"):
         init(ROOT / "docs" / "live-page.png", tmp_path / "job.yaml")
 
 

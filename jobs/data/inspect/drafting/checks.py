@@ -5,10 +5,7 @@ import numpy as np
 from evenkeel.jobs.data.inspect.drafting import evidence, names
 from evenkeel.jobs.data.inspect.drafting.columns import guess_id
 from evenkeel.jobs.data.inspect.drafting.draft import ENOUGH_ROWS, LITTLE_OVERLAP, Draft
-from evenkeel.jobs.data.inspect.drafting.label import (
-    Label,
-    LabelNeeded,
-)
+from evenkeel.jobs.data.inspect.drafting.label import Label, LabelNeeded
 from evenkeel.jobs.data.inspect.drafting.pairs import Pair, is_determined_by
 from evenkeel.jobs.data.inspect.drafting.sample import MAX_CLASSES, ColumnSample
 from evenkeel.jobs.data.sources.column_patterns import MAX_FEATURES
@@ -31,8 +28,8 @@ def check_draft(found: Draft) -> None:
         if found.table.columns[name].is_yes_or_no and names.is_called(name, names.EVENTS | names.LABELS):
             found.leave_out(name, "another outcome, which is not known in advance")
     if label and not is_one_class:
-        _leave_out_leaks(found, label)
         _find_coded_ids(found, label)
+        _leave_out_leaks(found, label)
     for name in found.used[MAX_FEATURES:]:
         found.leave_out(name, f"beyond the first {MAX_FEATURES:,} features")
     if not found.used:
@@ -118,27 +115,14 @@ def _check_prediction(found: Draft, label: Label) -> None:
     elif not pair and found.guesses and not baseline.has_learned and table.size >= _ROWS_TO_OVERRULE:
         column = table.columns[label.options["column"]]
         raise LabelNeeded("the other columns do not predict the one that looks like the label", [column])
-    if (
-        "at_least" in label.options
-        and not label.is_rating
-        and len(table.columns[label.options["column"]].ids) > 2
-    ):
+    is_cut = "at_least" in label.options and len(table.columns[label.options["column"]].ids) > 2
+    if is_cut and not label.is_rating:
         found.guesses.append("Evenkeel has no regression model, so the label is cut in two at its median.")
-    if (
-        len(features) > 1
-        and baseline.metric == "auc"
-        and baseline.has_learned
-        and baseline.value >= _LEAK_AUC
-    ):
+    is_near_perfect = baseline.metric == "auc" and baseline.has_learned and baseline.value >= _LEAK_AUC
+    if is_near_perfect and len(features) > 1:
         aucs = {own.name: evidence.label_aucs(own, guess, label.classes)[0] for own, guess in features}
         strongest = ", ".join(sorted(aucs, key=lambda name: -aucs[name])[:3])
         found.doubts.append(f"Together the features may give the label away. The strongest are {strongest}.")
-
-
-def _may_be_outcome(found: Draft, column: ColumnSample, *sides: ColumnSample) -> bool:
-    return (
-        not found.label and column.holds_classes and not any(is_determined_by(column, own) for own in sides)
-    )
 
 
 def _check_ranking(found: Draft, pair: Pair) -> None:
@@ -147,14 +131,12 @@ def _check_ranking(found: Draft, pair: Pair) -> None:
     if not pair.content:
         for name in found.used:
             column = found.table.columns[name]
-            if found.columns[name].kind == "number" and not any(
-                is_determined_by(column, own) for own in (user, item)
-            ):
+            if column in (user, item) or is_determined_by(column, user) or is_determined_by(column, item):
+                continue
+            if found.columns[name].kind == "number":
                 found.leave_out(name, "describes neither the user nor the item, so it may be an outcome")
-        if others := [
-            name for name in found.used if _may_be_outcome(found, found.table.columns[name], user, item)
-        ]:
-            found.guesses.append(f"Every row counts as a click. If {others[0]} is the outcome, add --label.")
+            elif column.holds_classes and not found.label:
+                found.guesses.append(f"Every row counts as a click. If {name} is the outcome, add --label.")
         found.baseline = evidence.popularity(item)
         return
     found.baseline = evidence.overlap_ranking(user, item, pair.content)

@@ -22,6 +22,7 @@ from evenkeel.jobs.data.inspect.drafting.label import (
 from evenkeel.jobs.data.inspect.drafting.pairs import find_pair
 from evenkeel.jobs.data.inspect.drafting.sample import ColumnSample, TableSample, take_sample
 from evenkeel.jobs.data.inspect.drafting.text_layout import guess_text_options
+from evenkeel.jobs.data.readers.chunk import has_column
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 
@@ -70,6 +71,8 @@ def _decide(files: list[Path], table: TableSample, source: dict[str, Any], reque
         found.label = Label({}, np.unique(classes[table.files], return_inverse=True)[1])
         return found
     column = find_given_label(table, request.label) if request.label else None
+    if request.no_label and has_column(table.columns, "label"):
+        raise InputError("A run reads the column label as the label. Rename it, or leave out --no-label.")
     if not (column or request.no_label):
         column = find_named_label(table, found.columns)
     if column:
