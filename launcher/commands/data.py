@@ -38,21 +38,23 @@ def init(
     from evenkeel.jobs.data.inspect.drafting.decisions import Request, draft_job
     from evenkeel.jobs.data.inspect.drafting.draft_yaml import describe_confidence, describe_draft, render_job
     from evenkeel.jobs.data.inspect.drafting.names import name_job
+    from evenkeel.jobs.data.storage.locations import to_location
     from evenkeel.jobs.spec.data import Files
+    from evenkeel.jobs.spec.paths import is_url
     from evenkeel.launcher.console.progress import Terminal
 
     if sum([label is not None, label_by_file, no_label]) > 1:
         raise InputError("Give only one of --label, --label-by-file and --no-label.")
     if output.exists():
         raise InputError(f"{output} exists. Remove it, or name another job file with -o.")
-    location = str(file) or "."
+    location = str(to_location(file)) if is_url(file) else file or "."
     source = Files(files=[location])
     found = find_files(source)
     drafted = draft_job(found, source, Request(label, label_by_file, no_label))
-    absolute = location if "://" in location else os.path.normpath(source.files[0])
+    absolute = location if is_url(location) else os.path.normpath(source.files[0])
     name = name_job(absolute, is_folder=absolute.rpartition("/")[2] != found[0].name)
     paths = [str(own) for own in found] if label_by_file else [location]
-    if "://" not in location and not Path(location).is_absolute():
+    if not is_url(location) and not Path(location).is_absolute():
         paths = [_relative_to_job(path, output) for path in paths]
     with writing_to(output), output.open("x", encoding="utf-8") as job_file:
         job_file.write(render_job(drafted, name, paths))

@@ -7,7 +7,7 @@ from evenkeel.jobs.data.inspect.drafting.columns import guess_id
 from evenkeel.jobs.data.inspect.drafting.draft import ENOUGH_ROWS, LITTLE_OVERLAP, Draft
 from evenkeel.jobs.data.inspect.drafting.label import Label, LabelNeeded
 from evenkeel.jobs.data.inspect.drafting.pairs import Pair, is_determined_by
-from evenkeel.jobs.data.inspect.drafting.sample import MAX_CLASSES, ColumnSample
+from evenkeel.jobs.data.inspect.drafting.sample import MAX_CLASSES
 from evenkeel.jobs.data.sources.column_patterns import MAX_FEATURES
 from evenkeel.monitor.common.errors import InputError
 

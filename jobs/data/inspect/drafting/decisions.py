@@ -1,11 +1,11 @@
 """Decides what job a table calls for: its label, its layout and its features."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from evenkeel.jobs.data.files import DataFile
 from evenkeel.jobs.data.inspect.drafting import names
 from evenkeel.jobs.data.inspect.drafting.checks import check_draft
 from evenkeel.jobs.data.inspect.drafting.columns import guess_column
@@ -36,7 +36,7 @@ class Request:
     no_label: bool = False
 
 
-def draft_job(files: list[Path], options: Files, request: Request) -> Draft:
+def draft_job(files: list[DataFile], options: Files, request: Request) -> Draft:
     """Draft a job for the files of the source `options`. Raise `InputError` rather than guess between labels."""
     source = guess_text_options(files, options, request.label)
     options = options.model_copy(update=source)
@@ -63,7 +63,7 @@ def draft_job(files: list[Path], options: Files, request: Request) -> Draft:
     return found
 
 
-def _decide(files: list[Path], table: TableSample, source: dict[str, Any], request: Request) -> Draft:
+def _decide(files: list[DataFile], table: TableSample, source: dict[str, Any], request: Request) -> Draft:
     found = Draft(table, source, {name: guess_column(own, table) for name, own in table.columns.items()})
     if request.label_by_file:
         found.file_classes = names.name_classes([path.name for path in files])

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,9 +18,10 @@ from evenkeel.jobs.data.cache.cells import (
     convert_column,
     convert_weighted_ids,
 )
-from evenkeel.jobs.data.cache.parts import read_chunks
+from evenkeel.jobs.data.cache.headers import read_column_names
+from evenkeel.jobs.data.cache.rows import read_chunks
 from evenkeel.jobs.data.cache.store import Cache
-from evenkeel.jobs.data.cache.tables import read_column_names
+from evenkeel.jobs.data.files import DataFile
 from evenkeel.jobs.data.parsing import MissingStrings, NumberFormat
 from evenkeel.jobs.data.readers.chunk import normalize_name
 from evenkeel.jobs.spec.data import Files
@@ -147,7 +147,7 @@ def choose_files(count: int) -> list[int]:
 
 
 def take_sample(
-    files: list[Path], options: Files, label: str | None, *, is_thorough: bool = False
+    files: list[DataFile], options: Files, label: str | None, *, is_thorough: bool = False
 ) -> TableSample:
     """Draw rows at random from files spread over the table. If `is_thorough`, every row of every file may be drawn."""
     chosen = list(range(len(files))) if is_thorough else choose_files(len(files))
@@ -216,7 +216,7 @@ def _same_type(pieces: list[_Piece], name: str) -> Iterator[pa.Array]:
         yield pa.nulls(len(array), kind) if array.null_count == len(array) else array.cast(kind)
 
 
-def _shared_names(headers_by_file: dict[Path, list[str]]) -> tuple[list[str], dict[str, str]]:
+def _shared_names(headers_by_file: dict[DataFile, list[str]]) -> tuple[list[str], dict[str, str]]:
     """Return the columns that every file has once, and the reason why each other one cannot be read."""
     files, headers = list(headers_by_file), list(headers_by_file.values())
     counts = [Counter(map(normalize_name, header)) for header in headers]

@@ -2,9 +2,9 @@
 
 import re
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
+from evenkeel.jobs.data.files import DataFile
 from evenkeel.jobs.data.inspect.drafting.sample import choose_files
 from evenkeel.jobs.data.parsing import MISSING_WORDS
 from evenkeel.jobs.data.readers import delimited, reader_for, text_file
@@ -17,7 +17,7 @@ _NUMBERS = re.compile(r"[-+\[]?[.,]?\d[-+\d.,;|eE ]*\]?")
 _SENTENCE = re.compile(r".{60,}|.+[.?!\u3002\uff1f\uff01]|(\S+ ){6,}\S+")
 
 
-def guess_text_options(files: list[Path], options: Files, label: str | None) -> dict[str, Any]:
+def guess_text_options(files: list[DataFile], options: Files, label: str | None) -> dict[str, Any]:
     """Return the source options that the files need if they are plain text, or a table without a header."""
     guesses, errors = {}, []
     for path in (files[at] for at in choose_files(len(files))):
@@ -38,7 +38,7 @@ def guess_text_options(files: list[Path], options: Files, label: str | None) -> 
     return usual | ({"quotes": False} if any("quotes" in guess for guess in guesses.values()) else {})
 
 
-def _guess_for_file(path: Path, options: Files, label: str | None) -> dict[str, Any]:
+def _guess_for_file(path: DataFile, options: Files, label: str | None) -> dict[str, Any]:
     if reader_for(path, options) is not delimited:
         return {}
     header = delimited.find_header(path, options, [label] if label else [])
