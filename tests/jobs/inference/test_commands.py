@@ -157,7 +157,7 @@ def test_a_folder_of_text_files_and_a_file_of_lines(runs, tmp_path):
         ("c.png", ""),
         ("old/a", "-1"),
     ]
-    assert "c.png is binary" in rows[1]["problem"]
+    assert "c.png is an image" in rows[1]["problem"]
     (tmp_path / "lines.txt").write_text("What a GOAL, team!\nrain and wind\n")
     lines = command("predict", runs["topics"], tmp_path / "lines.txt").rows
     assert [row["probability"] for row in lines] == [row["probability"] for row in rows[::2]]
