@@ -5,8 +5,9 @@ import io
 import json
 import logging
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 from typing import BinaryIO
 
 from evenkeel.monitor.common.errors import InputError
@@ -39,7 +40,7 @@ def _decode_byte_as_cp1252(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error(_AS_CP1252, _decode_byte_as_cp1252)
 
 
-def decode_stream(stream: BinaryIO, path: Hashable, encoding: str | None, advice: str) -> Iterator[str]:
+def decode_stream(stream: BinaryIO, path: object, encoding: str | None, advice: str) -> Iterator[str]:
     """Yield the stream's text in pieces, with `\\n` for every line ending. `advice` ends each `InputError`.
 
     Unless it is given, the encoding is detected at the first block that is not ASCII, however late that comes.
@@ -58,7 +59,7 @@ def decode_stream(stream: BinaryIO, path: Hashable, encoding: str | None, advice
                 kind = "is binary, and in no format that Evenkeel reads" if b"\0" in block else _UNKNOWN
                 raise InputError(f"{path} {kind}. {advice}")
             if (current := found) == "cp1252" and (word := _NON_ASCII_WORD.search(block)):
-                _warn_of_guess(path, word[0].decode(current, "replace"), advice)
+                _warn_of_guess(str(path), word[0].decode(current, "replace"), advice)
             decoder = codecs.getincrementaldecoder(current)()
         if not encoding and current == "cp1252" and (mixed := _UTF8_READ_AS_CP1252.search(block)):
             line += block.count(b"\n", 0, mixed.start())
@@ -81,7 +82,7 @@ def strip_marks(lines: str) -> str:
     return _MARKS.sub("", lines) if "\ufeff" in lines or "\x1a" in lines else lines
 
 
-def read_small_file(path: Hashable, kind: str, max_bytes: int) -> str:
+def read_small_file(path: Path, kind: str, max_bytes: int) -> str:
     """Return the text of a file that a person wrote. `kind` names it in messages, such as "job file"."""
     try:
         with path.open("rb") as file:
@@ -106,7 +107,7 @@ def detect_encoding(sample: bytes) -> str | None:
 
 
 @cache
-def _warn_of_guess(path: Hashable, word: str, advice: str) -> None:
+def _warn_of_guess(path: str, word: str, advice: str) -> None:
     """Nearly any bytes are valid Windows-1252, so only the user can tell whether that guess is right."""
     message = f"{path} is not UTF-8, so it is read as Windows-1252, with words such as {word!r}."
     logging.getLogger("evenkeel").warning(
