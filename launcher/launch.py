@@ -58,19 +58,15 @@ def launch(
     return read_exit_status(folder, journal)
 
 
-def describe_tables(job: Job, data: Dataset) -> list[str]:
-    """Say where a run would put its tables, and what memory they take, on hosts that have as much as this one."""
+def plan_tables(job: Job, data: Dataset) -> TablePlan:
+    """Return where a run would put its tables, on hosts that have as much memory as this one."""
     try:
         placement = find_placement(job.cluster, _given_ranks(job))
     except InputError:
         # A job is often checked away from its cluster, where the hostfile does not exist.
         placement = Placement((), job.ranks)
     busiest = max((host.slots or 0 for host in placement.used), default=placement.ranks)
-    plan = TablePlan(data.layout, job, placement.ranks, [HostMemory.here(busiest)])
-    return [
-        f"memory: {plan.describe_memory()}",
-        *(plan.find_shortage() or filter(None, [plan.describe_choice()])),
-    ]
+    return TablePlan(data.layout, job, placement.ranks, [HostMemory.here(busiest)])
 
 
 def find_cluster(job: Job) -> Cluster:

@@ -103,7 +103,7 @@ def check(
     from evenkeel.jobs.job_file import load_job
     from evenkeel.launcher.console.progress import Terminal
     from evenkeel.launcher.console.status_text import format_data_findings
-    from evenkeel.launcher.launch import describe_tables, prepare
+    from evenkeel.launcher.launch import plan_tables, prepare
     from evenkeel.launcher.runs.gates import reject_on_data
     from evenkeel.launcher.runs.plan import plan_run
 
@@ -122,14 +122,20 @@ def check(
         }
         print(json.dumps(result, indent=1))
     else:
+        tables = plan_tables(job, data)
+        shortage = tables.find_shortage()
         lines = [
             *plan.notices,
             *describe_data(job, data, report),
-            *describe_tables(job, data),
+            f"memory: {tables.describe_memory()}",
+            *(shortage or filter(None, [tables.describe_choice()])),
             *report.notices,
         ]
         lines += format_data_findings(report.event(str(plan.inherits_from)))
-        verdict = f"would be rejected: {rejection.message}." if rejection else "is ready to run."
+        if rejection:
+            verdict = f"would be rejected: {rejection.message}."
+        else:
+            verdict = "needs hosts with more memory than this one." if shortage else "is ready to run."
         terminal.say("\n".join([*lines, f"{job_file} {verdict}"]))
     if rejection:
         raise typer.Exit(rejection.exit_status)

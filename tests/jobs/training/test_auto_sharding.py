@@ -29,5 +29,7 @@ def test_a_run_that_is_resumed_on_a_smaller_host_shards_its_large_table_and_lear
     assert summary["weights_sha256"] == replicated["weights_sha256"]
 
     monkeypatch.setattr(memory, "memory_limit", lambda: 15_000)
+    check(job, ["train.tables=replicated"])
+    assert " ".join(capsys.readouterr().out.split()).endswith("needs hosts with more memory than this one.")
     with pytest.raises(InputError, match=r"Set `train\.tables: sharded`"):
         train_here(job, tmp_path / "refused", "train.tables=replicated")
