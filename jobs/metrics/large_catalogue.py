@@ -10,9 +10,19 @@ from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.distributed.communicator import Communicator
 
 _PAIRS_AT_ONCE = 1 << 22
+_ROUNDING = 8 * np.finfo(np.float32).eps
 
 ReadItems = Callable[[Array | None], Iterable[tuple[Array, Array]]]
 """Yields the ids and vectors of this rank's share of the items in blocks: of all, or of those with the given ids."""
+
+
+def tie_margins(users: Array, items: Array) -> Array:
+    """Return, for each pair of a user and an item, how far another logit may lie below theirs and still tie.
+
+    On some processors BLAS rounds differently at each position of a matrix, so equal items get unequal logits.
+    """
+    user_norms, item_norms = (np.linalg.norm(own.astype(np.float64), axis=1) for own in (users, items))
+    return np.asarray(_ROUNDING * user_norms * item_norms, np.float32)
 
 
 def rank_over_shares(
@@ -29,16 +39,16 @@ def rank_over_shares(
     order = np.argsort(ids)
     positions = find_positions(ids[order], targets)
     is_found = positions >= 0
-    # Products are summed in float64 and then rounded, so that equal items tie wherever they lie in a block.
-    users, targets = users[is_found].astype(np.float64), targets[is_found]
-    target_logits = (users * vectors[order[positions[is_found]]]).sum(axis=1).astype(np.float32)
+    users, targets, target_vectors = users[is_found], targets[is_found], vectors[order[positions[is_found]]]
+    target_logits = (users * target_vectors).sum(axis=1)
+    lowest_ties = target_logits - tie_margins(users, target_vectors)
     ahead, log_sums = np.zeros(len(users), np.int64), np.full(len(users), -np.inf)
     size = max(1, _PAIRS_AT_ONCE // max(1, len(users)))
     for ids, vectors in read_items(None):
         for start in range(0, len(ids), size):
-            logits = matmul(users, vectors[start : start + size].T).astype(np.float32)
+            logits = matmul(users, vectors[start : start + size].T)
             is_other = ids[start : start + size] != targets[:, None]
-            ahead += np.count_nonzero((logits >= target_logits[:, None]) & is_other, axis=1)
+            ahead += np.count_nonzero((logits >= lowest_ties[:, None]) & is_other, axis=1)
             peaks = logits.max(axis=1)
             log_sums = np.logaddexp(log_sums, np.log(np.exp(logits - peaks[:, None]).sum(axis=1)) + peaks)
     all_ahead, all_log_sums = zip(*comm.all_gather_object((ahead, log_sums)), strict=True)

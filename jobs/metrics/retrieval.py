@@ -11,7 +11,7 @@ from evenkeel.jobs.data.dataset import ValidationSet
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.data.order import hash_integers, share_of
 from evenkeel.jobs.matmul import matmul
-from evenkeel.jobs.metrics.large_catalogue import rank_over_shares
+from evenkeel.jobs.metrics.large_catalogue import rank_over_shares, tie_margins
 from evenkeel.jobs.metrics.metric import EvaluationContext, MetricResult, Predictions, SumMetric, ratio
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.distributed.communicator import Communicator, SingleProcess
@@ -54,10 +54,9 @@ class Retrieval(SumMetric):
         ranked, size = ranked[targets[ranked] >= 0], max(1, _PAIRS_AT_ONCE // count)
         for start in range(0, len(ranked), size):
             block = ranked[start : start + size]
-            self._add(
-                *rank_targets(matmul(predictions["user"][block], vectors.T), targets[block]),
-                rows.weights[block],
-            )
+            users, own = predictions["user"][block], targets[block]
+            ranks, losses = rank_targets(matmul(users, vectors.T), own, tie_margins(users, vectors[own]))
+            self._add(ranks, losses, rows.weights[block])
 
     def result(self, comm: Communicator) -> MetricResult:
         if waiting := [part for own in comm.all_gather_object(self._waiting) for part in own]:
@@ -121,8 +120,9 @@ def is_usable_vector(vectors: Array) -> Array:
     return np.asarray((np.abs(vectors) < 1e15).all(axis=1))
 
 
-def rank_targets(logits: Array, targets: Array) -> tuple[Array, Array]:
+def rank_targets(logits: Array, targets: Array, margins: Array | float = 0.0) -> tuple[Array, Array]:
     """Return, for each row of logits, the target's rank from 1 and the loss of a softmax over all items."""
     target_logits = logits[np.arange(len(logits)), targets]
-    ranks, peaks = np.count_nonzero(logits >= target_logits[:, None], axis=1), logits.max(axis=1)
+    ranks = np.count_nonzero(logits >= (target_logits - margins)[:, None], axis=1)
+    peaks = logits.max(axis=1)
     return ranks, np.log(np.exp(logits - peaks[:, None]).sum(axis=1)) + (peaks - target_logits)

@@ -16,6 +16,7 @@ from evenkeel.jobs.metrics.binary import Auc, BinaryAccuracy, LogLoss
 from evenkeel.jobs.metrics.multiclass import DomainAuc, LabelledRowsOnly, MulticlassAccuracy
 from evenkeel.jobs.metrics.tokens import Perplexity
 from evenkeel.monitor.common.metric_names import display_name, headline, merit
+from evenkeel.monitor.distributed.communicator import SingleProcess
 from support.common import SMALL_LOG, small_job
 from support.guard import on_ranks
 from support.models import fresh_trainer
@@ -133,7 +134,14 @@ def test_perplexity_counts_tokens_and_not_rows():
 
 
 def test_a_model_that_scores_all_items_alike_ranks_every_row_last():
-    assert retrieval.rank_targets(np.zeros((2, 7)), np.array([0, 3]))[0].tolist() == [7, 7]
+    random = np.random.default_rng(0)
+    users, item = random.normal(size=(43, 33)).astype("float32"), random.normal(size=33).astype("float32")
+    # The items differ by rounding alone, as a tower's outputs for equal inputs can.
+    items, targets = np.nextafter(item, random.normal(size=(43, 33)).astype("float32")), np.arange(43)
+    margins = large_catalogue.tie_margins(users, items)
+    assert set(retrieval.rank_targets(users @ items.T, targets, margins)[0]) == {43}
+    shared = large_catalogue.rank_over_shares(users, targets, lambda _: [(targets, items)], SingleProcess())
+    assert set(shared[1]) == {43}
 
 
 def test_retrieval_metrics_rank_each_distinct_item_id_including_those_that_training_lacks(
@@ -157,10 +165,10 @@ def test_retrieval_metrics_rank_each_distinct_item_id_including_those_that_train
     clicked = rows.labels > 0
     logits, truths = (found["user"] @ found["item"][firsts].T)[clicked], truths[clicked]
     wanted, shares = np.eye(43)[truths], np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
-    expected = {"mrr": sk.label_ranking_average_precision_score(wanted, logits), "ranked_rows": clicked.sum()}
-    expected["logloss"] = sk.log_loss(wanted, shares)
+    expected = {"logloss": sk.log_loss(wanted, shares), "ranked_rows": clicked.sum()}
     # A tie counts against the row.
-    logits = logits - 1e-6 * wanted
+    logits = logits - 1e-5 * wanted
+    expected["mrr"] = sk.label_ranking_average_precision_score(wanted, logits)
     for k in (3, 10):
         expected[f"recall_at_{k}"] = sk.top_k_accuracy_score(truths, logits, k=k, labels=range(43))
         expected[f"ndcg_at_{k}"] = sk.ndcg_score(wanted, logits, k=k)
