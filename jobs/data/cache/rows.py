@@ -96,7 +96,7 @@ def read_chunks(
 
 def _is_empty_part(file: DataFile) -> bool:
     """A task without rows leaves a file without a header, which has a few bytes if it is compressed."""
-    if not file.table or file.size > _MAX_EMPTY_BYTES:
+    if not file.may_be_empty or file.size > _MAX_EMPTY_BYTES:
         return False
     with open_decompressed(file) as stream:
         return not stream.read(1)

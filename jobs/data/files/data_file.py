@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
 from typing import Literal
 
+from evenkeel.jobs.data.files.names import is_task_output
 from evenkeel.jobs.data.storage.locations import Entry, Location, find_entry
 from evenkeel.jobs.data.storage.remote import RemotePath
 from evenkeel.jobs.spec.data import LISTING_KEYS, Files
@@ -58,6 +59,10 @@ class DataFile:
         if isinstance(self.location, Path):
             return self.location.stat().st_size
         return (self.entry and self.entry.size) or 0
+
+    @property
+    def may_be_empty(self) -> bool:
+        return self.table == "folder" and is_task_output(self.name)
 
     def open(self, mode: Literal["rb"] = "rb") -> io.BufferedReader:
         return (self.local_copy or self.location).open("rb")

@@ -79,7 +79,7 @@ class _Lister:
         else:
             return []
         # Spark writes a file of no bytes for a task without rows, which is not valid in every format.
-        files = [file for file in files if file.table != "folder" or file.size] or files
+        files = [file for file in files if not file.may_be_empty or file.size] or files
         return sorted(files, key=_reading_order)
 
     def _walk_files(self, pattern: Location, *, is_folder: bool) -> list[DataFile]:

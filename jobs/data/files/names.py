@@ -12,6 +12,8 @@ from evenkeel.jobs.data.storage.locations import Location
 
 # What Hadoop, Hive, Flume, Flink, browsers and copying programs call a file that they are still writing.
 _UNFINISHED = ("._COPYING_", ".tmp", ".inprogress", ".part", ".partial", ".filepart", ".crdownload")
+# What Spark, MapReduce and Hive call the output of one task.
+_TASK_OUTPUT = re.compile(r"part[-_]|[0-9]{6}_[0-9]")
 _DIGITS = re.compile(r"([0-9]+)")
 
 
@@ -27,6 +29,11 @@ def is_unfinished(name: str) -> bool:
         or name.startswith((".spark-staging", ".hive-staging"))
         or (name.endswith(_UNFINISHED) and "=" not in name)
     )
+
+
+def is_task_output(name: str) -> bool:
+    """Return whether a file may be empty because its task had no rows. Another may be a failed export."""
+    return bool(_TASK_OUTPUT.match(name))
 
 
 def partition_column(folder_name: str) -> str | None:

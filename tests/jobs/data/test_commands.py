@@ -48,7 +48,7 @@ def test_bad_data_is_exit_2_without_a_traceback(tmp_path):
 def drafted(path, label=None):
     output = path.parent / "drafted.yaml"
     output.unlink(missing_ok=True)
-    init(path, output, label)
+    init(str(path), output, label)
     job = load_job(output)
     return job, Dataset(job)
 
@@ -134,14 +134,14 @@ def test_init_writes_beside_relative_paths_and_overwrites_nothing(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     (tmp_path / "jobs").mkdir()
     write_csv(tmp_path / "rows.csv", table())
-    init(Path("r*.csv"), Path("jobs/a.yaml"))
+    init("r*.csv", Path("jobs/a.yaml"))
     assert Dataset(load_job(Path("jobs/a.yaml"))).train.size == 40
     with pytest.raises(InputError, match="exists"):
-        init(Path("rows.csv"), Path("rows.csv"))
+        init("rows.csv", Path("rows.csv"))
 
 
 def test_a_draft_from_movielens(tmp_path):
-    init(movielens() / "ratings.csv", tmp_path / "job.yaml")
+    init(str(movielens() / "ratings.csv"), tmp_path / "job.yaml")
     job = load_job(tmp_path / "job.yaml")
     assert (list(job.model.user), list(job.model.item)) == (["userId"], ["movieId"])
     assert Dataset(job).train.size == 100_836

@@ -14,6 +14,7 @@ from evenkeel.jobs.data.artifacts.features import StoredFeatures, changed_vocabu
 from evenkeel.jobs.data.artifacts.read_options import ReadOptions
 from evenkeel.jobs.data.cache.store import map_columns, write_columns
 from evenkeel.jobs.data.dataset import Dataset
+from evenkeel.jobs.data.files import DataFile
 from evenkeel.jobs.data.readers import READERS
 from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.spec import yaml_parser
@@ -197,5 +198,5 @@ def test_a_run_from_before_detection_keeps_its_rows(tmp_path):
     assert resumed["weights_sha256"] == straight["weights_sha256"]
 
     options = ReadOptions(load_stored_job(run / "job.yaml"), ["city"], {})
-    assert options.for_job_file(tmp_path / "rows.csv").encoding == "legacy"
-    assert options.encoding_for(tmp_path / "vectors.txt") is None
+    assert options.for_job_file(DataFile(tmp_path / "rows.csv")).encoding == "legacy"
+    assert options.encoding_for(DataFile(tmp_path / "vectors.txt")) is None

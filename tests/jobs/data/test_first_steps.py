@@ -29,7 +29,7 @@ def drafted(folder, columns):
     write_csv(
         folder / "rows.csv", {name: list(np.asarray(cells).tolist()) for name, cells in columns.items()}
     )
-    init(folder / "rows.csv", folder / "job.yaml")
+    init(str(folder / "rows.csv"), folder / "job.yaml")
     return load_job(folder / "job.yaml")
 
 
@@ -102,7 +102,7 @@ def test_a_gate_may_name_a_metric_as_it_is_printed():
 
 def test_a_picture_is_no_data(tmp_path):
     with pytest.raises(InputError, match="is an image, which Evenkeel does not read"):
-        init(ROOT / "docs" / "live-page.png", tmp_path / "job.yaml")
+        init(str(ROOT / "docs" / "live-page.png"), tmp_path / "job.yaml")
 
 
 def test_a_full_disk_is_no_traceback(monkeypatch, capsys):
@@ -117,7 +117,7 @@ def test_a_full_disk_is_no_traceback(monkeypatch, capsys):
 def test_a_draft_trains_into_the_folder_that_the_readme_names(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_csv(Path("clicks.csv"), {name: cells.tolist() for name, cells in PURCHASES.items()})
-    init(Path("clicks.csv"))
+    init("clicks.csv")
     last = evenkeel("run", "job.yaml", "--set", "train.max_steps=2").stdout.splitlines()[-1]
     assert last == "To use the model: evenkeel predict runs/clicks FILE"
     assert "evenkeel predict runs/clicks " in (ROOT / "README.md").read_text()

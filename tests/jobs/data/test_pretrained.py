@@ -59,7 +59,7 @@ def test_vectors_as_parquet(tmp_path):
         ("1 2\nthe \0\0\0?", "is binary"),
         ("x 1 2\n", "has a vector for no id of t"),
         ("", "is empty"),
-        (None, "cannot be read"),
+        (None, "does not exist"),
     ],
 )
 def test_bad_vectors_are_refused(tmp_path, content, expected):

@@ -125,7 +125,7 @@ def test_a_cache_that_cannot_be_written(tmp_path):
 def test_a_file_that_grows_while_it_is_read(tmp_path, monkeypatch):
     def read_while_written(path, *rest, read=delimited.read):
         yield from read(path, *rest)
-        write_csv(path, table(41))
+        write_csv(path.location, table(41))
 
     write_csv(tmp_path / "rows.csv", table())
     monkeypatch.setattr(delimited, "read", read_while_written)

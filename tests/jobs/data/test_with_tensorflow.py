@@ -29,10 +29,14 @@ def test_every_format_trains_to_the_same_weights(tmp_path):
         train_here(job_file(tmp_path), tmp_path / "run-rows.csv", *SHORT, "train.max_steps=9")
 
 
-def test_a_draft_runs(tmp_path):
-    write_csv(tmp_path / "rows.csv", table(200))
-    init(tmp_path / "rows.csv", tmp_path / "job.yaml")
-    assert train_here(tmp_path / "job.yaml", tmp_path / "run")["state"] == "finished"
+@pytest.mark.parametrize(("can_be_learned", "state"), [(True, "finished"), (False, "rejected")])
+def test_a_draft_runs_and_is_rejected_if_it_learns_nothing(tmp_path, can_be_learned, state):
+    rows = table(600)
+    if can_be_learned:
+        rows["label"] = [int(item < 15) if n % 6 else n // 6 % 2 for n, item in enumerate(rows["item"])]
+    write_csv(tmp_path / "rows.csv", rows)
+    init(str(tmp_path / "rows.csv"), tmp_path / "job.yaml")
+    assert train_here(tmp_path / "job.yaml", tmp_path / "run")["state"] == state
 
 
 def test_probabilities_stay_right_under_downsampling(tmp_path):

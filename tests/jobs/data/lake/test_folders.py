@@ -48,7 +48,7 @@ def test_a_partitioned_table_gives_the_flat_files_rows_in_their_order(tmp_path, 
     for name in LEFTOVERS:
         write_part(table / name, PART)
     write_part(table / "dt=2026-03-01/hour=2/part-7.parquet", PART.slice(0, 0))
-    (table / "dt=2026-03-01/hour=2/empty.parquet").touch()
+    (table / "dt=2026-03-01/hour=2/part-7.parquet").touch()
     write_part(tmp_path / "flat.parquet", LOG)
     assert contents(opened(tmp_path, pattern)) == contents(opened(tmp_path, "flat.parquet"))
 
@@ -137,6 +137,9 @@ def test_empty_text_parts_are_passed_over(tmp_path, suffix):
         (folder / f"part-{n}.{suffix}").write_bytes(gzip.compress(b"") if suffix.endswith("gz") else b"")
     (folder / "_SUCCESS").touch()
     assert row_numbers(opened(tmp_path, "t")) == list(range(120))
+    (folder / "export.csv").touch()
+    with pytest.raises(InputError, match=r"export\.csv is empty"):
+        opened(tmp_path, "t")
 
 
 def test_a_marker_at_the_root_stands_for_all_partitions(tmp_path, table):
@@ -248,7 +251,8 @@ def test_added_columns_of_every_kind_are_missing_in_older_files(tmp_path):
     write_part(tmp_path / "t/day=2/0.parquet", pa.table(PART.slice(60).to_pydict() | added))
     features = {"tags": "ids", "shape": "numbers", "who.city": "id", "note": "text"}
     data = opened(tmp_path, "t", features)
-    assert data.missing == dict.fromkeys(features, 60) and len(training_rows(data)) == 120
+    assert data.missing == dict.fromkeys(features, 60) | {"shape": 2 * 60}
+    assert len(training_rows(data)) == 120
 
 
 def test_a_partition_named_like_a_missing_value_is_an_id_beside_csv_files_too(tmp_path):
