@@ -1,7 +1,7 @@
 """Parses a source's `where`, a condition in Spark's SQL, into comparisons that are joined by AND and OR."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import lru_cache
 from typing import TYPE_CHECKING, Literal
@@ -30,6 +30,8 @@ class Comparison:
     operator: Operator
     values: tuple[Value, ...] = ()
     is_negated: bool = False
+    date_format: str | None = None
+    """The source's key of that name, which says how the column writes dates."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,12 @@ def parse_where(text: str) -> Condition:
         raise ValueError("this is not a condition in SQL: a quote or a comment is not closed") from None
     except RecursionError:
         raise ValueError("the condition is nested too deeply") from None
+
+
+def with_date_format(condition: Condition, date_format: str | None) -> Condition:
+    if isinstance(condition, Comparison):
+        return replace(condition, date_format=date_format)
+    return replace(condition, terms=tuple(with_date_format(term, date_format) for term in condition.terms))
 
 
 def comparisons(condition: Condition) -> Iterator[Comparison]:

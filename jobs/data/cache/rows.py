@@ -16,7 +16,7 @@ from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.files import DataFile, conditions
 from evenkeel.jobs.data.parsing import MISSING_WORDS, NumberFormat
 from evenkeel.jobs.data.readers import reader_for, tfrecord
-from evenkeel.jobs.data.readers.chunk import Chunk, has_column, normalize_name
+from evenkeel.jobs.data.readers.chunk import Chunk, has_column, normalize_name, struct_fields
 from evenkeel.jobs.data.readers.compression import open_decompressed
 from evenkeel.jobs.spec.data import Files
 from evenkeel.jobs.spec.where import Comparison, Condition, columns_of, comparisons
@@ -70,7 +70,9 @@ def read_chunks(
         presence = {name: normalize_name(name) in names | partition.keys() for name in wanted}
         # Without any of the columns, the file is no part of this table, and the reader says what it lacks.
         is_foreign = not names.intersection(map(normalize_name, wanted)) and not all(presence.values())
-        lacking = [name for name in wanted if normalize_name(name) not in names]
+        lacking = [
+            own for own in wanted if normalize_name(own) not in names and not struct_fields(own, stored)
+        ]
         filled |= {
             name: partition.get(normalize_name(name))
             for name in lacking
@@ -128,9 +130,9 @@ def _keep(chunk: Chunk, is_kept: Array) -> Chunk:
 
 def _apply_where(file: DataFile, options: Files, where: Condition, chunk: Chunk) -> Chunk:
     """Drop the rows that do not pass. One whose fate hangs on a cell that cannot be compared is malformed."""
-    notation = conditions.Notation(NumberFormat(options.decimal, chunk.decimal_comma), options.date_format)
+    notation = NumberFormat(options.decimal, chunk.decimal_comma)
     outcomes = {
-        own: conditions.compare(own, _single_values(file, options, own, chunk), notation)
+        own: conditions.compare(own, _single_values(file, options, own, chunk), notation, file)
         for own in comparisons(where)
     }
     passes = conditions.combine(where, {own: found.passes for own, found in outcomes.items()})

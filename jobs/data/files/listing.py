@@ -12,7 +12,7 @@ from evenkeel.jobs.data.files.stream_log import STREAM_LOG, committed_names
 from evenkeel.jobs.data.files.walk import Folder, Walk, is_glob
 from evenkeel.jobs.data.storage.locations import Location, find_entry, list_folder, to_location
 from evenkeel.jobs.spec.data import Files
-from evenkeel.jobs.spec.where import parse_where
+from evenkeel.jobs.spec.where import parse_where, with_date_format
 from evenkeel.monitor.common.errors import InputError
 
 _HUDI_LOG = ".hoodie"
@@ -63,7 +63,8 @@ class _Lister:
 
     def __init__(self, listing: SourceListing) -> None:
         self._listing, self._source, self._walk = listing, listing.source, listing.walk
-        self._where = parse_where(self._source.where) if self._source.where else None
+        where = self._source.where
+        self._where = with_date_format(parse_where(where), self._source.date_format) if where else None
 
     def match(self, pattern: Location) -> list[DataFile]:
         if self._source.frozen.is_legacy and isinstance(pattern, Path):

@@ -3,6 +3,7 @@
 import datetime
 import os
 import sqlite3
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -77,8 +78,8 @@ def layouts(tmp_path_factory):
     database.close()
 
 
-def selected(path, where):
-    source = Files(files=[str(path)], where=where)
+def selected(path, where, **options):
+    source = Files(files=[str(path)], where=where, **options)
     try:
         files = find_files(source)
     except InputError as error:
@@ -102,6 +103,12 @@ def test_every_layout_gives_the_rows_that_sqlite_does(layouts, where):
     [
         ([2**60, 2**60 + 1], f"x = {2**60 + 1}", [1]),
         ([str(2**60), str(2**60 + 1)], f"x > {2**60}", [1]),
+        (pa.array([2**63, 2**63 + 1], pa.uint64()), f"x = '{2**63 + 1}'", [1]),
+        ([Decimal(10**25), Decimal(10**25 + 1)], f"x in (3, {10**25 + 1})", [1]),
+        ([str(10**25), str(10**25 + 1)], f"x < {10**25 + 1}", [0]),
+        (["01/03/2024", "15/03/2024"], "x != '2024-03-01'", [1]),
+        (["03/01/2024", "03/15/2024"], "x < '2024-03-02'", [0]),
+        (["unknown", "2024-03-15"], "x != '2024-03-15'", [0]),
         (["007", "7"], "x = '007'", [0]),
         (["NA", "US"], "x = 'NA'", [0]),
         (["NA", "XX"], "x != 'XX'", [0]),
@@ -118,6 +125,34 @@ def test_every_layout_gives_the_rows_that_sqlite_does(layouts, where):
 )
 def test_a_constant_is_compared_as_its_column_means_it(tmp_path, cells, where, rows):
     assert selected(write_part(tmp_path / "t.parquet", pa.table({"row": [0, 1], "x": cells})), where) == rows
+
+
+@pytest.mark.parametrize("is_partitioned", [False, True])
+@pytest.mark.parametrize(
+    ("days", "date_format", "problem"),
+    [
+        (["01-03-2026", "02-03-2026"], "%d-%m-%Y", "whether the day or the month comes first"),
+        (["01Mar26", "02Mar26"], "%d%b%y", "cannot compare"),
+    ],
+)
+def test_a_day_is_never_kept_because_its_date_is_not_understood(
+    tmp_path, is_partitioned, days, date_format, problem
+):
+    table, path, where = (
+        pa.table({"row": [0, 1], "label": [0, 1], "dt": days}),
+        tmp_path / "t",
+        "dt != '2026-03-02'",
+    )
+    write_partitioned(path, table, ["dt"]) if is_partitioned else write_part(path, table)
+    with pytest.raises(InputError, match=problem):
+        opened(tmp_path, {"files": "t", "where": where}, {"row": "number"})
+    assert selected(path, where, date_format=date_format) == [0]
+
+
+def test_a_struct_is_named_as_one(tmp_path):
+    write_part(tmp_path / "t/dt=1/0.parquet", pa.table({"row": [0], "x": [{"y": 1}]}))
+    with pytest.raises(InputError, match=r"It is a struct, so name its fields: x\.y"):
+        selected(tmp_path / "t", "x is not null")
 
 
 def test_partitions_that_are_ruled_out_are_neither_listed_nor_read(tmp_path, monkeypatch):
@@ -160,6 +195,7 @@ def test_rows_keep_their_lines_and_one_that_cannot_be_compared_is_set_aside(tmp_
         ("price < 0", "No row of .* or of the 5 other files passes `where`"),
         ("dt = '2026-03-01' or prise > 1", "has no column prise"),
         ("dt > 20260301", "the partition dt=2026-03-0., which `where` cannot compare with 20260301"),
+        ("dt > '13/03/2026'", "would compare '13/03/2026' as text"),
         ("hour >= '2026-03-01'", "the partition hour=.*cannot compare"),
     ],
 )
