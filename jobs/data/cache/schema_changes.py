@@ -1,11 +1,14 @@
 """Columns that only some files of a table have."""
 
+import re
 from collections.abc import Sequence
 
 from evenkeel.jobs.data.cache.parts import CachedFile
 from evenkeel.jobs.data.files.names import natural_key
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted
+
+_BEGINS_WITH_YEAR = re.compile(r"(19|20)[0-9]{2}")
 
 
 def files_without(files: Sequence[CachedFile]) -> dict[str, list[CachedFile]]:
@@ -46,9 +49,13 @@ def describe_schema_changes(files: Sequence[CachedFile]) -> list[str]:
 
 
 def _are_older(first: list[CachedFile], second: list[CachedFile]) -> bool:
-    """Return whether some partition column, such as the day, is lower in all of the first files than in the second."""
+    """Return whether all of the first files lie in earlier partitions than the second.
 
-    def values(files: list[CachedFile], column: str) -> list[list[object]]:
-        return [natural_key([file.path.partition.get(column) or ""]) for file in files]
-
-    return any(max(values(first, own)) < min(values(second, own)) for own in first[0].path.partition)
+    A file's time is its numeric partition columns in their order, from the year or the date on if there is one.
+    """
+    partitions = [file.path.partition for file in (*first, *second)]
+    values = {column: [own.get(column) or "" for own in partitions] for column in partitions[0]}
+    numeric = [own for own in values.values() if all(value[:1].isdecimal() for value in own)]
+    start = next((n for n, own in enumerate(numeric) if all(map(_BEGINS_WITH_YEAR.match, own))), 0)
+    times = [natural_key(own) for own in zip(*numeric[start:], strict=True)]
+    return bool(times) and max(times[: len(first)]) < min(times[len(first) :])

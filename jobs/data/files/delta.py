@@ -81,7 +81,7 @@ def _snapshot(root: Location, table: Any, where: Condition | None) -> Snapshot:
         stored_names = dict(_mapped_names(json.loads(table.schema().to_json()), "", ""))
     actions = pa.table(table.get_add_actions(flatten=False))
     if not len(actions):
-        return Snapshot(table.version(), [], 0)
+        raise InputError(f"The Delta table {root} has no rows at version {table.version()}.")
     locations = [_locate(root, path) for path in actions["path"].to_pylist()]
     partitions = _partitions(actions, metadata.partition_columns, stored_names or {}) or [
         names.partition_of(location.parent) if where or "=" in str(location) else {} for location in locations

@@ -6,7 +6,6 @@ from itertools import chain
 
 import numpy as np
 
-from evenkeel.jobs.data.cache.schema_changes import added_columns
 from evenkeel.jobs.data.findings import outliers, rows
 from evenkeel.jobs.data.findings.columns import Comparison, compare_files, compare_with_reference
 from evenkeel.jobs.data.findings.misjoined_labels import blame_labels
@@ -55,12 +54,7 @@ def check_table(
         rows.find_stale_files(table, reference) if reference else (),
         others,
     )
-    added = {name: set(map(id, files)) for name, files in added_columns(table.files).items()}
-    return [
-        _with_flattening(table, own, fitted)
-        for own in _best_descriptions(found)
-        if not _is_before_column(table, own, added.get(own.column, set()))
-    ]
+    return [_with_flattening(table, own, fitted) for own in _best_descriptions(found)]
 
 
 def check_sample(table: ProfiledTable, comparison: Comparison) -> list[Found]:
@@ -71,11 +65,6 @@ def check_sample(table: ProfiledTable, comparison: Comparison) -> list[Found]:
         KnownIds(table, comparison).find(),
     )
     return _best_descriptions(own for own in found if own.column != WHOLE_ROWS)
-
-
-def _is_before_column(table: ProfiledTable, found: Found, older: set[int]) -> bool:
-    """Return whether a finding says only that a column is missing in files that were written before it was added."""
-    return found.kind == "missing" and all(id(table.files[n]) in older for n in np.flatnonzero(found.files))
 
 
 def _best_descriptions(found: Iterable[Found]) -> list[Found]:

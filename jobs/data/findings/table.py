@@ -11,6 +11,7 @@ import numpy as np
 
 from evenkeel.jobs.data.cache.parts import CachedFile
 from evenkeel.jobs.data.cache.profiling import profiled_names
+from evenkeel.jobs.data.cache.schema_changes import added_columns
 from evenkeel.jobs.data.cache.tables import Table, Tables
 from evenkeel.jobs.data.findings.series import Series
 from evenkeel.jobs.data.findings.statistics import (
@@ -42,7 +43,10 @@ class FileLabels(NamedTuple):
 
 
 class ProfiledTable:
-    """In these profiles the label's ids are class numbers, also where a source gives one label to all its rows."""
+    """In these profiles the label's ids are class numbers, also where a source gives one label to all its rows.
+
+    A file has no profile of a column that was added after it, so those rows do not count as missing.
+    """
 
     def __init__(
         self,
@@ -61,6 +65,7 @@ class ProfiledTable:
         self.features = {name: profiled_names(column) for name, column in table.columns.items()}
         """The columns that each feature reads."""
         self._encoder, self._given = encoder, profiles
+        self._files_before = {name: set(map(id, own)) for name, own in added_columns(self.files).items()}
         self._kept: dict[int, Profile] = {}
         self._kept_columns = 0
         self.ranges: dict[str, Array] = {}
@@ -119,9 +124,10 @@ class ProfiledTable:
     def profile(self, number: int) -> Profile:
         if number in self._kept:
             return self._kept[number]
-        profile = self._with_classes(
-            self._given[number] if self._given else self.files[number].profile(), number
-        )
+        file = self.files[number]
+        profile = self._with_classes(self._given[number] if self._given else file.profile(), number)
+        if added := {name for name, older in self._files_before.items() if id(file) in older}:
+            profile = _without_columns(profile, added)
         if self._kept_columns < _MAX_KEPT_COLUMNS:
             self._kept[number] = profile
             self._kept_columns += len(profile.columns)
@@ -216,3 +222,9 @@ class ProfiledTable:
             else None
         )
         return Profile(columns=profile.columns | {self.label: column.model_copy(update={"ids": ids})})
+
+
+def _without_columns(profile: Profile, names: set[str]) -> Profile:
+    """Rows with fewer columns are more often equal, so their repeats are not counted either."""
+    columns = {name: own for name, own in profile.columns.items() if name not in names}
+    return Profile(columns=columns | {WHOLE_ROWS: ColumnProfile(rows=profile.rows)})

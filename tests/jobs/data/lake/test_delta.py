@@ -25,6 +25,12 @@ def table(tmp_path):
     return tmp_path / "clicks"
 
 
+def test_a_table_whose_rows_were_all_deleted_says_so(tmp_path, table):
+    DeltaTable(table).delete()
+    with pytest.raises(InputError, match="has no rows at version 2"):
+        opened(tmp_path, "clicks")
+
+
 def write_log(folder, *commits):
     (folder / "_delta_log").mkdir(exist_ok=True)
     for number, actions in enumerate(commits):

@@ -6,6 +6,7 @@ import json
 import pyarrow as pa
 import pytest
 
+from evenkeel.jobs.data.cache.schema_changes import added_columns
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.files import find_files
 from evenkeel.jobs.data.findings.report import DataReport
@@ -13,6 +14,7 @@ from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.spec.data import Files
 from evenkeel.launcher.runs.plan import RewindOptions, plan_run
 from evenkeel.monitor.common.errors import InputError
+from support.common import train_here
 from support.data import classifier, contents, job_file, training_rows, write_csv
 from support.lake import FEATURES, click_log, ids_of, opened, row_numbers, write_part, write_partitioned
 
@@ -176,6 +178,33 @@ def test_a_column_that_was_added_is_missing_in_older_files_and_no_finding(tmp_pa
 @pytest.mark.parametrize("days", [(0, 1, 2), (0, 2, 3)])
 def test_a_column_that_was_lost_is_a_finding(tmp_path, days):
     assert with_column_in(tmp_path, days)[1] == [("missing", "price")]
+
+
+@pytest.mark.parametrize(
+    ("having", "lacking", "is_added"),
+    [
+        ("month=1/day=31", "month=2/day=1", False),
+        ("month=2/day=1", "month=1/day=31", True),
+        ("dt=2026-03-01/hour=23", "dt=2026-03-02/hour=0", False),
+        ("country=DE", "country=AT", False),
+        ("country=AT/bucket=1/dt=2026-03-02", "country=DE/bucket=2/dt=2026-03-01", True),
+    ],
+)
+def test_only_time_tells_a_column_that_was_added_from_one_that_was_lost(tmp_path, having, lacking, is_added):
+    write_part(tmp_path / "t" / having / "0.parquet", PART)
+    write_part(tmp_path / "t" / lacking / "0.parquet", PART.drop_columns("price"))
+    files = opened(tmp_path, "t", {"price": "number"}).tables.train.files
+    assert ("price" in added_columns(files)) == is_added
+
+
+def test_a_column_that_fills_up_after_it_was_added_is_no_finding_against_the_parent(tmp_path):
+    with_column_in(tmp_path, days=(2, 3))
+    train_here(tmp_path / "job.yaml", tmp_path / "parent", "train.max_steps=1")
+    write_part(tmp_path / "next/dt=2026-03-05/0.parquet", click_log(days=1, hours=(0,), rows=2000))
+    job = load_job(
+        tmp_path / "job.yaml", [f"data.train={tmp_path}/next", f"train.init_from={tmp_path}/parent"]
+    )
+    assert DataReport(job, Dataset(job), tmp_path / "parent").findings == []
 
 
 def test_a_column_of_only_the_middle_files_is_found(tmp_path):
