@@ -44,6 +44,17 @@ class Chunk:
     """Whether the cells are of a typed format. A reader need not set it: it is copied from the `FileFormat`."""
 
 
+class UnreadableType(InputError):
+    """A wanted column has a type that cannot be read. The other columns can be."""
+
+    def __init__(self, place: str, column: str, problem: str, *, is_wide_vector: bool = False) -> None:
+        super().__init__(f"{place}: column {column} {problem}")
+        self.column, self.problem, self.is_wide_vector = column, problem, is_wide_vector
+
+    def at(self, place: str) -> "UnreadableType":
+        return UnreadableType(place, self.column, self.problem, is_wide_vector=self.is_wide_vector)
+
+
 def rows_per_chunk(width: int) -> int:
     return max(1, min(_CHUNK_ROWS, _CHUNK_CELLS // max(width, 1)))
 

@@ -6,16 +6,11 @@ from typing import Any
 
 from evenkeel.jobs.data.parsing import MISSING_WORDS
 from evenkeel.jobs.data.readers import nested
-from evenkeel.jobs.data.readers.chunk import describe_struct, normalize_name
+from evenkeel.jobs.data.readers.chunk import UnreadableType, describe_struct, normalize_name
 from evenkeel.jobs.data.readers.records import WeightedIds
-from evenkeel.jobs.spec.features import MAX_LIST_WIDTH
 
 _Fields = dict[str, Any]
 _VECTOR_TYPES = ("0", "1", "0.0", "1.0")
-
-
-class UnreadableField(Exception):
-    """A wanted field is of a type that cannot be read. The message names it."""
 
 
 class _InvalidVector(Exception):
@@ -29,7 +24,7 @@ class FieldFlattener:
         self._wanted = set(map(normalize_name, wanted))
 
     def flatten(self, record: _Fields) -> _Fields | str:
-        """Return the record's fields, or the reason why it is malformed. Raises `UnreadableField`."""
+        """Return the record's fields, or the reason why it is malformed. Raises `UnreadableType`."""
         try:
             return dict(self._fields(record, ""))
         except _InvalidVector as error:
@@ -128,8 +123,7 @@ def _densify(name: str, vector: _Fields) -> list[str | None]:
         size, indices = _to_integer(vector["size"]), list(map(_to_integer, vector["indices"]))
     except (KeyError, ValueError, TypeError, AttributeError):
         raise _InvalidVector(name) from None
-    if size > MAX_LIST_WIDTH:
-        raise UnreadableField(nested.WideVector(size).describe(name))
+    nested.check_vector_size(size, name)
     bounded = [-1, *indices, size]
     if len(indices) != len(values) or bounded != sorted(set(bounded)):
         raise _InvalidVector(name)
@@ -139,12 +133,12 @@ def _densify(name: str, vector: _Fields) -> list[str | None]:
     return numbers
 
 
-def _struct_error(name: str, fields: list[str]) -> UnreadableField:
-    return UnreadableField(f"column {name} cannot be read as a whole. {describe_struct(fields)}")
+def _struct_error(name: str, fields: list[str]) -> UnreadableType:
+    return UnreadableType("", name, f"cannot be read as a whole. {describe_struct(fields)}")
 
 
-def _nesting_error(name: str) -> UnreadableField:
-    return UnreadableField(f"column {name} holds nested lists, and only values and flat lists can be read.")
+def _nesting_error(name: str) -> UnreadableType:
+    return UnreadableType("", name, "holds nested lists, and only values and flat lists can be read.")
 
 
 def _to_text(value: Any) -> str | None:

@@ -1,18 +1,21 @@
 """Reads JSON Lines: one object a line. The fields of a nested object are named `outer.inner`."""
 
 import json
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from evenkeel.jobs.data.readers import records, text_file
-from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat, has_column, struct_fields
-from evenkeel.jobs.data.readers.json_fields import FieldFlattener, UnreadableField, flatten_as_legacy
+from evenkeel.jobs.data.readers.chunk import Chunk, FileFormat, UnreadableType, has_column, struct_fields
+from evenkeel.jobs.data.readers.json_fields import FieldFlattener, flatten_as_legacy
 from evenkeel.jobs.data.readers.readable import Readable
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 
 FORMAT = FileFormat(("jsonl",), (".jsonl", ".ndjson", ".json"), is_typed=True)
 
+_MIN_MAP_KEYS = 8
 _Fields = dict[str, Any]
 
 
@@ -28,6 +31,22 @@ def columns(path: Readable, options: Files, wanted: Sequence[str]) -> list[str]:
     # An object that is null in some records, or a list of objects that is empty, is no column of its own.
     return [
         name for name in names if name in filled or has_column(wanted, name) or not struct_fields(name, names)
+    ]
+
+
+def find_maps(path: Readable, options: Files) -> list[str]:
+    """Return the objects that look like maps and not like structs: each of the first records has few of their keys."""
+    keys: dict[str, Counter[str]] = defaultdict(Counter)
+    holders = Counter[str]()
+    for _, fields in islice(_parse_records(path, options, ()), records.SAMPLED_RECORDS):
+        names = [name.rpartition(".") for name in fields if "." in name] if isinstance(fields, dict) else []
+        holders.update({parent for parent, _, _ in names})
+        for parent, _, key in names:
+            keys[parent][key] += 1
+    return [
+        name
+        for name, own in keys.items()
+        if len(own) >= _MIN_MAP_KEYS and 2 * own.total() < len(own) * holders[name]
     ]
 
 
@@ -52,8 +71,8 @@ def _parse_records(path: Readable, options: Files, wanted: Sequence[str]) -> Ite
                 )
             try:
                 is_first, fields = False, _parse_line(stripped, decode, flatten)
-            except UnreadableField as error:
-                raise InputError(f"{path}, line {number}: {error}") from None
+            except UnreadableType as error:
+                raise error.at(f"{path}, line {number}") from None
             if isinstance(fields, str) and not line.endswith("\n"):
                 raise InputError(f"{path} looks cut off: its last line, line {number}, {fields}.")
             yield number, fields

@@ -1,12 +1,13 @@
 """Reads LIBSVM lines, `label qid:N index:value ... # comment`, and libffm lines, `label field:index:value ...`.
 
 The columns are `label`, `qid` if a line has one, and maps from index to value: `features`, or one `field_N` for each
-field of libffm.
+field of libffm. One index is also a column of numbers, such as `features.7`, which is 0 where a line lacks it.
 """
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +28,7 @@ _NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|(?i:nan|inf
 _PAIRS = {"libsvm": rf"[0-9]+:{_NUMBER}", "libffm": rf"[0-9]{{1,9}}:[0-9]+:{_NUMBER}"}
 _PAIR_NAMES = {"libsvm": "index:value", "libffm": "field:index:value"}
 _COLUMN_NAME = re.compile(r"label|qid|features|field_\d+")
+_INDEX_NAME = re.compile(r"(features|field_\d+)\.([0-9]+)")
 
 
 def detect(lines: Sequence[str], options: Files) -> str | None:
@@ -47,9 +49,10 @@ def detect(lines: Sequence[str], options: Files) -> str | None:
 
 def columns(path: Readable, options: Files, wanted: Sequence[str]) -> list[str]:
     names = dict.fromkeys(options.columns or ())
+    sought = [name for name in wanted if _COLUMN_NAME.fullmatch(normalize_name(name).partition(".")[0])]
     for rows in _parse_file(path, options):
-        names |= dict.fromkeys(rows.names())
-        if all(has_column(names, name) for name in wanted if _COLUMN_NAME.fullmatch(normalize_name(name))):
+        names |= dict.fromkeys(rows.names(wanted))
+        if all(has_column(names, name) for name in sought):
             break
     return list(names)
 
@@ -57,7 +60,7 @@ def columns(path: Readable, options: Files, wanted: Sequence[str]) -> list[str]:
 def read(path: Readable, options: Files, wanted: Sequence[str]) -> Iterator[Chunk]:
     matcher, has_rows = records.FieldMatcher(wanted), False
     for rows in _parse_file(path, options):
-        matcher.observe(dict.fromkeys(rows.names()))
+        matcher.observe(dict.fromkeys(rows.names(wanted)))
         has_rows |= bool(len(rows.lines))
         yield Chunk(rows.lines, {name: rows.column(normalize_name(name)) for name in wanted}, rows.malformed)
     if has_rows:
@@ -76,22 +79,38 @@ class _Rows:
     indices: pa.Array
     values: pa.Array
 
-    def names(self) -> list[str]:
+    def names(self, wanted: Sequence[str]) -> list[str]:
+        """Return the columns. Those of single indices are listed only if they are wanted."""
         scalars = [name for name, cells in self.scalars.items() if cells.null_count < len(cells)]
-        if self.fields is None:
-            return [*scalars, "features"]
-        return [*scalars, *(f"field_{field}" for field in np.unique(self.fields))]
+        maps = ["features"] if self.fields is None else [f"field_{field}" for field in np.unique(self.fields)]
+        indices = filter(None, map(_INDEX_NAME.fullmatch, map(normalize_name, wanted)))
+        return [*scalars, *maps, *(found[0] for found in indices if found[1] in maps)]
 
     def column(self, name: str) -> pa.Array:
         """Return a column. One that these rows do not have holds empty maps."""
         if name in self.scalars:
             return self.scalars[name]
-        if self.fields is not None and (field := re.fullmatch(r"field_([0-9]{1,9})", name)):
-            is_chosen = self.fields == int(field[1])
-        else:
-            is_chosen = np.full(len(self.pair_rows), self.fields is None and name == "features")
+        if found := _INDEX_NAME.fullmatch(name):
+            pairs = self._pairs_by_index.get(found[2], np.empty(0, np.int64))
+            pairs = pairs[self._is_in(found[1], pairs)]
+            values = self.values.take(pairs).to_numpy()
+            return pa.array(np.bincount(self.pair_rows[pairs], values, len(self.lines)).astype(np.float32))
+        is_chosen = self._is_in(name, slice(None))
         offsets = np.searchsorted(self.pair_rows[is_chosen], np.arange(len(self.lines) + 1)).astype(np.int32)
         return pa.MapArray.from_arrays(offsets, self.indices.filter(is_chosen), self.values.filter(is_chosen))
+
+    def _is_in(self, name: str, pairs: Array | slice) -> Array:
+        """Return which of some pairs belong to the map of this name."""
+        if self.fields is not None and (field := re.fullmatch(r"field_([0-9]{1,9})", name)):
+            return np.asarray(self.fields[pairs] == int(field[1]))
+        return np.full(len(self.pair_rows[pairs]), self.fields is None and name == "features")
+
+    @cached_property
+    def _pairs_by_index(self) -> dict[str, Array]:
+        encoded = pc.dictionary_encode(self.indices)
+        codes = encoded.indices.to_numpy()
+        groups = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+        return dict(zip(encoded.dictionary.to_pylist(), groups, strict=False))
 
 
 def _parse_file(path: Readable, options: Files) -> Iterator[_Rows]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evenkeel.jobs.data.arrow import flatten_lists, is_list, list_lengths, to_lists, to_mask, to_offsets
-from evenkeel.jobs.data.readers.chunk import normalize_name
+from evenkeel.jobs.data.readers.chunk import UnreadableType, normalize_name
 from evenkeel.jobs.spec.features import MAX_LIST_WIDTH
 from evenkeel.monitor.common.arrays import Array
 
@@ -30,17 +30,14 @@ class NestedColumn:
     """False for the parts of a vector or of a weighted id list, which are read only when they are named."""
 
 
-class WideVector(Exception):
-    """A sparse vector that is too wide to be read as a dense one."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-
-    def describe(self, name: str) -> str:
-        return (
-            f"column {name} holds sparse vectors of {self.size:,} numbers, and the limit is {MAX_LIST_WIDTH:,}. "
+def check_vector_size(size: int, name: str, place: str = "") -> None:
+    """Raise `UnreadableType` if a sparse vector is too wide to be read as a dense one."""
+    if size > MAX_LIST_WIDTH:
+        problem = (
+            f"holds sparse vectors of {size:,} numbers, and the limit is {MAX_LIST_WIDTH:,}. "
             f"Read them as weighted ids: {{kind: ids, column: {name}.indices, weights: {name}.values, pooling: sum}}"
         )
+        raise UnreadableType(place, name, problem, is_wide_vector=True)
 
 
 def nested_columns(schema: pa.Schema) -> list[NestedColumn]:
@@ -82,11 +79,8 @@ def select_field(cells: pa.Array, path: Sequence[str]) -> pa.Array:
 
 
 def sparse_width(cells: pa.Array) -> int:
-    """Return the size of the widest sparse vector, or 0 if the cells hold none. Raises `WideVector`."""
-    width = pc.max(pc.struct_field(cells, "size")).as_py() or 0 if is_vector(cells.type) else 0
-    if width > MAX_LIST_WIDTH:
-        raise WideVector(width)
-    return max(width, 0)
+    """Return the size of the widest sparse vector, or 0 if the cells hold none."""
+    return max(pc.max(pc.struct_field(cells, "size")).as_py() or 0, 0) if is_vector(cells.type) else 0
 
 
 def to_plain(cells: pa.Array) -> tuple[pa.Array, Array]:

@@ -53,13 +53,10 @@ def readable_columns(schema: pa.Schema, wanted: Sequence[str]) -> list[nested.Ne
 
 def plain_chunks(path: Readable, cells: dict[str, pa.Array], lines: Array) -> Iterator[Chunk]:
     """Yield a batch as one chunk, or as several if its sparse vectors would be too large once they are dense."""
-    width = 0
-    for name, column in cells.items():
-        try:
-            width += nested.sparse_width(column)
-        except nested.WideVector as error:
-            raise InputError(f"{path}: {error.describe(name)}") from None
-    step = rows_per_chunk(width)
+    widths = {name: nested.sparse_width(column) for name, column in cells.items()}
+    for name, width in widths.items():
+        nested.check_vector_size(width, name, str(path))
+    step = rows_per_chunk(sum(widths.values()))
     for start in range(0, len(lines), step):
         own_lines, plain, malformed = lines[start : start + step], {}, dict[int, str]()
         for name, column in cells.items():

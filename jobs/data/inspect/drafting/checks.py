@@ -1,6 +1,7 @@
 """Checks a draft against its sample, and corrects it where the rows speak against it."""
 
 import numpy as np
+import pyarrow as pa
 
 from evenkeel.jobs.data.inspect.drafting import evidence, names
 from evenkeel.jobs.data.inspect.drafting.columns import guess_id
@@ -30,6 +31,11 @@ def check_draft(found: Draft) -> None:
     if label and not is_one_class:
         _find_coded_ids(found, label)
         _leave_out_leaks(found, label)
+        _check_later_outcomes(found, label)
+    for name in found.used:
+        column = found.table.columns[name]
+        if pa.types.is_map(column.cells.type) and not column.has_small_weights:
+            found.guesses.append(f"The weights of {name} are large, so only their shares in a row count.")
     for name in found.used[MAX_FEATURES:]:
         found.leave_out(name, f"beyond the first {MAX_FEATURES:,} features")
     if not found.used:
@@ -64,14 +70,33 @@ def _leave_out_leaks(found: Draft, label: Label) -> None:
     if rows < _MIN_LEAK_ROWS:
         return
     for name in found.used:
-        if found.columns[name].kind == "numbers":
-            continue
         column, guess = found.table.columns[name], found.columns[name]
+        # One item is no reason to drop a whole vector, or a list that may be all that there is to learn from.
+        if guess.kind == "numbers" or (guess.kind == "ids" and _holds_measurements(found, name)):
+            continue
         if evidence.label_aucs(column, guess, label.classes, 1)[0] < _LEAK_AUC:
             continue
         auc = min(evidence.label_aucs(column, guess, label.classes))
         if auc >= (_LEAK_AUC if rows >= _FEW_ROWS else _LEAK_AUC_OF_FEW_ROWS):
             found.leave_out(name, f"gives the label away: alone it has an AUC of {auc:.3f}")
+
+
+def _holds_measurements(found: Draft, name: str) -> bool:
+    column = found.table.columns[name]
+    is_map = pa.types.is_map(column.cells.type)
+    return (is_map and bool((column.weights % 1 > 0).any())) or (not column.ids and len(found.used) == 1)
+
+
+def _check_later_outcomes(found: Draft, label: Label) -> None:
+    """A purchase or a watch time follows a click. In a plain table, such a column may also be a sure sign."""
+    for name in found.used:
+        if evidence.implies_positive(found.table.columns[name], label.classes):
+            if found.pair:
+                found.leave_out(name, "set only in positive rows, so it may follow from the label")
+            else:
+                found.doubts.append(
+                    f"{name} is set only in positive rows. Remove it if it follows from the label."
+                )
 
 
 def _find_coded_ids(found: Draft, label: Label) -> None:

@@ -16,7 +16,6 @@ from evenkeel.jobs.spec.features import MAX_LIST_WIDTH, FeatureSpec
 from evenkeel.monitor.common.arrays import Array
 
 _INSPECTED_VALUES, _PROSE_CHARACTERS = 1000, 100_000
-_MAX_SUMMED_WEIGHT = 10
 _USUAL_LENGTH = FeatureSpec(kind="ids").max_length
 # With fewer rows, a column may differ in each of them by chance.
 _MIN_ROWS_FOR_ROW_IDS = 50
@@ -56,8 +55,12 @@ def guess_column(column: ColumnSample, table: TableSample) -> Guess:
         return _guess_list(column)
     if len(ids) == 1 and ids.total() == len(cells):
         return Guess({}, "the same in all rows")
+    if column.is_number and column.numbers is not None:
+        return _guess_number(column, {})
     if time := _guess_time(column):
         return time
+    if column.name in table.partition_columns and names.is_called(column.name, names.PERIODS):
+        return Guess({}, "a time")
     # A sample of a large log holds most of its users and items only once.
     may_recur = not table.is_whole and names.identifies(column.name, names.USERS | names.ITEMS)
     if _numbers_rows(column, table) and not may_recur:
@@ -84,8 +87,8 @@ def _guess_map(column: ColumnSample) -> Guess:
         return _unreadable(column)
     if not (longest := int(np.diff(ids.offsets.to_numpy()).max())):
         return Guess({}, "empty")
-    options: dict[str, Any] = {"kind": "ids"}
-    if np.abs(column.weights).max() <= _MAX_SUMMED_WEIGHT:
+    options: dict[str, Any] = {"kind": "ids", **column.read_from}
+    if column.has_small_weights:
         # The mean would lose the size of the values, but it keeps large ones in range.
         options["pooling"] = "sum"
     if 2 * longest > _USUAL_LENGTH:

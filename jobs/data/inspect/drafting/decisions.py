@@ -20,7 +20,8 @@ from evenkeel.jobs.data.inspect.drafting.label import (
     read_label,
 )
 from evenkeel.jobs.data.inspect.drafting.pairs import find_pair
-from evenkeel.jobs.data.inspect.drafting.sample import ColumnSample, TableSample, take_sample
+from evenkeel.jobs.data.inspect.drafting.sample import ColumnSample, TableSample
+from evenkeel.jobs.data.inspect.drafting.sampling import take_sample
 from evenkeel.jobs.data.inspect.drafting.text_layout import guess_text_options
 from evenkeel.jobs.data.readers.chunk import has_column
 from evenkeel.jobs.spec.data import Files

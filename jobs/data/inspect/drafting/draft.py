@@ -5,9 +5,7 @@ from typing import Any
 
 from evenkeel.jobs.data.inspect.drafting.columns import Guess
 from evenkeel.jobs.data.inspect.drafting.evidence import Baseline
-from evenkeel.jobs.data.inspect.drafting.label import (
-    Label,
-)
+from evenkeel.jobs.data.inspect.drafting.label import Label
 from evenkeel.jobs.data.inspect.drafting.pairs import Pair
 from evenkeel.jobs.data.inspect.drafting.sample import TableSample
 

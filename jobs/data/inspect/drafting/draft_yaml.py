@@ -138,7 +138,7 @@ def _feature_sections(draft: Draft, settings: Settings) -> list[str]:
 
 def _feature_line(column: str, options: dict[str, Any], note: str) -> str:
     is_plain = not is_pattern(column) and column != "<<"
-    options = options | ({} if is_plain else {"column": column})
+    options = options | ({} if is_plain or "column" in options else {"column": column})
     key = _quote(column if column != "<<" else "_<<")
     return f"    {key}: {_to_yaml(options if len(options) > 1 else options['kind'])}  # {note}"
 

@@ -19,6 +19,7 @@ _HELD_OUT = 0.25
 _MAX_PRODUCTS, _STEPS = 1 << 20, 50
 _RANKED_PAIRS, _MAX_TOKENS = 1000, 8192
 _STANDARD_ERRORS, _RANGES = 3, 8
+_TRIED_ITEMS, _BY_CHANCE = 128, 1e-9
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,32 @@ def label_aucs(column: ColumnSample, guess: Guess, classes: Array, most: int = 5
             # Bins blur a threshold, which the plain order of the numbers shows.
             ordered = _ordered_auc(column.numbers[sample.rows], is_own)
             aucs.append(max(sample.auc_of_numbers(column.numbers), ordered))
+        elif guess.kind in ("ids", "numbers"):
+            best_item = _best_item_auc(_encode(column, guess), len(classes), sample.rows, is_own)
+            aucs.append(max(sample.auc_of_codes(column.codes), best_item))
         else:
             aucs.append(sample.auc_of_codes(column.codes))
     return aucs
+
+
+def _best_item_auc(cells: _Sparse, size: int, rows: Array, is_positive: Array) -> float:
+    """Return the highest AUC of one position in a vector, or of one of the commonest ids in a list."""
+    positions = np.full(size, -1)
+    positions[rows] = np.arange(len(rows))
+    is_sampled = positions[cells.rows] >= 0
+    at, items, values = positions[cells.rows[is_sampled]], cells.columns[is_sampled], cells.values[is_sampled]
+    commonest = np.argsort(-np.bincount(items), kind="stable")[:_TRIED_ITEMS]
+    by_item = (np.bincount(at[items == own], values[items == own], len(rows)) for own in commonest)
+    return max((_ordered_auc(own, is_positive) for own in by_item), default=0.5)
+
+
+def implies_positive(column: ColumnSample, classes: Array) -> bool:
+    """Return whether a number or a flag is set in positive rows alone, and in too many of them for chance."""
+    values = column.read_numbers("label") if column.is_yes_or_no else column.numbers
+    if values is None or classes.max() != 1:
+        return False
+    found = classes[(values > 0) & (classes >= 0)]
+    return bool(found.all() and np.mean(classes[classes >= 0]) ** len(found) < _BY_CHANCE)
 
 
 def gain_as_ids(column: ColumnSample, classes: Array) -> float:

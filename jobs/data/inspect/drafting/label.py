@@ -85,12 +85,15 @@ def guess_label_of_pairs(table: TableSample, guesses: dict[str, Guess], pair: Pa
     """Return the outcome of a row that pairs two things, or None if every row is a good pair."""
     stored = _stored_columns(table, guesses)
     sides = [table.columns[pair.user], table.columns[pair.item]]
+    reason = f"the rows pair {pair.user} with {pair.item}, and may have an outcome"
     own = [column for column in stored if column not in sides]
     if pair.content is None:
         own = [column for column in own if not any(is_determined_by(column, side) for side in sides)]
     numbers = [column for column in own if guesses[column.name].kind == "number"]
     ratings = [column for column in numbers if names.mentions(column.name, names.RATINGS)]
     flags = [column for column in own if column.is_yes_or_no]
+    if by_file := _outcomes_by_file(table, guesses):
+        raise LabelNeeded(reason, list(dict.fromkeys(by_file + ratings + flags)))
     if len(ratings) == 1 and not flags:
         return ratings[0]
     others = [column for column in own if column.holds_classes] if pair.content else []
@@ -102,7 +105,7 @@ def guess_label_of_pairs(table: TableSample, guesses: dict[str, Guess], pair: Pa
     only, has_layout = candidates[0], len(stored) == 3 and not (pair.is_named and pair.content is None)
     if len(candidates) == 1 and has_layout and len(only.ids) <= MAX_CLASSES:
         return only
-    raise LabelNeeded(f"the rows pair {pair.user} with {pair.item}, and may have an outcome", candidates)
+    raise LabelNeeded(reason, candidates)
 
 
 def guess_label_of_table(table: TableSample, guesses: dict[str, Guess], *, has_header: bool) -> ColumnSample:
@@ -115,7 +118,8 @@ def guess_label_of_table(table: TableSample, guesses: dict[str, Guess], *, has_h
     named = [own for own in named if own in classes or names.is_called(own.name, names.RATINGS)]
     flags = [own for own in classes if len(own.ids) == 2]
     amounts = [own for own in numbers if names.mentions(own.name, names.AMOUNTS)]
-    if len(stored) > 1:
+    by_file = _outcomes_by_file(table, guesses)
+    if len(stored) > 1 and not by_file:
         first, last = stored[0], stored[-1]
         if last in named and first not in named:
             return last
@@ -132,7 +136,7 @@ def guess_label_of_table(table: TableSample, guesses: dict[str, Guess], *, has_h
             if is_alone and not has_header and len(numbers) >= _MANY_MEASUREMENTS:
                 return first
     ends = [own for own in stored[-1:] + stored[:1] if own in classes + numbers]
-    candidates = list(dict.fromkeys(named + ends + flags + amounts + classes))
+    candidates = list(dict.fromkeys(by_file + named + ends + flags + amounts + classes))
     raise LabelNeeded("no column stands out as the label", candidates)
 
 
@@ -143,6 +147,18 @@ def _stored_columns(table: TableSample, guesses: dict[str, Guess]) -> list[Colum
     if is_same_file.all():
         return columns
     return [own for own in columns if not own.ids or np.diff(own.codes)[is_same_file].any()]
+
+
+def _outcomes_by_file(table: TableSample, guesses: dict[str, Guess]) -> list[ColumnSample]:
+    """Return the columns with one value in each file that may be the label: a table can be partitioned by it."""
+    stored = _stored_columns(table, guesses)
+    return [
+        own
+        for own in (table.columns[name] for name, guess in guesses.items() if guess.options)
+        if own not in stored
+        and not names.mentions(own.name, names.TIMES)
+        and (own.is_yes_or_no or names.is_called(own.name, names.RATINGS | names.LIKELY_OUTCOMES))
+    ]
 
 
 def read_label(column: ColumnSample, *, is_of_pairs: bool) -> Label:

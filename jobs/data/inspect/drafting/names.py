@@ -14,7 +14,8 @@ def _words(text: str) -> frozenset[str]:
 
 LABELS = _words("label labels target 标签 標籤 目标 ラベル 레이블 метка etiqueta étiquette rótulo")
 EVENTS = _words(
-    "click clicked clk like liked converted conversion purchased bought returned attributed "
+    "click clicked clk like liked converted conversion purchase purchased buy bought install installed "
+    "returned attributed "
     "klick geklickt clic клик 点击 是否点击 クリック"
 )
 OUTCOMES = EVENTS | _words(
@@ -41,6 +42,8 @@ KEYS = _words("id uid uuid guid key code zip token 编号")
 ROW_NUMBERS = _words("index idx row no nr unnamed 序号")
 CATEGORIES = _words("category type hour weekday")
 TIMES = _words("timestamp time date datetime ts dt day hour")
+# As partition columns, these say when rows were written, and later rows have other values.
+PERIODS = _words("year month week day date dt ds")
 
 _FILLERS = _words("is has was")
 _SPLITS = _words("train training test dev val valid validation eval")

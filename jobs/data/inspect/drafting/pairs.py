@@ -84,7 +84,8 @@ def _is_measurement(column: ColumnSample, other: ColumnSample) -> bool:
 
 def is_determined_by(column: ColumnSample, key: ColumnSample) -> bool:
     """Return whether rows with the same key nearly always agree in the column, far more than any two rows do."""
-    order = np.argsort(key.codes, kind="stable")
+    # Neighbours agree in any column that the table is sorted or partitioned by, so each key's rows are shuffled.
+    order = np.lexsort((np.random.default_rng(0).random(len(key.codes)), key.codes))
     is_same_key = np.diff(key.codes[order]) == 0
     if not is_same_key.any():
         return False

@@ -1,7 +1,6 @@
-"""Samples rows across the files of a table, and reads the sampled cells as each kind of column."""
+"""A sample of a table's rows, whose cells can be read as each kind of column."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -18,22 +17,13 @@ from evenkeel.jobs.data.cache.cells import (
     convert_column,
     convert_weighted_ids,
 )
-from evenkeel.jobs.data.cache.headers import read_column_names
-from evenkeel.jobs.data.cache.rows import read_chunks
-from evenkeel.jobs.data.cache.store import Cache
-from evenkeel.jobs.data.files import DataFile
-from evenkeel.jobs.data.parsing import MissingStrings, NumberFormat
-from evenkeel.jobs.data.readers.chunk import normalize_name
-from evenkeel.jobs.spec.data import Files
+from evenkeel.jobs.data.parsing import NumberFormat
 from evenkeel.monitor.common.arrays import Array
-from evenkeel.monitor.common.errors import InputError
 
 MAX_CLASSES = 30
 
-_FILES = 24
-_KEPT_ROWS, _KEPT_BYTES = 200_000, 1 << 25
-_READ_BYTES = 1 << 28
 _MAX_BAD_SHARE = 0.005
+_MAX_SUMMED_WEIGHT = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +32,10 @@ class ColumnSample:
     cells: pa.Array
     number_format: NumberFormat
     rules: CellRules = field(default_factory=CellRules)
+    read_from: dict[str, str] = field(default_factory=dict)
+    """The options of a feature that say where its cells are, if not in the column of its name."""
+    is_number: bool = False
+    """Whether the format says that the cells are measurements, whatever they look like."""
 
     def take(self, rows: Array) -> "ColumnSample":
         return replace(self, cells=self.cells.take(rows))
@@ -72,6 +66,11 @@ class ColumnSample:
         """The weights of a map column, in the order of the ids that `read_as` gives."""
         raw, column = {self.name: self.cells}, Column(self.name, "ids")
         return np.asarray(convert_weighted_ids(raw, column, self.number_format, self.rules)[1].flatten())
+
+    @property
+    def has_small_weights(self) -> bool:
+        """Whether embeddings can be summed by a map's weights without leaving their range."""
+        return bool(np.abs(self.weights).max(initial=0) <= _MAX_SUMMED_WEIGHT)
 
     @cached_property
     def _read_ids(self) -> pa.DictionaryArray | None:
@@ -130,6 +129,7 @@ class TableSample:
     """The table's rows, estimated from the sampled files. Unless `is_counted`, there are more."""
     is_counted: bool
     """Whether each sampled file was read to its end."""
+    partition_columns: frozenset[str] = frozenset()
 
     @property
     def size(self) -> int:
@@ -138,101 +138,3 @@ class TableSample:
     @property
     def is_whole(self) -> bool:
         return self.is_counted and self.size == self.rows
-
-
-def choose_files(count: int) -> list[int]:
-    """Return the positions of the files to sample. An even stride could meet the same hour of every day."""
-    random = np.random.default_rng(0)
-    return [int(random.choice(stretch)) for stretch in np.array_split(np.arange(count), min(count, _FILES))]
-
-
-def take_sample(
-    files: list[DataFile], options: Files, label: str | None, *, is_thorough: bool = False
-) -> TableSample:
-    """Draw rows at random from files spread over the table. If `is_thorough`, every row of every file may be drawn."""
-    chosen = list(range(len(files))) if is_thorough else choose_files(len(files))
-    count, cache, random = len(chosen), Cache(None), np.random.default_rng(0)
-    headers = [read_column_names(cache, files[at], options, [label] if label else []) for at in chosen]
-    # An empty part has no header.
-    names, unusable = _shared_names({files[at]: own for at, own in zip(chosen, headers, strict=True) if own})
-    if not names:
-        raise InputError(f"{files[0]} has no column that can be read.")
-    pieces: list[_Piece] = []
-    rows, share, is_counted, decimal_comma, is_typed = 0, 1.0, True, False, True
-    for at in chosen:
-        bytes_read = 0
-        for chunk in read_chunks(files[at], options, [Column(name, "verbatim") for name in names], {}):
-            if not is_thorough and bytes_read > _READ_BYTES / count:
-                is_counted = False
-                break
-            batch = pa.record_batch([chunk.columns[name] for name in names], names=names)
-            rows, bytes_read = rows + len(batch), bytes_read + batch.nbytes
-            decimal_comma, is_typed = decimal_comma or chunk.decimal_comma, is_typed and chunk.is_typed
-            if len(batch):
-                pieces.append(_Piece(at, batch, random.random(len(batch))).below(share))
-                share = _thin(pieces, share)
-    if not rows:
-        raise InputError(f"{files[0]} has no rows.")
-    columns, number_format = {}, NumberFormat(suggests_comma=decimal_comma)
-    rules = CellRules(MissingStrings(has_usual_words=not is_typed))
-    for name in names:
-        try:
-            cells = pa.concat_arrays(list(_same_type(pieces, name)))
-            columns[name] = ColumnSample(name, cells, number_format, rules)
-        except pa.ArrowException:
-            unusable[name] = "its type differs between files"
-    positions = np.concatenate([np.full(len(piece.batch), piece.file) for piece in pieces])
-    return TableSample(columns, unusable, positions, round(rows * len(files) / count), is_counted)
-
-
-@dataclass(frozen=True)
-class _Piece:
-    file: int
-    batch: pa.RecordBatch
-    draws: Array
-    """A uniform number for each row. The sample is the rows whose number is below its share."""
-
-    def below(self, share: float) -> "_Piece":
-        is_kept = self.draws < share
-        return self if is_kept.all() else _Piece(self.file, self.batch.filter(is_kept), self.draws[is_kept])
-
-
-def _thin(pieces: list[_Piece], share: float) -> float:
-    """Drop rows until the sample is within its limits, and return the share that is kept from now on."""
-    rows, size = sum(len(piece.batch) for piece in pieces), sum(piece.batch.nbytes for piece in pieces)
-    if (excess := max(rows / _KEPT_ROWS, min(size / _KEPT_BYTES, rows / 1000))) > 1:
-        share /= excess
-        pieces[:] = [piece.below(share) for piece in pieces]
-    return share
-
-
-def _same_type(pieces: list[_Piece], name: str) -> Iterator[pa.Array]:
-    arrays = [piece.batch.column(name) for piece in pieces]
-    arrays = [own.dictionary_decode() if pa.types.is_dictionary(own.type) else own for own in arrays]
-    kinds = {array.type for array in arrays if array.null_count < len(array)} or {arrays[0].type}
-    nested = [kind for kind in kinds if pa.types.is_nested(kind)]
-    kind = kinds.pop() if len(kinds) == 1 else pa.list_(pa.string()) if nested else pa.string()
-    for array in arrays:
-        yield pa.nulls(len(array), kind) if array.null_count == len(array) else array.cast(kind)
-
-
-def _shared_names(headers_by_file: dict[DataFile, list[str]]) -> tuple[list[str], dict[str, str]]:
-    """Return the columns that every file has once, and the reason why each other one cannot be read."""
-    files, headers = list(headers_by_file), list(headers_by_file.values())
-    counts = [Counter(map(normalize_name, header)) for header in headers]
-    for path, own in zip(files, counts, strict=True):
-        if 2 * len(own.keys() & counts[0].keys()) < min(len(own), len(counts[0])):
-            raise InputError(f"{files[0]} and {path} have different columns. Name the files of one table.")
-    spellings = {normalize_name(name): name.strip() for header in headers[::-1] for name in header}
-    names, unusable = [], {}
-    for key in dict.fromkeys(key for own in counts for key in own):
-        lacking = [path for path, own in zip(files, counts, strict=True) if key not in own]
-        if not key:
-            unusable[""] = "a column without a name"
-        elif any(own[key] > 1 for own in counts):
-            unusable[spellings[key]] = "several columns have this name"
-        elif lacking:
-            unusable[spellings[key]] = f"{len(lacking)} of {len(files)} sampled files lack it"
-        else:
-            names.append(spellings[key])
-    return names, unusable

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from evenkeel.jobs.data.files import DataFile
-from evenkeel.jobs.data.inspect.drafting.sample import choose_files
+from evenkeel.jobs.data.inspect.drafting.sampling import choose_files
 from evenkeel.jobs.data.parsing import MISSING_WORDS
 from evenkeel.jobs.data.readers import delimited, reader_for, text_file
 from evenkeel.jobs.data.readers.chunk import has_column

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from evenkeel.jobs.data.files import find_files
-from evenkeel.jobs.data.inspect.drafting import evidence, sample
+from evenkeel.jobs.data.inspect.drafting import evidence, sample, sampling
 from evenkeel.jobs.data.inspect.drafting.columns import Guess
 from evenkeel.jobs.data.inspect.drafting.names import name_job
 from evenkeel.jobs.data.parsing import NumberFormat
@@ -117,7 +117,7 @@ def test_all_files_of_a_table_are_sampled(tmp_path):
 
 
 def test_a_sorted_table_is_read_on_until_it_shows_both_classes(tmp_path, monkeypatch):
-    monkeypatch.setattr(sample, "_READ_BYTES", 1)
+    monkeypatch.setattr(sampling, "_READ_BYTES", 1)
     monkeypatch.setattr("evenkeel.jobs.data.readers.chunk._CHUNK_ROWS", 100)
     pyarrow.parquet.write_table(pa.table({"x": X, "label": Y}).sort_by("label"), tmp_path / "rows.parquet")
     assert "auc" in draft_job(tmp_path, tmp_path / "rows.parquet")[0].accept.at_least
@@ -133,12 +133,12 @@ def test_files_of_different_tables_are_refused(tmp_path):
 @settings(max_examples=10)
 @given(st.lists(st.integers(0, 900), min_size=1, max_size=4).filter(lambda sizes: sum(sizes) > 400))
 def test_a_sample_is_bounded_even_and_in_order(tmp_path_factory, monkeypatch, sizes):
-    monkeypatch.setattr(sample, "_KEPT_ROWS", 300)
+    monkeypatch.setattr(sampling, "_KEPT_ROWS", 300)
     folder = tmp_path_factory.mktemp("parts")
     for number, rows in enumerate(np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])):
         pyarrow.parquet.write_table(pa.table({"n": rows}), folder / f"{number}.parquet")
     source = Files(files=[str(folder)])
-    table = sample.take_sample(find_files(source), source, None)
+    table = sampling.take_sample(find_files(source), source, None)
     rows = table.columns["n"].numbers
     assert (table.rows, table.is_whole, (np.diff(rows) > 0).all()) == (sum(sizes), False, True)
     assert 240 < len(rows) < 360
