@@ -41,19 +41,27 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
+def metrics_of(ranks):
+    return {"recall_at_1": (ranks <= 1).mean(), "recall_at_5": (ranks <= 5).mean(), "mrr": (1 / ranks).mean()}
+
+
 @pytest.mark.parametrize("name", ["near", "far"])
 def test_the_reported_recall_is_that_of_the_recommendations(run, name):
     file, reported = run.parent / f"{name}.csv", summary_of(run)["metrics"][name]
     listed = command("recommend", run, "--users", file, "-k", 99).rows
-    rank_of = {(row["user"], row["item"]): int(row["rank"]) for row in listed}
-    ranks = np.array([rank_of[row["user"], row["item"]] for row in read_rows(file)])
     assert len(listed) == 400 * 35 and reported["ranked_rows"] == 400
-    expected = {
-        "recall_at_1": (ranks <= 1).mean(),
-        "recall_at_5": (ranks <= 5).mean(),
-        "mrr": (1 / ranks).mean(),
-    }
-    assert {metric: reported[metric] for metric in expected} == pytest.approx(expected)
+    places, last_ties = [], []
+    for number, row in enumerate(read_rows(file)):
+        own = listed[number * 35 : (number + 1) * 35]
+        scores = np.array([float(entry["score"]) for entry in own])
+        (place,) = (int(entry["rank"]) for entry in own if entry["item"] == row["item"])
+        places.append(place)
+        # Scores that differ only by rounding tie, and a tie counts against the row.
+        last_ties.append(np.count_nonzero(scores >= scores[place - 1] - 1e-5 * np.abs(scores).max()))
+    best, worst = metrics_of(np.array(places)), metrics_of(np.array(last_ties))
+    assert best == pytest.approx(worst, abs=0.003)
+    for metric in best:
+        assert worst[metric] - 1e-9 <= reported[metric] <= best[metric] + 1e-9, metric
 
 
 def test_recommend_and_export_do_not_parse_a_cached_log_again(run, tmp_path, monkeypatch):
