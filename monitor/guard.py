@@ -17,7 +17,7 @@ from evenkeel.monitor.distributed.table import Table
 from evenkeel.monitor.health.checker import HealthChecker
 from evenkeel.monitor.health.faults import Fault
 from evenkeel.monitor.health.resync import resync
-from evenkeel.monitor.health.step_stats import SLOT_WIDTH, Health, Slot
+from evenkeel.monitor.health.step_stats import SLOT_WIDTH, Health, Slot, pack_slot, slot_width
 from evenkeel.monitor.health.step_windows import StepWindows
 from evenkeel.monitor.journal.events import Event, Incident, Notice, Publish, Training
 from evenkeel.monitor.recovery.manager import RecoveryManager
@@ -74,7 +74,10 @@ class Guard:
         status: RankStatus | None = None,
         spot_checks: bool = True,
         tables: Sequence[Table] = (),
+        tasks: Sequence[str] = (),
     ) -> None:
+        """`tasks` names the entries of `Health.tasks`. Each widens `slot_width`, and is watched by itself."""
+        self.slot_width = slot_width(tasks)
         self._status = status or RankStatus()
         self._status.step = 1
         self._train_state = train_state
@@ -83,7 +86,7 @@ class Guard:
         self._comm = comm
         self._publish = publish if comm.rank == 0 else _drop
         self._checkpoints = CheckpointManager(folder, settings.checkpoint, comm, self._publish, tables)
-        self._checker = HealthChecker(settings.recovery.detectors, self._publish, self._resync, tables)
+        self._checker = HealthChecker(settings.recovery.detectors, self._publish, self._resync, tables, tasks)
         self._spot_checker = SpotChecker(settings.recovery.spot_check_steps if spot_checks else 0, comm)
         self._weights = WeightLoader(self._checkpoints, train_state)
         self._recovery = RecoveryManager(
@@ -100,7 +103,7 @@ class Guard:
             publish=publish,
         )
         self._windows = (
-            StepWindows(self._publish, self._checker.detectors.thresholds) if comm.rank == 0 else None
+            StepWindows(self._publish, self._checker.detectors.thresholds, tasks) if comm.rank == 0 else None
         )
         self._process = psutil.Process()
         self._memory_bytes = 0
@@ -171,7 +174,8 @@ class Guard:
         # Only what is new travels, since float32 could not hold the total.
         self._slot_bytes = self._comm.exchanged_bytes
         exchanged = self._slot_bytes - self._reported_bytes
-        return (*health, *requests, *(seconds or Seconds()), self._memory_bytes, exchanged)
+        own = (*requests, *(seconds or Seconds()), self._memory_bytes, exchanged)
+        return pack_slot(health, self._checker.tasks, own)
 
     def clears(
         self,

@@ -6,11 +6,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.quality import drafts, others, recommenders
+from benchmarks.quality import drafts, others, ranking, recommenders
 
 PARTS = {
     "liked": (recommenders.liked, ["ML100K"]),
     "retrieval": (recommenders.retrieval, ["ML100K"]),
+    "tasks": (ranking.tasks, ["ML100K"]),
+    "crosses": (ranking.crosses, []),
     "questions": (recommenders.questions, ["TRECQA"]),
     "classifiers": (others.classifiers, ["MAGIC", "FACT", "REVIEWS"]),
     "texts": (others.texts, ["TEXT", "PAIRS"]),

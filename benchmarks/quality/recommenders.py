@@ -21,7 +21,7 @@ from evenkeel.jobs.metrics.retrieval import rank_targets
 _SCORE = "{:.4f}"
 
 
-def _cut(scratch: Path, **sizes: int) -> dict[str, Path]:
+def cut_ratings(scratch: Path, **sizes: int) -> dict[str, Path]:
     """One split for all seeds, so that the rows which chose the settings are never test rows."""
     header, *lines = (Path(os.environ["ML100K"]) / "ml-100k.inter").read_text().splitlines()
     parts = np.split(
@@ -61,7 +61,7 @@ def _logistic_regression(files: dict[str, Path]) -> float:
 
 
 def liked(scratch: Path) -> Table:
-    files = _cut(scratch, train=80_000, validation=10_000, test=10_000)
+    files = cut_ratings(scratch, train=80_000, validation=10_000, test=10_000)
     scores = tested(
         EXAMPLES / "ml100k_liked.yaml", files["validation"], files["test"], f"data.train={files['train']}"
     )
@@ -75,7 +75,7 @@ def liked(scratch: Path) -> Table:
 
 
 def retrieval(scratch: Path) -> Table:
-    files = _cut(scratch, train=80_000, test=20_000)
+    files = cut_ratings(scratch, train=80_000, test=20_000)
     settings = f"data.train={files['train']}", f"data.validation={files['test']}"
     # The last step's, since the best one would be chosen on test rows.
     scores = [

@@ -97,8 +97,7 @@ class Rival:
         from benchmarks.speed import rival_softmax, rivals
 
         model, spec = rivals.Model(self._job, self._data), self._job.model
-        assert isinstance(spec, DssmSpec)
-        if spec.negative_sampling:
+        if isinstance(spec, DssmSpec) and spec.negative_sampling:
             shares, log_q = rival_softmax.item_statistics(spec, self._data)
         if name == "checked":
             tf.debugging.enable_check_numerics()
@@ -110,6 +109,7 @@ class Rival:
             "gathered-distinct": lambda model: rival_softmax.gathered(model, log_q, distinct=True),
             "tfrs": lambda model: rival_softmax.recommenders(model, spec, shares),
             "distinct": lambda model: rivals.expert(model, xla=False, distinct=True),
+            "merged": lambda model: rivals.expert(model, xla=False),
             "xla": lambda model: rivals.expert(model, xla=True),
             "mirrored": lambda model: rivals.mirrored(model, _STRATEGIES[0]),
         }

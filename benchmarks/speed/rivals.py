@@ -74,8 +74,24 @@ class Model:
         return towers.scale * tf.reduce_sum(user * item, axis=1) + user_bias + item_bias + towers.offset
 
     def loss(self, looked_up: dict[str, Any], numbers: Any, labels: Any, shares: Any, *distinct: Any) -> Any:
+        if self._layout.tasks:
+            return self._loss_of_tasks(looked_up, numbers, shares)
         logits = self.logits(looked_up, numbers, *distinct, training=True)
         return tf.reduce_sum(shares * tf.nn.sigmoid_cross_entropy_with_logits(labels, logits))
+
+    def _loss_of_tasks(self, looked_up: dict[str, Any], numbers: Any, shares: Any) -> Any:
+        """Only the losses: unlike Evenkeel's objective, this computes nothing for a guard."""
+        outputs, total = self.towers(self.inputs(looked_up, numbers), training=True), 0.0
+        all_labels = tf.unstack(numbers[:, self._layout.task_labels], axis=1)
+        for task, output, labels in zip(self._layout.tasks.values(), outputs, all_labels, strict=True):
+            is_missing = tf.math.is_nan(labels)
+            labels = tf.where(is_missing, 0.0, labels)
+            if task.is_binary:
+                losses = tf.nn.sigmoid_cross_entropy_with_logits(labels, output)
+            else:
+                losses = tf.square((output - labels) / task.loss_unit)
+            total += task.weight * tf.reduce_sum(tf.where(is_missing, 0.0, shares) * losses)
+        return total
 
 
 def stock(model: Model) -> Step:

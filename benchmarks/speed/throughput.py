@@ -15,6 +15,7 @@ from evenkeel.monitor.journal.events import Incident, Steps
 PROGRAMS = {
     "tuned": "Tuned Horovod",
     "distinct": "Tuned Horovod, merged rows and distinct items",
+    "merged": "Tuned Horovod, merged rows",
     "xla": "Tuned Horovod, merged rows and XLA towers",
     "gathered": "Tuned Horovod, gathered item vectors and an XLA loss",
     "gathered-distinct": "Tuned Horovod, gathered distinct items and an XLA loss",
@@ -29,6 +30,7 @@ PROGRAMS = {
 ON_HOROVOD = (
     "tuned",
     "distinct",
+    "merged",
     "xla",
     "gathered",
     "gathered-distinct",
@@ -154,6 +156,7 @@ CONTESTS = {
     "dropout": Contest(
         "Dropout and layer norm", ("tuned", "distinct", "xla"), ("model.dropout=0.1", "model.layer_norm=true")
     ),
+    "ranker": Contest("Ranker", ("tuned", "merged", "xla"), write_job=Workload.job_for_ranking),
     "tfrs": Contest(
         "In-batch softmax, on one rank", ("tfrs",), ranks=1, write_job=Workload.job_for_retrieval
     ),

@@ -54,6 +54,31 @@ class Workload:
         path.write_text(yaml.safe_dump(job, sort_keys=False))
         return path
 
+    def job_for_ranking(self) -> Path:
+        """The same features in a ranker, with a purchase and a watch time for the rows that were clicked."""
+        job = yaml.safe_load(self.job().read_text())
+        job["data"] |= {
+            "train": self._file("tasks.parquet", self._write_log_with_tasks).name,
+            "label": "label",
+        }
+        job["model"] = {
+            "kind": "ranker",
+            "features": job["model"]["user"] | job["model"]["item"],
+            "embedding_dim": 32,
+            "cross_layers": 2,
+            "layers": [256, 128],
+            "experts": 4,
+            "task_layers": [64],
+            "tasks": {
+                "click": {"label": "clicked"},
+                "buy": {"label": "bought", "given": "click"},
+                "watch": {"label": "seconds", "given": "click", "loss": "mse"},
+            },
+        }
+        path = self.job().with_name("ranking.yaml")
+        path.write_text(yaml.safe_dump(job, sort_keys=False))
+        return path
+
     def job_with_bad_rows(self) -> Path:
         """Beside the log, a short file whose `BAD_LINES` hold numbers that are finite but overflow in a tower."""
         return self._job("bad-rows", [self._log(), self._file("bad-rows.parquet", self._write_bad_rows)])
@@ -114,6 +139,13 @@ class Workload:
 
     def _write_log(self, path: Path) -> None:
         pq.write_table(_table(**self._columns(self.rows)), path, row_group_size=_CHUNK_ROWS)
+
+    def _write_log_with_tasks(self, path: Path) -> None:
+        columns, random = self._columns(self.rows), np.random.default_rng(1)
+        first, second = columns["numbers"][:, :2].T
+        columns["bought"] = (random.logistic(size=self.rows) < first - 2).astype(np.int32)
+        columns["seconds"] = random.lognormal(3 + 0.5 * second, 0.5).astype(np.float32)
+        pq.write_table(_table(**columns), path, row_group_size=_CHUNK_ROWS)
 
     def _write_bad_rows(self, path: Path) -> None:
         columns = self._columns(10)

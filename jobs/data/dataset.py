@@ -20,7 +20,8 @@ from evenkeel.jobs.data.preprocessing.labels import check_label_keys
 from evenkeel.jobs.data.preprocessing.remaps import Remaps
 from evenkeel.jobs.data.preprocessing.row_weights import RowWeighting
 from evenkeel.jobs.data.preprocessing.splits import load_split
-from evenkeel.jobs.data.preprocessing.warm_start import check_features_match
+from evenkeel.jobs.data.preprocessing.task_labels import TaskCounts
+from evenkeel.jobs.data.preprocessing.warm_start import check_model_matches
 from evenkeel.jobs.data.row_set import RowSet, RowSetContext
 from evenkeel.jobs.data.waivers import check_waivers
 from evenkeel.jobs.spec.data import CACHE_KEYS, LISTING_KEYS, Files
@@ -57,7 +58,7 @@ class Dataset:
         self._left_out: list[tuple[str, str]] = []
         check_label_keys(job)
         if parent := _load_parent(job, inherit_from):
-            check_features_match(parent, specs)
+            check_model_matches(parent, job.model)
         vectors = [Files(files=[spec.pretrained]) for spec in specs.values() if spec.pretrained]
         self.tables = tables = open_tables(job, cache, on_file)
         check_waivers(job.accept.waive, tables)
@@ -73,6 +74,7 @@ class Dataset:
             "parent": parent and parent.fingerprint,
             "pretrained": [file_key(file, source) for source in vectors for file in find_files(source)],
             "labels": job.model.labels(),
+            "tasks": [(name, task.model_dump()) for name, task in job.model.task_specs().items()],
         }
         self._folder, self._index = cache.entry(
             "fitted", key, lambda folder: fit(folder, tables, job, parent)
@@ -89,6 +91,7 @@ class Dataset:
         """The number of training rows in each class."""
         self.unlabelled_rows: int = self._index["unlabelled_rows"]
         self.positive_share: float = self._index["positive_share"]
+        self.task_counts = {name: TaskCounts(**own) for name, own in self._index["task_counts"].items()}
         self.missing: dict[str, int] = self._index["missing"]
         self.first_missing: dict[str, str] = self._index["first_missing"]
         self.remarks: list[str] = self._index["remarks"]
@@ -96,7 +99,9 @@ class Dataset:
         self.row_errors = [RowError(*error) for error in self._index["flaws"]]
 
         encoder, histories = self.features.label_encoder, self.features.history_indexes
-        context = RowSetContext(tables, self.layout, Remaps(self._folder), encoder, histories)
+        context = RowSetContext(
+            tables, self.layout, Remaps(self._folder), encoder, self.features.task_labels, histories
+        )
         held_out, *others = (
             RowSet(table, context, RowWeighting(), self._set_aside_rows(number))
             for number, table in enumerate(tables.labelled)

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from evenkeel.jobs.spec.features import FeatureKind, Tokens
+from evenkeel.jobs.spec.tasks import TaskLoss
 from evenkeel.monitor.common.arrays import Array
 
 PADDING_ROW, UNKNOWN_ROW, FIRST_ID_ROW = 0, 1, 2
+_LEAST_MEAN = 1e-4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +43,8 @@ class Feature:
 
     The model has not learned what another would mean, so it gets this one whatever the input holds.
     """
+    serving_value: float | None = None
+    """What the model gets outside training, if it has no column there: an embedding row, or a normalised number."""
 
     @property
     def has_ids(self) -> bool:
@@ -74,14 +78,53 @@ def signed_log(values: Array) -> Array:
     return logs
 
 
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """A task as fitted to the training rows."""
+
+    name: str
+    loss: TaskLoss
+    weight: float = 1.0
+    mean: float = 0.5
+    """The mean label, from which the model starts."""
+    deviation: float = 1.0
+    """The standard deviation of a regression's labels."""
+    loss_unit: float = 1.0
+    """The task's loss is divided by the square of this."""
+    delta: float | None = None
+    """The error from which the Huber loss is linear."""
+
+    @property
+    def is_binary(self) -> bool:
+        return self.loss == "logistic"
+
+    @property
+    def output_unit(self) -> float:
+        """The usual size of the model's output, which is a logit, a prediction of the label, or the log of a mean."""
+        return self.deviation if self.loss in ("mse", "huber") else 1.0
+
+    @property
+    def output_offset(self) -> float:
+        return self.mean if self.loss in ("mse", "huber") else 0.0
+
+    @property
+    def initial_bias(self) -> float:
+        """The bias with which a head predicts the mean label, before `output_unit` and `output_offset` apply."""
+        if self.is_binary:
+            share = min(max(self.mean, _LEAST_MEAN), 1 - _LEAST_MEAN)
+            return math.log(share / (1 - share))
+        return math.log(max(self.mean, _LEAST_MEAN)) if self.loss == "poisson" else 0.0
+
+
 class Layout:
     """Ids lie side by side in one matrix, numbers in another, and looked-up embeddings in a third.
 
     The weights of a list's ids follow those ids, as the bits of float32 numbers, so that whatever moves or compares
-    a row's ids does the same to their weights.
+    a row's ids does the same to their weights. For the same reason, the labels of the tasks follow the numbers.
     """
 
-    def __init__(self, features: Sequence[Feature]) -> None:
+    def __init__(self, features: Sequence[Feature], tasks: Sequence[Task] = ()) -> None:
+        self.tasks = {task.name: task for task in tasks}
         self.features = {feature.name: feature for feature in features}
         self.columns: dict[str, slice] = {}
         """Where each feature's ids or numbers are."""
@@ -93,7 +136,14 @@ class Layout:
             widths[feature.has_ids] += feature.width * (2 if feature.is_weighted else 1)
             self.spans[feature.name] = slice(start, widths[feature.has_ids])
             self.columns[feature.name] = slice(start, start + feature.width)
-        self.id_width, self.number_width = widths[True], widths[False]
+        self.id_width, self.number_width = widths[True], widths[False] + len(tasks)
+        self.task_labels = slice(widths[False], self.number_width)
+        """Where the tasks' labels are among the numbers. A row that a task does not learn from has NaN."""
+        self.task_of_label = {f"(label of {name})": name for name in self.tasks}
+        """The names by which `spans` has the tasks' labels, which no feature can have."""
+        for start, name in enumerate(self.task_of_label, widths[False]):
+            self.spans[name] = slice(start, start + 1)
+        self.serving_values = {f.name: f.serving_value for f in features if f.serving_value is not None}
         self.embedded: dict[str, slice] = {}
         self.embedded_width = 0
         for feature in (feature for feature in features if feature.dim):
@@ -138,5 +188,15 @@ class Rows:
         return self[~is_dropped] if is_dropped.any() else self
 
     def cells(self, layout: Layout, name: str) -> Array:
-        """Return a view of one feature's columns, with the weights that its ids may have."""
-        return (self.ids if layout.features[name].has_ids else self.numbers)[:, layout.spans[name]]
+        """Return a view of one feature's columns, with the weights that its ids may have, or of a task's label."""
+        has_ids = name in layout.features and layout.features[name].has_ids
+        return (self.ids if has_ids else self.numbers)[:, layout.spans[name]]
+
+    def as_served(self, layout: Layout) -> "Rows":
+        """Return the rows with each feature that only training reads set to its serving value."""
+        if not layout.serving_values:
+            return self
+        rows = replace(self, ids=self.ids.copy(), numbers=self.numbers.copy())
+        for name, value in layout.serving_values.items():
+            rows.cells(layout, name)[:] = value
+        return rows

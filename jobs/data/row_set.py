@@ -16,6 +16,7 @@ from evenkeel.jobs.data.preprocessing.labels import LabelEncoder
 from evenkeel.jobs.data.preprocessing.remaps import Remaps
 from evenkeel.jobs.data.preprocessing.row_weights import RowWeighting
 from evenkeel.jobs.data.preprocessing.statistics import read_numbers, take_windows
+from evenkeel.jobs.data.preprocessing.task_labels import TaskLabels
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.formatting import EMPTY_CELL, counted
 
@@ -28,6 +29,7 @@ class RowSetContext:
     layout: Layout
     remaps: Remaps
     label_encoder: LabelEncoder
+    task_labels: TaskLabels
     history_indexes: dict[str, HistoryIndex]
 
 
@@ -40,6 +42,7 @@ class RowSet:
         self._table = table
         self._tables, self._layout = fitted.tables, fitted.layout
         self._remaps, self._label_encoder = fitted.remaps, fitted.label_encoder
+        self._task_labels = fitted.task_labels
         self._weighting, self._history_indexes = weighting, fitted.history_indexes
 
     def read(self, keys: Array) -> Rows:
@@ -54,6 +57,8 @@ class RowSet:
             part = self._table.parts[number]
             rows.labels[positions] = labels = self._label_encoder.encode(part, part_rows)
             rows.weights[positions] = self._weighting.weights(part, part_rows, labels)
+            if self._layout.tasks:
+                rows.numbers[positions, self._layout.task_labels] = self._task_labels.read(part, part_rows)
             self._fill(rows, positions, self._table, number, part_rows)
             for name in self._table.histories:
                 rows.cells(self._layout, name)[positions] = self._read_history(name, number, part_rows)
@@ -99,9 +104,12 @@ class RowSet:
         return range(int(starts[number - 1]), int(starts[number]))
 
     def cell(self, key: int, feature: str) -> tuple[str, str]:
-        """Return the name of the feature's column, and the row's value there as text for a message."""
+        """Return the column of a feature or of a task's label, and the row's value there as text for a message."""
         table = self._table
         number, row = table.find(key)
+        if task := self._layout.task_of_label.get(feature):
+            label = self._task_labels.tasks[task].column
+            return label.name, _format_cell(table.parts[number].cell(label, row))
         if feature in table.histories:
             items = np.count_nonzero(self._read_history(feature, number, np.array([row])))
             return feature, f"({counted(int(items), 'earlier item')})"

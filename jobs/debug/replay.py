@@ -77,7 +77,9 @@ class Replay:
             result, self._batch, int(np.count_nonzero(self._batch.weights))
         )[0]
         health = health._replace(nonfinite_weights=int(np.count_nonzero(~np.isfinite(network.weights.dense))))
-        checker = HealthChecker(self._job.recovery.detectors, lambda event: None, lambda: None)
+        checker = HealthChecker(
+            self._job.recovery.detectors, lambda event: None, lambda: None, tasks=self._trainer.tasks
+        )
         checker.detectors.restore(self._record.context["detectors"])
         fault = checker.check_rerun([health])
         is_nonfinite = fault is not None and fault.kind == "nonfinite"

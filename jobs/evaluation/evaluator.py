@@ -1,22 +1,30 @@
 """Evaluates a validation set over all ranks. No prediction reaches a metric unchecked."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from evenkeel.jobs.data.dataset import Dataset, ValidationSet
-from evenkeel.jobs.data.features import Rows
+from evenkeel.jobs.data.features import Layout, Rows
 from evenkeel.jobs.data.order import share_of
+from evenkeel.jobs.data.slices import Slices
 from evenkeel.jobs.evaluation.predictor import Predictor
-from evenkeel.jobs.metrics.metric import EvaluationContext, Metric, MetricResult, Predictions
+from evenkeel.jobs.metrics.metric import EvaluationContext, Metric, MetricResult, Predictions, merge_results
+from evenkeel.jobs.spec.data import Slice
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.faults import Fault
+from evenkeel.monitor.journal.events import Scores
 from evenkeel.monitor.recovery.bisection import bisect_rows
 
 _BATCHES_A_READ = 16
 _MAX_KEYS_A_RANK = 1000
+AS_SERVED = "as_served"
+
+# A set's slices do not change from one evaluation to the next.
+_slices: WeakKeyDictionary[ValidationSet, Slices] = WeakKeyDictionary()
 
 
 @dataclass
@@ -34,16 +42,49 @@ class Report(MetricResult):
     left_out_keys: list[int] = field(default_factory=list)
     """The first of the rows whose prediction or loss is not finite."""
     fault: Fault | None = None
+    slices: dict[str, Scores] = field(default_factory=dict)
+
+
+class _Part:
+    """The metrics of a whole set, or of one of its slices."""
+
+    def __init__(self, metrics: list[Metric]) -> None:
+        self._metrics, self._rows = metrics, 0
+
+    def update(self, rows: Rows, predictions: Predictions) -> None:
+        self._rows += len(rows)
+        for metric in self._metrics if len(rows) else ():
+            metric.update(rows, predictions)
+
+    def result(self, comm: Communicator) -> MetricResult:
+        merged = merge_results([metric.result(comm) for metric in self._metrics])
+        merged.values["rows"] = sum(comm.all_gather_object(self._rows))
+        return merged
+
+
+def slices_of(specs: Sequence[Slice], layout: Layout, validation: ValidationSet) -> Slices:
+    if validation not in _slices:
+        _slices[validation] = Slices(specs, layout, validation)
+    return _slices[validation]
+
+
+def slice_names(specs: Sequence[Slice], layout: Layout, validation: ValidationSet) -> list[str]:
+    """Return the set's slices. With features that only training reads, all rows are also evaluated as served."""
+    return [*([AS_SERVED] if layout.serving_values else []), *slices_of(specs, layout, validation).names]
 
 
 def evaluate(
-    predict: Predictor, validation: ValidationSet, comm: Communicator, training_data: Callable[[], Dataset]
+    predict: Predictor,
+    validation: ValidationSet,
+    comm: Communicator,
+    training_data: Callable[[], Dataset],
+    slices: Sequence[Slice] = (),
 ) -> Report:
     """Return the metrics of a validation set. Only retrieval metrics call `training_data`. Collective."""
-    metrics, counts = (
-        predict.bundle.metrics(EvaluationContext(predict.layout, validation, predict, training_data)),
-        _Counts(),
-    )
+    layout, counts = predict.layout, _Counts()
+    context = EvaluationContext(layout, validation, predict, training_data)
+    whole = _Part(predict.bundle.metrics(context))
+    parts = {name: _Part(predict.bundle.metrics(context)) for name in slice_names(slices, layout, validation)}
     for batch in _batches(validation, predict.rows, comm):
         rows, predictions = _predict_finite_rows(predict, batch)
         counts.rows += len(rows)
@@ -53,22 +94,20 @@ def evaluate(
         if predict.bundle.output == "probability":
             counts.out_of_range += int(((predictions["output"] < 0) | (predictions["output"] > 1)).sum())
         if len(rows) and not counts.out_of_range:
-            for metric in metrics:
-                metric.update(rows, predictions)
-    return _report(metrics, comm.all_gather_object(counts), comm)
-
-
-def _report(metrics: list[Metric], counts: list[_Counts], comm: Communicator) -> Report:
-    report = Report(left_out_keys=[key for own in counts for key in own.left_out_keys], fault=_fault(counts))
-    for found in [metric.result(comm) for metric in metrics]:
-        report.values |= {name: value for name, value in found.values.items() if name not in report.values}
-        report.curve = report.curve or found.curve
-        if found.confusion:
-            report.classes, report.confusion = found.classes, found.confusion
-    report.values |= {
-        "rows": sum(own.rows for own in counts),
-        "left_out_rows": sum(c.left_out for c in counts),
-    }
+            whole.update(rows, predictions)
+            for name, mask in slices_of(slices, layout, validation).masks(rows).items():
+                if name in parts:
+                    parts[name].update(rows[mask], {key: values[mask] for key, values in predictions.items()})
+            if layout.serving_values:
+                parts[AS_SERVED].update(*_predict_finite_rows(predict, rows.as_served(layout)))
+    all_counts = comm.all_gather_object(counts)
+    report = Report(
+        **vars(whole.result(comm)),
+        left_out_keys=[key for own in all_counts for key in own.left_out_keys],
+        fault=_fault(all_counts),
+        slices={name: part.result(comm).values for name, part in parts.items()},
+    )
+    report.values["left_out_rows"] = sum(own.left_out for own in all_counts)
     return report
 
 

@@ -61,7 +61,8 @@ class Predictor:
         except tf.errors.OpError as error:
             with reporting_user_errors(self.bundle.source_file):
                 self._compiled.raise_unless_numerics_check(error)
-            return dict.fromkeys(("output", "loss"), np.full(len(batch), np.nan, np.float32))
+            shapes = self._compiled.output_shapes.items()
+            return {name: np.full((len(batch), *shape[1:]), np.nan, np.float32) for name, shape in shapes}
 
     def _arguments(self, embedded: Array, batch: Rows) -> list[Array]:
         return [self._weights.dense, self._weights.state, embedded, batch.ids, batch.numbers, batch.labels]

@@ -30,6 +30,10 @@ class Compiled:
         """Return the function's list or dict as arrays. They share TensorFlow's memory, and are read-only."""
         return tf.nest.map_structure(np.asarray, self._concrete(*map(as_tensor, arrays)))
 
+    @property
+    def output_shapes(self) -> Any:
+        return tf.nest.map_structure(lambda tensor: tensor.shape, self._concrete.structured_outputs)
+
     def raise_unless_numerics_check(self, error: Exception) -> None:
         """A model's own `check_numerics` must not end a run that the guard can save.
 

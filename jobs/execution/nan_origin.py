@@ -14,7 +14,7 @@ import tensorflow as tf
 # What tf.debugging.enable_check_numerics stands on. That stops at the first infinity, even one a mask removes.
 from tensorflow.python.framework import op_callbacks
 
-from evenkeel.jobs.execution.network import Network
+from evenkeel.jobs.execution.network import Network, PassResult
 from evenkeel.jobs.models.batches import Batch
 from evenkeel.monitor.common.arrays import Array
 
@@ -74,7 +74,8 @@ def first_nonfinite(network: Network, embedded: Array, batch: Batch, seed: int) 
     arguments = [tf.constant(array) for array in network.arguments(embedded, batch, seed)]
     op_callbacks.add_op_callback(tracer)
     try:
-        results = network.forward_backward(*arguments)
+        # The results of tasks are left out, since they hold NaN for each missing label.
+        results = PassResult(*network.forward_backward(*arguments))[:-1]
     except Exception as error:
         _log.warning("The failing batch could not be run op by op: %s", error)
         return next(iter(tracer.origins.values()), None)

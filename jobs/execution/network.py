@@ -28,6 +28,8 @@ class PassResult(NamedTuple):
     embedding_grads: Array
     moved: Array
     """The new values of the moving statistics."""
+    tasks: Array = np.empty((3, 0, 0), np.float32)
+    """The results of the model's tasks, as `Objective.train` defines them."""
 
 
 class Network:
@@ -80,15 +82,18 @@ class Network:
         """Run forward and backward. The result is valid until the next call."""
         if self._numpy_pass:
             with np.errstate(all="ignore"):
-                outputs, loss, embedding_grads = self._numpy_pass.train(embedded, batch, seed)
-            return PassResult(outputs, loss, self._dense_grads, embedding_grads, self.weights.state[:0])
+                outputs, loss, embedding_grads, *tasks = self._numpy_pass.train(embedded, batch, seed)
+            return PassResult(
+                outputs, loss, self._dense_grads, embedding_grads, self.weights.state[:0], *tasks
+            )
         try:
             return PassResult(*self._compiled(*self.arguments(embedded, batch, seed)))
         except tf.errors.OpError as error:
             with reporting_user_errors(self.bundle.source_file):
                 self._compiled.raise_unless_numerics_check(error)
             shapes = (len(batch),), (), self._dense_grads.shape, embedded.shape, self.moving.shape
-            return PassResult(*(np.full(shape, np.nan, np.float32) for shape in shapes))
+            of_tasks = 3, len(self.bundle.tasks), len(batch)
+            return PassResult(*(np.full(shape, np.nan, np.float32) for shape in (*shapes, of_tasks)))
 
     def forward_backward(self, dense: Any, state: Any, seed: Any, embedded: Any, *batch: Any) -> list[Any]:
         """Take `arguments` as tensors, and return a `PassResult` of tensors. Runs eagerly too."""
@@ -100,7 +105,7 @@ class Network:
         with tf.GradientTape() as tape, keras.StatelessScope(values, collect_losses=True) as scope:
             before = [scope.get_current_value(variable) for variable in self.weights.fixed]
             tape.watch([*trainable, *looked_up])
-            outputs, losses = self.bundle.objective.train(inputs, labels, context)
+            outputs, losses, *tasks = self.bundle.objective.train(inputs, labels, context)
             loss = tf.reduce_sum(row_weights * losses)
             if penalties := self.bundle.model.losses:
                 self.is_log_loss = False
@@ -117,6 +122,7 @@ class Network:
             joined(trainable_grads),
             tf.concat(embedding_grads, axis=1) if embedding_grads else tf.zeros_like(embedded),
             joined([after[n] for n in self._moving]),
+            *tasks,
         ]
 
 

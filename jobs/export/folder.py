@@ -134,6 +134,10 @@ def _describe_export(run: TrainedRun, servable: "Servable", items: Items | None)
         },
         "kind": run.job.model.kind,
         "classes": run.features.classes,
+        "tasks": {
+            name: task.model_dump(include={"loss", "given"})
+            for name, task in run.job.model.task_specs().items()
+        },
         "inputs": inputs,
         "signatures": signatures,
         "items": ITEMS if items else None,

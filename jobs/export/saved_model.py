@@ -66,6 +66,9 @@ class Servable:
     def _predict(self, raw: Tensors) -> Tensors:
         cells = self.raw.cells(raw, self._run.prediction_features)
         labels = tf.zeros(tf.shape(next(iter(cells.values())))[:1])
+        for name, value in self._run.layout.serving_values.items():
+            dtype = tf.int32 if self._run.layout.features[name].has_ids else tf.float32
+            cells[name] = tf.fill(tf.shape(labels), tf.cast(value, dtype))[:, None]
         predictions = self._bundle.objective.predict(self._graph.inputs(cells), labels)
         outputs = self._bundle.outputs.compute(predictions)
         return {name: tf.cast(t, tf.float32) if t.dtype == tf.float64 else t for name, t in outputs.items()}

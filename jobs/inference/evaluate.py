@@ -16,7 +16,7 @@ from evenkeel.jobs.inference import reading
 from evenkeel.jobs.inference.trained_run import TrainedRun
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted, list_rows
-from evenkeel.monitor.common.metric_names import COUNTS, display_name
+from evenkeel.monitor.common.metric_names import brief_metrics, display_name, is_count
 from evenkeel.monitor.distributed.communicator import SingleProcess
 
 EVALUATION_FORMAT = 1
@@ -39,9 +39,14 @@ def evaluate(run: TrainedRun, files: Sequence[Location], settings: Sequence[str]
         predictor = run.model.predictor
         # TensorFlow must not be imported before the run has loaded it quietly.
         from evenkeel.jobs.evaluation.evaluator import evaluate as evaluate_set
+        from evenkeel.jobs.evaluation.evaluator import slices_of
 
         validation = ValidationSet(rows, rows.size, lambda positions: positions)
-        report = evaluate_set(predictor, validation, SingleProcess(), partial(_training_data, run))
+        report = evaluate_set(
+            predictor, validation, SingleProcess(), partial(_training_data, run), run.job.data.slices
+        )
+        for name in slices_of(run.job.data.slices, run.layout, validation).absent:
+            run.notify(f"The input has no column {name}, so there are no slices by it.")
         if report.fault:
             raise InputError(f"The model {report.fault.what}.")
         if left_out := int(report.values["left_out_rows"] or 0):
@@ -52,6 +57,7 @@ def evaluate(run: TrainedRun, files: Sequence[Location], settings: Sequence[str]
         "format": EVALUATION_FORMAT,
         "step": run.choice.step,
         "metrics": report.values,
+        "slices": report.slices,
         "unusable_rows": unusable,
         "classes": report.classes,
         "confusion": report.confusion,
@@ -60,12 +66,24 @@ def evaluate(run: TrainedRun, files: Sequence[Location], settings: Sequence[str]
 
 
 def format_evaluation(evaluation: dict[str, Any]) -> list[str]:
+    lines = _format_whole_set(evaluation)
+    if not (slices := evaluation["slices"]):
+        return lines
+    shown = [*brief_metrics(evaluation["metrics"]), "rows"]
+    rows = [
+        [name, *(_format_value(own, values.get(own)) for own in shown)] for name, values in slices.items()
+    ]
+    return [*lines, "", *_align([["slice", *map(display_name, shown)], *rows])]
+
+
+def _format_value(name: str, value: float | None) -> str:
+    return "undefined" if value is None else format(value, ",.0f" if is_count(name) else ".4f")
+
+
+def _format_whole_set(evaluation: dict[str, Any]) -> list[str]:
     metrics = [
-        [
-            display_name(name),
-            "undefined" if value is None else format(value, ",.0f" if name in COUNTS else ".4f"),
-        ]
-        for name, value in sorted(evaluation["metrics"].items(), key=lambda metric: metric[0] in COUNTS)
+        [display_name(name), _format_value(name, value)]
+        for name, value in sorted(evaluation["metrics"].items(), key=lambda metric: is_count(metric[0]))
         if value or name != "left_out_rows"
     ]
     classes, confusion = evaluation["classes"], evaluation["confusion"]

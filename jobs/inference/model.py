@@ -47,7 +47,10 @@ class TrainedModel:
 
     def predict(self, rows: Rows) -> Predictions:
         """Return the objective's predictions. A row that gives NaN affects no other."""
-        rows, size = replace(rows, labels=np.zeros_like(rows.labels)), self.predictor.rows
+        rows, size = (
+            replace(rows.as_served(self._layout), labels=np.zeros_like(rows.labels)),
+            self.predictor.rows,
+        )
         batches = (rows[start : start + size] for start in range(0, len(rows), size))
         parts = [part for batch in batches for part in self._predict_isolating_nans(batch)]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -49,8 +49,8 @@ class TrainedRun:
 
     @property
     def input_features(self) -> list[str]:
-        """The features that the model reads, without those that only its loss does."""
-        return [name for name in self.layout.features if name not in self.job.model.targets()]
+        """The features that the model reads, without those that only its loss or only training does."""
+        return self.job.model.served()
 
     @property
     def prediction_features(self) -> list[str]:

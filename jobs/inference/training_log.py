@@ -57,7 +57,7 @@ class TrainingLog:
         scratch = Path(self._stack.enter_context(TemporaryDirectory(prefix="evenkeel-rows-")))
         context, _ = apply_vocabularies(run.features, tables, scratch, labels=True)
         widths = {name: feature.width for name, feature in run.layout.features.items()}
-        bad = check_rows(tables, context.label_encoder, widths, context.remaps)
+        bad = check_rows(tables, context.label_encoder, context.task_labels, widths, context.remaps)
         return [RowSet(table, context, RowWeighting(), bad[table.name].rows) for table in tables.labelled]
 
     def last_rows(self, tower: Tower, ids: Array) -> Array:

@@ -1,11 +1,12 @@
 """Metrics of a binary label."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from evenkeel.jobs.data.features import Rows
-from evenkeel.jobs.metrics.metric import MeanLoss, Metric, MetricResult, Predictions, SumMetric, ratio
+from evenkeel.jobs.metrics.metric import Metric, MetricResult, Predictions, SumMetric, ratio
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.auc import AucSketch
@@ -19,7 +20,7 @@ def to_probabilities(outputs: Array, are_logits: bool = True) -> Array:
 
 
 class Auc(Metric):
-    """The area under the ROC curve. With `is_optional`, it is left out if all rows are positive."""
+    """The ROC AUC and the PR AUC. With `is_optional`, they are left out if all rows are positive."""
 
     def __init__(self, are_logits: bool = True, *, is_optional: bool = False) -> None:
         self._are_logits, self._is_optional = are_logits, is_optional
@@ -35,12 +36,15 @@ class Auc(Metric):
         if self._is_optional and positives and not negatives:
             return MetricResult()
         values = {"auc": ranking.auc(), "positives": positives, "negatives": negatives}
-        return MetricResult(values, ranking.curve(to_probabilities(ranking.scores, self._are_logits)))
+        curve = ranking.curve(to_probabilities(ranking.scores, self._are_logits))
+        return MetricResult(values, curve, details={"pr_auc": ranking.average_precision()})
 
 
-class LogLoss(MeanLoss):
+class LogLoss(SumMetric):
+    """The log loss, and the normalised entropy: that loss over the one of always predicting the label rate."""
+
     def __init__(self, are_logits: bool = True) -> None:
-        super().__init__("logloss")
+        super().__init__(3)
         self._are_logits = are_logits
 
     def update(self, rows: Rows, predictions: Predictions) -> None:
@@ -49,7 +53,15 @@ class LogLoss(MeanLoss):
             losses = np.logaddexp(0, np.where(rows.labels > 0, -exact, exact))
         else:
             losses = -np.log(np.maximum(np.where(rows.labels > 0, exact, 1 - exact), MIN_PROBABILITY))
-        super().update(rows, {"loss": losses})
+        weights = rows.weights.astype(np.float64)
+        self.sums += weights @ losses, weights[rows.labels > 0].sum(), weights[rows.labels <= 0].sum()
+
+    def result_from_sums(self, sums: Array) -> MetricResult:
+        loss, *classes = sums
+        entropy = -sum(own * math.log(own / sum(classes)) for own in classes if own)
+        return MetricResult(
+            {"logloss": ratio(loss, sum(classes))}, details={"normalized_entropy": ratio(loss, entropy)}
+        )
 
 
 class BinaryAccuracy(SumMetric):

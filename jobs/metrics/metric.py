@@ -1,7 +1,8 @@
 """The base classes of metrics, which accumulate a rank's rows and then combine the ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,8 @@ class EvaluationContext:
     validation: ValidationSet
     predict: Callable[[Rows], Predictions]
     training_data: Callable[[], Dataset]
+    shared: dict[str, Any] = field(default_factory=dict)
+    """Keeps what the metrics of the set and of its slices would each compute, such as item vectors."""
 
 
 @dataclass
@@ -32,6 +35,22 @@ class MetricResult:
     classes: list[str] = field(default_factory=list)
     confusion: list[list[float]] = field(default_factory=list)
     """The weight of rows, by label and then by predicted class."""
+    task_curves: dict[str, Curve] = field(default_factory=dict)
+    details: Scores = field(default_factory=dict)
+    """Further values, which are listed after all `values` and yield to a user's metric of the same name."""
+
+
+def merge_results(results: Sequence[MetricResult]) -> MetricResult:
+    """Join the results of several metrics. If two give a value of the same name, the first counts."""
+    merged = MetricResult()
+    for values in (*(own.values for own in results), *(own.details for own in results)):
+        merged.values |= {name: value for name, value in values.items() if name not in merged.values}
+    for found in results:
+        merged.curve = merged.curve or found.curve
+        merged.task_curves |= found.task_curves
+        if found.confusion:
+            merged.classes, merged.confusion = found.classes, found.confusion
+    return merged
 
 
 class Metric:

@@ -89,9 +89,15 @@ class Retrieval(SumMetric):
             _catalogues[validation] = Catalogue(context.layout, self._item_feature, row_sets, data)
         return _catalogues[validation]
 
-    @cached_property
+    @property
     def _items(self) -> tuple[Array, Array]:
         """The sorted ids of the items that have a usable vector, and those vectors."""
+        if "items" not in self._context.shared:
+            self._context.shared["items"] = self._read_items()
+        items: tuple[Array, Array] = self._context.shared["items"]
+        return items
+
+    def _read_items(self) -> tuple[Array, Array]:
         blocks = list(self._read_share(SingleProcess(), None)) or [(np.empty(0, np.uint64), np.empty((0, 0)))]
         ids, vectors = map(np.concatenate, zip(*blocks, strict=True))
         order = np.argsort(ids)

@@ -19,6 +19,10 @@ def probability_loss(labels: Any, probabilities: Any) -> Any:
     return -tf.math.log(tf.maximum(likelihoods, MIN_PROBABILITY))
 
 
+def to_probability(logits: Any) -> Any:
+    return tf.cast(tf.sigmoid(tf.cast(logits, tf.float64)), tf.float32)
+
+
 def binary_outputs(classes: Sequence[str], *, are_logits: bool = True) -> Outputs:
     """Give the positive class's `probability`, and the logit as `score` if there is one."""
 
@@ -26,7 +30,7 @@ def binary_outputs(classes: Sequence[str], *, are_logits: bool = True) -> Output
         output = predictions["output"]
         if not are_logits:
             return {"probability": output}
-        return {"probability": tf.cast(tf.sigmoid(tf.cast(output, tf.float64)), tf.float32), "score": output}
+        return {"probability": to_probability(output), "score": output}
 
     return Outputs(compute, ["probability"], f"`probability` is that of the class {classes[1]}.")
 

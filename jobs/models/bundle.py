@@ -1,7 +1,7 @@
 """Everything that training, evaluation, inference and the export know of a model kind."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from evenkeel.jobs.data.dataset import Dataset
@@ -23,8 +23,12 @@ class Objective(Protocol):
     If anything that the model computed for a row is not finite, its output must not be: the guard checks no more.
     """
 
-    def train(self, inputs: Tensors, labels: Any, context: Any) -> tuple[Any, Any]:
-        """Return the outputs and losses of a `Batch`."""
+    def train(self, inputs: Tensors, labels: Any, context: Any) -> tuple[Any, ...]:
+        """Return the outputs and losses of a `Batch`, and for a model with `tasks` also their results.
+
+        Those hold the outputs, the losses and the labels, each with a row for each task, and a label of NaN where a
+        task is not learned.
+        """
 
     def predict(self, inputs: Tensors, labels: Any) -> Tensors:
         """Return `output`, `loss`, and whatever else the model's metrics and `Outputs` read."""
@@ -33,8 +37,11 @@ class Objective(Protocol):
 class NumpyPass(Protocol):
     """Computes what an `Objective` and its gradients do, faster on a CPU. The same rule on NaN holds."""
 
-    def train(self, embedded: Array, batch: Batch, seed: int) -> tuple[Array, Array, Array]:
-        """Return the outputs, the weighted sum of losses and its gradient by `embedded`, and write the dense ones."""
+    def train(self, embedded: Array, batch: Batch, seed: int) -> tuple[Array, ...]:
+        """Return the outputs, the weighted sum of losses, its gradient by `embedded` and any results of tasks.
+
+        The dense gradients are written to their views.
+        """
 
     def predict(self, embedded: Array, rows: Rows) -> Arrays:
         """Return what `Objective.predict` does."""
@@ -77,6 +84,19 @@ class Generation:
         return self.prompt == self.target
 
 
+OutputKind = Literal["logit", "probability", "other"]
+
+
+@dataclass(frozen=True)
+class TaskOutput:
+    """Tells the guard what one task's outputs and losses are. The fields mean what a `ModelBundle`'s do."""
+
+    output: OutputKind = "other"
+    is_log_loss: bool = False
+    unit: float = 1.0
+    """The usual size of the outputs."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelBundle:
     model: Any
@@ -90,12 +110,16 @@ class ModelBundle:
     generation: Generation | None = None
     """Gives `generate`, and the signature of that name."""
     batcher: Callable[[Dataset, int], Batcher] = Batcher
-    output: Literal["logit", "probability", "other"] = "other"
+    output: OutputKind = "other"
     """How the objective's `output` relates to a binary label."""
     is_log_loss: bool = False
     """Whether the loss is the log loss of that label, which lets the detectors check more."""
+    tasks: dict[str, TaskOutput] = field(default_factory=dict)
+    """The parts of the loss, by name, if the model has tasks. The guard watches each."""
+    sums_features: bool = False
+    """Whether embeddings are added up, so that those of a feature that a warm start adds must begin at zero."""
     numpy_pass: Callable[[Any, Layout, "Views"], NumpyPass] | None = None
     """Makes the NumPy pass from `model`, if it has one."""
-    why_no_numpy_pass: str = "only two-tower models have a NumPy pass"
+    why_no_numpy_pass: str = "only two-tower models and rankers have a NumPy pass"
     source_file: str | None = None
     """The user's model file, whose lines errors and diagnoses point at."""

@@ -1,8 +1,8 @@
 """The user's own Keras model, from a file with `build(features)`."""
 
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -11,17 +11,22 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from evenkeel.jobs.data.features import Feature, Layout
-from evenkeel.jobs.metrics.binary import Auc, BinaryAccuracy, LogLoss
+from evenkeel.jobs.data.features import PADDING_ROW, Feature, Layout
+from evenkeel.jobs.metrics.binary import Auc, BinaryAccuracy, LogLoss, to_probabilities
 from evenkeel.jobs.metrics.keras_metrics import KerasMetrics
 from evenkeel.jobs.metrics.metric import EvaluationContext, MeanLoss, Metric
+from evenkeel.jobs.metrics.tasks import OfTask, to_predictions
 from evenkeel.jobs.models.binary import BinaryObjective, binary_outputs, logit_loss, probability_loss
 from evenkeel.jobs.models.bundle import ModelBundle, Tensors
-from evenkeel.jobs.spec.models import CustomSpec
+from evenkeel.jobs.models.inputs import ids_input_name
+from evenkeel.jobs.models.tasks import TaskLosses, bundle_with_tasks
+from evenkeel.jobs.spec.models.custom import CustomSpec, mask_name
 from evenkeel.jobs.user_errors import reporting_user_errors
 from evenkeel.monitor.common.errors import InputError
 
 _MODULE = "evenkeel_user_model"
+
+_Call = Callable[[Tensors, bool], tuple[Any, int | None]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +54,8 @@ def build(spec: CustomSpec, layout: Layout, classes: Sequence[str], positive_sha
         if not callable(getattr(module, "build", None)):
             raise InputError(f"{spec.file} has no function build(features).")
         inputs = {name: _describe_input(feature) for name, feature in layout.features.items()}
+        masked = [name for name, feature in spec.features.items() if feature.mask]
+        inputs |= {mask_name(name): _describe_mask(inputs[name]) for name in masked}
         model = module.build(inputs)
         if not isinstance(model, keras.Layer):
             raise InputError(
@@ -56,20 +63,23 @@ def build(spec: CustomSpec, layout: Layout, classes: Sequence[str], positive_sha
             )
         # A subclassed model makes its weights at the first call.
         model({name: tf.ones((2, *value.shape), value.dtype) for name, value in inputs.items()})
+        call = partial(_call, model, list(layout.features), masked)
+        if layout.tasks:
+            return _build_with_tasks(spec, layout, module, model, call)
         user_loss = getattr(module, "loss", None)
         user_metrics = _named_metrics(getattr(module, "metrics", None))
     is_logit = spec.output == "logit"
 
     def metrics(context: EvaluationContext) -> list[Metric]:
         mean_loss = [] if user_loss is None else [MeanLoss("loss")]
-        keras_metrics = KerasMetrics(user_metrics, is_logit, spec.file)
+        keras_metrics = KerasMetrics(user_metrics, partial(to_probabilities, are_logits=is_logit), spec.file)
         return [Auc(is_logit), LogLoss(is_logit), *mean_loss, keras_metrics, BinaryAccuracy(is_logit)]
 
     default_loss = logit_loss if is_logit else probability_loss
     return ModelBundle(
         model=model,
         objective=BinaryObjective(
-            partial(_forward, model, list(inputs), spec.file),
+            partial(_forward, call, spec.file),
             default_loss if user_loss is None else partial(_losses, user_loss, spec.file),
         ),
         metrics=metrics,
@@ -80,12 +90,79 @@ def build(spec: CustomSpec, layout: Layout, classes: Sequence[str], positive_sha
     )
 
 
-def _forward(model: Any, names: list[str], file: str, inputs: Tensors, training: bool) -> Any:
-    outputs = model({name: inputs[name] for name in names}, training=training)
-    rows = inputs[names[0]].shape[0]
+def _build_with_tasks(
+    spec: CustomSpec, layout: Layout, module: ModuleType, model: Any, call: _Call
+) -> ModelBundle:
+    is_logit = spec.output == "logit"
+    user_losses = {
+        task: partial(_losses, loss, spec.file)
+        for task, loss in _by_task(getattr(module, "loss", None), "loss", spec).items()
+    }
+    found = getattr(module, "metrics", None)
+    by_task = _by_task(found() if callable(found) else found, "metrics", spec)
+    user_metrics = {task: _named_metrics(own) for task, own in by_task.items()}
+    losses = TaskLosses(list(layout.tasks.values()), is_logit, user_losses)
+    bundle = bundle_with_tasks(model, partial(_forward_tasks, call, spec), losses)
+
+    def metrics(context: EvaluationContext) -> list[Metric]:
+        of_user = [
+            OfTask(
+                layout,
+                task,
+                KerasMetrics(own, partial(to_predictions, layout.tasks[task], is_logit), spec.file),
+            )
+            for task, own in user_metrics.items()
+        ]
+        return [*bundle.metrics(context), *of_user]
+
+    return replace(bundle, metrics=metrics, source_file=spec.file)
+
+
+def _by_task(value: Any, name: str, spec: CustomSpec) -> Mapping[str, Any]:
+    if value is None or isinstance(value, ModuleType):
+        return {}
+    if not isinstance(value, Mapping) or not value.keys() <= spec.task_specs().keys():
+        raise InputError(
+            f"{spec.file}: with tasks, `{name}` must be a dict whose keys are among: {', '.join(spec.task_specs())}."
+        )
+    return value
+
+
+def _call(
+    model: Any, names: list[str], masked: list[str], inputs: Tensors, training: bool
+) -> tuple[Any, int | None]:
+    """Return the model's outputs, and the number of rows if it is fixed."""
+    masks = {
+        mask_name(name): inputs.get(ids_input_name(name), inputs[name]) != PADDING_ROW for name in masked
+    }
+    return model({name: inputs[name] for name in names} | masks, training=training), inputs[names[0]].shape[0]
+
+
+def _forward(call: _Call, file: str, inputs: Tensors, training: bool) -> Any:
+    outputs, rows = call(inputs, training)
+    advice = " For a dict of outputs, name them in model.tasks." if isinstance(outputs, Mapping) else ""
+    return _as_column(outputs, rows, f"{file}: the model must return one number a row.", advice)
+
+
+def _forward_tasks(call: _Call, spec: CustomSpec, inputs: Tensors, training: bool) -> list[Any]:
+    (outputs, rows), tasks = call(inputs, training), list(spec.task_specs())
+    if tf.is_tensor(outputs) and len(tasks) == 1:
+        outputs = {tasks[0]: outputs}
+    if not isinstance(outputs, Mapping) or not outputs.keys() >= set(tasks):
+        found = f"has {', '.join(map(str, outputs))}" if isinstance(outputs, Mapping) else "is no dict"
+        raise InputError(
+            f"{spec.file}: the model must return a dict with the tasks {', '.join(tasks)}. Its output {found}."
+        )
+    return [
+        _as_column(outputs[task], rows, f"{spec.file}: the task {task} must get one number a row.")
+        for task in tasks
+    ]
+
+
+def _as_column(outputs: Any, rows: int | None, rule: str, advice: str = "") -> Any:
     if not tf.is_tensor(outputs) or not any(outputs.shape.is_compatible_with(s) for s in ([rows], [rows, 1])):
         found = f"shape {tuple(outputs.shape)}" if tf.is_tensor(outputs) else f"a {type(outputs).__name__}"
-        raise InputError(f"{file}: the model must return one number a row. For {rows} rows it gave {found}.")
+        raise InputError(f"{rule} For {rows} rows it gave {found}.{advice}")
     return tf.reshape(tf.cast(outputs, tf.float32), [-1 if rows is None else rows])
 
 
@@ -121,10 +198,24 @@ def _describe_input(feature: Feature) -> Input:
     )
 
 
+def _describe_mask(ids: Input) -> Input:
+    return Input(
+        name=mask_name(ids.name),
+        kind="mask",
+        width=ids.width,
+        vocabulary_size=None,
+        dim=None,
+        shape=(ids.width,),
+        dtype="bool",
+    )
+
+
 def _named_metrics(metrics: Any) -> dict[str, Any]:
     # `from keras import metrics` defines the name too.
     if metrics is None or isinstance(metrics, ModuleType):
         return {}
+    if isinstance(metrics, keras.Metric):
+        metrics = [metrics]
     metrics = metrics() if callable(metrics) else metrics
     if not isinstance(metrics, Mapping):
         metrics = {getattr(metric, "name", None) or metric.__name__: metric for metric in metrics}

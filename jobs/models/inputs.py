@@ -6,6 +6,9 @@ import tensorflow as tf
 
 from evenkeel.jobs.data.features import Layout
 
+TASK_LABELS = "(task labels)"
+"""Names the input with a column for each task. The export has none."""
+
 
 def ids_input_name(name: str) -> str:
     """Name the input that holds the ids of a feature that arrives as a sequence of embeddings."""
@@ -13,7 +16,7 @@ def ids_input_name(name: str) -> str:
 
 
 def model_inputs(layout: Layout, embedded: Any, ids: Any, numbers: Any) -> dict[str, Any]:
-    inputs = {}
+    inputs = {TASK_LABELS: numbers[:, layout.task_labels]} if layout.tasks else {}
     for name, feature in layout.features.items():
         matrix = embedded if feature.dim else ids if feature.has_ids else numbers
         span = (layout.embedded if feature.dim else layout.columns)[name]

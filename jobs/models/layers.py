@@ -78,6 +78,88 @@ class HiddenActivation(keras.layers.Layer):  # type: ignore[misc]
         return apply_layers(self.sequence, values, training)
 
 
+class Mlp(keras.layers.Layer):  # type: ignore[misc]
+    """Hidden dense layers. With an `output_bias`, they end in one linear output, which starts from that."""
+
+    def __init__(
+        self,
+        widths: Sequence[int],
+        dropout: float,
+        layer_norm: bool,
+        name: str,
+        output_bias: float | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self._widths, self._options, self._output_bias = widths, (dropout, layer_norm), output_bias
+
+    @property
+    def sequence(self) -> list[Any]:
+        pairs = zip(self.stack, self.hidden, strict=True)
+        return only_layers(
+            *(part for layer, hidden in pairs for part in (layer, *hidden.sequence)), self.last
+        )
+
+    def build(self, shape: Any) -> None:
+        widths = [shape[1], *self._widths]
+        self.stack = [dense(widths[n], widths[n - 1], f"dense_{n}") for n in range(1, len(widths))]
+        self.hidden = [HiddenActivation(*self._options, f"hidden_{n}") for n in range(1, len(widths))]
+        for hidden, width in zip(self.hidden, self._widths, strict=True):
+            hidden.build((None, width))
+        bias = keras.initializers.Constant(self._output_bias)
+        self.last = (
+            None if self._output_bias is None else dense(1, widths[-1], "output", bias_initializer=bias)
+        )
+
+    def call(self, values: Any, training: bool = False) -> Any:
+        return apply_layers(self.sequence, values, training)
+
+
+class CrossNetwork(keras.layers.Layer):  # type: ignore[misc]
+    """The cross layers of DCN-v2 (Wang et al., 2021). Each adds the input times a linear map of the last output."""
+
+    def __init__(self, count: int, name: str) -> None:
+        super().__init__(name=name)
+        self._count = count
+
+    def build(self, shape: Any) -> None:
+        self.stack = [dense(shape[1], shape[1], f"dense_{n + 1}") for n in range(self._count)]
+
+    def call(self, inputs: Any) -> Any:
+        values = inputs
+        for layer in self.stack:
+            values = inputs * layer(values) + values
+        return values
+
+
+class MixtureOfExperts(keras.layers.Layer):  # type: ignore[misc]
+    """Gives a column for each head, which reads the experts' outputs as its own gate mixes them (Ma et al., 2018).
+
+    One expert is a shared bottom, and needs no gates.
+    """
+
+    def __init__(self, experts: Sequence[Mlp], heads: Sequence[Mlp], expert_width: int, name: str) -> None:
+        super().__init__(name=name)
+        self.experts, self.heads, self._expert_width = list(experts), list(heads), expert_width
+
+    def build(self, shape: Any) -> None:
+        for expert in self.experts:
+            expert.build(shape)
+        count = len(self.experts)
+        self.gates = [dense(count, shape[1], f"{head.name}_gate") for head in self.heads if count > 1]
+        for head in self.heads:
+            head.build((None, self._expert_width))
+
+    def call(self, inputs: Any, training: bool = False) -> Any:
+        outputs = [expert(inputs, training=training) for expert in self.experts]
+        mixed = [
+            tf.add_n([shares[:, n, None] * output for n, output in enumerate(outputs)])
+            for shares in (tf.nn.softmax(gate(inputs)) for gate in self.gates)
+        ] or outputs * len(self.heads)
+        return tf.concat(
+            [head(own, training=training) for head, own in zip(self.heads, mixed, strict=True)], 1
+        )
+
+
 class UnitNorm(keras.layers.Layer):  # type: ignore[misc]
     """Divides each row by its norm."""
 
@@ -110,7 +192,6 @@ def only_layers(*parts: Any) -> list[Any]:
 
 def apply_layers(layers: Sequence[Any], values: Any, training: bool) -> Any:
     for layer in layers:
-        values = (
-            layer(values, training=training) if isinstance(layer, keras.layers.Dropout) else layer(values)
-        )
+        has_dropout = isinstance(layer, keras.layers.Dropout | MixtureOfExperts)
+        values = layer(values, training=training) if has_dropout else layer(values)
     return values

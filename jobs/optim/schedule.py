@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from evenkeel.jobs.spec.train import TrainSpec
-from evenkeel.monitor.common.metric_names import merit
+from evenkeel.monitor.common.metric_names import as_stored, merit
 from evenkeel.monitor.journal.events import Scores
 
 # The key of the `EvaluationHistory` in a checkpoint's notes.
@@ -30,9 +30,10 @@ class EvaluationHistory:
         extended goes on like one that was long from the start.
         """
         self.evaluated_step = step
-        value = _tracked_metric(scores, spec)
-        if value is None:
+        name = tracked_metric(scores, spec)
+        if (found := scores.get(name)) is None:
             return False
+        value = merit(name, found)
         if is_regular:
             least_gain = spec.early_stopping.min_delta if spec.early_stopping else 0.0
             if self.benchmark is None or value > self.benchmark + least_gain:
@@ -49,11 +50,12 @@ class EvaluationHistory:
         return spec.early_stopping is not None and self.stale >= spec.early_stopping.patience
 
 
-def _tracked_metric(scores: Scores, spec: TrainSpec) -> float | None:
-    """Return `train.best_by`, or the log loss where that is undefined, as the AUC of one class is."""
-    name = "logloss" if scores.get(spec.best_by) is None else spec.best_by
-    value = scores.get(name)
-    return None if value is None else merit(name, value)
+def tracked_metric(scores: Scores, spec: TrainSpec) -> str:
+    """Return `train.best_by`, or the loss where that is undefined, as the AUC of one class or of tasks is."""
+    name = as_stored(spec.best_by, scores)
+    if scores.get(name) is not None:
+        return name
+    return "logloss" if "logloss" in scores else "loss"
 
 
 def scheduled_learning_rate(

@@ -271,6 +271,22 @@ class Reweight(Section):
         return self
 
 
+class Slice(ShorthandSection):
+    shorthand_key = "column"
+    column: str | None = Field(None, min_length=1)
+    """A column, each of whose values gets metrics of its own."""
+    max_values: int = Field(20, ge=1, le=100)
+    """How many of its values do, the most frequent ones. The rows of all others make one slice."""
+    unseen: str | None = None
+    """An `id` feature. The rows whose id the model does not know make one slice, and the others another."""
+
+    @model_validator(mode="after")
+    def _check_one_rule(self) -> "Slice":
+        if bool(self.column) == bool(self.unseen):
+            raise ValueError("set either `column` or `unseen`")
+        return self
+
+
 class DataSpec(Section):
     train: Sources
     """The training rows: a path, a glob, a mapping, or a list of those."""
@@ -280,6 +296,8 @@ class DataSpec(Section):
     """A share held out (0.1 unless set; 0 for none), a source, or `{sets: {NAME: source}}`."""
     label: Label = Field(default_factory=lambda: Label(column="label"))
     """The label's column, or a mapping."""
+    slices: Annotated[list[Slice], BeforeValidator(as_list), Field(max_length=10)] = []
+    """Parts of each validation set that get metrics of their own: a column, or `{unseen: FEATURE}`."""
     downsample: Downsample = Field(default_factory=Downsample)
     """Train on a share of a class. Kept rows weigh more, so that probabilities stay right."""
     reweight: Reweight | None = None
@@ -296,6 +314,11 @@ class DataSpec(Section):
     """Where prepared data is kept. Else `$EVENKEEL_CACHE`, else `~/.cache/evenkeel`."""
     cache_gigabytes: float | None = Field(None, gt=0)
     """Above this size the cache evicts what was used longest ago, but nothing that a live run uses."""
+
+    @property
+    def has_default_label(self) -> bool:
+        """Whether `label` is unset. Stored jobs hold every default, so `label: label` counts as that."""
+        return self.label == Label(column="label")
 
     @property
     def labelled_sources(self) -> list[Source]:

@@ -48,6 +48,8 @@ _OPTIONS: dict[str, tuple[FeatureKind, ...]] = {
     "history": ("ids",),
     "weights": ("ids",),
     "normalize": ("number", "numbers"),
+    "serving_value": ("id", "number"),
+    "mask": ("ids", "text"),
 }
 
 
@@ -107,6 +109,10 @@ class FeatureSpec(ShorthandSection):
     """What encodes a list or a text: `pooling`, or an LSTM, to which the order matters."""
     normalize: Literal["standard", "minmax", "log", "none"] = "standard"
     """`log` is a signed log, then `standard`. Statistics come from training rows alone."""
+    serving_value: str | None = Field(None, min_length=1)
+    """Makes it a feature of training alone, such as a position. `predict` and the export use this value for it."""
+    mask: bool = False
+    """Whether a custom model also gets `NAME_mask`, which is false where the list is padded."""
 
     @field_validator("buckets")
     @classmethod
@@ -138,6 +144,10 @@ class FeatureSpec(ShorthandSection):
             )
         if self.weights and (self.encoder == "lstm" or self.pooling == "none"):
             raise ValueError("`weights` needs `pooling: mean` or `sum`; a sequence of ids has no weights")
+        if self.kind == "number" and self.serving_value and not _is_finite_number(self.serving_value):
+            raise ValueError(f"`serving_value` must be a number here, not {self.serving_value!r}")
+        if self.mask and self.pooling != "none":
+            raise ValueError("`mask` needs `pooling: none`; a pooled list has no positions")
         if self.history and self.columns:
             raise ValueError("set either `history` or `columns`")
         if self.columns and (self.column or self.separator):
@@ -163,6 +173,13 @@ class FeatureSpec(ShorthandSection):
 
 
 Features = Annotated[dict[str, FeatureSpec], Field(min_length=1)]
+
+
+def _is_finite_number(text: str) -> bool:
+    try:
+        return abs(float(text)) < 1e38
+    except ValueError:
+        return False
 
 
 def is_pattern(name: str) -> bool:

@@ -1,5 +1,6 @@
 """The job file as a whole."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -7,9 +8,10 @@ from pydantic import Field, field_validator, model_validator
 
 from evenkeel.jobs.spec.accept import AcceptSpec, split_metric_name
 from evenkeel.jobs.spec.cluster import ClusterSpec
-from evenkeel.jobs.spec.data import DataSpec
+from evenkeel.jobs.spec.data import DataSpec, Label
 from evenkeel.jobs.spec.models import ModelSpec
 from evenkeel.jobs.spec.train import TrainSpec
+from evenkeel.monitor.common.metric_names import sliced_set
 from evenkeel.monitor.common.settings import MonitorSettings
 
 JOB_FORMAT = 1
@@ -57,13 +59,50 @@ class Job(MonitorSettings):
         for name in self.accept.metrics:
             if not sets:
                 raise ValueError(f"accept: a gate on {name} needs data.validation")
-            if split_metric_name(name)[0] not in (None, *sets):
+            set_name = split_metric_name(name)[0]
+            if set_name and set_name not in sets and not sliced_set(set_name, sets):
                 raise ValueError(f"accept: {name} names no validation set; there are: {', '.join(sets)}")
         if self.accept.max_drop and not self.train.init_from:
             raise ValueError(
                 "accept.max_drop needs a parent in train.init_from; for a first run, --set accept.max_drop={}"
             )
         return self
+
+    @model_validator(mode="after")
+    def _check_slices(self) -> "Job":
+        features = self.model.inputs()
+        if self.data.slices and self.model.windowed():
+            raise ValueError("data.slices: a language model's rows are plain text, and have no columns")
+        for name in filter(None, (own.unseen for own in self.data.slices)):
+            if name not in features or features[name].kind != "id":
+                ids = ", ".join(own for own, feature in features.items() if feature.kind == "id") or "none"
+                raise ValueError(
+                    f"data.slices: `unseen` needs a feature of kind id, and not {name}; there are: {ids}"
+                )
+            if features[features[name].table or name].hash_buckets:
+                raise ValueError(
+                    f"data.slices: {name} is hashed, so the model cannot tell which ids it has seen"
+                )
+        return self
+
+    @property
+    def label_columns(self) -> list[str]:
+        own = [] if self.model.labels() == "tasks" else [self.data.label]
+        labels: list[Label] = [*own, *(task.label for task in self.model.task_specs().values())]
+        return list(dict.fromkeys(label.column for label in labels))
+
+    @property
+    def feature_order(self) -> list[list[str]]:
+        """The names of the features of each part of the model."""
+        return [list(part) for part in self.model.feature_sections().values()]
+
+    def with_feature_order(self, order: Sequence[Sequence[str]]) -> "Job":
+        """Return the same job with these features first in each part of the model, in this order."""
+        sections = {
+            key: {name: features[name] for name in names if name in features} | features
+            for (key, features), names in zip(self.model.feature_sections().items(), order, strict=False)
+        }
+        return self.model_copy(update={"model": self.model.model_copy(update=sections)})
 
     def inheriting_from(self, folder: Path | None) -> "Job":
         """Return the same job, with its parent's `features` found in another folder."""

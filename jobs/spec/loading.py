@@ -125,7 +125,10 @@ def _expand_shorthand(value: Any, path: list[str | int], next_key: str) -> dict[
             return {}
     if not isinstance(value, str):
         return {}
-    return {"column" if path == ["data", "label"] else "files" if path[0] == "data" else "kind": value}
+    if path[:2] == ["model", "tasks"]:
+        return {"label" if len(path) == 3 else "column": value}
+    is_column = path == ["data", "label"] or path[:2] == ["data", "slices"]
+    return {"column" if is_column else "files" if path[0] == "data" else "kind": value}
 
 
 def _is_path(keys: list[str]) -> bool:

@@ -110,7 +110,7 @@ class TrainSpec(Section):
     evaluate_every_steps: int | None = Field(None, ge=1)
     """Steps between evaluations. Else an epoch, and at least ten steps. The last step is always evaluated."""
     best_by: str = "auc"
-    """The metric that picks the best model, finds plateaus and stops early. Where it is undefined, `logloss` does."""
+    """The metric that picks the best model, finds plateaus and stops early. Where it is undefined, the loss does."""
     early_stopping: EarlyStoppingSpec | None = None
     """Finish once the metric stops improving."""
     init_from: JobPath | None = None

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from evenkeel.jobs.data.dataset import Dataset
-from evenkeel.jobs.training.replayable_step import TrainingStep
+from evenkeel.jobs.training.replayable_step import TrainingStep, describe_row
 from evenkeel.monitor.common.arrays import Array
-from evenkeel.monitor.recovery.protocols import BadRange, BadRow, ReplayableStep
+from evenkeel.monitor.recovery.protocols import BadRange, ReplayableStep
 
 # A block of rows is bad if any of them is, so that a range is found even where only some of its rows fail.
 _BLOCK_ROWS = 24
@@ -40,16 +40,14 @@ def find_bad_range(
     is_whole_file = first - file.start < _BLOCK_ROWS and file[-1] - last < _BLOCK_ROWS
     keys = file if is_whole_file else range(first, last + 1)
     lines = data.train.place(keys[0])[1], data.train.place(keys[-1])[1]
-    row = BadRow(first, *data.train.place(first))
     others = [
         own
         for own in np.linspace(0, data.train.size - 1, _SAMPLED_ROWS, dtype=np.int64).tolist()
         if own not in keys
     ]
     healthy = [own for own in others if step_of(np.array([own])).size and not any_bad([own])]
-    if feature := _feature_at_fault(data, step_of(np.array([first, *healthy[:1]])), is_bad):
-        column, value = data.train.cell(first, feature)
-        row = replace(row, column=column, value=value)
+    feature = _feature_at_fault(data, step_of(np.array([first, *healthy[:1]])), is_bad)
+    row = describe_row(data.train, data.layout, first, feature)
     evidence = (
         f"Of {_SAMPLED_ROWS} rows from lines {lines[0]} to {lines[1]} of {row.file}, {count} are bad, "
         f"against {len(others) - len(healthy)} of {len(others)} from the rest of the data."
@@ -78,10 +76,10 @@ def _last_bad(keys: range, any_bad: Callable[[range | list[int]], bool]) -> int:
 def _feature_at_fault(
     data: Dataset, pair: TrainingStep, is_bad: Callable[[ReplayableStep], bool]
 ) -> str | None:
-    """Return the one feature whose value in the second row fixes the first."""
+    """Return the one feature or label whose value in the second row fixes the first."""
     if pair.size < 2:
         return None
     fixing = [
-        name for name in data.layout.features if not is_bad(replace(pair, own=pair.with_feature(0, 1, name)))
+        name for name in data.layout.spans if not is_bad(replace(pair, own=pair.with_feature(0, 1, name)))
     ]
     return fixing[0] if len(fixing) == 1 else None

@@ -49,6 +49,11 @@ def describe_shift(data: Dataset, step: int) -> DataShift:
         column = data.tables.label.name if data.tables.label else None
         return _shift_at(data, key, column, _label_change(data, rows.labels, position, key))
     column = data.train.cell(key, name)[0]
+    if task := data.layout.task_of_label.get(name):
+        sides = np.split(rows.cells(data.layout, name)[:, 0], [position])
+        old, new = map(_describe_labels, sides)
+        told = f"The labels of the task {task} change at {_place(data, key)}: from {old} to {new}."
+        return _shift_at(data, key, column, told)
     before, after = (
         ", ".join(data.train.cell(int(own), name)[1] for own in side)
         for side in (rows.keys[:position][-3:], rows.keys[position:][:3])
@@ -71,7 +76,12 @@ def _shift_at(data: Dataset, key: int, column: str | None, description: str) -> 
 def _columns(data: Dataset, rows: Rows) -> dict[str, list[Array]]:
     """Return for each column the series whose means would show a change. Ranks keep an outlier from counting as one."""
     labels = rows.labels if len(data.classes) <= 2 else _ranks(rows.labels)
-    found = {_LABEL: [labels.astype(np.float64)]}
+    found = {} if data.features.label_encoder.task else {_LABEL: [labels.astype(np.float64)]}
+    for name in data.layout.task_of_label:
+        cells = rows.cells(data.layout, name)[:, 0]
+        has_label, ranks = ~np.isnan(cells), np.zeros(len(cells))
+        ranks[has_label] = _ranks(cells[has_label]) - has_label.sum()
+        found[name] = [ranks, has_label.astype(np.float64)]
     for name, feature in data.layout.features.items():
         cells = rows.cells(data.layout, name)[:, 0]
         if feature.has_ids:
@@ -104,6 +114,15 @@ def _label_change(data: Dataset, labels: Array, position: int, key: int) -> str:
         return f"The mix of classes changes at {_place(data, key)}."
     rates = [np.mean(side > 0) for side in (before, after)]
     return f"The label rate changes from {rates[0]:.1%} to {rates[1]:.1%} at {_place(data, key)}."
+
+
+def _describe_labels(labels: Array) -> str:
+    present = labels[~np.isnan(labels)]
+    return (
+        f"a mean of {present.mean():.3g} in {len(present) / len(labels):.0%} of the rows"
+        if len(present)
+        else "none"
+    )
 
 
 def _place(data: Dataset, key: int) -> str:

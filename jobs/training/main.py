@@ -8,6 +8,7 @@ from evenkeel.jobs.data.feed import Feed
 from evenkeel.jobs.data.sources.exclusions import Exclusions
 from evenkeel.jobs.host.memory import TablePlan, gather_hosts
 from evenkeel.jobs.spec.job import Job
+from evenkeel.jobs.training.additions import check_additions
 from evenkeel.jobs.training.loop import Loop
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.jobs.training.trial_run import TrialRun
@@ -52,18 +53,17 @@ def train(
         trials=TrialRun(trainer, feed),
         status=status,
         tables=trainer.embeddings.tables,
+        tasks=trainer.tasks,
     )
     if choice := plan.describe_choice():
         guard.publish(Notice(message=choice))
     guard.publish(trainer.network.describe_path())
     status.phase = "training"
     validator = Validator(trainer, guard, status)
-    if (
-        warm_start
-        and data.validation
-        and not from_rank_zero(comm, lambda: read_snapshot(folder).state.parent_metrics)
-    ):
-        validator.evaluate_parent()
+    if warm_start and not from_rank_zero(comm, lambda: read_snapshot(folder).state.parent_metrics):
+        check_additions(trainer, warm_start)
+        if data.validation:
+            validator.evaluate_parent(warm_start.new_tasks)
     with closing(feed), closing(guard):
         try:
             Loop(trainer, feed, guard, validator).run()

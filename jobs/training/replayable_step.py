@@ -6,7 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from evenkeel.jobs.data.features import Rows
+from evenkeel.jobs.data.features import Layout, Rows
+from evenkeel.jobs.data.row_set import RowSet
 from evenkeel.jobs.execution.nan_origin import first_nonfinite
 from evenkeel.jobs.execution.network import PassResult
 from evenkeel.jobs.models.batches import Batch, SplitBatch, concat_rows
@@ -72,15 +73,13 @@ class TrainingStep:
         data, bad_rows = self.trainer.data, []
         blamed: dict[str, None] = {}
         for number, row in enumerate(rows.tolist()):
-            candidates = data.layout.features if number < _ROWS_THAT_TRY_EVERY_COLUMN else blamed
+            candidates = data.layout.spans if number < _ROWS_THAT_TRY_EVERY_COLUMN else blamed
             feature = (
                 self._feature_at_fault(row, list(candidates), healthy, is_faulty) if len(healthy) else None
             )
-            key = int(self.rows.keys[row])
             if feature:
                 blamed[feature] = None
-            cell = data.train.cell(key, feature) if feature else (None, None)
-            bad_rows.append(BadRow(key, *data.train.place(key), *cell))
+            bad_rows.append(describe_row(data.train, data.layout, int(self.rows.keys[row]), feature))
         return bad_rows
 
     def find_nonfinite_op(self, rows: Array, filler: Array) -> str | None:
@@ -150,6 +149,12 @@ class TrainingStep:
         if len(suspects) > 1:
             suspects = [feature for feature in suspects if fails_with(donor, row, feature)]
         return suspects[0] if len(suspects) == 1 else None
+
+
+def describe_row(rows: RowSet, layout: Layout, key: int, feature: str | None) -> BadRow:
+    """Name a row, and the feature or the task's label that is at fault, if one is."""
+    column, value = rows.cell(key, feature) if feature else (None, None)
+    return BadRow(key, *rows.place(key), column, value, task=layout.task_of_label.get(feature or ""))
 
 
 def _fingerprint(result: PassResult) -> Fingerprint:

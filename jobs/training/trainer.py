@@ -22,17 +22,18 @@ from evenkeel.jobs.execution.network import Network, PassResult
 from evenkeel.jobs.execution.weights import Weights, views
 from evenkeel.jobs.models import build_model
 from evenkeel.jobs.models.batches import NO_KEYS, Batch, SplitBatch, with_dummy_features
+from evenkeel.jobs.models.bundle import TaskOutput
 from evenkeel.jobs.optim.optimizer import Optimizers
 from evenkeel.jobs.optim.schedule import EVALUATIONS_KEY, EvaluationHistory, scheduled_learning_rate
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.training.exchange import Exchange
+from evenkeel.jobs.training.output_health import measure_outputs, measure_tasks
 from evenkeel.jobs.training.warm_start import WarmStart
-from evenkeel.monitor import Guard, Health
+from evenkeel.monitor import Health
 from evenkeel.monitor.checkpoints.format import Notes
 from evenkeel.monitor.common.arrays import Array, Arrays
 from evenkeel.monitor.distributed.communicator import Communicator
-from evenkeel.monitor.health.collapse import MIN_SPREAD
-from evenkeel.monitor.health.step_stats import MIN_ROWS_FOR_SPREAD, Slot
+from evenkeel.monitor.health.step_stats import Slot, slot_width
 from evenkeel.monitor.health.update_ratio import layer_of, update_ratios
 
 
@@ -73,7 +74,8 @@ class Trainer:
             table.id_of = partial(data.features.id_of, table.name)
         self.predict = Predictor(bundle, self.weights, data.layout, self.embeddings.look_up, capacity)
         sizes = len(self.weights.dense), len(self.network.moving)
-        self._exchange = Exchange(comm, *sizes, Guard.slot_width, self.embeddings.replicated_dims)
+        self.tasks = list(bundle.tasks)
+        self._exchange = Exchange(comm, *sizes, slot_width(self.tasks), self.embeddings.replicated_dims)
         # Matrices decay, and biases and scales do not. To the optimizer each group is a table of one row.
         groups = {"matrices": slice(self.weights.decaying), "vectors": slice(self.weights.decaying, None)}
         self._groups = {
@@ -162,28 +164,14 @@ class Trainer:
         # In float32, as the optimizer squares them: what would overflow there is not finite here.
         with np.errstate(all="ignore"):
             squares = sum(float(np.vdot(g, g)) for g in (result.dense_grads, *(s.sums for s in sparse)))
-        nonfinite, outside, spread, weight, positives = kernels.output_stats(
-            result.outputs, batch.labels, batch.weights
-        )
-        are_logits = self.network.bundle.output != "probability"
-        is_log_loss = self.network.is_log_loss
-        expected = (
-            kernels.expected_log_loss(result.outputs, batch.weights, are_logits) if is_log_loss else math.nan
-        )
-        # Equal rows must get equal outputs, as the windows of a text that repeats do.
-        has_spread = live >= MIN_ROWS_FOR_SPREAD and (spread >= MIN_SPREAD or not batch.rows_are_alike(live))
-        health = Health(
+        bundle = self.network.bundle
+        kind = TaskOutput(bundle.output, self.network.is_log_loss)
+        health = measure_outputs(kind, result.outputs, batch.labels, batch.weights, batch, live)._replace(
             loss=float(result.loss),
-            weight=weight,
-            rows=live,
             gradient_norm=math.sqrt(squares),
-            nonfinite_predictions=nonfinite,
-            predictions_out_of_range=0 if are_logits else outside,
             nonfinite_state=len(result.moved) and int(np.count_nonzero(~np.isfinite(result.moved))),
-            prediction_spread=spread if has_spread else math.inf,
-            positives=positives if is_log_loss else math.nan,
-            expected_loss=expected,
             statistics_growth=self.network.variance_growth(result.moved),
+            tasks=measure_tasks(bundle.tasks, result.tasks, batch, live),
         )
         return health, sparse
 
@@ -232,7 +220,7 @@ class Trainer:
 
     def evaluate(self, validation: ValidationSet) -> Report:
         """Compute the metrics of a validation set with the current weights. Collective."""
-        return evaluate(self.predict, validation, self.comm, lambda: self.data)
+        return evaluate(self.predict, validation, self.comm, lambda: self.data, self.job.data.slices)
 
     def seed_of(self, step: int, rank: int | None = None) -> int:
         rank = self.comm.rank if rank is None else rank
@@ -272,6 +260,9 @@ class Trainer:
             self._warm_start.load_into(
                 self.arrays(), self.embeddings.tables, new_ids_are_unknown=new_ids_are_unknown
             )
+            for table in self.embeddings.tables if self.network.bundle.sums_features else ():
+                if table.name in self._warm_start.new_features and table.name not in self.data.pretrained:
+                    table.weights[:] = 0
         self._start_from(EvaluationHistory())
 
     def learning_rate(self, step: int) -> float:

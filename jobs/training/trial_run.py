@@ -10,8 +10,8 @@ from evenkeel.jobs.models.batches import NO_KEYS
 from evenkeel.jobs.training import bad_ranges, data_shift
 from evenkeel.jobs.training.replayable_step import TrainingStep
 from evenkeel.jobs.training.trainer import Trainer
-from evenkeel.monitor import Guard
 from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.health.step_stats import pack_slot
 from evenkeel.monitor.recovery.protocols import BadRange, DataShift, ReplayableStep
 
 _SAMPLE_ROWS = 4096
@@ -29,7 +29,7 @@ class TrialRun:
 
     def measure(self, step: int, left_out: Array) -> Array:
         health = self._trainer.compute_trial(step, self._feed.rows(step).without(left_out), left_out)
-        return self._trainer.exchange_gradients((*health, *[0.0] * (Guard.slot_width - len(health))))
+        return self._trainer.exchange_gradients(pack_slot(health, self._trainer.tasks))
 
     def apply(self, step: int, learning_rate: float) -> None:
         self._trainer.update(step, learning_rate)

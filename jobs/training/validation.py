@@ -1,18 +1,20 @@
 """Evaluates the model during training, and tracks the training AUC."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from evenkeel.jobs.data.dataset import ValidationSet
 from evenkeel.jobs.data.features import Rows
-from evenkeel.jobs.evaluation.evaluator import Report
+from evenkeel.jobs.evaluation.evaluator import Report, slice_names
+from evenkeel.jobs.optim.schedule import tracked_metric
 from evenkeel.jobs.spec.accept import split_metric_name
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.jobs.training.validation_rows import examine_failed_rows
 from evenkeel.monitor import Guard, InputError
-from evenkeel.monitor.common.metric_names import COUNTS, as_stored
+from evenkeel.monitor.common.metric_names import as_stored, is_count, slice_name, sliced_set
 from evenkeel.monitor.common.rank_status import RankStatus
 from evenkeel.monitor.health.auc import AucSketch
-from evenkeel.monitor.journal.events import Confusion, Evaluated, ParentScored, TrainingAuc
+from evenkeel.monitor.journal.events import Confusion, Evaluated, ParentScored, Scores, TrainingAuc
 
 _MIN_STEPS_BETWEEN_EVALUATIONS = 10
 _TRAINING_AUC_POINTS = 2048
@@ -59,14 +61,19 @@ class Validator:
         first = next(iter(reports.values())).values
         event = Evaluated(
             step=step,
-            metrics={name: report.values for name, report in reports.items()},
-            curves={name: report.curve for name, report in reports.items() if report.curve},
+            metrics=_metrics_by_set(reports),
+            curves={name: report.curve for name, report in reports.items() if report.curve}
+            | {
+                f"{name} {task}": own
+                for name, report in reports.items()
+                for task, own in report.task_curves.items()
+            },
             confusions={
                 name: Confusion(classes=report.classes, weights=report.confusion)
                 for name, report in reports.items()
                 if report.confusion
             },
-            chosen_by=trainer.job.train.best_by,
+            chosen_by=tracked_metric(first, trainer.job.train),
             best=may_be_best
             and trainer.evaluations.record(
                 step, first, trainer.job.train, is_regular=step % self._every == 0
@@ -75,13 +82,21 @@ class Validator:
         self._guard.publish(event)
         return event
 
-    def evaluate_parent(self) -> None:
+    def evaluate_parent(self, new_tasks: Sequence[str]) -> None:
         """Publish the parent's metrics on this run's validation rows. The trainer then needs a reset or restore."""
         self._trainer.reset(new_ids_are_unknown=True)
-        metrics = {
-            name: dict.fromkeys(report.values) if report.fault else report.values
-            for name, report in self._reports().items()
-        }
+        reports = self._reports()
+        metrics = _metrics_by_set(reports)
+        # Of two tasks whose names begin alike, a metric is of the longer.
+        tasks = sorted(self._trainer.tasks, key=len, reverse=True)
+        for set_name, values in metrics.items():
+            has_failed = reports[
+                set_name if set_name in reports else str(sliced_set(set_name, reports))
+            ].fault
+            for name in values:
+                task = next((own for own in tasks if name.startswith(f"{own}_")), None)
+                if has_failed or task in new_tasks or (new_tasks and name == "loss"):
+                    values[name] = None
         self._guard.publish(ParentScored(metrics=metrics))
 
     def _reports(self) -> dict[str, Report]:
@@ -93,12 +108,24 @@ class Validator:
     def _check_names(self, validation: ValidationSet) -> None:
         """Refuse unknown metric names before training. An evaluation of no rows gives every name."""
         job, known = self._trainer.job, self._trainer.evaluate(replace(validation, size=0)).values
-        choice = f"this model's metrics are: {', '.join(own for own in known if own not in COUNTS)}."
-        if job.train.best_by not in (*known, "auc"):
+        data = self._trainer.data
+        choice = f"this model's metrics are: {', '.join(own for own in known if not is_count(own))}."
+        if as_stored(job.train.best_by, known) not in (*known, "auc"):
             raise InputError(f"train.best_by is {job.train.best_by}, and {choice}")
         for gate in job.accept.metrics:
-            if as_stored(split_metric_name(gate)[1], known) not in known:
+            set_name, metric = split_metric_name(gate)
+            if as_stored(metric, known) not in known:
                 raise InputError(f"accept names the metric {gate}, and {choice}")
+            if (
+                set_name
+                and set_name not in data.validation
+                and (whole := sliced_set(set_name, data.validation))
+            ):
+                parts = slice_names(job.data.slices, data.layout, data.validation[whole])
+                if set_name not in (names := [slice_name(whole, part) for part in parts]):
+                    raise InputError(
+                        f"accept names the slice {set_name}, and data.slices gives: {', '.join(names) or 'none'}."
+                    )
 
     def _account_for_failed_rows(self, step: int, name: str, report: Report) -> bool:
         """Report rows that no incident has named yet. Return False if the weights were at fault and rolled back."""
@@ -120,3 +147,13 @@ class Validator:
         for incident in failed.incidents(step, total):
             guard.report_left_out(name, new, incident)
         return True
+
+
+def _metrics_by_set(reports: dict[str, Report]) -> dict[str, Scores]:
+    """Return the metrics of the whole sets, and after them those of their slices."""
+    of_slices = {
+        slice_name(name, part): values
+        for name, report in reports.items()
+        for part, values in report.slices.items()
+    }
+    return {name: report.values for name, report in reports.items()} | of_slices

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from evenkeel.jobs.data.features import Rows
+from evenkeel.jobs.training.replayable_step import describe_row
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.monitor import Guard
 from evenkeel.monitor.common.arrays import Array
@@ -84,7 +85,7 @@ def examine_failed_rows(trainer: Trainer, guard: Guard, set_name: str, keys: lis
         else [None] * len(bad)
     )
     bad_rows = [
-        BadRow(key, *row_set.place(key), *(row_set.cell(key, feature) if feature else (None, None)))
+        describe_row(row_set, data.layout, key, feature)
         for key, feature in zip(bad.keys.tolist(), features, strict=True)
     ]
     evidence = [
@@ -110,7 +111,7 @@ def _fails(trainer: Trainer, rows: Rows) -> Array:
 def _features_at_fault(trainer: Trainer, rows: Rows, donor: Rows) -> list[str | None]:
     """Return for each row the one feature whose value from a healthy row fixes it."""
     layout, fixes = trainer.data.layout, {}
-    for name in layout.features:
+    for name in layout.spans:
         mixed = rows[np.arange(len(rows))]
         mixed.cells(layout, name)[:] = donor.cells(layout, name)
         fixes[name] = ~_fails(trainer, mixed)

@@ -40,17 +40,33 @@ class WarmStart:
         if parent is None:
             raise InputError(f"{self._parent_files.path} is gone. Start a new run with another --run-dir.")
         self.parent = parent
+        before = from_rank_zero(comm, lambda: StoredFeatures(self._parent_files.features).layout)
+        layout = features.layout
+        self.new_features = [name for name in layout.features if name not in before.features]
+        self.new_tasks = [name for name in layout.tasks if name not in before.tasks]
+        if not before.tasks and features.label_encoder.task:
+            # The parent's one output lives on as the first task.
+            self.new_tasks = self.new_tasks[1:]
+        self.new_weights: list[str] = []
+        """The dense weights that the parent lacks, once they have been loaded."""
+        self._growth = {
+            (before.features[name].vocabulary_size or 0, feature.vocabulary_size)
+            for name, feature in layout.features.items()
+            if feature.vocabulary_size and name in before.features
+        }
+        """The size of each vocabulary, in the parent and here."""
 
     def load_into(self, arrays: Arrays, tables: Sequence[Table], *, new_ids_are_unknown: bool) -> None:
         """Overwrite the fresh state. New ids keep their fresh rows, or else get that of the unknown id."""
         in_tables = {name(table.name) for table in tables for name in (weights_name, slots_name)}
         dense = {name: array for name, array in arrays.items() if name not in in_tables}
         with self._status.in_phase("saving"):
-            sizes = self._read(lambda: self._copy_dense(dense, tables, new_ids_are_unknown))
+            sizes, self.new_weights = self._read(lambda: self._copy_dense(dense, tables, new_ids_are_unknown))
             for array in dense.values():
                 self._comm.broadcast(array)
             for table in tables:
-                self._copy_table(table, sizes[table.name], new_ids_are_unknown)
+                if table.name in sizes:
+                    self._copy_table(table, sizes[table.name], new_ids_are_unknown)
 
     @cached_property
     def _stored(self) -> StoredCheckpoint:
@@ -75,19 +91,50 @@ class WarmStart:
 
     def _copy_dense(
         self, dense: Arrays, tables: Sequence[Table], new_ids_are_unknown: bool
-    ) -> dict[str, int]:
-        """Check that the parent's model fits, copy all but its tables, and return the number of rows of each table."""
-        shapes = {name: list(array.shape) for name, array in dense.items()}
+    ) -> tuple[dict[str, int], list[str]]:
+        """Check that the parent's model fits, and copy all but its tables.
+
+        Return the number of rows of each of its tables, and the dense weights that it lacks.
+        """
+        stored, shapes = self._stored.shapes, {name: list(array.shape) for name, array in dense.items()}
         shapes |= {weights_name(own.name): [own.placement.rows, own.weights.shape[1]] for own in tables}
-        if mismatches := list(_mismatches(self._stored.shapes, shapes, self._growth())):
+        if mismatches := list(self._mismatches(stored, shapes)):
             heading = f"train.init_from: the model of {self.parent.run} does not fit this one:"
             raise InputError("\n".join([heading, *list_rows(mismatches), "Undo that, or start without it."]))
         old, new = _by_variable(self._stored.dense()), _by_variable(dense)
-        for name, array in new.items():
-            array[tuple(map(slice, old[name].shape))] = old[name]
+        for name in old:
+            array, shape = new[name], old[name].shape
+            is_vocabulary = [sizes in self._growth for sizes in zip(shape, array.shape, strict=True)]
+            if name.startswith("weights/") and array.ndim >= 2 and not is_vocabulary[-2]:
+                # These rows of a kernel read the new features, which must have no effect yet.
+                array[..., shape[-2] :, :] = 0
+            array[tuple(map(slice, shape))] = old[name]
             if new_ids_are_unknown and name.startswith("weights/"):
-                _fill_with_unknown(array, old[name].shape)
-        return {table.name: self._stored.shapes[weights_name(table.name)][0] for table in tables}
+                for axis in np.flatnonzero(is_vocabulary):
+                    rows = np.moveaxis(array, axis, 0)
+                    rows[shape[axis] :] = rows[UNKNOWN_ROW]
+        names = {own.name: weights_name(own.name) for own in tables}
+        sizes = {table: stored[name][0] for table, name in names.items() if name in stored}
+        return sizes, [name for name in new if name.startswith("weights/") and name not in old]
+
+    def _mismatches(self, stored: _Shapes, shapes: _Shapes) -> Iterator[str]:
+        """Yield the weights that do not fit. New features and tasks may bring their own, and features widen others."""
+        for name in (name for name in {**stored, **shapes} if name.startswith("weights/")):
+            old, new = stored.get(name), shapes.get(name)
+            if old is None:
+                fits = bool(self.new_features or self.new_tasks)
+            else:
+                fits = (
+                    new is not None
+                    and len(old) == len(new)
+                    and all(
+                        a == b or (a, b) in self._growth or (a < b and self.new_features)
+                        for a, b in zip(old, new, strict=True)
+                    )
+                )
+            if not fits:
+                there, here = ("absent" if shape is None else shape for shape in (old, new))
+                yield f"{name.split('/', 2)[-1]} is {there} there and {here} here"
 
     def _copy_table(self, table: Table, inherited: int, new_ids_are_unknown: bool) -> None:
         """Copy the parent's `inherited` rows, but for those whose ids it had and this run has evicted."""
@@ -118,31 +165,6 @@ class WarmStart:
         self._comm.broadcast(values)
         return values
 
-    def _growth(self) -> set[tuple[int, int]]:
-        """Return the size of each vocabulary, in the parent and here."""
-        before = StoredFeatures(self._parent_files.features).layout.features
-        return {
-            (before[name].vocabulary_size or 0, feature.vocabulary_size)
-            for name, feature in self._features.layout.features.items()
-            if feature.vocabulary_size
-        }
-
-
-def _mismatches(stored: _Shapes, shapes: _Shapes, growth: set[tuple[int, int]]) -> Iterator[str]:
-    """Yield the weights whose shapes differ. An axis may grow with a vocabulary, as in a model's own embedding."""
-    for name in {**stored, **shapes}:
-        if not name.startswith("weights/"):
-            continue
-        old, new = stored.get(name), shapes.get(name)
-        if (
-            old is None
-            or new is None
-            or len(old) != len(new)
-            or any(a != b and (a, b) not in growth for a, b in zip(old, new, strict=True))
-        ):
-            there, here = ("absent" if shape is None else shape for shape in (old, new))
-            yield f"{name.split('/', 2)[-1]} is {there} there and {here} here"
-
 
 def _by_variable(arrays: Arrays) -> Arrays:
     """Return a view of each variable. The dense weights' slots lie end to end, and are split so that each can grow."""
@@ -156,10 +178,3 @@ def _by_variable(arrays: Arrays) -> Arrays:
             for number, slot in enumerate(slots):
                 views[f"slot {number} of {name}"] = slot[0, start : starts[group]].reshape(array.shape)
     return views
-
-
-def _fill_with_unknown(array: Array, old_shape: tuple[int, ...]) -> None:
-    for axis, size in enumerate(old_shape):
-        if size < array.shape[axis]:
-            rows = np.moveaxis(array, axis, 0)
-            rows[size:] = rows[UNKNOWN_ROW]

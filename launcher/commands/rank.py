@@ -50,15 +50,17 @@ def rank(
             number, job = process.engine.rank, job.model_copy(update={"ranks": process.engine.world_size})
             folder = choose_run_folder(job, run_dir)
 
-            def open_run() -> bool:
+            def open_run() -> list[list[str]] | None:
+                """Return the order of the features, which a warm start may change, if there is work to do."""
                 nonlocal journal
                 plan = plan_run(job, folder, RewindOptions(from_step, exclude or ()))
                 data = prepare(job, injections, terminal, plan)
                 journal = stack.enter_context(JobRunOpener(job, data, folder, terminal, plan).open())
                 watch_stop_file(folder, process.request_stop)
-                return journal is not None
+                return plan.job.feature_order if journal else None
 
-            if from_rank_zero(process.engine, open_run):
+            if (order := from_rank_zero(process.engine, open_run)) is not None:
+                job = job.with_feature_order(order)
                 _redirect_output(folder.rank_log(number))
                 process.train(job, folder, journal.publish if journal else lambda event: None, injections)
             status = from_rank_zero(process.engine, lambda: read_exit_status(folder, journal))

@@ -3,13 +3,12 @@
 from collections.abc import Container
 
 from evenkeel.monitor.common.formatting import counted
-from evenkeel.monitor.common.metric_names import COUNTS, display_name
+from evenkeel.monitor.common.metric_names import brief_metrics, display_name, is_count, sliced_set
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Scores
 from evenkeel.monitor.journal.run_state import SCRIPT_ENGINE, RunState
 
 _LISTED_RANKS = 8
-_BRIEF_METRICS = 2
 _LINE_WIDTH = 100
 _LISTED_INCIDENTS = 10
 
@@ -48,18 +47,21 @@ def format_step(state: RunState) -> str:
 
 
 def format_metrics(metrics: dict[str, Scores], chosen_by: str = "") -> str:
-    """Format each set's first metrics, and the one that picks the best model."""
-
-    def brief(values: Scores) -> list[str]:
-        first = [name for name in values if name not in COUNTS][:_BRIEF_METRICS]
-        return _format_values(values, [*first, chosen_by])
-
-    return "; ".join(f"{name} {', '.join(brief(values))}" for name, values in metrics.items())
+    """Format each whole set's main metrics, and the one that picks the best model."""
+    return "; ".join(
+        f"{name} {', '.join(_format_values(values, [*brief_metrics(values), chosen_by]))}"
+        for name, values in metrics.items()
+        if not sliced_set(name, metrics)
+    )
 
 
 def _format_all_metrics(heading: str, metrics: dict[str, Scores]) -> list[str]:
     lines = []
     for name, values in metrics.items():
+        if whole := sliced_set(name, metrics):
+            main = ", ".join(_format_values(values, brief_metrics(metrics[whole])))
+            lines.append(f"    {name} ({counted(int(values.get('rows') or 0), 'row')}): {main}")
+            continue
         lines.append(f"  {heading}: {name}")
         for number, part in enumerate(_format_values(values, values)):
             if len(lines[-1]) + len(part) > _LINE_WIDTH:
@@ -153,7 +155,7 @@ def _format_values(values: Scores, names: Container[str]) -> list[str]:
         if name == "auc" and value is None and "positives" in values:
             positives, negatives = (int(values.get(side) or 0) for side in ("positives", "negatives"))
             parts.append(f"AUC undefined ({positives:,} positive and {negatives:,} negative rows)")
-        elif name not in COUNTS:
+        elif not is_count(name):
             parts.append(f"{display_name(name)} {'undefined' if value is None else format(value, '.4f')}")
     if left_out := values.get("left_out_rows"):
         parts.append(f"{counted(int(left_out), 'row')} left out")

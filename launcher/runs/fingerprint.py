@@ -19,6 +19,7 @@ from evenkeel.monitor.common.text_decoding import LEGACY_ENCODING
 
 Settings = dict[str, Any]
 
+FEATURES_KEY = "the features of each part of the model"
 _ENCODING_KEY = re.compile(r"data\..+\.\d+\.encoding$")
 
 
@@ -34,6 +35,7 @@ def compute_fingerprint(
     }
     found = {
         "the order of the features": list(data.layout.features),
+        "the order of the tasks": list(data.layout.tasks),
         "the number of files of each source": counts,
     }
     encodings = {source.encoding for source in job.data.all_sources}
@@ -75,9 +77,7 @@ def model_settings(job: Job) -> Settings:
         "train.optimizer.kind": job.train.optimizer.kind,
         "the optimizer of the embedding tables": job.train.table_optimizer.kind,
         "model": job.model.model_dump(exclude={"file"}),
-        "the features of each part of the model": [
-            list(part) for part in job.model.feature_sections().values()
-        ],
+        FEATURES_KEY: job.feature_order,
     }
     # A file of pretrained vectors may move, like any other.
     return {k: v and "a file" if k.endswith(".pretrained") else v for k, v in _flatten(settings).items()}
@@ -111,7 +111,7 @@ def _sources(job: Job) -> dict[str, Sequence[Files]]:
 def _fixed_settings(job: Job) -> Settings:
     validation = job.data.validation
     data = {
-        **job.data.model_dump(exclude={"train", "join", "validation", *CACHE_KEYS}),
+        **job.data.model_dump(exclude={"train", "join", "validation", "slices", *CACHE_KEYS}),
         "reweight": job.data.reweight and job.data.reweight.model_dump_json(),
         "validation": {
             **validation.model_dump(),

@@ -12,7 +12,7 @@ from evenkeel.jobs.spec.accept import AcceptSpec, split_metric_name
 from evenkeel.jobs.spec.validation_errors import closest_match
 from evenkeel.monitor.common.errors import EXIT_STATUS, Ending
 from evenkeel.monitor.common.formatting import counted
-from evenkeel.monitor.common.metric_names import as_stored, merit
+from evenkeel.monitor.common.metric_names import as_stored, main_auc, merit
 from evenkeel.monitor.journal.events import STOPPED_EARLY, DataFinding, Ended, Gate, PendingGate, Scores
 from evenkeel.monitor.journal.run_state import RunState
 
@@ -113,7 +113,8 @@ def _check_metric_gates(
 
 def _check_auc_dip(state: RunState, limit: float) -> Gate:
     """The parent's AUC stands for the time before the first step, so that a bad first hour shows too."""
-    dip = state.training_aucs.deepest_dip(_look_up_metric("auc", state.parent_metrics or {})[0] or 0.0)
+    parent = next(iter((state.parent_metrics or {}).values()), {})
+    dip = state.training_aucs.deepest_dip(parent.get(main_auc(parent)) or 0.0)
     if dip is None:
         return _check_limit("max_auc_dip", None, limit, "it is undefined, since no steps have an AUC")
     step, peak, auc = dip
@@ -149,7 +150,9 @@ def _look_up_metric(name: str, metrics: dict[str, Scores]) -> tuple[float | None
         return None, f"{metric} is undefined, since {set_name} has no such metric ({hint})"
     value = values[metric]
     if value is None or not math.isfinite(value):
-        counts = [f"{values[side]:,.0f} {side}" for side in ("positives", "negatives") if side in values]
+        prefix = metric.removesuffix("auc") if metric.endswith("auc") else ""
+        sides = [side for side in ("positives", "negatives") if values.get(prefix + side) is not None]
+        counts = [f"{values[prefix + side]:,.0f} {side}" for side in sides]
         detail = f" ({' and '.join(counts)})" if counts else ""
         return None, f"{metric} is undefined on {set_name}{detail}"
     return value, f"{metric} is {value:.4f} on {set_name}"

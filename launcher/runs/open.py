@@ -44,7 +44,8 @@ class JobRunOpener(RunOpener):
         self, job: Job, data: Dataset, folder: RunFolder, console: Console, plan: Plan | None = None
     ) -> None:
         super().__init__(folder, job, console, job.ranks, job.name, job.engine)
-        self._job, self._data, self._plan = job, data, plan or plan_run(job, folder)
+        self._data, self._plan = data, plan or plan_run(job, folder)
+        self._job = job.with_feature_order(self._plan.job.feature_order)
         self._fingerprint = compute_fingerprint(self._plan.job, data, self._plan.delta_versions)
         self._is_new = True
         self._rewind: Rewind | None = None

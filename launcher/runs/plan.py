@@ -28,7 +28,7 @@ from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import as_run_began, read_identity
 from evenkeel.jobs.spec.paths import expand_home
 from evenkeel.launcher.runs.fingerprint import refuse_changes
-from evenkeel.launcher.runs.warm_start import diff_parent, resolve_parent
+from evenkeel.launcher.runs.warm_start import diff_parent, resolve_parent, with_feature_order_of
 from evenkeel.monitor.checkpoints.parent import Parent
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
@@ -46,7 +46,7 @@ class RewindOptions:
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     job: Job
-    """The job, with its globs replaced by lists of files."""
+    """The job, with its globs replaced by lists of files, and its features in the order of its parent's."""
     inherits_from: Path | None = None
     """The folder whose `features` the data is fitted on top of."""
     parent: tuple[Parent, Path] | None = None
@@ -69,6 +69,10 @@ def plan_run(job: Job, folder: RunFolder | None, rewind: RewindOptions | None = 
     is_resume = folder and folder.identity.exists() and has_trained(folder)
     if folder and is_resume:
         job = as_run_began(job, read_identity(folder))
+    if job.train.init_from:
+        job = with_feature_order_of(
+            folder if folder and is_resume else RunFolder(Path(job.train.init_from)), job
+        )
     rewind, listing = rewind or RewindOptions(), listing_of(job)
     matched = {path for pattern in rewind.exclude for path in _match_pattern(pattern, listing)}
     if folder and is_resume:

@@ -1,11 +1,17 @@
 """Warm starts: checks the parent run that `train.init_from` names, and picks its checkpoint."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from evenkeel.jobs.data.cache.store import digest
 from evenkeel.jobs.spec.job import Job
-from evenkeel.launcher.runs.fingerprint import changed_settings, model_settings, read_fingerprint
+from evenkeel.launcher.runs.fingerprint import (
+    FEATURES_KEY,
+    changed_settings,
+    model_settings,
+    read_fingerprint,
+)
 from evenkeel.monitor.checkpoints import format as checkpoint_format
 from evenkeel.monitor.checkpoints.parent import Parent, ParentFiles
 from evenkeel.monitor.checkpoints.selection import choose_checkpoint
@@ -20,7 +26,9 @@ _CHANGEABLE_SETTING = re.compile(
     r"model\.(dropout|loss|negatives.*|temperature|log_q|top_k|user_id|item_id|window|vocabulary_size)"
     r"|model\.adversary\.(strength|schedule|ramp_steps)"
     r"|model\..+\.(columns?|separator|weights|missing|min_count|vocabulary_size|max_length|pretrained)"
-    r"|model\..+\.evict_after_runs"
+    r"|model\..+\.(evict_after_runs|serving_value|mask)"
+    # The data layer compares these, and knows what may be added.
+    rf"|model\.tasks.*|{FEATURES_KEY}"
 )
 
 
@@ -34,6 +42,14 @@ def resolve_parent(job: Job) -> tuple[Parent, Path]:
         return _describe_parent(folder, job.train.init_from)
     except InputError as error:
         raise InputError(f"train.init_from: {error}") from None
+
+
+def with_feature_order_of(folder: RunFolder, job: Job) -> Job:
+    """Put the features that a run has in its order, and others after them, so that weights only grow at their end."""
+    # A folder that is no run is reported where its checkpoint is chosen.
+    with suppress(InputError):
+        return job.with_feature_order(read_fingerprint(folder)["settings"].get(FEATURES_KEY, ()))
+    return job
 
 
 def diff_parent(job: Job, folder: RunFolder) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Literal, get_args
 from prometheus_client.metrics_core import Metric
 
 from evenkeel.monitor.common.errors import EXIT_STATUS
+from evenkeel.monitor.common.metric_names import main_auc
 from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.exporters.liveness import LivenessSnapshot
 from evenkeel.monitor.journal.events import Action, Cause, FindingKind
@@ -94,6 +95,11 @@ class RunCollector:
             "For each layer and table, the norm of its latest measured update over the norm of its weights.",
             (({"layer": layer}, ratio) for layer, ratio in state.update_ratios.items()),
         )
+        yield self._gauge(
+            "task_loss",
+            "Each task's mean loss over the latest window, before its weight.",
+            (({"task": task}, loss) for task, loss in (window.task_losses if window else {}).items()),
+        )
         yield self._counter("examples", "Rows trained on, replayed ones included.", state.examples)
         yield self._gauge(
             "examples_per_second",
@@ -122,7 +128,9 @@ class RunCollector:
     def _evaluation(self) -> Iterator[Metric]:
         state = self.state
         sets = state.evaluation.metrics if state.evaluation else {}
-        aucs = {"train": state.training_auc} | {name: values.get("auc") for name, values in sets.items()}
+        aucs = {"train": state.training_auc} | {
+            name: values.get(main_auc(values)) for name, values in sets.items()
+        }
         yield self._gauge(
             "auc",
             "The latest AUC of each set, over all ranks.",

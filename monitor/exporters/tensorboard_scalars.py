@@ -43,4 +43,5 @@ def _window_scalars(window: events.Steps) -> dict[str, float | None]:
     }
     if len(window.loss_mean) <= _MAX_RANK_CHARTS:
         found |= {f"loss_by_rank/{rank}": loss for rank, loss in enumerate(window.loss_mean)}
+    found |= {f"loss_by_task/{task}": loss for task, loss in window.task_losses.items()}
     return found | {f"update_ratio/{layer}": ratio for layer, ratio in window.update_ratios.items()}

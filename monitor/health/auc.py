@@ -49,6 +49,14 @@ class Ranking:
         negatives_below = np.cumsum(self.negatives) - self.negatives / 2
         return float((self.positives * negatives_below).sum() / pairs) if pairs else None
 
+    def average_precision(self) -> float | None:
+        """The area under the precision-recall curve, in steps. None with rows of one class only."""
+        if self.auc() is None:
+            return None
+        positives = self.positives[::-1]
+        found, called = np.cumsum(positives), np.cumsum(positives + self.negatives[::-1])
+        return float(positives[called > 0] @ (found[called > 0] / called[called > 0]) / found[-1])
+
     def curve(self, probabilities: Array) -> Curve | None:
         """Return the ROC and calibration curves and the confusion matrix, given the probability of each score."""
         if self.auc() is None:

@@ -33,11 +33,12 @@ class HealthChecker:
         publish: Publish,
         resync: Callable[[], float | None],
         tables: Sequence[Table] = (),
+        tasks: Sequence[str] = (),
     ) -> None:
         """`resync` makes the ranks' weights equal if they differ only by rounding, and returns by how much."""
-        self._tables = tables
+        self._tables, self.tasks = tables, tasks
         self._resync, self._resyncs, self._next_drift_check = resync, 0, 0
-        self.detectors = Detectors(settings)
+        self.detectors = Detectors(settings, tasks)
         self.history: deque[tuple[int, Array]] = deque(maxlen=_HISTORY_STEPS)
         self._publish = publish
         self._step = 0
@@ -49,7 +50,7 @@ class HealthChecker:
     def verdict(self, step: int, slots: Array, *, is_final: bool = False) -> Fault | None:
         """Return the step's fault, if it has one that needs recovery."""
         self.history.append((step, slots))
-        self.healths = healths_of(slots)
+        self.healths = healths_of(slots, self.tasks)
         self._step, self.stats = step, StepStats.of(self.healths)
         if fault := numerical_fault(self.healths):
             return fault

@@ -21,6 +21,8 @@ class Fault:
     """A clause that follows the rank's name, or stands alone when no rank is to blame."""
     ranks: tuple[int, ...] = ()
     detector: str | None = None
+    task: str | None = None
+    """The one task that shows the fault, if the model has tasks."""
     lasted_steps: int = 0
     """How many steps before this one the trouble may have begun."""
     excess: float = 1.0
@@ -44,8 +46,15 @@ def numerical_fault(healths: list[Health]) -> Fault | None:
     """Return the first NaN, infinity or invalid probability in the step, in the order of computation."""
     for kind, tensor, what, is_faulty in _CHECKS:
         if ranks := tuple(rank for rank, health in enumerate(healths) if is_faulty(health)):
-            return Fault(kind=kind, tensor=tensor, what=what, ranks=ranks)
+            by_task = [healths[rank].tasks for rank in ranks]
+            tasks = [name for name in by_task[0] if any(is_faulty(own[name]) for own in by_task)]
+            task = tasks[0] if len(tasks) == 1 else None
+            return Fault(kind=kind, tensor=tensor, what=what + _of_tasks(tasks), ranks=ranks, task=task)
     return None
+
+
+def _of_tasks(tasks: list[str]) -> str:
+    return f" of the task{'s' if len(tasks) > 1 else ''} {', '.join(tasks)}" if tasks else ""
 
 
 def drift_fault(healths: list[Health]) -> Fault | None:

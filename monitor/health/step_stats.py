@@ -1,7 +1,8 @@
 """The health numbers of one step, and the slots in which they travel with the gradients."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ class Health(NamedTuple):
     nonfinite_state: float = 0.0
     """Non-finite values in the state that this step would commit, such as batch-norm statistics."""
     prediction_spread: float = math.inf
-    """The standard deviation of the model's outputs. Infinite where it cannot be description."""
+    """The standard deviation of the model's outputs. Infinite where it cannot be judged."""
     positives: float = math.nan
     """The weight of positive rows. NaN if the loss is not the log loss of binary labels."""
     expected_loss: float = math.nan
@@ -41,10 +42,22 @@ class Health(NamedTuple):
     """A whole number below 2**24, equal on ranks whose weights are equal."""
     statistics_growth: float = 0.0
     """The most by which this step would raise a moving variance, as a share of its present value."""
+    tasks: Mapping[str, "Health"] = {}
+    """For a model with tasks, the numbers of each, over the rows that it learns from."""
+
+    def of_task(self, task: str | None) -> "Health":
+        """Return these numbers with one task's loss and predictions in place of the whole model's."""
+        if task is None:
+            return self
+        own = self.tasks.get(task, Health())
+        return self._replace(loss=own.loss, weight=own.weight, prediction_spread=own.prediction_spread)
+
+
+HEALTH_NUMBERS = Health._fields[:-1]
 
 
 class Slot(IntEnum):
-    """The columns of the slots, which have one row a rank: `Health`, then the guard's own."""
+    """The columns of the slots, which have one row a rank: `Health`, the guard's own, then each task's `Health`."""
 
     LOSS = 0
     WEIGHT = 1
@@ -73,8 +86,31 @@ class Slot(IntEnum):
 SLOT_WIDTH = len(Slot)
 
 
-def healths_of(slots: Array) -> list[Health]:
-    return list(map(Health._make, slots[:, : len(Health._fields)].tolist()))
+def slot_width(tasks: Sequence[str]) -> int:
+    return SLOT_WIDTH + len(HEALTH_NUMBERS) * len(tasks)
+
+
+def pack_slot(health: Health, tasks: Sequence[str] = (), of_guard: Sequence[float] = ()) -> tuple[float, ...]:
+    """Return a rank's slot. Without the guard's own numbers, those are zero."""
+    of_guard = of_guard or [0.0] * (SLOT_WIDTH - len(HEALTH_NUMBERS))
+    of_tasks = (number for name in tasks for number in health.tasks.get(name, Health())[:-1])
+    return (*health[:-1], *of_guard, *of_tasks)
+
+
+def task_slots(slots: Array, tasks: Sequence[str]) -> dict[str, Array]:
+    """Return each task's columns of the slots, which `Slot` numbers as it does the whole model's."""
+    width = len(HEALTH_NUMBERS)
+    return {name: slots[..., SLOT_WIDTH + n * width :][..., :width] for n, name in enumerate(tasks)}
+
+
+def healths_of(slots: Array, tasks: Sequence[str] = ()) -> list[Health]:
+    healths = [Health(*numbers) for numbers in slots[:, : len(HEALTH_NUMBERS)].tolist()]
+    if not tasks:
+        return healths
+    by_task = {name: healths_of(own) for name, own in task_slots(slots, tasks).items()}
+    return [
+        own._replace(tasks={name: by_task[name][rank] for name in tasks}) for rank, own in enumerate(healths)
+    ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +125,7 @@ class StepStats:
     positives: float
     expected_loss: float
     statistics_growth: float = 0.0
+    tasks: Mapping[str, "StepStats"] = field(default_factory=dict)
 
     @property
     def is_log_loss(self) -> bool:
@@ -108,4 +145,5 @@ class StepStats:
             positives=sum(by_field.positives),
             expected_loss=sum(by_field.expected_loss),
             statistics_growth=max(by_field.statistics_growth),
+            tasks={name: cls.of([own[name] for own in by_field.tasks]) for name in by_field.tasks[0]},
         )

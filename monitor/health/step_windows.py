@@ -2,20 +2,22 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from evenkeel.monitor.common.arrays import Array
-from evenkeel.monitor.health.step_stats import Slot
+from evenkeel.monitor.health.step_stats import Slot, task_slots
 from evenkeel.monitor.journal.events import Publish, Steps
 
 _WINDOW_SECONDS = 1.0
 
 
 class StepWindows:
-    def __init__(self, publish: Publish, thresholds: Callable[[], dict[str, float]]) -> None:
-        self._publish = publish
+    def __init__(
+        self, publish: Publish, thresholds: Callable[[], dict[str, float]], tasks: Sequence[str] = ()
+    ) -> None:
+        self._publish, self._tasks = publish, tasks
         self._thresholds = thresholds
         self._slots: list[Array] = []
         self._last = 0
@@ -59,6 +61,7 @@ class StepWindows:
         def seconds(field: Slot) -> list[float]:
             return [_short(value) for value in slots[..., field].sum(axis=0).tolist()]
 
+        totals = {name: own.sum(axis=(0, 1)) for name, own in task_slots(slots, self._tasks).items()}
         self._publish(
             Steps(
                 first=self._last - len(slots) + 1,
@@ -78,6 +81,11 @@ class StepWindows:
                 exchanged_bytes=slots[..., Slot.EXCHANGED_BYTES].sum(axis=0).astype(np.int64).tolist(),
                 thresholds=self._thresholds(),
                 update_ratios=self._update_ratios,
+                task_losses={
+                    name: _short(own[Slot.LOSS] / own[Slot.WEIGHT])
+                    for name, own in totals.items()
+                    if own[Slot.WEIGHT]
+                },
             )
         )
         self._slots, self._opened_at, self._update_ratios = [], self._closed_at, {}

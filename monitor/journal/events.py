@@ -121,6 +121,8 @@ class Steps(_Event):
     thresholds: dict[str, float]
     update_ratios: dict[str, float] = {}
     """For each layer and table, if they were measured in one of these steps."""
+    task_losses: dict[str, float] = {}
+    """The mean loss of each task that had rows, over all ranks, before the task's weight."""
 
 
 class TrainingAuc(_Event):
@@ -205,6 +207,7 @@ class Incident(_Event):
     rank: int | None = None
     host: str | None = None
     tensor: Tensor | None = None
+    task: str | None = None
     cause: Cause
     action: Action
     restored_step: int | None = None

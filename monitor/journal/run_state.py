@@ -16,7 +16,7 @@ SCRIPT_ENGINE = "script"
 # The decay of the moving average of the step time.
 _STEP_TIME_DECAY = 0.8
 _INCIDENT_SUMMARY = {"number", "step", "rank", "host", "tensor", "cause", "action", "restored_step"}
-_INCIDENT_SUMMARY |= {"rows", "seconds", "detector", "learning_rate", "message", "evidence", "guard"}
+_INCIDENT_SUMMARY |= {"rows", "seconds", "detector", "learning_rate", "message", "evidence", "guard", "task"}
 _MAX_MARKS = 128
 _MIN_AUC_ROWS = 100
 

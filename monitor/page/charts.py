@@ -28,6 +28,8 @@ def build_chart_data(history: History, state: RunState, requested_ranks: Sequenc
     """Each curve has a `kept` line, and one `discarded` line for each segment that a rollback discarded."""
     ranks = max([state.ranks, *(bucket.values.shape[1] for bucket in _all_buckets(history.loss))])
     auc = [("training rows", history.training_auc), *history.auc_by_set.items()]
+    if history.loss_by_task and _charted_metric(history) != "auc":
+        del auc[0]
     with warnings.catch_warnings():
         # A window in which no rank had rows has no median, which is expected.
         warnings.simplefilter("ignore", RuntimeWarning)
@@ -36,10 +38,11 @@ def build_chart_data(history: History, state: RunState, requested_ranks: Sequenc
         "ranks": ranks,
         "is_aggregate": ranks > MAX_RANK_CURVES,
         "step": state.step,
-        "metric_title": title(history.score_name),
+        "metric_title": title(_charted_metric(history)),
         "curves": {
             **by_rank,
             "auc": [_curve(name, series) for name, series in auc],
+            "task_loss": [_curve(f"task {name}", series) for name, series in history.loss_by_task.items()],
             "learning_rate": [_curve("learning rate", history.learning_rate)],
             "throughput": [_curve("examples a second", history.throughput)],
         },
@@ -60,6 +63,12 @@ def build_chart_data(history: History, state: RunState, requested_ranks: Sequenc
             if curve.mean_prediction
         ],
     }
+
+
+def _charted_metric(history: History) -> str:
+    """Return the metric's name without its task's, which the curves have."""
+    task, _, metric = history.score_name.rpartition("_")
+    return metric if task in history.loss_by_task else history.score_name
 
 
 def probability_curves(evaluation: Evaluated | None) -> dict[str, Curve]:

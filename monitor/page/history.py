@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from pydantic import Field
 
-from evenkeel.monitor.common.metric_names import headline
+from evenkeel.monitor.common.metric_names import headline, sliced_set, task_headlines
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import Event, Record
 from evenkeel.monitor.journal.run_state import RunState
@@ -31,6 +31,7 @@ class History(Record):
 
     state: RunState = Field(default_factory=RunState)
     loss: Series = Field(default_factory=Series)
+    loss_by_task: dict[str, Series] = {}
     gradient_norm: Series = Field(default_factory=Series)
     learning_rate: Series = Field(default_factory=Series)
     throughput: Series = Field(default_factory=Series)
@@ -71,13 +72,7 @@ class History(Record):
             case events.TrainingAuc():
                 _add_number(self.training_auc, event.step, event.step, event.auc)
             case events.Evaluated():
-                # A script may report several kinds of metrics. The chart keeps to one, and prefers the AUC.
-                first = headline(next(iter(event.metrics.values()), {}))
-                if first != self.score_name and (first == "auc" or not self.auc_by_set):
-                    self.score_name, self.auc_by_set = first, {}
-                for name, metrics in event.metrics.items():
-                    series = self.auc_by_set.setdefault(name, Series())
-                    _add_number(series, event.step, event.step, metrics.get(self.score_name))
+                self._add_evaluation(event)
             case events.Checkpoint():
                 self._record_checkpoint(event)
         self.state.apply(event)
@@ -87,9 +82,30 @@ class History(Record):
             if name not in ("state", "remarks", "last_event_at"):
                 setattr(self, name, empty)
 
+    def _add_evaluation(self, event: events.Evaluated) -> None:
+        # A script may report several kinds of metrics. The chart keeps to one, and prefers the AUC.
+        first = headline(next(iter(event.metrics.values()), {}))
+        if first != self.score_name and (first == "auc" or not self.auc_by_set):
+            self.score_name, self.auc_by_set = first, {}
+        for name, metrics in event.metrics.items():
+            if sliced_set(name, event.metrics):
+                continue
+            # Tasks share the chart if they have the same metric as the first.
+            tasks = task_headlines(metrics)
+            kind = next(
+                (own.removeprefix(task) for task, own in tasks.items() if own == self.score_name), None
+            )
+            curves = {f"{name} {task}": own for task, own in tasks.items() if own == f"{task}{kind}"}
+            for curve, metric in (curves or {name: self.score_name}).items():
+                _add_number(
+                    self.auc_by_set.setdefault(curve, Series()), event.step, event.step, metrics.get(metric)
+                )
+
     def _add_window(self, window: events.Steps) -> None:
         first, last, steps = window.first, window.last, window.last - window.first + 1
         self.loss.add(Bucket.create(first, last, window.loss_min, window.loss_mean, window.loss_max, steps))
+        for task, loss in window.task_losses.items():
+            _add_number(self.loss_by_task.setdefault(task, Series()), first, last, loss, steps)
         norm = window.gradient_norm_mean
         self.gradient_norm.add(Bucket.create(first, last, norm, norm, window.gradient_norm_max, steps))
         _add_number(self.learning_rate, first, last, window.learning_rate, steps)
@@ -99,7 +115,7 @@ class History(Record):
 
     def _roll_back_to(self, step: int, from_step: int) -> None:
         all_series = self.loss, self.gradient_norm, self.learning_rate, self.throughput, self.training_auc
-        for series in (*all_series, *self.auc_by_set.values()):
+        for series in (*all_series, *self.auc_by_set.values(), *self.loss_by_task.values()):
             series.roll_back_to(step)
         for mark in self.checkpoints:
             if mark.step > step and mark.status in ("saved", "good"):

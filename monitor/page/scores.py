@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from evenkeel.monitor.common.metric_names import COUNTS, merit
+from evenkeel.monitor.common.metric_names import brief_metrics, is_count, merit, sliced_set
 from evenkeel.monitor.journal.run_state import RunState
 
 
@@ -16,7 +16,7 @@ class ScoreRow:
     @property
     def change(self) -> float | None:
         """The run's value less its parent's. A count of rows has none."""
-        if self.own is None or self.parent is None or self.metric in COUNTS:
+        if self.own is None or self.parent is None or is_count(self.metric):
             return None
         return self.own - self.parent if math.isfinite(self.own - self.parent) else None
 
@@ -32,8 +32,18 @@ def build_score_rows(state: RunState) -> dict[str, list[ScoreRow]]:
     """Return the rows of each validation set that the run or its parent has been evaluated on."""
     own_sets, parent_sets = state.evaluation.metrics if state.evaluation else {}, state.parent_metrics or {}
     tables = {}
-    for name in own_sets | parent_sets:
+    for name in (name for name in own_sets | parent_sets if not sliced_set(name, own_sets | parent_sets)):
         own, parent = own_sets.get(name, {}), parent_sets.get(name, {})
         rows = [ScoreRow(metric, own.get(metric), parent.get(metric)) for metric in own | parent]
         tables[name] = [row for row in rows if row.metric != "left_out_rows" or row.own or row.parent]
     return tables
+
+
+def build_slice_rows(state: RunState) -> dict[str, dict[str, float | None]]:
+    """Return the main metrics of each slice, and its number of rows."""
+    sets = state.evaluation.metrics if state.evaluation else {}
+    return {
+        name: {metric: values.get(metric) for metric in (*brief_metrics(sets[whole]), "rows")}
+        for name, values in sets.items()
+        if (whole := sliced_set(name, sets))
+    }

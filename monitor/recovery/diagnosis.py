@@ -39,5 +39,11 @@ class Diagnosis:
     """How many learning rates were tried. With no `tested_cut`, none of them helped."""
 
     @property
+    def task(self) -> str | None:
+        """The task that shows the fault, or else the one whose label is bad."""
+        rows = [*([self.bad_range.first_bad_row] if self.bad_range else []), *self.bad_rows]
+        return self.fault.task or next(filter(None, (row.task for row in rows)), None)
+
+    @property
     def rank(self) -> int | None:
         return self.fault.ranks[0] if self.fault.ranks else None

@@ -138,9 +138,9 @@ def _trace_to_rows(case: Investigation, trials: Trials, checkpoint: int, replay:
 def _beats_present_weights(case: Investigation, trials: Trials) -> bool:
     """Return whether the loaded weights do better on the coming steps. One step cannot show that a trend is gone."""
     steps = [trials.step(step) for step in range(case.step, case.step + _MIN_SCORED_STEPS)]
-    losses = step_losses(steps, case.comm)
+    losses = case.step_losses(steps)
     case.weights.load_present()
-    return is_worse(step_losses(steps, case.comm), losses, MARGIN)
+    return is_worse(case.step_losses(steps), losses, MARGIN)
 
 
 def _rows_with_most_gradient(case: Investigation, step: ReplayableStep) -> RowSearch:
@@ -207,8 +207,9 @@ def _try_learning_rates(case: Investigation, trials: Trials, checkpoint: int) ->
     table = ", ".join(
         f"{scheduled * own:.3g}: {mean_loss(losses):.4g}" for own, losses in result.losses.items()
     )
+    losses = "sums of the tasks' losses" if case.checker.tasks else "losses"
     case.evidence.append(
-        f"Trials from {checkpoint_name(checkpoint)} to step {last} give these losses on the next {count} steps, "
+        f"Trials from {checkpoint_name(checkpoint)} to step {last} give these {losses} on the next {count} steps, "
         f"by the learning rate at step {case.step}: {table or 'none is above the floor'}. "
         f"On {checkpoint_name(best_known)} those steps give {loss_in_words(mean_loss(start))}."
     )

@@ -35,6 +35,8 @@ def diagnose(
     if case.fault.kind == "out_of_range":
         case.evidence.append("The outputs are finite, and yet lie outside 0 to 1, which no probability does.")
         return case.conclude("model")
+    if case.task:
+        case.evidence.append(f"The experiments on rows and weights compare the loss of the task {case.task}.")
     if case.fault.kind == "trend":
         return explain_trend(case)
     return blame_weights(case) if replayable is None else vary_rows_and_weights(case, replayable)

@@ -8,7 +8,6 @@ import numpy as np
 from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.distributed.communicator import Communicator
 from evenkeel.monitor.health.faults import Fault
-from evenkeel.monitor.health.step_stats import Slot
 from evenkeel.monitor.recovery.diagnosis import Diagnosis
 from evenkeel.monitor.recovery.investigation import Investigation, result_in_words
 from evenkeel.monitor.recovery.protocols import DivisibleStep, Fingerprint, ReplayableStep
@@ -97,8 +96,8 @@ def _worst_rank(case: Investigation) -> int:
     if case.fault.ranks and healths[case.fault.ranks[0]].weight:
         return case.fault.ranks[0]
     usual = [
-        min((own[field] / own.weight for own in healths if own.weight), default=0) or 1.0
-        for field in (Slot.LOSS, Slot.GRADIENT_NORM)
+        min((getattr(own, field) / own.weight for own in healths if own.weight), default=0) or 1.0
+        for field in ("loss", "gradient_norm")
     ]
     sizes = [
         own.weight and max(own.loss / usual[0], own.gradient_norm / usual[1]) / own.weight for own in healths

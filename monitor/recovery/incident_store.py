@@ -2,6 +2,7 @@
 
 import csv
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from evenkeel.monitor.common.arrays import Array, Arrays
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.storage import read_record, write_record
-from evenkeel.monitor.health.step_stats import Health, healths_of
+from evenkeel.monitor.health.step_stats import HEALTH_NUMBERS, healths_of
 from evenkeel.monitor.journal.events import Incident, Publish
 
 INCIDENT_FORMAT = 2
@@ -34,6 +35,8 @@ class IncidentRecord:
     """The arrays that a replay needs, by file: `batch`, and `weights` if they are small enough."""
     history: list[tuple[int, Array]] = field(default_factory=list)
     """The latest steps, each with the health numbers of all ranks."""
+    tasks: Sequence[str] = ()
+    """The tasks whose numbers those include."""
 
 
 def report_incident(folder: RunFolder, publish: Publish, record: IncidentRecord) -> Incident:
@@ -72,10 +75,12 @@ def _write(folder: RunFolder, incident: Incident, record: IncidentRecord) -> Non
     if record.history:
         with (path / HEALTH).open("w", newline="") as file:
             table = csv.writer(file)
-            table.writerow(["step", "rank", *Health._fields])
+            of_tasks = [f"{task}_{number}" for task in record.tasks for number in ("loss", "weight")]
+            table.writerow(["step", "rank", *HEALTH_NUMBERS, *of_tasks])
             for step, slots in record.history:
-                for rank, health in enumerate(healths_of(slots)):
-                    table.writerow([step, rank, *(f"{value:.8g}" for value in health)])
+                for rank, health in enumerate(healths_of(slots, record.tasks)):
+                    by_task = (number for own in health.tasks.values() for number in (own.loss, own.weight))
+                    table.writerow([step, rank, *(f"{value:.8g}" for value in (*health[:-1], *by_task))])
 
 
 def _has_room_for(folder: RunFolder, weights: Arrays) -> bool:

@@ -1,6 +1,7 @@
 """One alarm under investigation: what the experiments may use, and the evidence that they have gathered."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -18,7 +19,7 @@ from evenkeel.monitor.recovery import policy
 from evenkeel.monitor.recovery.diagnosis import Diagnosis
 from evenkeel.monitor.recovery.protocols import ReplayableStep, TrainState
 from evenkeel.monitor.recovery.state import RecoveryState
-from evenkeel.monitor.recovery.trials import Trials
+from evenkeel.monitor.recovery.trials import Trials, step_losses
 from evenkeel.monitor.recovery.weight_loader import WeightLoader
 
 REFERENCE_STEPS = 32
@@ -57,6 +58,14 @@ class Investigation:
 
     def is_faulty(self, health: Health) -> bool:
         return self.checker.check_rerun([health]) is not None
+
+    @property
+    def task(self) -> str | None:
+        """The task whose loss the experiments compare. A recovery action is still judged by the whole loss."""
+        return None if self.fault.is_fatal else self.fault.task
+
+    def step_losses(self, steps: Iterable[ReplayableStep]) -> Array:
+        return step_losses(steps, self.comm, self.task)
 
     @property
     def checkpoints(self) -> list[int]:

@@ -157,7 +157,7 @@ class RecoveryManager:
                 return
         incident = self._incident(fault, self._with_findings(diagnosis), decision, restored, before)
         incident.seconds = round(time.monotonic() - started_at, 4)
-        self._report(IncidentRecord(incident, context, tensors, history))
+        self._report(IncidentRecord(incident, context, tensors, history, self._checker.tasks))
         if decision.action == "stop":
             raise RunEnded("diverged", f"stopped at step {step}, cause {decision.cause}: {decision.reason}")
         if decision.action == "restart":
@@ -254,6 +254,7 @@ class RecoveryManager:
             rank=diagnosis.rank,
             host=host,
             tensor=diagnosis.fault.tensor,
+            task=diagnosis.task,
             cause=decision.cause,
             action=decision.action,
             restored_step=restored,

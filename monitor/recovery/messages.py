@@ -42,7 +42,11 @@ def place_of(row: BadRow) -> str:
     place = row.description or f"{row.file}, line {row.line}"
     if row.column:
         place += f", column {row.column}" + (f" = {row.value}" if row.value else "")
-    return place
+    return place + _task_of(row)
+
+
+def _task_of(row: BadRow) -> str:
+    return f", the label of the task {row.task}" if row.task else ""
 
 
 def _place_of_range(found: BadRange) -> str:
@@ -51,7 +55,7 @@ def _place_of_range(found: BadRange) -> str:
         "the whole file" if found.is_whole_file else "lines {} to {}".format(*found.lines),
     )
     column = f", column {row.column} = {row.value} in line {row.line}" if row.column else ""
-    return f"{row.file}, {extent} ({counted(len(found.keys), 'row')}){column}"
+    return f"{row.file}, {extent} ({counted(len(found.keys), 'row')}){column}{_task_of(row)}"
 
 
 def _symptom(diagnosis: Diagnosis, hosts: list[str]) -> str:

@@ -23,6 +23,8 @@ class BadRow:
     value: str | None = None
     description: str | None = None
     """How to name the row in words, if it has no file and line."""
+    task: str | None = None
+    """The task whose label the column is, if it is one."""
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """Decides between a step's rows and the weights, by running the failing rows and healthy ones on earlier weights."""
 
 import math
+from operator import attrgetter
 
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.health.faults import numerical_fault
 from evenkeel.monitor.health.statistics import is_worse, mean_loss
-from evenkeel.monitor.health.step_stats import Health, Slot
+from evenkeel.monitor.health.step_stats import Health
 from evenkeel.monitor.recovery.bad_data import blame_rows, blame_step
 from evenkeel.monitor.recovery.diagnosis import Diagnosis
 from evenkeel.monitor.recovery.divergence import blame_weights
@@ -19,7 +20,6 @@ from evenkeel.monitor.recovery.investigation import (
 from evenkeel.monitor.recovery.protocols import ReplayableStep
 from evenkeel.monitor.recovery.row_search import RowSearch, search_rows
 from evenkeel.monitor.recovery.shift import explain_spike
-from evenkeel.monitor.recovery.trials import step_losses
 
 # A finite row is blamed only with an input this many times beyond its column's range. A row that cannot be trained
 # on at all needs less.
@@ -37,7 +37,7 @@ def vary_rows_and_weights(case: Investigation, replayable: ReplayableStep) -> Di
     is_finite = not case.fault.is_fatal
     max_share = _MAX_OUTLIER_SHARE if is_finite else 1.0
     rows = search_rows(replayable, case.is_faulty, case.comm, max_share, is_first_step=case.step == 1)
-    origin, now = None if is_finite else rows.find_origin(), rows.measure(is_script=case.is_script)
+    origin, now = None if is_finite else rows.find_origin(), _measure(case, rows)
     if rows.is_few:
         case.evidence.append(
             f"{rows.count} of {rows.rows_in_step:,} rows {'fails' if rows.count == 1 else 'fail'} alone, "
@@ -80,6 +80,10 @@ def vary_rows_and_weights(case: Investigation, replayable: ReplayableStep) -> Di
     return explain_spike(case, rows)
 
 
+def _measure(case: Investigation, rows: RowSearch) -> list[Health]:
+    return [health.of_task(case.task) for health in rows.measure(is_script=case.is_script)]
+
+
 def _is_known_fault(case: Investigation, rows: RowSearch, origin: str) -> bool:
     """Return whether this op and column are proven to be a fault of the data.
 
@@ -103,22 +107,22 @@ def _growth_since(case: Investigation, rows: RowSearch, now: list[Health], check
 
     That is infinite if they are finite only there, and 0 if they are not finite there.
     """
-    then = rows.measure(is_script=case.is_script)
+    then = _measure(case, rows)
     subject = "the failing rows" if rows.is_few else "the step's rows"
     case.evidence.append(f"On {checkpoint_name(checkpoint)}, {subject} give {result_in_words(then)}.")
     if numerical_fault(now) or numerical_fault(then):
         return 0.0 if numerical_fault(then) else math.inf
     return max(
-        sum(abs(own[field]) for own in now) / (sum(abs(own[field]) for own in then) or math.inf)
-        for field in (Slot.LOSS, Slot.GRADIENT_NORM)
+        sum(abs(measure(own)) for own in now) / (sum(abs(measure(own)) for own in then) or math.inf)
+        for measure in (attrgetter("loss"), attrgetter("gradient_norm"))
     )
 
 
 def _run_reference(case: Investigation, checkpoint: int) -> tuple[Array, Array]:
     """Return the losses of rows that trained well on the loaded checkpoint, and on the present weights."""
-    then = step_losses(case.reference, case.comm)
+    then = case.step_losses(case.reference)
     case.weights.load_present()
-    now = step_losses(case.reference, case.comm)
+    now = case.step_losses(case.reference)
     if case.reference:
         case.evidence.append(
             f"The rows of the {counted(len(case.reference), 'step')} before it, which trained well, now give "
@@ -142,7 +146,7 @@ def _find_healthy_checkpoint(
 def _blame_rows_that_always_fail(case: Investigation, rows: RowSearch, origin: str | None) -> Diagnosis:
     """Blame rows that are not finite even on fresh weights, which must be loaded."""
     if not rows.is_few:
-        if case.reference and math.isinf(mean_loss(step_losses(case.reference, case.comm))):
+        if case.reference and math.isinf(mean_loss(case.step_losses(case.reference))):
             return _blame_process(case, origin)
         case.weights.load_present()
         return blame_step(case, rows, origin=origin)

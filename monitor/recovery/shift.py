@@ -16,7 +16,6 @@ from evenkeel.monitor.recovery.investigation import (
     loss_in_words,
 )
 from evenkeel.monitor.recovery.row_search import NO_ROWS, RowSearch
-from evenkeel.monitor.recovery.trials import step_losses
 
 # Rows with ordinary inputs are blamed only for a spike this many times over its threshold. A rare class or a rare
 # large target can give thousands, so without a column at fault it takes more, and only the first few are blamed.
@@ -36,20 +35,23 @@ def explain_spike(case: Investigation, rows: RowSearch) -> Diagnosis:
         return found
     if case.trials.steps.is_shuffled if case.trials else rows.is_few:
         return case.conclude(None)
-    reference = step_losses(case.reference, case.comm)
+    reference = case.step_losses(case.reference)
     reference = reference[np.isfinite(reference)]
     if not len(reference):
         return case.conclude(None)
     if case.trials:
         steps = range(case.step + 1, case.step + 1 + _LASTING_STEPS)
         losses, what = (
-            step_losses(map(case.trials.step, steps), case.comm),
+            case.step_losses(map(case.trials.step, steps)),
             f"The next {_LASTING_STEPS} steps",
         )
     else:
         halves = [rows.step.measure(half, NO_ROWS) for half in np.array_split(np.arange(rows.step.size), 2)]
         mine = [half.loss / half.weight for half in halves if half.weight]
         losses, what = np.concatenate(case.comm.all_gather_object(mine)), "Both halves of the batch"
+    losses = losses[~np.isnan(losses)]
+    if not len(losses):
+        return case.conclude(None)
     if not (losses > 2 * np.abs(reference).mean()).all() or losses.min() <= np.quantile(reference, 0.9):
         return case.conclude(None)
     case.evidence.append(
@@ -60,7 +62,8 @@ def explain_spike(case: Investigation, rows: RowSearch) -> Diagnosis:
 
 def _blame_absurd_rows(case: Investigation, rows: RowSearch) -> Diagnosis | None:
     case.evidence.append(f"They put the step {case.fault.excess:,.0f} times over the threshold.")
-    if all(row.column for row in rows.describe(rows.bad)):
+    # A label with a heavy tail is at fault only if it lies far beyond that tail, which has been ruled out.
+    if all(row.column and not row.task for row in rows.describe(rows.bad)):
         return blame_rows(case, rows, rows.bad)
     stats, threshold = case.checker.stats, case.checker.detectors.thresholds().get("gradient_spike")
     if not threshold or stats.gradient_norm / stats.weight < _ABSURD_GRADIENT * threshold:
@@ -78,10 +81,10 @@ def explain_trend(case: Investigation) -> Diagnosis:
     steps = case.steps_before(count)
     if not steps:
         return case.conclude(None)
-    now = step_losses(steps, case.comm)
+    now = case.step_losses(steps)
     checkpoint = next(step for step in case.checkpoints if case.weights.load_checkpoint(step))
-    then, name = step_losses(steps, case.comm), checkpoint_name(checkpoint)
-    spread = max(case.comm.all_gather_object(steps[-1].rerun().prediction_spread))
+    then, name = case.step_losses(steps), checkpoint_name(checkpoint)
+    spread = max(case.comm.all_gather_object(steps[-1].rerun().of_task(case.task).prediction_spread))
     latest_now, latest_then = now[-REFERENCE_STEPS:], then[-REFERENCE_STEPS:]
     case.evidence.append(
         f"The last {len(latest_now)} steps give {loss_in_words(mean_loss(latest_now))} on the present weights, "
@@ -122,9 +125,9 @@ def _is_worse_for_all_rows(case: Investigation) -> bool:
     if case.checker.is_loss_falling():
         case.evidence.append("The loss is falling again by itself.")
         return False
-    then = step_losses(case.older, case.comm)
+    then = case.step_losses(case.older)
     case.weights.load_present()
-    now = step_losses(case.older, case.comm)
+    now = case.step_losses(case.older)
     if case.older:
         case.evidence.append(
             f"{len(now)} older batches give {loss_in_words(mean_loss(now))}, against {loss_in_words(mean_loss(then))}."

@@ -60,11 +60,14 @@ class Trials:
             yield TrialUpdate(step, ratios())
 
 
-def step_losses(steps: Iterable[ReplayableStep], comm: Communicator) -> Array:
-    """Return each step's mean loss on the loaded weights: infinite after a fault, and NaN without rows. Collective."""
+def step_losses(steps: Iterable[ReplayableStep], comm: Communicator, task: str | None = None) -> Array:
+    """Return each step's mean loss on the loaded weights: infinite after a fault, and NaN without rows.
+
+    With a `task`, that is its loss alone. Collective.
+    """
     losses = []
     for healths in zip(*comm.all_gather_object([step.rerun() for step in steps]), strict=True):
-        weight = sum(health.weight for health in healths)
-        loss = sum(health.loss for health in healths) / weight if weight else math.nan
+        weight = sum(health.of_task(task).weight for health in healths)
+        loss = sum(health.of_task(task).loss for health in healths) / weight if weight else math.nan
         losses.append(math.inf if numerical_fault(list(healths)) else loss)
     return np.array(losses)

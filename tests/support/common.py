@@ -115,7 +115,7 @@ def train_here(job_file, run_dir, *overrides, inject=(), from_step=None, exclude
         if journal:
             journal.publish(
                 train(
-                    job,
+                    job.with_feature_order(plan.job.feature_order),
                     data,
                     folder,
                     comm=SingleProcess(),

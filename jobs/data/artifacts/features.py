@@ -15,10 +15,20 @@ from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.storage import atomic_write, read_record, write_record
 
-FEATURES_FORMAT = 4
+FEATURES_FORMAT = 5
 FEATURES_FILE = "features.json"
 
-_STORED_KEYS = ("features", "columns", "vocabularies", "label", "label_column", "histories", "spelling")
+_STORED_KEYS = (
+    "features",
+    "columns",
+    "vocabularies",
+    "label",
+    "label_column",
+    "histories",
+    "spelling",
+    "tasks",
+    "task_labels",
+)
 
 
 class StoredFeatures(FittedFeatures):
@@ -29,6 +39,8 @@ class StoredFeatures(FittedFeatures):
         try:
             # Format 1 had two classes, and neither histories nor copies of side tables.
             record = {"histories": {}, "joins": [], "joined": [], "spelling": {}} | record
+            # Tasks came with format 5.
+            record = {"tasks": [], "task_labels": {}} | record
             super().__init__(folder, record | {"label": {"names": []} | record["label"]})
             for path in self.files:
                 if path.suffix == ".arrow":

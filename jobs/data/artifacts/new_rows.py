@@ -14,8 +14,8 @@ from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.artifacts.inputs import Input, header_of
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.date_order import read_with_date_order
+from evenkeel.jobs.data.cache.label_columns import LabelColumns
 from evenkeel.jobs.data.cache.parts import CachedFile, RowError
-from evenkeel.jobs.data.cache.profiling import LabelRule
 from evenkeel.jobs.data.cache.tables import (
     Table,
     Tables,
@@ -24,6 +24,7 @@ from evenkeel.jobs.data.cache.tables import (
     constant_columns,
     join_keys,
     may_lack_labels,
+    slice_column,
     source_column_names,
     weight_column,
 )
@@ -48,7 +49,9 @@ class NewRows(RowSet):
 
     def __init__(self, context: RowSetContext, absent: list[str], notices: list[str]) -> None:
         tables, widths = context.tables, {name: f.width for name, f in context.layout.features.items()}
-        bad = check_rows(tables, context.label_encoder, widths, context.remaps, is_training=False)["input"]
+        bad = check_rows(
+            tables, context.label_encoder, context.task_labels, widths, context.remaps, is_training=False
+        )["input"]
         super().__init__(tables.train, context, RowWeighting(), bad.rows)
         errors = {(error.file, error.line): error for error in reversed(bad.row_errors)}
         self.row_errors: dict[int, RowError] = {key: errors[self.place(key)] for key in bad.rows.tolist()}
@@ -85,7 +88,7 @@ def new_rows(
     and otherwise each label is -1. With `allow_absent`, a feature may lack its column.
     """
     if features is None:
-        features = [name for name in stored.columns if labels or name not in job.model.targets()]
+        features = [name for name in stored.columns if labels or name in job.model.served()]
     with TemporaryDirectory(prefix="evenkeel-rows-") as scratch:
         try:
             rows = _Loader(stored, job, Path(scratch), features, labels, keep, allow_absent).load(inputs)
@@ -99,7 +102,7 @@ def new_rows(
 
 def model_columns(stored: StoredFeatures, job: Job) -> list[str]:
     """Return the name of every column that the model can read."""
-    columns = [*stored.columns.values(), *join_keys(job.data), *filter(None, [stored.label_encoder.column])]
+    columns = [*stored.columns.values(), *join_keys(job.data), *stored.label_columns.columns]
     columns += [column for history in stored.histories.values() for column in (history.by, history.time)]
     return source_column_names(columns)
 
@@ -120,7 +123,9 @@ def apply_vocabularies(
                 remaps.write(table, name, column, lookup)
         for name in table.histories:
             histories.match_users(table, name, stored.history_indexes[name].users, remaps)
-    return RowSetContext(tables, stored.layout, remaps, encoder, stored.history_indexes), notices
+    return RowSetContext(
+        tables, stored.layout, remaps, encoder, stored.task_labels, stored.history_indexes
+    ), notices
 
 
 @dataclass(frozen=True)
@@ -133,8 +138,9 @@ class _SideTable:
     inputs: list[Input]
     copy: list[CachedFile]
 
-    def load(self, name: str, scratch: Path, columns: dict[str, Column]) -> Table:
-        files = self.copy or [file.parse(scratch, [*columns.values(), self.key], {}) for file in self.inputs]
+    def load(self, name: str, scratch: Path, columns: dict[str, Column], slices: list[Column]) -> Table:
+        needed = [*columns.values(), self.key, *(own for own in slices if has_column(self.header, own.name))]
+        files = self.copy or [file.parse(scratch, needed, {}) for file in self.inputs]
         return build_table(name, files, columns)
 
 
@@ -149,7 +155,8 @@ class _Loader:
     allow_absent: bool
 
     def load(self, inputs: Sequence[Input]) -> NewRows:
-        stored, label = self.stored, self.stored.label_encoder.column if self.labels else None
+        stored, labels = self.stored, self.stored.label_columns if self.labels else LabelColumns()
+        slices = [slice_column(own.column) for own in self.job.data.slices if own.column and self.labels]
         columns = {name: stored.columns[name] for name in self.features}
         wanted = model_columns(stored, self.job)
         is_running_text = any(column.window for column in columns.values()) and inputs[0].cells is None
@@ -178,23 +185,31 @@ class _Loader:
         histories = {name: history for name, history in histories.items() if name not in absent}
         # A partial input, such as a list of items, joins every table that it can, for the columns to show.
         used = [
-            (side, given) for side, given in zip(sides, joined, strict=True) if given or self.allow_absent
+            (side, given)
+            for side, given in zip(sides, joined, strict=True)
+            if given or self.allow_absent or any(has_column(side.header, own.name) for own in slices)
         ]
 
         needed = [*direct.values(), *(side.key for side, _ in used)]
         needed += [Column(name, "verbatim") for name in self.keep]
         needed += [history.by for history in histories.values()]
         needed += [history.time for history in histories.values() if has_column(header, history.time.name)]
-        if label and may_lack_labels(self.job):
-            label = label if any(has_column(file.header(wanted), label.name) for file in inputs) else None
-        tasks = [partial(self._parse, file, needed, direct, label) for file in inputs]
+        needed += [own for own in slices if has_column(header, own.name)]
+        if labels.main and may_lack_labels(self.job):
+            name = labels.main.column.name
+            if not any(has_column(file.header(wanted), name) for file in inputs):
+                labels = replace(labels, main=None)
+        needed += [rule.column for rule in labels.tasks.values()]
+        tasks = [partial(self._parse, file, needed, direct, labels) for file in inputs]
         files = read_with_date_order(tasks, stored.spelling.date_orders)
         tables = Tables(
             train=build_table("input", files, direct, histories),
             sets={},
-            side_tables=[side.load(f"join {n}", self.scratch, given) for n, (side, given) in enumerate(used)],
+            side_tables=[
+                side.load(f"join {n}", self.scratch, given, slices) for n, (side, given) in enumerate(used)
+            ],
             keys=[side.key for side, _ in used],
-            label=label,
+            labels=labels,
             split=None,
             reweighted=[],
         )
@@ -224,12 +239,12 @@ class _Loader:
         file: Input,
         needed: list[Column],
         features: dict[str, Column],
-        label: Column | None,
+        labels: LabelColumns,
         month_first: Sequence[str] = (),
     ) -> CachedFile:
-        roles = [label if file.options.reads_labels else None, weight_column(file.options)]
+        label = labels.main.column if labels.main and file.options.reads_labels else None
+        columns = [*needed, *filter(None, [label, weight_column(file.options)])]
         constants = constant_columns(file.options, features)
-        rule = LabelRule(roles[0], self.stored.label_encoder.at_least) if roles[0] else None
         return file.parse(
-            self.scratch, [*needed, *filter(None, roles)], constants, rule, self.stored.spelling, month_first
+            self.scratch, columns, constants, labels.profiled(columns), self.stored.spelling, month_first
         )

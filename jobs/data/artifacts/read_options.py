@@ -166,7 +166,7 @@ class ReadOptions:
         if reader_for(path, source) is not delimited or not (self._headerless and source.columns):
             return source
         lines = _first_lines(path, source)
-        unlabelled = [name for name in source.columns if not has_column([name], self.job.data.label.column)]
+        unlabelled = [name for name in source.columns if not has_column(self.job.label_columns, name)]
         # Text may split at its spaces into as many pieces by chance, so a space comes last.
         for delimiter in filter(
             None, (source.delimiter, self._headerless.delimiter, *"\t\x01,;|", "::", " ")

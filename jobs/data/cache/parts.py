@@ -181,12 +181,15 @@ def cache_file(
     def read_into(folder: Path) -> dict[str, Any]:
         with path.fetched(folder) as file, ThreadPoolExecutor(1, "evenkeel-hash") as pool:
             content = pool.submit(hash_file, file)
-            chunks = read_chunks(file, options, columns, constants, label.column if label else None)
+            required = label.column if label and label.others is None else None
+            chunks = read_chunks(file, options, columns, constants, required)
             index = store_chunks(folder, chunks, columns, file, options, label, ColumnOverrides(month_first))
         return index | {"fingerprint": content.result() + (f":{digest(context)}" if context else "")}
 
     key = [file_key(path, options), [column.key for column in columns], constants, label and label.at_least]
     key += [month_first, context, path.table]
+    if label and label.others is not None:
+        key.append([(rule.column.key, rule.at_least) for rule in (label, *label.others)])
     return CachedFile(path, options, *cache.entry("files", key, read_into))
 
 

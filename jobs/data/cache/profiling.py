@@ -28,6 +28,8 @@ class LabelRule:
 
     column: Column
     at_least: float | None = None
+    others: tuple["LabelRule", ...] | None = None
+    """In a model with tasks, the other binary labels."""
 
 
 @dataclass
@@ -51,9 +53,10 @@ def profile_part(stored: Mapping[Column, pa.Array], lines: Array, label: LabelRu
     cells: dict[str, _Cells] = {}
     # Rows that differ only in the weights of their ids are no duplicates.
     weights: dict[str, _Cells] = {}
+    rules = {rule.column: rule for rule in (*(label.others or ()), label)} if label else {}
     for column, array in sorted(stored.items(), key=lambda item: item[0].kind == "time"):
-        if label and column == label.column:
-            cells[column.name] = _label_cells(array, label)
+        if column in rules:
+            cells[column.name] = _label_cells(array, rules[column])
         elif column.kind == "weights":
             weights[f"weights of {column.name}"] = _Cells(array.values.to_numpy(), array.offsets.to_numpy())
         elif column.kind != "verbatim":
@@ -63,7 +66,8 @@ def profile_part(stored: Mapping[Column, pa.Array], lines: Array, label: LabelRu
     row_hashes = _hash_rows(weights | cells, len(lines))
     label_name = label.column.name if label and label.column in stored else None
     labels = _sample_labels(cells[label_name], row_hashes) if label_name else None
-    columns = {name: _profile_column(own, lines, labels, name == label_name) for name, own in cells.items()}
+    label_names = {column.name for column in rules if column in stored}
+    columns = {name: _profile_column(own, lines, labels, name in label_names) for name, own in cells.items()}
     columns[WHOLE_ROWS] = ColumnProfile(rows=len(lines), hashes=HashSample.of(row_hashes))
     return Profile(columns=columns)
 

@@ -9,13 +9,13 @@ import numpy as np
 from evenkeel.jobs.data.cache.cells import Column
 from evenkeel.jobs.data.cache.date_order import find_date_orders, read_with_date_order
 from evenkeel.jobs.data.cache.headers import read_column_names, read_table_names
+from evenkeel.jobs.data.cache.label_columns import LabelColumns, find_label_columns
 from evenkeel.jobs.data.cache.parts import CachedFile, Part, cache_file
-from evenkeel.jobs.data.cache.profiling import LabelRule
 from evenkeel.jobs.data.cache.schema_changes import refuse_unknown_columns
 from evenkeel.jobs.data.cache.store import Cache
 from evenkeel.jobs.data.files import DataFile, find_files
 from evenkeel.jobs.data.readers.chunk import column_hint, has_column, normalize_name, struct_fields
-from evenkeel.jobs.spec.data import DataSpec, Files, Label, Source
+from evenkeel.jobs.spec.data import DataSpec, Files, Source
 from evenkeel.jobs.spec.features import FeatureSpec, find_id_feature
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.models.classifier import DOMAIN
@@ -80,10 +80,14 @@ class Tables:
     side_tables: list[Table]
     keys: list[Column]
     """The key column of each side table."""
-    label: Column | None
+    labels: LabelColumns
     split: Column | None
     """The time or group column that decides which rows are held out."""
     reweighted: list[Column]
+
+    @property
+    def label(self) -> Column | None:
+        return self.labels.main.column if self.labels.main else None
 
     @property
     def labelled(self) -> list[Table]:
@@ -121,7 +125,10 @@ def open_tables(
     }
     histories = _history_columns(job.model.inputs(), columns, strip_zeros)
     columns = {name: column for name, column in columns.items() if name not in histories}
-    keys, label = join_keys(data), _label_column(job, columns)
+    keys, labels = join_keys(data), find_label_columns(job, columns)
+    label = labels.main.column if labels.main else None
+    of_tasks = [rule.column for rule in labels.tasks.values()]
+    sliced = {own.column: slice_column(own.column) for own in data.slices if own.column}
     split = None
     if by := data.validation.by_time or data.validation.by_group:
         split = Column(by, "time") if data.validation.by_time else Column(by, "id", strip_zeros=strip_zeros)
@@ -129,8 +136,9 @@ def open_tables(
     assigned: list[dict[str, Column]]
     if windowed:
         assigned = [columns, *({} for _ in data.join)]
+        slices: list[dict[str, Column]] = [{} for _ in assigned]
     else:
-        wanted = source_column_names([*columns.values(), *keys, *([label] if label else [])])
+        wanted = source_column_names([*columns.values(), *keys, *labels.columns, *sliced.values()])
         constants = constant_columns(data.train[0], columns)
         wanted = [name for name in wanted if name not in constants]
         paths = [find_files(data.train[0])[0]]
@@ -143,8 +151,10 @@ def open_tables(
                 paths.append(find_files(join)[0])
                 headers.append(read_column_names(cache, paths[-1], join, wanted))
         sources = [data.train[0], *(None if n in copies else join for n, join in enumerate(data.join))]
-        _add_later_columns(cache, headers, sources, source_column_names(columns.values()))
-        assigned = assign_features(columns, headers, paths)
+        _add_later_columns(
+            cache, headers, sources, source_column_names([*columns.values(), *sliced.values()])
+        )
+        assigned, slices = (assign_features(part, headers, paths) for part in (columns, sliced))
     own, *joined = assigned
 
     date_orders: dict[str, str] = {}
@@ -157,8 +167,7 @@ def open_tables(
         month_first: Sequence[str] = (),
     ) -> CachedFile:
         on_file(path)
-        rule = LabelRule(label, data.label.at_least) if label in needed else None
-        return cache_file(cache, path, source, needed, constants, rule, month_first)
+        return cache_file(cache, path, source, needed, constants, labels.profiled(needed), month_first)
 
     def table(
         name: str, sources: Sequence[Files], supplied: dict[str, Column], others: list[Column]
@@ -178,19 +187,20 @@ def open_tables(
             date_orders.update(find_date_orders(files))
         return build_table(name, files, supplied, built)
 
+    shared = [*keys, *of_tasks, *slices[0].values()]
     return Tables(
-        train=table("train", data.train, own, [*keys, *reweighted, *([split] if split else [])]),
+        train=table("train", data.train, own, [*shared, *reweighted, *([split] if split else [])]),
         sets={
-            name: table(f"set {name}", sources, own, keys) for name, sources in data.validation.sets.items()
+            name: table(f"set {name}", sources, own, shared) for name, sources in data.validation.sets.items()
         },
         side_tables=[
             build_table(f"join {n}", copies[n][0], joined[n])
             if n in copies
-            else table(f"join {n}", [join], joined[n], [keys[n]])
+            else table(f"join {n}", [join], joined[n], [keys[n], *slices[n + 1].values()])
             for n, join in enumerate(data.join)
         ],
         keys=keys,
-        label=label,
+        labels=labels,
         split=split,
         reweighted=reweighted,
     )
@@ -232,9 +242,8 @@ def join_keys(data: DataSpec) -> list[Column]:
 
 
 def may_lack_labels(job: Job) -> bool:
-    """Return whether files without labels count as clicks. Stored jobs hold every default, so `label: label` is
-    unset."""
-    return job.model.labels() == "clicks" and job.data.label == Label(column="label")
+    """Return whether files without labels count as clicks."""
+    return job.model.labels() == "clicks" and job.data.has_default_label
 
 
 def source_column_names(columns: Iterable[Column]) -> list[str]:
@@ -271,19 +280,9 @@ def _any_file_has(label: Column, sources: Sequence[Files], others: list[Column],
     )
 
 
-def _label_column(job: Job, features: dict[str, Column]) -> Column | None:
-    label, labels = job.data.label, job.model.labels()
-    if labels == "none":
-        return None
-    if any(source.reads_labels for source in job.data.train):
-        for name, column in features.items():
-            if has_column(column.sources, label.column):
-                raise InputError(
-                    f"The feature {name} reads the label's column, {label.column}. Remove the feature."
-                )
-    if labels == "classes" and label.at_least is None and label.positive is None:
-        return Column(label.column, "id", strip_zeros=job.data.leading_zeros == "ignore", keeps_none=True)
-    return Column(label.column, "label", positive=label.positive or "")
+def slice_column(name: str) -> Column:
+    """A slice is read as it is written, so that it changes neither the profile nor which rows are usable."""
+    return Column(name, "verbatim")
 
 
 def feature_column(

@@ -62,7 +62,8 @@ def make_reference(
                 replaced[name] = None
     replaced |= describe_columns(table, {name: own for name, own in usual_files.items() if own.any()})
 
-    if (label := table.label) in before and label in columns:
+    labels = [name for name in columns if table.roles.get(name) == "label" and name in before]
+    for label in labels:
         rate = LABEL_RATE.measure(before[label].profile, table.baseline(before[label].profile))[0]
         rates = [*before[label].earlier.get(LABEL_RATE.name, []), *([rate] if math.isfinite(rate) else [])]
         for column in (columns[label], replaced.get(label)):

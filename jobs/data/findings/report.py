@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from evenkeel.jobs.data.cache.profiling import LabelRule, profile_part
+from evenkeel.jobs.data.cache.profiling import profile_part
 from evenkeel.jobs.data.cache.tables import Table
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.findings import outliers, rows, summary
@@ -154,8 +154,8 @@ class DataReport:
         tables, split = self.data.tables, self.data.order.split
         if not self.job.data.validation.by_time or not isinstance(split, ListedSplit) or not split.held:
             return None
-        label = LabelRule(tables.label, self.job.data.label.at_least) if tables.label else None
-        columns = [*tables.train.columns.values(), *filter(None, [tables.label])]
+        columns = [*tables.train.columns.values(), *tables.labels.columns]
+        label = tables.labels.profiled(columns)
         columns += [column.item_weights for column in columns]
         keys = split.held_rows(np.unique(np.linspace(0, split.held - 1, _SAMPLED_ROWS).astype(np.int64)))
         by_file: dict[int, list[Profile]] = {id(file): [] for file in self._train.files}

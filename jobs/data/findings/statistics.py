@@ -162,7 +162,7 @@ _VALUES: tuple[Role, ...] = ("feature", "other")
 
 MISSING = Statistic(
     "missing",
-    ("feature", "other", "time"),
+    ("feature", "other", "time", "label"),
     _missing,
     {
         UP: share_limit(_larger_share),

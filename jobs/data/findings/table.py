@@ -80,6 +80,8 @@ class ProfiledTable:
         self.roles[WHOLE_ROWS] = "rows"
         if self.label:
             self.roles[self.label] = "label"
+        if table not in tables.side_tables:
+            self.roles |= {rule.column.name: "label" for rule in tables.labels.binary_tasks}
         self.roles = {name: role for name, role in self.roles.items() if name in self.total.columns}
 
     @property

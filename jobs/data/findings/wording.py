@@ -109,7 +109,12 @@ def describe_change(
             "duplicates", f"{format_share(float(share))} of the rows {here} are in an earlier file too"
         )
     if table.roles[name] == "label":
-        return found("label_rate", _describe_labels(table.classes, before, after, there, here))
+        return found(
+            "label_rate",
+            _describe_labels(
+                table.classes if name == table.label else ["0", "1"], before, after, there, here
+            ),
+        )
     if before.lengths and after.lengths and statistic is statistics.LIST_LENGTH:
         sizes = [format_number(own.mean) for own in (before.lengths, after.lengths)]
         return found("distribution", f"{sizes[0]} items a row {there}, {sizes[1]} {here}")

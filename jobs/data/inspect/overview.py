@@ -3,9 +3,10 @@
 import numpy as np
 
 from evenkeel.jobs.data.dataset import Dataset, ValidationSet
-from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, Feature, Layout
+from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, Feature, Layout, Task
 from evenkeel.jobs.data.findings.report import DataReport
 from evenkeel.jobs.data.preprocessing.row_checks import describe_row_errors
+from evenkeel.jobs.data.preprocessing.task_labels import TaskCounts
 from evenkeel.jobs.data.profiles.profile import ColumnProfile
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.models import DssmSpec
@@ -31,10 +32,13 @@ def describe_data(job: Job, data: Dataset, report: DataReport) -> list[str]:
     balance = _describe_balance(data.classes, data.class_rows, data.unlabelled_rows)
     if len(data.classes) == 2 and abs(data.positive_share - data.class_rows[1] / sum(data.class_rows)) > 5e-4:
         balance += f", {data.positive_share:.1%} by weight"
+    classes = [] if job.model.labels() == "tasks" else data.classes
+    balance = balance if classes else ""
     lines = [f"train: {counted(rows, 'row')} from {counted(len(data.tables.train.files), 'file')}{balance}"]
+    lines += [_describe_task(task, data.task_counts[name]) for name, task in data.layout.tasks.items()]
     is_ranked = isinstance(job.model, DssmSpec) and job.model.negative_sampling is not None
     for name, validation in data.validation.items():
-        lines += _validation_lines(name, validation, data.layout, data.classes, is_ranked)
+        lines += _validation_lines(name, validation, data.layout, classes, is_ranked)
     lines += [f"steps: {data.last_step:,}, of {counted(data.order.rows_in(1), 'row')} each", "features:"]
     width = max(map(len, data.layout.features))
     for name, feature in data.layout.features.items():
@@ -47,6 +51,12 @@ def describe_data(job: Job, data: Dataset, report: DataReport) -> list[str]:
         lines.append(f"set aside: {counted(data.set_aside, 'row')}")
         lines += describe_row_errors(data.row_errors, data.set_aside)
     return [*lines, f"cache: {format_bytes(data.cached_bytes)} on disk", *data.remarks]
+
+
+def _describe_task(task: Task, counts: TaskCounts) -> str:
+    mean = counts.total / counts.rows
+    labels = f"{mean:.1%} positive" if task.is_binary else f"mean {mean:.4g}, {task.loss}"
+    return f"  task {task.name}: {counted(counts.rows, 'row')}, {labels}"
 
 
 def _describe_balance(classes: list[str], rows: list[int], unlabelled: int) -> str:
@@ -71,7 +81,7 @@ def _validation_lines(
     for start in range(0, validation.size, step):
         keys = validation.keys(np.arange(start, min(start + step, validation.size)))
         batch = validation.rows.read(keys).without(validation.rows.set_aside)
-        rows += np.bincount(batch.labels.astype(np.int64) + 1, minlength=len(rows))
+        rows += np.bincount(np.minimum(batch.labels.astype(np.int64) + 1, len(rows) - 1), minlength=len(rows))
         ids += (batch.ids != PADDING_ROW).sum(axis=0)
         unknown += (batch.ids == UNKNOWN_ROW).sum(axis=0)
     has_one_class = len(classes) == 2 and not (is_ranked or rows[1:].all())

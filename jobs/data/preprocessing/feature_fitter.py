@@ -1,23 +1,25 @@
 """Fits one feature after another, and writes the vocabularies, histories and vectors that they need."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.cells import Column, convert_column
 from evenkeel.jobs.data.cache.store import write_columns
 from evenkeel.jobs.data.cache.tables import Tables
 from evenkeel.jobs.data.features import FIRST_ID_ROW, UNKNOWN_ROW, Feature
+from evenkeel.jobs.data.parsing import NumberFormat
 from evenkeel.jobs.data.preprocessing import statistics
 from evenkeel.jobs.data.preprocessing.fitted_features import FittedFeatures
 from evenkeel.jobs.data.preprocessing.histories import HistoryIndex, InheritedHistory, write_history_index
 from evenkeel.jobs.data.preprocessing.id_counts import IdCounter
 from evenkeel.jobs.data.preprocessing.id_weights import check_id_weights, has_id_weights
 from evenkeel.jobs.data.preprocessing.pretrained import read_vectors
-from evenkeel.jobs.data.preprocessing.remaps import Remaps, hash_lookup, vocabulary_lookup
+from evenkeel.jobs.data.preprocessing.remaps import Lookup, Remaps, hash_lookup, vocabulary_lookup
 from evenkeel.jobs.data.preprocessing.statistics import RowCounts
 from evenkeel.jobs.data.preprocessing.vocabulary import Vocabulary, fit_vocabulary
 from evenkeel.jobs.spec.data import Files
@@ -52,12 +54,37 @@ class FeatureFitter:
         self._folder, self._remaps, self._tables = folder, Remaps(folder), tables
         self._specs, self._sources, self._parent = specs, sources, parent
         self._sizes: dict[str, int] = {}
+        self._lookups: dict[str, Lookup] = {}
         # On NFS an unnamed file has a name while it is open, and would be taken for part of the cache's entry.
         self._scratch = folder.parent
 
     def feature(self, name: str, width: int) -> Feature:
-        spec, (column, row_counts) = self._specs[name], self._sources[name]
-        inherited = self._parent.layout.features[name] if self._parent else None
+        feature = self._fit(name, width)
+        return replace(feature, serving_value=self._encode_serving_value(feature))
+
+    def _parent_with(self, name: str) -> FittedFeatures | None:
+        """Return the parent, unless the feature is new."""
+        return self._parent if self._parent and name in self._parent.layout.features else None
+
+    def _encode_serving_value(self, feature: Feature) -> float | None:
+        spec, column = self._specs[feature.name], self._sources[feature.name].column
+        if spec.serving_value is None:
+            return None
+        if spec.kind == "number":
+            encode = feature.bucketize if spec.buckets else feature.normalize
+            return float(encode(np.array([float(spec.serving_value)], np.float32))[0])
+        ids = convert_column({column.name: pa.array([spec.serving_value])}, column, NumberFormat())[0]
+        row = int(self._lookups[str(feature.table)](ids.dictionary)[0])
+        if row == UNKNOWN_ROW:
+            raise InputError(
+                f"The `serving_value` of {feature.name} is {spec.serving_value}, which the model would not learn: "
+                "it is not among the ids of the training rows. Choose one that is."
+            )
+        return row
+
+    def _fit(self, name: str, width: int) -> Feature:
+        spec, (column, row_counts), parent = self._specs[name], self._sources[name], self._parent_with(name)
+        inherited = parent.layout.features[name] if parent else None
         self.missing[name], self.first_missing[name] = (
             (0, "") if spec.history else statistics.count_missing_cells(column, width, row_counts)
         )
@@ -104,9 +131,9 @@ class FeatureFitter:
         self.histories[name] = asdict(self._tables.train.histories[name]) | {"files": stem}
         index, row_counts = HistoryIndex(self._folder, stem), self._sources[name].row_counts
         inherited, table = None, self._specs[name].table
-        if self._parent:
+        if parent := self._parent_with(name):
             items = self._load_vocabulary(table) if table in self.vocabularies else None
-            inherited = InheritedHistory(self._parent.history_indexes[name], items)
+            inherited = InheritedHistory(parent.history_indexes[name], items)
         users = self._fit_history_users(name)
         write_history_index(index, name, self._tables, users, row_counts, self._remaps, inherited, max_length)
         if not index.longest:
@@ -122,8 +149,10 @@ class FeatureFitter:
         if by := find_id_feature(history.by, self._specs):
             counter.add_column(column, 1, self._sources[by].row_counts)
             evict_after_runs = self._specs[self._specs[by].table or by].evict_after_runs
-        parent = self._parent.history_indexes[name].users if self._parent else None
-        return fit_vocabulary(counter.finish(), parent, self._scratch, evict_after_runs=evict_after_runs)[0]
+        inherited = parent.history_indexes[name].users if (parent := self._parent_with(name)) else None
+        return fit_vocabulary(counter.finish(), inherited, self._scratch, evict_after_runs=evict_after_runs)[
+            0
+        ]
 
     def _write_table(self, owner: str) -> int:
         """Map the ids of all features that share an embedding table to its rows. Return the number of rows for ids."""
@@ -135,6 +164,7 @@ class FeatureFitter:
             size, lookup = len(vocabulary.ids), vocabulary_lookup(vocabulary.index, FIRST_ID_ROW, UNKNOWN_ROW)
             if spec.pretrained:
                 self._write_vectors(owner, spec.pretrained, vocabulary)
+        self._lookups[owner] = lookup
         for name in sharing:
             for table in self._tables.all:
                 if name in table.columns or name in table.histories:
@@ -142,7 +172,7 @@ class FeatureFitter:
         return size
 
     def _write_vocabulary(self, owner: str, sharing: list[str]) -> Vocabulary:
-        spec, counter = self._specs[owner], IdCounter(self._scratch)
+        spec, counter, parent = self._specs[owner], IdCounter(self._scratch), self._parent_with(owner)
         read = [self._sources[name].column for name in sharing if not self._specs[name].history]
         for name in sharing:
             column, row_counts = self._sources[name]
@@ -151,7 +181,7 @@ class FeatureFitter:
                 counter.add_column(column, self._specs[name].max_length, row_counts)
         vocabulary, change = fit_vocabulary(
             counter.finish(),
-            self._parent.open_vocabulary(owner) if self._parent else None,
+            parent.open_vocabulary(owner) if parent else None,
             self._scratch,
             min_count=spec.min_count,
             max_size=spec.max_vocabulary_size,
@@ -164,7 +194,7 @@ class FeatureFitter:
                 "is empty in all training rows" if spec.min_count == 1 else "has no id that reaches min_count"
             )
             self.remarks.append(f"{owner} {reason}, so every id is out of vocabulary.")
-        elif self._parent and change.new:
+        elif parent and change.new:
             new = counted(change.new, "new id")
             self.remarks.append(f"{owner} has {new}, beside the {change.kept:,} that it inherits.")
         if change.evicted:

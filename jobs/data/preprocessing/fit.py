@@ -17,13 +17,14 @@ from evenkeel.jobs.data.features import Feature
 from evenkeel.jobs.data.preprocessing import joins, leading_zeros
 from evenkeel.jobs.data.preprocessing.feature_fitter import FeatureFitter, FeatureSource
 from evenkeel.jobs.data.preprocessing.fitted_features import FittedFeatures
-from evenkeel.jobs.data.preprocessing.labels import LabelEncoder, describe_similar_classes, fit_label_encoder
+from evenkeel.jobs.data.preprocessing.labels import LabelEncoder, describe_doubtful_classes, fit_label_encoder
 from evenkeel.jobs.data.preprocessing.remaps import Remaps
 from evenkeel.jobs.data.preprocessing.row_checks import check_rows, most_common_length, refuse_lost_class
 from evenkeel.jobs.data.preprocessing.row_weights import check_binary_corrections, fit_row_weights
 from evenkeel.jobs.data.preprocessing.spelling import describe_new_ids, find_spelling
 from evenkeel.jobs.data.preprocessing.splits import split_rows
 from evenkeel.jobs.data.preprocessing.statistics import RowCounts
+from evenkeel.jobs.data.preprocessing.task_labels import fit_task_labels, fit_tasks
 from evenkeel.jobs.data.preprocessing.warm_start import check_data_matches
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.jobs.spec.job import Job
@@ -44,18 +45,23 @@ def fit(folder: Path, tables: Tables, job: Job, parent: FittedFeatures | None) -
         name: most_common_length(table, table.columns[name]) if specs[name].kind == "numbers" else 1
         for name, table in table_of_feature.items()
     }
-    encoder = fit_label_encoder(tables, data.label.at_least, parent.label_encoder if parent else None)
+    encoder = fit_label_encoder(tables, parent.label_encoder if parent else None)
+    task_labels = fit_task_labels(tables, job.model.task_specs())
     if parent:
         check_data_matches(parent, encoder, widths)
     check_binary_corrections(data, encoder.classes)
-    remarks += describe_similar_classes(encoder.classes)
-    bad_rows = check_rows(tables, encoder, widths, remaps)
+    remarks += describe_doubtful_classes(encoder)
+    bad_rows = check_rows(tables, encoder, task_labels, widths, remaps)
     refuse_lost_class(train, encoder, bad_rows["train"], needs_negatives=job.model.labels() != "clicks")
     for number, table in enumerate(tables.labelled):
         write_columns(folder / f"set-aside-{number}.arrow", {"row": pa.array(bad_rows[table.name].rows)})
 
     masks = split_rows(folder, tables, data, job.seed, encoder, bad_rows["train"].rows)
     training = partial(_training_counts, train, masks.is_trained)
+    tasks, task_counts, task_remarks = fit_tasks(
+        task_labels, job.model.task_specs(), training, parent.layout.tasks if parent else {}
+    )
+    remarks += task_remarks
     weights = fit_row_weights(tables, data, encoder, training, needs_negatives=job.model.labels() != "clicks")
     if (label := encoder.column) and any(source_of(p).reads_labels and not p.has(label) for p in train.parts):
         remarks.append(f"The training files have no column {label.name}, so every row counts as a click.")
@@ -93,7 +99,10 @@ def fit(folder: Path, tables: Tables, job: Job, parent: FittedFeatures | None) -
         "vocabularies": fitter.vocabularies,
         "histories": fitter.histories,
         "pretrained": fitter.pretrained,
-        "label": {"at_least": encoder.at_least, "negative": encoder.negative, "names": encoder.names},
+        "label": {key: getattr(encoder, key) for key in ("at_least", "negative", "names", "task")},
+        "tasks": [asdict(task) for task in tasks],
+        "task_labels": {name: asdict(label) for name, label in task_labels.tasks.items()},
+        "task_counts": {name: asdict(counts) for name, counts in task_counts.items()},
         "label_column": encoder.column and asdict(encoder.column),
         "weighing": asdict(weights.weighting),
         "class_rows": weights.rows,

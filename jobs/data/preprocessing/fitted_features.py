@@ -10,12 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.label_columns import LabelColumns
+from evenkeel.jobs.data.cache.profiling import LabelRule
 from evenkeel.jobs.data.cache.tables import HistoryColumns
-from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, Feature, Layout
+from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, Feature, Layout, Task
 from evenkeel.jobs.data.preprocessing.histories import HistoryIndex
 from evenkeel.jobs.data.preprocessing.labels import LabelEncoder
 from evenkeel.jobs.data.preprocessing.remaps import Lookup, hash_lookup, vocabulary_lookup
 from evenkeel.jobs.data.preprocessing.spelling import Spelling
+from evenkeel.jobs.data.preprocessing.task_labels import TaskLabel, TaskLabels
 from evenkeel.jobs.data.preprocessing.vocabulary import Vocabulary
 from evenkeel.monitor.common.arrays import Array
 
@@ -27,7 +30,15 @@ class FittedFeatures:
 
     def __init__(self, folder: Path, record: dict[str, Any]) -> None:
         self.folder = folder
-        self.layout = Layout([Feature(**feature) for feature in record["features"]])
+        self.layout = Layout(
+            [Feature(**feature) for feature in record["features"]], [Task(**task) for task in record["tasks"]]
+        )
+        self.task_labels = TaskLabels(
+            {
+                name: TaskLabel(**own | {"column": _load_column(own["column"])})
+                for name, own in record["task_labels"].items()
+            }
+        )
         self.columns = {name: _load_column(column) for name, column in record["columns"].items()}
         """How each feature's cells are parsed."""
         self.spelling = Spelling.from_record(record["spelling"])
@@ -37,6 +48,7 @@ class FittedFeatures:
             label["at_least"],
             label["negative"],
             tuple(unicodedata.normalize("NFC", name) for name in label["names"]),
+            task=label.get("task"),
         )
         self.classes = self.label_encoder.classes
         self.histories = {
@@ -58,6 +70,14 @@ class FittedFeatures:
     def files(self) -> list[Path]:
         vocabularies = [self.folder / name for name in self.record["vocabularies"].values()]
         return vocabularies + [path for index in self.history_indexes.values() for path in index.files]
+
+    @property
+    def label_columns(self) -> LabelColumns:
+        encoder = self.label_encoder
+        return LabelColumns(
+            LabelRule(encoder.column, encoder.at_least) if encoder.column else None,
+            {name: LabelRule(own.column, own.at_least) for name, own in self.task_labels.tasks.items()},
+        )
 
     def vocabulary(self, table: str) -> pa.Array:
         """Return a table's ids, memory-mapped. Hashed ids and buckets have none.

@@ -24,6 +24,7 @@ from evenkeel.monitor.common.formatting import counted
 
 MAX_CLASSES = 1000
 NO_LABEL = -1
+_MANY_CLASSES = 20
 
 RowCheck = tuple[Column, Array, str]
 
@@ -39,6 +40,8 @@ class LabelEncoder:
     """The class names. They are empty for binary labels."""
     absent: float = 1.0
     """The label of rows whose file has no label column."""
+    task: str | None = None
+    """The name of the task, if the label is a task's. A row may then lack it."""
 
     @property
     def classes(self) -> list[str]:
@@ -49,7 +52,8 @@ class LabelEncoder:
     def encode(self, part: Part, rows: Array | slice = slice(None)) -> Array:
         """Return the class number of each row. An invalid label reads as class 0, and `checks` reports it."""
         if self.column and part.has(self.column):
-            return np.asarray(np.nan_to_num(self._to_classes(self._read_numbers(part, rows))), np.float32)
+            classes = self._to_classes(self._read_numbers(part, rows))
+            return np.asarray(np.nan_to_num(classes, nan=NO_LABEL if self.task else 0), np.float32)
         return np.full(len(part.lines[rows]), self.encode_constant(source_of(part)), np.float32)
 
     def encode_constant(self, source: Source) -> float:
@@ -78,9 +82,12 @@ class LabelEncoder:
             return []
         raw = self._read_numbers(part, slice(None))
         invalid = "is no class of the training rows" if self.names else f"is neither {self.negative:g} nor 1"
+        is_invalid = np.isnan(self._to_classes(raw)) & ~np.isnan(raw)
+        if self.task:
+            return [(self.column, is_invalid, f"the label {invalid}")]
         return [
             (self.column, np.isnan(raw), "the label is missing"),
-            (self.column, np.isnan(self._to_classes(raw)), f"the label {invalid}"),
+            (self.column, is_invalid, f"the label {invalid}"),
         ]
 
     def _to_classes(self, raw: Array) -> Array:
@@ -114,15 +121,19 @@ def check_label_keys(job: Job) -> None:
     """Raise `InputError` for keys of the data section that this kind of model has no use for."""
     data, labels, kind = job.data, job.model.labels(), job.model.kind
     sources = data.labelled_sources
-    if labels == "none":
-        given = {
+    constant = {"a source's `label`": any(source.label is not None for source in sources)}
+    if labels == "tasks" and (key := _first_set({"data.label": not data.has_default_label} | constant)):
+        raise InputError(f"Remove {key}: each of model.tasks names its own label.")
+    has_binary_task = any(task.is_binary for task in job.model.task_specs().values())
+    if labels == "none" or (labels == "tasks" and not has_binary_task):
+        corrections = {
             "data.balance": data.balance,
             "data.downsample": data.downsample.drops_rows,
-            "data.reweight": data.reweight,
-            "a source's `label`": any(source.label is not None for source in sources),
+            "data.reweight": bool(data.reweight),
         }
-        if key := next((key for key, is_set in given.items() if is_set), None):
-            raise InputError(f"Remove {key}: it is about classes, and a {kind} model has no labels.")
+        if key := _first_set(corrections | constant):
+            reason = f"a {kind} model has no labels" if labels == "none" else "no task is binary"
+            raise InputError(f"Remove {key}: it is about classes, and {reason}.")
     if labels != "classes" and not all(source.labelled for source in sources):
         raise InputError(f"`labelled: false` is for a classifier's domain head, and this is a {kind} model.")
     if DOMAIN not in job.model.inputs() and any(source.domain for source in sources):
@@ -131,16 +142,19 @@ def check_label_keys(job: Job) -> None:
         )
 
 
-def fit_label_encoder(
-    tables: Tables, at_least: float | None, inherited: LabelEncoder | None = None
-) -> LabelEncoder:
-    column = tables.label
-    if column is None:
+def _first_set(keys: dict[str, bool]) -> str | None:
+    return next((key for key, is_set in keys.items() if is_set), None)
+
+
+def fit_label_encoder(tables: Tables, inherited: LabelEncoder | None = None) -> LabelEncoder:
+    rule = tables.labels.main
+    if rule is None:
         return LabelEncoder(None)
-    if column.kind == "id":
-        encoder = _fit_classes(tables.train, column, inherited.names if inherited else ())
+    if rule.column.kind == "id":
+        encoder = _fit_classes(tables.train, rule.column, inherited.names if inherited else ())
     else:
-        encoder = _fit_binary(tables.train, column, at_least)
+        task = next((name for name, own in tables.labels.tasks.items() if own is rule), None)
+        encoder = fit_binary(tables.train, rule.column, rule.at_least, task)
     for table in tables.labelled:
         check_source_labels(table, encoder)
     return encoder
@@ -155,8 +169,17 @@ def check_source_labels(table: Table, encoder: LabelEncoder) -> None:
             )
 
 
-def describe_similar_classes(classes: list[str]) -> list[str]:
-    """Return a remark on the first two class names that may be spellings of one class."""
+def describe_doubtful_classes(encoder: LabelEncoder) -> list[str]:
+    """Return a remark if the classes look like amounts, or on the first two that may be spellings of one class."""
+    classes = encoder.classes
+    if encoder.column and len(classes) > _MANY_CLASSES:
+        numbers = np.sort(_parse_as_numbers(pa.array(classes, pa.string())))
+        # Classes that are numbered have no gaps.
+        if np.isfinite(numbers).all() and (np.diff(numbers) != 1).any():
+            return [
+                f"{encoder.column.name} holds numbers from {numbers[0]:g} to {numbers[-1]:g}, and each of the "
+                f"{len(classes):,} counts as a class, in no order. {_regression_advice(encoder.column)}"
+            ]
     seen: dict[str, str] = {}
     for name in classes:
         first = seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
@@ -169,25 +192,34 @@ def format_classes(classes: list[str]) -> str:
     return ", ".join(name[:40] for name in classes[:10]) + (", ..." if len(classes) > 10 else "")
 
 
-def _fit_binary(table: Table, column: Column, at_least: float | None) -> LabelEncoder:
+def _regression_advice(column: Column) -> str:
+    return (
+        "To predict the number itself, use `model.kind: ranker` with "
+        f"`tasks: {{amount: {{label: {column.name}, loss: mse}}}}`."
+    )
+
+
+def fit_binary(table: Table, column: Column, at_least: float | None, task: str | None) -> LabelEncoder:
+    """Raise `InputError` if the column does not hold a binary label."""
     parts = [part for part in table.parts if part.has(column)]
     raws = [part.values(column) for part in parts]
     zeros, minus_ones = (sum(int((raw == value).sum()) for raw in raws) for value in (0, -1))
-    encoder = LabelEncoder(column, at_least, -1.0 if minus_ones > zeros else 0.0)
+    encoder = LabelEncoder(column, at_least, -1.0 if minus_ones > zeros else 0.0, task=task)
     others, first = 0, ""
     for part, raw in zip(parts, raws, strict=True):
-        (_, is_missing, _), (_, is_invalid, _) = encoder.checks(part)
-        rows = np.flatnonzero(is_invalid & ~is_missing)
+        rows = np.flatnonzero(encoder.checks(part)[-1][1])
         others += len(rows)
         if len(rows) and not first:
             first = f"{part.place(rows[0])}: the label is {raw[rows[0]]:g}"
-    if others > MAX_SET_ASIDE_SHARE * table.rows:
+    labelled = sum(np.count_nonzero(~np.isnan(raw)) for raw in raws) if task else table.rows
+    if others > MAX_SET_ASIDE_SHARE * labelled:
+        advice = f"If they are classes, use `model.kind: classifier`. {_regression_advice(column)}"
         low, high = (extreme.reduce([extreme.reduce(raw) for raw in raws]) for extreme in (np.fmin, np.fmax))
         raise InputError(
             f"{first}. The column {column.name} holds values from {low:g} to {high:g}, and in "
             f"{counted(others, 'row')} not 0 and 1, or -1 and 1. "
             f"Say which are positive: label: {{column: {column.name}, at_least: {high:g}}}\n"
-            "If they are classes, use `model.kind: classifier`."
+            + (f"To predict the number itself, give the task {task} `loss: mse`." if task else advice)
         )
     return encoder
 
@@ -224,7 +256,8 @@ def _count_classes(table: Table, column: Column) -> Counter[str]:
         if len(counts) > MAX_CLASSES:
             raise InputError(
                 f"{part.file.path}: column {column.name} has over {MAX_CLASSES:,} classes, which is the limit. "
-                "Check data.label, or set its `at_least` to make two classes of a number."
+                "Check data.label, or set its `at_least` to make two classes of a number. "
+                + _regression_advice(column)
             )
     return counts
 

@@ -11,6 +11,7 @@ from evenkeel.jobs.data.cache.parts import MAX_LISTED_ERRORS, MAX_SET_ASIDE_SHAR
 from evenkeel.jobs.data.cache.tables import Table, Tables, weight_column
 from evenkeel.jobs.data.preprocessing.labels import NO_LABEL, LabelEncoder, RowCheck
 from evenkeel.jobs.data.preprocessing.remaps import Remaps
+from evenkeel.jobs.data.preprocessing.task_labels import TaskLabels
 from evenkeel.jobs.data.readers.chunk import has_column
 from evenkeel.jobs.spec.data import Source
 from evenkeel.jobs.spec.features import MAX_LIST_WIDTH
@@ -45,18 +46,26 @@ def most_common_length(table: Table, column: Column) -> int:
 
 
 def check_rows(
-    tables: Tables, encoder: LabelEncoder, widths: dict[str, int], remaps: Remaps, *, is_training: bool = True
+    tables: Tables,
+    encoder: LabelEncoder,
+    tasks: TaskLabels,
+    widths: dict[str, int],
+    remaps: Remaps,
+    *,
+    is_training: bool = True,
 ) -> dict[str, BadRows]:
     """Return the bad rows of each table.
 
     In training, this raises `InputError` if a table loses too many rows. Otherwise there is no limit, and every bad
     row is listed.
     """
-    sides = [_check_table(side, tables, encoder, widths, [], is_training) for side in tables.side_tables]
+    sides = [
+        _check_table(side, tables, encoder, tasks, widths, [], is_training) for side in tables.side_tables
+    ]
     found = {side.name: bad_rows for side, bad_rows in zip(tables.side_tables, sides, strict=True)}
     for table in tables.labelled:
         joins = [(key, remaps.of(table, n), sides[n]) for n, key in enumerate(tables.keys)]
-        found[table.name] = _check_table(table, tables, encoder, widths, joins, is_training)
+        found[table.name] = _check_table(table, tables, encoder, tasks, widths, joins, is_training)
     return found
 
 
@@ -95,6 +104,7 @@ def _check_table(
     table: Table,
     tables: Tables,
     encoder: LabelEncoder,
+    tasks: TaskLabels,
     widths: dict[str, int],
     joins: list[tuple[Column, list[Array], BadRows]],
     is_training: bool,
@@ -104,7 +114,7 @@ def _check_table(
     set_aside = []
     for number, (part, span) in enumerate(table.spans()):
         is_bad = part.is_bad.copy()
-        checks = _check_part(table, part, tables, encoder, widths)
+        checks = _check_part(table, part, tables, encoder, widths) + tasks.checks(part)
         for history in table.histories.values() if is_training else ():
             checks.append((history.time, np.isnan(part.values(history.time)), "the time is missing"))
         for key, remap, side in joins:
@@ -117,7 +127,9 @@ def _check_table(
             errors += [RowError(str(part.file.path), line, column.name, problem) for line in lines.tolist()]
             is_bad |= fails
         set_aside.append(span.start + np.flatnonzero(is_bad))
-    errors.sort(key=lambda error: (error.file, error.line))
+    errors = sorted(
+        (_with_task(error, tasks) for error in errors), key=lambda error: (error.file, error.line)
+    )
     rows, malformed = np.concatenate(set_aside), sum(file.malformed_lines for file in table.files)
     count, total = len(rows) + malformed, table.rows + malformed
     if is_training and count > MAX_SET_ASIDE_SHARE * total:
@@ -126,6 +138,11 @@ def _check_table(
             "\n".join([heading, *describe_row_errors(errors, count), "Fix these rows, or the job file."])
         )
     return BadRows(rows, count, errors)
+
+
+def _with_task(error: RowError, tasks: TaskLabels) -> RowError:
+    names = tasks.of_column(error.column)
+    return error._replace(problem=f"{error.problem} (the task {' and '.join(names)})") if names else error
 
 
 def _check_part(

@@ -100,10 +100,11 @@ def fit_row_weights(
     elif not totals.all():
         absent = (encoder.names or _CLASSES)[int(totals.argmin())]
         if data.balance or data.reweight or (encoder.column.positive and absent == "positive"):
+            key = f"model.tasks.{encoder.task}.label" if encoder.task else "data.label"
             raise InputError(
-                f"No training row is {absent}. Check data.label against {tables.train.files[0].path}."
+                f"No training row is {absent}. Check {key} against {tables.train.files[0].path}."
             )
-        if needs_negatives or not totals[1]:
+        if not encoder.task and (needs_negatives or not totals[1]):
             advice = " For a log of clicks alone, use a dssm with `loss: softmax`." if totals[1] else ""
             remarks.append(
                 f"No training row is {absent}, so there is little to learn. Check data.label.{advice}"

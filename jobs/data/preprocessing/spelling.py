@@ -72,6 +72,6 @@ def describe_new_ids(tables: Tables, spelling: Spelling, parent: Spelling) -> li
 def _columns_of(table: Table, tables: Tables) -> Iterator[Column]:
     yield from table.columns.values()
     if table is tables.train:
-        yield from filter(None, [*tables.keys, tables.label])
+        yield from (*tables.keys, *tables.labels.columns)
         for history in table.histories.values():
             yield from (history.of, history.by, history.time)

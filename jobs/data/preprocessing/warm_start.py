@@ -6,17 +6,18 @@ from evenkeel.jobs.data.features import FIRST_ID_ROW
 from evenkeel.jobs.data.preprocessing.fitted_features import FittedFeatures
 from evenkeel.jobs.data.preprocessing.labels import LabelEncoder, format_classes
 from evenkeel.jobs.spec.features import FeatureSpec
+from evenkeel.jobs.spec.models import ModelSpec
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import list_rows
 
 
-def check_features_match(parent: FittedFeatures, specs: dict[str, FeatureSpec]) -> None:
-    """Raise `InputError` if the features' options differ. This needs no data, so it runs before any is read."""
-    before = list(parent.layout.features)
-    differences = [f"the feature {name} is new" for name in specs if name not in before]
-    differences += [f"the feature {name} is gone" for name in before if name not in specs]
-    if not differences and before != list(specs):
+def check_model_matches(parent: FittedFeatures, model: ModelSpec) -> None:
+    """Raise `InputError` if a feature or a task is gone or has changed. This runs before any data is read."""
+    before, specs = list(parent.layout.features), model.inputs()
+    differences = [f"the feature {name} is gone" for name in before if name not in specs]
+    if not differences and before != [name for name in specs if name in before]:
         differences.append(f"the order of the features was {', '.join(before)}")
+    differences += _changed_tasks(parent, model)
     for name in (name for name in specs if name in before):
         was, now = _stored_options(parent, name), _requested_options(specs, name)
         for option in ("kind",) if was["kind"] != now["kind"] else now:
@@ -27,13 +28,35 @@ def check_features_match(parent: FittedFeatures, specs: dict[str, FeatureSpec]) 
     _raise_if_any(parent, differences)
 
 
+def _changed_tasks(parent: FittedFeatures, model: ModelSpec) -> list[str]:
+    differences, tasks = [], model.task_specs()
+    for name, task in parent.layout.tasks.items():
+        if name not in tasks:
+            differences.append(f"the task {name} is gone")
+        elif task.loss != tasks[name].loss and {task.loss, tasks[name].loss} != {"mse", "huber"}:
+            differences.append(f"the task {name}: `loss` was {task.loss}, and is now {tasks[name].loss}")
+    if (
+        not differences
+        and parent.layout.tasks
+        and next(iter(tasks)) != (name := next(iter(parent.layout.tasks)))
+    ):
+        differences.append(f"the first task was {name}, and it must stay the first")
+    if model.labels() == "tasks" and not parent.layout.tasks and (label := parent.label_encoder.column):
+        name, first = next(iter(tasks.items()))
+        if not first.is_binary or first.label.column != label.name:
+            differences.append(
+                f"the first task, {name}, inherits the parent's output, so it must be binary on {label.name}"
+            )
+    return differences
+
+
 def check_data_matches(parent: FittedFeatures, encoder: LabelEncoder, widths: dict[str, int]) -> None:
     differences = [
         f"{name} had {feature.width:,} numbers a row, and now has {widths[name]:,}"
         for name, feature in parent.layout.features.items()
         if feature.kind == "numbers" and feature.width != widths[name]
     ]
-    if encoder.classes != parent.classes:
+    if encoder.classes != parent.classes and not encoder.task:
         new = format_classes([name for name in encoder.classes if name not in parent.classes])
         now = f"the labels now hold {new}" if new else f"are now {format_classes(encoder.classes) or 'none'}"
         differences.append(f"the classes were {format_classes(parent.classes) or 'none'}, and {now}")

@@ -19,7 +19,7 @@ def resolve_patterns(job: Job) -> dict[str, dict[str, FeatureSpec]]:
     """Return the model's sections of features, with one feature for each column that a pattern matches."""
     data, declared = job.data, job.model.declared()
     named = [f.column or name for name, f in declared.items() if not (declares_many(name, f) or f.columns)]
-    roles = [data.label.column, data.validation.by_time, *(source.weight_column for source in data.train)]
+    roles = [*job.label_columns, data.validation.by_time, *(source.weight_column for source in data.train)]
     roles += [feature.history.time for feature in declared.values() if feature.history]
     roles += [feature.weights for feature in declared.values()]
     taken = [name for name in (*named, *roles) if name]

@@ -170,7 +170,8 @@ class NegativesBatcher(Batcher):
 
     def _arrays(self, rows: Rows, all_rows: Rows) -> tuple[Array, Array, Array, Array, Array, Array]:
         """Return the fields of a `Batch` without a context."""
-        weights = rows.weights if self._spec.loss == "logistic" else rows.weights * rows.labels
+        trains_on_negatives = self._spec.loss == "logistic" or self._spec.tasks
+        weights = rows.weights if trains_on_negatives else rows.weights * rows.labels
         no_context = np.empty((len(all_rows), 0), np.float32)
         return all_rows.keys, all_rows.ids, all_rows.numbers, rows.labels, weights, no_context
 

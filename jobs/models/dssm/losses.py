@@ -11,6 +11,7 @@ from evenkeel.jobs.models.bundle import Tensors
 from evenkeel.jobs.models.dssm.item_index import ABSENT, EVERY_GROUP, GROUP, ITEM, LOG_Q
 from evenkeel.jobs.models.dssm.towers import Dssm
 from evenkeel.jobs.models.numpy_layers.loss_kernels import MASKED
+from evenkeel.jobs.models.tasks import TaskLosses, TaskResults, stack_results, unless_nonfinite
 from evenkeel.jobs.spec.models import DssmSpec
 
 
@@ -31,25 +32,50 @@ class _Negatives:
 class DssmObjective:
     model: Dssm
     spec: DssmSpec
+    tasks: TaskLosses | None = None
 
-    def train(self, inputs: Tensors, labels: Any, context: Any) -> tuple[Any, Any]:
-        if not self.spec.negative_sampling:
+    def train(self, inputs: Tensors, labels: Any, context: Any) -> tuple[Any, ...]:
+        sampling = self.spec.negative_sampling
+        if not (sampling or self.tasks):
             logits = self.model(inputs, training=True)
             return logits, logit_loss(labels, logits)
         rows = labels.shape[0]
         users = self.model.user_vectors(self.model.user.select_inputs(inputs, slice(rows)), training=True)
         items = self.model.item_vectors(inputs, training=True)
+        if not sampling:
+            assert self.tasks
+            results = self.tasks.results(self.model.task_outputs(inputs, users, items), inputs)
+            return *self.tasks.summarize(results), stack_results(results)
         logits = tf.reduce_sum(users * items[:rows], axis=1)
-        losses = self._losses(
-            logits, labels, _negatives(users, items, context, self.spec.negative_sampling.file)
-        )
+        losses = self._losses(logits, labels, _negatives(users, items, context, sampling.file))
         # An item that overflows may affect only other ranks' rows, so its own row must show it.
-        return tf.where(tf.math.is_finite(tf.reduce_sum(items[:rows] ** 2, axis=1)), logits, math.nan), losses
+        logits = tf.where(tf.math.is_finite(tf.reduce_sum(items[:rows] ** 2, axis=1)), logits, math.nan)
+        if not self.tasks:
+            return logits, losses
+        # Negative rows keep their weight for the tasks, so a ranking loss must leave them out here.
+        is_ranked = (labels > 0) | (self.spec.loss == "logistic")
+        retrieval = TaskResults(
+            logits, tf.where(is_ranked, losses, 0.0), tf.where(is_ranked, labels, math.nan)
+        )
+        results = self.tasks.results(self.model.task_outputs(inputs, users, items[:rows]), inputs)
+        outputs, task_losses = self.tasks.summarize(results)
+        return (
+            unless_nonfinite(logits, outputs),
+            retrieval.losses + task_losses,
+            stack_results([*results, retrieval]),
+        )
 
     def predict(self, inputs: Tensors, labels: Any) -> Tensors:
         users, items = self.model.user_vectors(inputs), self.model.item_vectors(inputs)
         logits = tf.reduce_sum(users * items, axis=1)
-        return {"output": logits, "loss": logit_loss(labels, logits), "user": users, "item": items}
+        found = {"output": logits, "loss": logit_loss(labels, logits)}
+        if self.tasks:
+            found = self.tasks.predictions(
+                self.tasks.results(self.model.task_outputs(inputs, users, items), inputs)
+            )
+            if self.spec.negative_sampling:
+                found["output"] = unless_nonfinite(logits, found["output"])
+        return found | {"user": users, "item": items}
 
     def _losses(self, logits: Any, labels: Any, groups: list[_Negatives]) -> Any:
         if self.spec.loss == "softmax":

@@ -9,12 +9,12 @@ from evenkeel.jobs.matmul import matmul
 from evenkeel.jobs.models.dssm.item_index import ABSENT, ItemIndex
 from evenkeel.jobs.models.numpy_layers.layers import Buffer
 from evenkeel.jobs.models.numpy_layers.loss_kernels import (
-    LEAST_EXPONENT,
     MASKED,
     add_rows,
     fill_log_weights,
     shift_exponents,
 )
+from evenkeel.jobs.models.numpy_layers.losses import softplus
 from evenkeel.monitor.common.arrays import Array
 
 # The logits of so many rows stay in the processor's cache between the products that write and read them.
@@ -71,22 +71,10 @@ LOSSES: dict[str, Loss] = {
 }
 
 
-def label_loss(logits: Array, labels: Array) -> tuple[Array, Array]:
-    """Return each row's log loss, and its derivative by the logit."""
-    losses, probabilities = _softplus(logits)
-    return losses - labels * logits, probabilities - labels
-
-
-def _softplus(values: Array) -> tuple[Array, Array]:
-    """Return the softplus and its derivative, the sigmoid."""
-    odds = np.exp(np.maximum(-np.abs(values), LEAST_EXPONENT))
-    return np.maximum(values, 0) + np.log1p(odds), np.where(values < 0, odds, 1) / (1 + odds)
-
-
 def _mean_softplus(group: Negatives) -> Array:
     weights = np.exp(group.log_weights, out=group.log_weights)
     weights /= np.maximum(weights.sum(axis=1, keepdims=True), np.finfo(np.float32).tiny)
-    values, derivatives = _softplus(group.logits)
+    values, derivatives = softplus(group.logits)
     np.multiply(weights, derivatives, out=group.logits)
     return np.asarray(np.vecdot(weights, values))
 

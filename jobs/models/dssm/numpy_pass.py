@@ -11,14 +11,14 @@ import numpy as np
 
 from evenkeel.jobs.data.catalogue import hash_features
 from evenkeel.jobs.data.features import Layout, Rows
-from evenkeel.jobs.data.order import scramble
 from evenkeel.jobs.models.batches import Batch
 from evenkeel.jobs.models.dssm.item_index import GRADIENTS_ROUND, VECTORS_ROUND, IndexedBatch, ItemIndex
-from evenkeel.jobs.models.dssm.numpy_losses import LOSSES, Gradients, NegativesLoss, label_loss
-from evenkeel.jobs.models.dssm.numpy_tower import TowerPass
+from evenkeel.jobs.models.dssm.numpy_losses import LOSSES, Gradients, NegativesLoss
 from evenkeel.jobs.models.messages import Messages
-from evenkeel.jobs.models.numpy_layers.layers import Views
+from evenkeel.jobs.models.numpy_layers.layers import Views, row_noise
 from evenkeel.jobs.models.numpy_layers.loss_kernels import add_rows
+from evenkeel.jobs.models.numpy_layers.losses import label_loss
+from evenkeel.jobs.models.numpy_layers.tower import TowerPass
 from evenkeel.jobs.spec.models import DssmSpec
 from evenkeel.monitor.common.arrays import Array, Arrays
 
@@ -31,7 +31,9 @@ class DssmPass:
 
     def __init__(self, spec: DssmSpec, model: Any, layout: Layout, views: Views) -> None:
         self._spec, self._layout = spec, layout
-        self._user, self._item = (TowerPass(tower, layout, views) for tower in (model.user, model.item))
+        self._user, self._item = (
+            TowerPass(tower, layout, views, tower.bias) for tower in (model.user, model.item)
+        )
         self._offset, self._offset_grad = views.weight(model.offset), views.gradient(model.offset)
         self._scale = (
             np.array(spec.fixed_scale, np.float32) if spec.fixed_scale else views.weight(model.scale)
@@ -108,9 +110,7 @@ class DssmPass:
         return hash_features(rows, self._layout, list(self._spec.item))
 
     def _noise(self, identities: Array, seed: int) -> Array | None:
-        if not self._spec.dropout:
-            return None
-        return scramble(identities.astype(np.uint64) ^ scramble(np.array([seed], np.uint64)))
+        return row_noise(identities, seed) if self._spec.dropout else None
 
 
 class _Link:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from evenkeel.jobs.kernels import kernel, reordering_kernel
+from evenkeel.jobs.models.numpy_layers.loss_kernels import LEAST_EXPONENT
 from evenkeel.monitor.common.arrays import Array
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
@@ -134,3 +135,49 @@ def unit_norm_backward(gradients: Array, outputs: Array, inverses: Array) -> Non
             along += own[column] * unit[column]
         for column in range(len(own)):
             own[column] = (own[column] - along * unit[column]) * inverse
+
+
+@kernel
+def cross(inputs: Array, mapped: Array, values: Array, out: Array) -> None:
+    for row in range(len(out)):
+        for column in range(out.shape[1]):
+            out[row, column] = inputs[row, column] * mapped[row, column] + values[row, column]
+
+
+@kernel
+def cross_backward(gradients: Array, inputs: Array, mapped: Array, input_grads: Array) -> None:
+    """Add to the gradients of the inputs, and replace `mapped` by its gradients."""
+    for row in range(len(mapped)):
+        own, target = gradients[row], mapped[row]
+        for column in range(len(own)):
+            input_grads[row, column] += own[column] * target[column]
+        for column in range(len(own)):
+            target[column] = own[column] * inputs[row, column]
+
+
+@kernel
+def softmax(values: Array) -> None:
+    """Replace each row by its softmax. A row with a NaN becomes all NaN, through its sum."""
+    for row in range(len(values)):
+        own, highest, total = values[row], values[row, 0], _ZERO
+        for column in range(len(own)):
+            highest = max(highest, own[column])
+        for column in range(len(own)):
+            exponent = own[column] - highest
+            own[column] = _ZERO if exponent < LEAST_EXPONENT else np.exp(exponent)
+            total += own[column]
+        for column in range(len(own)):
+            own[column] /= total
+
+
+@kernel
+def add_share(values: Array, shares: Array, number: int, is_added: bool, out: Array) -> None:
+    """Multiply each row by its share in column `number`, and add that to `out` or put it there."""
+    for row in range(len(values)):
+        own, target, share = values[row], out[row], shares[row, number]
+        if is_added:
+            for column in range(len(own)):
+                target[column] += share * own[column]
+        else:
+            for column in range(len(own)):
+                target[column] = share * own[column]

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from evenkeel.jobs.data.order import hash_integers
+from evenkeel.jobs.data.order import hash_integers, scramble
 from evenkeel.jobs.matmul import matmul
 from evenkeel.jobs.models import layers as keras_layers
 from evenkeel.jobs.models.numpy_layers import kernels
@@ -24,6 +24,11 @@ class Views:
 
     weight: Callable[[Any], Array]
     gradient: Callable[[Any], Array]
+
+
+def row_noise(identities: Array, seed: int) -> Array:
+    """Return 64 random bits for each row, which follow from its identity and not from its place in a batch."""
+    return scramble(identities.astype(np.uint64) ^ scramble(np.array([seed], np.uint64)))
 
 
 class Buffer:
@@ -124,22 +129,95 @@ class SumFeatures(Layer):
         return np.tile(gradients, self._layer.count)
 
 
+class CrossNetwork(Layer):
+    def __init__(self, layer: Any, views: Views, *, then_relu: bool, number: int) -> None:
+        super().__init__(layer, views, then_relu=then_relu, number=number)
+        self._stack = [(Dense(own, views, then_relu=False, number=number), Buffer()) for own in layer.stack]
+
+    def forward(self, values: Array, noise: Array | None) -> Array:
+        self._inputs, self._mapped = values, []
+        for layer, buffer in self._stack:
+            self._mapped.append(layer.forward(values, None))
+            crossed = buffer.matrix(*values.shape)
+            kernels.cross(self._inputs, self._mapped[-1], values, crossed)
+            values = crossed
+        return values
+
+    def backward(self, gradients: Array) -> Array:
+        if not self._stack:
+            return gradients
+        input_grads = self._backward_buffer.matrix(*gradients.shape)
+        input_grads[:] = 0
+        for (layer, _), mapped in zip(reversed(self._stack), reversed(self._mapped), strict=True):
+            kernels.cross_backward(gradients, self._inputs, mapped, input_grads)
+            gradients += layer.backward(mapped)
+        gradients += input_grads
+        return gradients
+
+
+class MixtureOfExperts(Layer):
+    def __init__(self, layer: Any, views: Views, *, then_relu: bool, number: int) -> None:
+        super().__init__(layer, views, then_relu=then_relu, number=number)
+        # Each dropout layer needs a number of its own, or the experts would drop the same units.
+        stacks = [
+            Stack(own.sequence, views, (n + 1) << 16) for n, own in enumerate([*layer.experts, *layer.heads])
+        ]
+        self._experts, self._heads = stacks[: len(layer.experts)], stacks[len(layer.experts) :]
+        self._gates = [Dense(gate, views, then_relu=False, number=number) for gate in layer.gates]
+        self._mixed = [Buffer() for _ in self._gates]
+
+    def forward(self, values: Array, noise: Array | None) -> Array:
+        self._outputs = [expert.forward(values, noise) for expert in self._experts]
+        self._shares = [gate.forward(values, None) for gate in self._gates]
+        mixed = [buffer.matrix(*self._outputs[0].shape) for buffer in self._mixed]
+        for shares, own in zip(self._shares, mixed, strict=True):
+            kernels.softmax(shares)
+            for number, output in enumerate(self._outputs):
+                kernels.add_share(output, shares, number, number > 0, own)
+        inputs = mixed or self._outputs * len(self._heads)
+        return np.hstack([head.forward(own, noise) for head, own in zip(self._heads, inputs, strict=True)])
+
+    def backward(self, gradients: Array) -> Array:
+        mixed_grads = [head.backward(gradients[:, n, None].copy()) for n, head in enumerate(self._heads)]
+        if not self._gates:
+            return self._experts[0].backward(_sum_in_place(mixed_grads))
+        share_grads, input_grads = [np.empty_like(shares) for shares in self._shares], []
+        for number, (expert, output) in enumerate(zip(self._experts, self._outputs, strict=True)):
+            output_grads = self._backward_buffer.matrix(*output.shape)
+            for task, grads in enumerate(mixed_grads):
+                kernels.add_share(grads, self._shares[task], number, task > 0, output_grads)
+                share_grads[task][:, number] = np.vecdot(grads, output)
+            input_grads.append(expert.backward(output_grads))
+        for gate, shares, grads in zip(self._gates, self._shares, share_grads, strict=True):
+            input_grads.append(gate.backward(shares * (grads - np.vecdot(grads, shares)[:, None])))
+        return _sum_in_place(input_grads)
+
+
+def _sum_in_place(arrays: Sequence[Array]) -> Array:
+    total, *others = arrays
+    for other in others:
+        total += other
+    return total
+
+
 LAYERS: dict[type, type[Layer]] = {
     keras.layers.Dense: Dense,
     keras.layers.LayerNormalization: LayerNorm,
     keras.layers.Dropout: Dropout,
     keras_layers.UnitNorm: UnitNorm,
     keras_layers.SumFeatures: SumFeatures,
+    keras_layers.CrossNetwork: CrossNetwork,
+    keras_layers.MixtureOfExperts: MixtureOfExperts,
 }
 
 
 class Stack:
     """Runs built Keras layers one after the other. A ReLU must follow a dense layer or a layer norm."""
 
-    def __init__(self, layers: Sequence[Any], views: Views) -> None:
+    def __init__(self, layers: Sequence[Any], views: Views, first_number: int = 0) -> None:
         self._layers = [
             LAYERS[type(layer)](layer, views, then_relu=isinstance(after, keras.layers.ReLU), number=number)
-            for number, (layer, after) in enumerate(zip_longest(layers, layers[1:]))
+            for number, (layer, after) in enumerate(zip_longest(layers, layers[1:]), first_number)
             if not isinstance(layer, keras.layers.ReLU)
         ]
         self.overwrites_inputs = not (self._layers and isinstance(self._layers[0], Dense | SumFeatures))

@@ -5,9 +5,10 @@ from typing import Literal
 from pydantic import model_validator
 
 from evenkeel.jobs.spec.features import FeatureSpec, check_shared_tables, fill_in_defaults
+from evenkeel.jobs.spec.tasks import Tasks, TaskSpec
 from evenkeel.monitor.common.settings import Section
 
-Labels = Literal["binary", "clicks", "classes", "none"]
+Labels = Literal["binary", "clicks", "classes", "tasks", "none"]
 
 
 class ModelSection(Section):
@@ -27,12 +28,23 @@ class ModelSection(Section):
 
     def labels(self) -> Labels:
         """Return the kind of labels. `clicks` are binary, and positive in files without a label. `classes` may be
-        many."""
-        return "binary"
+        many. With `tasks`, the model has no label but those of its tasks."""
+        return "tasks" if self.task_specs() else "binary"
+
+    def task_specs(self) -> dict[str, TaskSpec]:
+        return {}
 
     def targets(self) -> set[str]:
         """Return the features that only the loss reads. A file to predict on need not have them."""
         return set()
+
+    def served(self) -> list[str]:
+        """Return the features that a file to predict on must have."""
+        return [
+            name
+            for name, feature in self.declared().items()
+            if name not in self.targets() and feature.serving_value is None
+        ]
 
     def windowed(self) -> str | None:
         """Return the text feature, if any, whose rows are windows of `max_length` tokens of whole files."""
@@ -43,12 +55,24 @@ class ModelSection(Section):
         return fill_in_defaults(self.declared(), self.default_dim())
 
     @model_validator(mode="after")
-    def _check_shared_tables(self) -> "ModelSection":
+    def _check_features(self) -> "ModelSection":
         check_shared_tables(self.declared(), self.inputs())
+        if not self.served():
+            raise ValueError("every feature has a `serving_value`, so all predictions would be the same")
         return self
+
+
+class MultiTaskSection(ModelSection):
+    tasks: Tasks | None = None
+    """What the model predicts, by name. Else the one binary label of `data.label`."""
+
+    def task_specs(self) -> dict[str, TaskSpec]:
+        return self.tasks or {}
 
 
 def require_pooling(features: dict[str, FeatureSpec]) -> dict[str, FeatureSpec]:
     if any(feature.pooling == "none" for feature in features.values()):
         raise ValueError("`pooling: none` is for custom models; use mean or sum, or `encoder: lstm`")
+    if any(feature.mask for feature in features.values()):
+        raise ValueError("`mask` is for custom models; this kind leaves padding out by itself")
     return features

@@ -3,11 +3,11 @@
 from typing import Literal
 
 from evenkeel.jobs.spec.features import Features, FeatureSpec
-from evenkeel.jobs.spec.models.base import ModelSection
+from evenkeel.jobs.spec.models.base import MultiTaskSection
 from evenkeel.jobs.spec.paths import JobPath
 
 
-class CustomSpec(ModelSection):
+class CustomSpec(MultiTaskSection):
     kind: Literal["custom"]
     """The user's own Keras model."""
     file: JobPath
@@ -15,7 +15,14 @@ class CustomSpec(ModelSection):
     features: Features
     """The model's inputs."""
     output: Literal["logit", "probability"] = "logit"
-    """What the model returns for each row."""
+    """What the model returns for a binary label."""
 
     def declared(self) -> dict[str, FeatureSpec]:
+        for name, feature in self.features.items():
+            if feature.mask and mask_name(name) in self.features:
+                raise ValueError(f"{mask_name(name)} is the name of the mask of {name}; choose another")
         return self.features
+
+
+def mask_name(feature: str) -> str:
+    return f"{feature}_mask"

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from evenkeel.jobs.spec.data import as_list
 from evenkeel.jobs.spec.features import Features, FeatureSpec
-from evenkeel.jobs.spec.models.base import Labels, ModelSection, require_pooling
+from evenkeel.jobs.spec.models.base import Labels, MultiTaskSection, require_pooling
 from evenkeel.monitor.common.settings import Section
 
 _DEFAULT_TOP_K = [10, 100]
@@ -33,7 +33,7 @@ class Negatives(Section):
         return self
 
 
-class DssmSpec(ModelSection):
+class DssmSpec(MultiTaskSection):
     kind: Literal["dssm"]
     """Two towers, whose outputs are compared."""
     user: Features
@@ -78,7 +78,7 @@ class DssmSpec(ModelSection):
         return self.embedding_dim
 
     def labels(self) -> Labels:
-        return "clicks" if self.negative_sampling else "binary"
+        return "clicks" if self.negative_sampling else super().labels()
 
     @property
     def negative_sampling(self) -> Negatives | None:
@@ -110,6 +110,10 @@ class DssmSpec(ModelSection):
         for side, name, features in (("user", self.user_id, self.user), ("item", self.item_id, self.item)):
             if name and name not in features:
                 raise ValueError(f"{side}_id is {name}, and the {side} tower has: {', '.join(features)}")
+        if self.top_k and self.labels() == "tasks" and not next(iter(self.task_specs().values())).is_binary:
+            raise ValueError("`top_k` ranks the positive rows of the first task, so that must be binary")
+        if any(feature.serving_value is not None for feature in self.declared().values()):
+            raise ValueError("`serving_value` is for models without towers, such as `kind: ranker`")
         if self.loss == "logistic" and self.negatives and self.negatives.file:
             raise ValueError(
                 "the logistic loss trains on the file's negative rows anyway; remove negatives.file"

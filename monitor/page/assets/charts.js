@@ -1,7 +1,7 @@
 // Builds each chart's spec from the run's data and the user's choices: zoom, scales and hidden curves.
 "use strict";
 
-const STEP_CHARTS = ["loss", "auc", "gradient_norm", "learning_rate", "throughput"];
+const STEP_CHARTS = ["loss", "task_loss", "auc", "gradient_norm", "learning_rate", "throughput"];
 const STARTING_AT_ZERO = ["learning_rate", "throughput"];
 
 Bokeh.logger.set_level("warn");

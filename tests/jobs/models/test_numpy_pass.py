@@ -11,7 +11,7 @@ from evenkeel.jobs.data.catalogue import hash_features
 from evenkeel.jobs.data.order import hash_integers
 from evenkeel.jobs.models.batches import NO_KEYS
 from evenkeel.jobs.models.dssm.numpy_pass import DssmPass
-from evenkeel.jobs.models.layers import SumFeatures, UnitNorm
+from evenkeel.jobs.models.layers import CrossNetwork, MixtureOfExperts, Mlp, SumFeatures, UnitNorm
 from evenkeel.jobs.models.numpy_layers.layers import LAYERS, Stack, Views
 from support.common import small_job
 from support.models import (
@@ -30,6 +30,15 @@ STACKS = {
     "layer norm and ReLU": lambda: [keras.layers.LayerNormalization(), keras.layers.ReLU()],
     "unit norm": lambda: [UnitNorm()],
     "sum": lambda: [SumFeatures(3, "sum")],
+    "cross": lambda: [CrossNetwork(1, "cross")],
+    "experts": lambda: [
+        MixtureOfExperts(
+            [Mlp([5], 0, False, f"expert_{n}") for n in range(3)],
+            [Mlp([], 0, False, f"head_{n}", 0.0) for n in range(2)],
+            5,
+            "mixture",
+        )
+    ],
     "dropout": lambda: [keras.layers.Dropout(0.3)],
     "ReLU and dropout": lambda: [keras.layers.Dense(9), keras.layers.ReLU(), keras.layers.Dropout(0.5)],
 }

@@ -5,7 +5,7 @@ import pytest
 
 from evenkeel.jobs.optim.optimizer import Optimizer
 from evenkeel.jobs.spec.train import EmbeddingOptimizerSpec
-from evenkeel.monitor import Guard
+from evenkeel.monitor.health.step_stats import pack_slot
 from evenkeel.monitor.recovery.state import LearningRateCut, RecoveryState
 from support.common import small_job, train_here
 from support.daily import refusal, state_at
@@ -36,7 +36,7 @@ def test_each_optimizer_follows_its_own_rule_under_one_schedule_and_one_clipping
                 adapted = values / (np.sqrt(squares[name][row]) + 1e-7)
                 tables[name][row] -= 0.2 * share * (0.1 * tables[name][row] + adapted)
         health = trainer.compute(step, rows)
-        trainer.exchange_gradients((*health, *[0.0] * (Guard.slot_width - len(health))))
+        trainer.exchange_gradients(pack_slot(health))
         trainer.update(step, cut * trainer.learning_rate(step))
     assert max(norms) > 0.3
     np.testing.assert_allclose(trainer.weights.dense, dense, atol=1e-5)

@@ -1,4 +1,4 @@
-"""One tower, forward and backward, on NumPy."""
+"""A stack of layers over joined features, such as a tower, forward and backward on NumPy."""
 
 from typing import Any
 
@@ -10,13 +10,12 @@ from evenkeel.monitor.common.arrays import Array
 
 
 class TowerPass:
-    """Runs the layers of a Keras `Tower` on some rows of a batch, and keeps what the backward pass needs."""
+    """Runs a Keras layer's `sequence` on some rows of a batch, and keeps what the backward pass needs."""
 
-    def __init__(self, tower: Any, layout: Layout, views: Views) -> None:
+    def __init__(self, tower: Any, layout: Layout, views: Views, bias: Any = None) -> None:
+        """`bias` is a dense layer that gives each row one more number, from the joined features."""
         self._stack, self._width = Stack(tower.sequence, views), sum(tower.encoders.widths)
-        self._bias = (
-            [view(tower.bias.kernel)[:, 0] for view in (views.weight, views.gradient)] if tower.bias else None
-        )
+        self._bias = [view(bias.kernel)[:, 0] for view in (views.weight, views.gradient)] if bias else None
         looked_up = layout.embedded
         self._spans = [
             (name in looked_up, (layout.columns | looked_up)[name]) for name in tower.encoders.names

@@ -1,0 +1,201 @@
+"""Reads the labels of a model's tasks, and fits each task's mean and scale to the training rows."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.parts import Part
+from evenkeel.jobs.data.cache.tables import Tables
+from evenkeel.jobs.data.features import Task
+from evenkeel.jobs.data.preprocessing.labels import NO_LABEL, LabelEncoder, RowCheck, fit_binary
+from evenkeel.jobs.data.preprocessing.statistics import RowCounts, round_statistics
+from evenkeel.jobs.spec.tasks import TaskSpec
+from evenkeel.monitor.common.arrays import Array
+from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import counted, list_rows
+
+_SAMPLED_LABELS = 1 << 20
+_LISTED_ROWS = 5
+# A label counts for the mean and the deviation as if it lay at most ten times as far out as 99% of them do.
+_USUAL_SHARE, _FURTHEST = 0.99, 10.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskLabel:
+    """How one task's label is read. The field names are stored in runs."""
+
+    column: Column
+    at_least: float | None = None
+    negative: float = 0.0
+    given: str | None = None
+    is_count: bool = False
+
+    def encoder(self, task: str) -> LabelEncoder | None:
+        """Return the encoder of a binary label, and None for a regression."""
+        is_binary = self.column.kind == "label"
+        return LabelEncoder(self.column, self.at_least, self.negative, task=task) if is_binary else None
+
+
+@dataclass(frozen=True)
+class TaskLabels:
+    tasks: Mapping[str, TaskLabel] = field(default_factory=dict)
+
+    def read(self, part: Part, rows: Array | slice = slice(None)) -> Array:
+        """Return a column for each task, with NaN where the label is missing or the task is not learned."""
+        labels = np.full((len(part.lines[rows]), len(self.tasks)), np.nan, np.float32)
+        columns = dict(zip(self.tasks, labels.T, strict=True))
+        for name, task in self.tasks.items():
+            if not part.has(task.column):
+                continue
+            if encoder := task.encoder(name):
+                classes = encoder.encode(part, rows)
+                columns[name][:] = np.where(classes == NO_LABEL, np.nan, classes)
+            else:
+                columns[name][:] = part.values(task.column)[rows]
+            if task.given:
+                columns[name][columns[task.given] != 1] = np.nan
+        return labels
+
+    def checks(self, part: Part) -> list[RowCheck]:
+        """A label that is not valid does not matter in a row that the task is not learned on."""
+        checks = []
+        labels = dict(zip(self.tasks, self.read(part).T, strict=True))
+        for name, task in self.tasks.items():
+            is_used = labels[task.given] == 1 if task.given else True
+            if encoder := task.encoder(name):
+                checks += [(column, fails & is_used, text) for column, fails, text in encoder.checks(part)]
+            elif task.is_count:
+                checks.append((task.column, labels[name] < 0, "a count cannot be negative"))
+        return checks
+
+    def of_column(self, column: str | None) -> list[str]:
+        return [name for name, task in self.tasks.items() if task.column.name == column]
+
+
+def fit_task_labels(tables: Tables, specs: Mapping[str, TaskSpec]) -> TaskLabels:
+    tasks = {}
+    for name, spec in specs.items():
+        column, at_least = tables.labels.tasks[name].column, spec.label.at_least
+        negative = 0.0
+        # Where the task that is given is negative, a log may hold any placeholder, so those rows must not count.
+        if spec.is_binary and not spec.given:
+            negative = fit_binary(tables.train, column, at_least, name).negative
+        tasks[name] = TaskLabel(
+            column=column,
+            at_least=at_least,
+            negative=negative,
+            given=spec.given,
+            is_count=spec.loss == "poisson",
+        )
+        if spec.is_binary and spec.given:
+            tasks[name] = replace(tasks[name], negative=_negative_where_given(tables, tasks, name))
+    return TaskLabels(tasks)
+
+
+def _negative_where_given(tables: Tables, tasks: dict[str, TaskLabel], name: str) -> float:
+    task, votes = tasks[name], 0
+    for part in tables.train.parts:
+        is_used = TaskLabels(tasks).read(part)[:, list(tasks).index(str(task.given))] == 1
+        raw = part.values(task.column)[is_used]
+        votes += int((raw == -1).sum()) - int((raw == 0).sum())
+    return -1.0 if votes > 0 else 0.0
+
+
+@dataclass
+class TaskCounts:
+    """What the training rows hold of one task. The field names are stored in the cache."""
+
+    rows: int = 0
+    total: float = 0.0
+    """The sum of the labels."""
+    missing: int = 0
+    first_missing: list[str] = field(default_factory=list)
+
+
+def fit_tasks(
+    labels: TaskLabels, specs: Mapping[str, TaskSpec], row_counts: RowCounts, inherited: Mapping[str, Task]
+) -> tuple[list[Task], dict[str, TaskCounts], list[str]]:
+    """Return the tasks, their counts and remarks. Raise `InputError` if a task has nothing to learn from."""
+    counts = _count_labels(labels, row_counts)
+    samples = _sample_labels(labels, row_counts, counts)
+    tasks, remarks = [], []
+    for name, spec in specs.items():
+        own, column = counts[name], labels.tasks[name].column.name
+        if not own.rows:
+            where = f" in which {spec.given} is positive" if spec.given else ""
+            raise InputError(f"No training row{where} has a label for the task {name}, in column {column}.")
+        if own.missing:
+            heading = (
+                f"The task {name} has no label in {counted(own.missing, 'training row')}, where {column} is "
+                "missing or NaN. Such a row teaches only the other tasks:"
+            )
+            remarks.append("\n".join([heading, *list_rows(own.first_missing, own.missing)]))
+        if own.total in (0, own.rows) if spec.is_binary else np.ptp(samples[name]) == 0:
+            remarks.append(
+                f"The task {name} has the label {own.total / own.rows:g} in all its training rows, so there is "
+                f"little to learn. Check model.tasks.{name}.label."
+            )
+        tasks.append(_fit_task(name, spec, own, samples[name], inherited.get(name)))
+    return tasks, counts, remarks
+
+
+def _fit_task(name: str, spec: TaskSpec, counts: TaskCounts, sample: Array, inherited: Task | None) -> Task:
+    if spec.is_binary:
+        return Task(name=name, loss=spec.loss, weight=spec.weight, mean=counts.total / counts.rows)
+    # A model's output is in units of these two, so a warm start must keep them.
+    mean, deviation = (inherited.mean, inherited.deviation) if inherited else _robust_moments(sample)
+    # The Poisson deviance of predicting the mean is about the variance over the mean.
+    spread = deviation / math.sqrt(mean or 1.0) if spec.loss == "poisson" else deviation
+    return Task(
+        name=name,
+        loss=spec.loss,
+        weight=spec.weight,
+        mean=mean,
+        deviation=deviation,
+        loss_unit=spread if spec.normalize else 1.0,
+        delta=(spec.delta or deviation) if spec.loss == "huber" else None,
+    )
+
+
+def _robust_moments(labels: Array) -> tuple[float, float]:
+    """Return the mean and the standard deviation. One absurd label must not shrink all others to nothing."""
+    median = np.median(labels)
+    distances = np.abs(labels - median)
+    if not distances.any():
+        return float(median), 1.0
+    reach = _FURTHEST * np.quantile(distances[distances > 0], _USUAL_SHARE, method="lower")
+    clipped = np.clip(labels, median - reach, median + reach)
+    mean, deviation = round_statistics(np.array([clipped.mean(), clipped.std()]))
+    return mean, deviation
+
+
+def _count_labels(labels: TaskLabels, row_counts: RowCounts) -> dict[str, TaskCounts]:
+    counts = {name: TaskCounts() for name in labels.tasks}
+    for part, is_trained in row_counts() if counts else ():
+        rows = np.flatnonzero(is_trained)
+        columns = dict(zip(labels.tasks, labels.read(part, rows).T, strict=True))
+        for name, task in labels.tasks.items():
+            own, is_missing = counts[name], np.isnan(columns[name])
+            own.rows += int(np.count_nonzero(~is_missing))
+            own.total += float(np.nansum(columns[name], dtype=np.float64))
+            missing = rows[is_missing & (columns[task.given] == 1 if task.given else True)]
+            own.missing += len(missing)
+            own.first_missing += map(part.place, missing[: _LISTED_ROWS - len(own.first_missing)].tolist())
+    return counts
+
+
+def _sample_labels(
+    labels: TaskLabels, row_counts: RowCounts, counts: Mapping[str, TaskCounts]
+) -> dict[str, Array]:
+    """Return evenly spaced labels of each task, the same ones however the rows are divided into files."""
+    samples: dict[str, list[Array]] = {name: [] for name in counts}
+    seen = dict.fromkeys(counts, 0)
+    for part, is_trained in row_counts() if counts else ():
+        for name, column in zip(counts, labels.read(part, np.flatnonzero(is_trained)).T, strict=True):
+            values, stride = column[~np.isnan(column)], 1 + counts[name].rows // _SAMPLED_LABELS
+            samples[name].append(values[-seen[name] % stride :: stride].astype(np.float64))
+            seen[name] += len(values)
+    return {name: np.concatenate(parts) for name, parts in samples.items()}

@@ -1,0 +1,35 @@
+# Whether a user likes a film, and the rating itself, from one model. MovieLens 100k, by GroupLens Research, in
+# RecBole's layout: ml-100k.inter, ml-100k.user and ml-100k.item.
+#
+#   ML100K=path/to/ml-100k evenkeel run ml100k_tasks.yaml
+ranks: 2
+
+data:
+  train: ${ML100K}/ml-100k.inter
+  join:
+    - {files: "${ML100K}/ml-100k.user", key: "user_id:token"}
+    - {files: "${ML100K}/ml-100k.item", key: "item_id:token", quotes: false}
+  validation: 0.1
+
+model:
+  kind: ranker
+  features:
+    user: {kind: id, column: "user_id:token"}
+    age: {kind: number, column: "age:token", buckets: 8}
+    gender: {kind: id, column: "gender:token"}
+    occupation: {kind: id, column: "occupation:token"}
+    film: {kind: id, column: "item_id:token"}
+    year: {kind: id, column: "release_year:token"}
+    genres: {kind: ids, column: "class:token_seq"}
+  embedding_dim: 32
+  cross_layers: 1
+  layers: [64]
+  tasks:
+    liked: {label: {column: "rating:float", at_least: 4}}
+    rating: {label: "rating:float", loss: mse}
+
+train:
+  epochs: 20
+  batch_size: 1024
+  optimizer: {kind: adam, learning_rate: 5e-3, embedding_l2: 0.05}
+  schedule: cosine
