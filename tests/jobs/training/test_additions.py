@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from evenkeel.monitor import InputError
-from support.common import brief, train_here
+from support.common import MPIRUN, brief, evenkeel, train_here
 from support.inference import command
 from support.tasks import CUSTOM_MODEL, FEATURES, MODELS, TASKS, task_job
 
@@ -123,3 +123,13 @@ def test_a_custom_model_that_would_inherit_wrongly_is_refused(tmp_path, old, new
     job = task_job(tmp_path, "custom", source=source, features=features | COUNTRY)
     with pytest.raises(InputError, match=message):
         train_here(job, tmp_path / "child", f"train.init_from={tmp_path / 'parent'}")
+
+
+@pytest.mark.long
+def test_ranks_under_a_plain_mpirun_take_the_parents_order_of_features(tmp_path):
+    train_here(task_job(tmp_path, tasks=TWO_TASKS), tmp_path / "parent")
+    job = task_job(tmp_path, features=COUNTRY | FEATURES)
+    settings = [f"--set={own}" for own in (f"train.init_from={tmp_path / 'parent'}", *FROZEN)]
+    evenkeel("rank", job, "--run-dir", tmp_path / "child", *settings, under=[*MPIRUN, "-n", "2"])
+    expected = predictions(tmp_path / "parent", *TWO_TASKS)
+    np.testing.assert_allclose(predictions(tmp_path / "child", *TWO_TASKS), expected, rtol=1e-5, atol=1e-6)

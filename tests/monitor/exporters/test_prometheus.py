@@ -65,7 +65,13 @@ def make_eventful_run(**options):
         events.Checkpoint(step=10, status="saved", seconds=0.4, pause_seconds=0.02),
         events.Checkpoint(step=10, status="good"),
         rollback(21, 10, nonfinite_ranks=[1], skipped_rows=7, learning_rate=0.001),
-        window(11, 20, learning_rate=0.001, update_ratios={"dense": 0.01, AWKWARD_NAME: 0.5}),
+        window(
+            11,
+            20,
+            learning_rate=0.001,
+            update_ratios={"dense": 0.01, AWKWARD_NAME: 0.5},
+            task_losses={"click": 0.25},
+        ),
         events.TrainingAuc(step=20, auc=0.7),
         events.Evaluated(
             step=20, metrics={"validation": {"auc": 0.8, "logloss": 0.5}, "tiny": {"auc": None}}
@@ -89,6 +95,7 @@ def test_values_match_those_computed_by_hand():
         "auc": [0.7, 0.8],
         "learning_rate": [0.001],
         "update_ratio": [0.01, 0.5],
+        "task_loss": [0.25],
         "examples_total": [3000],
         "examples_per_second": [1000],
         "nonfinite_total": [0, 1],

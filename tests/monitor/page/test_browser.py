@@ -285,3 +285,24 @@ def test_one_bad_file_in_500_can_be_found_on_a_phone_and_names_stay_text(browser
     assert browser.value("document.documentElement.scrollWidth") == 375
     assert browser.value("[window.ran, document.querySelector('img, main script')]") == [None, None]
     assert browser.console_messages() == []
+
+
+def test_tasks_have_their_own_curves_and_slices_a_table(browser, tmp_path):
+    values = {
+        "click_auc": 0.8,
+        "click_rows": 9,
+        "buy_auc": 0.7,
+        "buy_rows": 3,
+        "watch_rmse": 40,
+        "watch_rows": 9,
+    }
+    metrics = {"validation": values, f"validation:country={MARKUP}": values | {"buy_auc": 0.625, "rows": 4}}
+    steps = window(1, 10, [0.7, 0.6], task_losses={"click": 0.5, "buy": 0.25, "watch": 1})
+    open_report(
+        browser,
+        write_journal(tmp_path / "run", [*start(), steps, events.Evaluated(step=10, metrics=metrics)]),
+    )
+    assert browser.lines("task_loss") == {"task click": [0.5], "task buy": [0.25], "task watch": [1]}
+    assert browser.lines("auc") == {"validation click": [0.8], "validation buy": [0.7]}
+    assert MARKUP in browser.text(".slices") and "0.6250" in browser.text(".slices")
+    assert not browser.value("window.ran") and not browser.console_messages()
