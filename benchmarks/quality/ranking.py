@@ -12,10 +12,16 @@ from evenkeel.jobs.examples.shop import impressions
 
 _SCORE = "{:.4f}"
 _ROWS = {"shop": 200_000, "validation": 200_000, "test": 400_000}
-_SHOP = "data.slices=[]", "train.evaluate_every_steps=100"
+# A purchase is predicted for every impression, so that it is the same task with and without the others.
+_SHOP = "data.slices=[]", "model.tasks.buy.given=null"
 # Each rival has the settings that did best for it on the validation rows.
-_DENSE_ONLY = ("model.cross_layers=0",)
-_BUY_ALONE = ("model.tasks={buy: bought}",)
+_DENSE_ONLY = (
+    "model.cross_layers=0",
+    "model.layers=[256, 128]",
+    "train.epochs=16",
+    "train.optimizer.weight_decay=0.1",
+)
+_BUY_ALONE = "model.tasks={buy: bought}", "train.epochs=12", "train.optimizer.weight_decay=0.5"
 
 
 def tasks(scratch: Path) -> Table:

@@ -22,8 +22,9 @@ model:
     year: {kind: id, column: "release_year:token"}
     genres: {kind: ids, column: "class:token_seq"}
   embedding_dim: 32
-  cross_layers: 1
+  cross_layers: 2
   layers: [64]
+  dropout: 0.2
   tasks:
     liked: {label: {column: "rating:float", at_least: 4}}
     rating: {label: "rating:float", loss: mse}
@@ -31,5 +32,6 @@ model:
 train:
   epochs: 20
   batch_size: 1024
-  optimizer: {kind: adam, learning_rate: 5e-3, embedding_l2: 0.05}
+  optimizer: {kind: adam, learning_rate: 5e-3, embedding_l2: 0.1, weight_decay: 0.3}
   schedule: cosine
+  early_stopping: {patience: 4}

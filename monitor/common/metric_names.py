@@ -13,7 +13,9 @@ _WORDS = {"logloss": "log loss"} | {
 
 
 def is_count(name: str) -> bool:
-    return name.rpartition("_")[2] in _COUNTS
+    """Return whether this counts a set's rows. Keras' `true_positives` and its like are metrics of the model."""
+    prefix, _, last = name.rpartition("_")
+    return last in _COUNTS and prefix not in ("true", "false")
 
 
 def merit(name: str, value: float) -> float:
