@@ -89,7 +89,7 @@ class Model:
             if task.is_binary:
                 losses = tf.nn.sigmoid_cross_entropy_with_logits(labels, output)
             else:
-                losses = tf.square((output - labels) / task.loss_unit)
+                losses = tf.square((output - labels) / (task.loss_unit or 1))
             total += task.weight * tf.reduce_sum(tf.where(is_missing, 0.0, shares) * losses)
         return total
 

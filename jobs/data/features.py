@@ -88,9 +88,9 @@ class Task:
     mean: float = 0.5
     """The mean label, from which the model starts."""
     deviation: float = 1.0
-    """The standard deviation of a regression's labels."""
-    loss_unit: float = 1.0
-    """The task's loss is divided by the square of this."""
+    """The standard deviation of a regression's labels. It is zero if they were all alike."""
+    loss_unit: float | None = None
+    """A regression's loss is divided by the square of this, if it is normalised."""
     delta: float | None = None
     """The error from which the Huber loss is linear."""
 
@@ -101,7 +101,7 @@ class Task:
     @property
     def output_unit(self) -> float:
         """The usual size of the model's output, which is a logit, a prediction of the label, or the log of a mean."""
-        return self.deviation if self.loss in ("mse", "huber") else 1.0
+        return (self.deviation or 1.0) if self.loss in ("mse", "huber") else 1.0
 
     @property
     def output_offset(self) -> float:

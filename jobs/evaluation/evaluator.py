@@ -108,6 +108,8 @@ def evaluate(
         slices={name: part.result(comm).values for name, part in parts.items()},
     )
     report.values["left_out_rows"] = sum(own.left_out for own in all_counts)
+    if served := report.slices.get(AS_SERVED):
+        served["left_out_rows"] = sum(own.rows + own.left_out for own in all_counts) - (served["rows"] or 0)
     return report
 
 

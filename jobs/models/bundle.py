@@ -95,6 +95,8 @@ class TaskOutput:
     is_log_loss: bool = False
     unit: float = 1.0
     """The usual size of the outputs."""
+    is_normalized: bool = False
+    """Whether this is a regression whose loss is about 1 for a model that predicts the mean."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -80,7 +80,10 @@ class TaskLosses:
                 "logit" if self.are_logits else "probability", task.name not in self.user_losses
             )
             if task.is_binary
-            else TaskOutput(unit=task.output_unit)
+            else TaskOutput(
+                unit=task.output_unit,
+                is_normalized=bool(task.loss_unit) and task.name not in self.user_losses,
+            )
             for task in self.tasks
         }
 
@@ -104,15 +107,14 @@ class TaskLosses:
             return self.user_losses[task.name](labels, outputs)
         if task.is_binary:
             return (logit_loss if self.are_logits else probability_loss)(labels, outputs)
+        unit = task.loss_unit or 1.0
         if task.loss == "poisson":
             # Half the deviance, which unlike the usual form is zero for a perfect prediction.
-            return (
-                tf.exp(outputs) - labels * (1 + outputs) + tf.math.xlogy(labels, labels)
-            ) / task.loss_unit**2
-        errors = (outputs - labels) / task.loss_unit
+            return (tf.exp(outputs) - labels * (1 + outputs) + tf.math.xlogy(labels, labels)) / unit**2
+        errors = (outputs - labels) / unit
         if task.delta is None:
             return errors * errors
-        slopes = tf.clip_by_value(errors, -task.delta / task.loss_unit, task.delta / task.loss_unit)
+        slopes = tf.clip_by_value(errors, -task.delta / unit, task.delta / unit)
         return slopes * (errors - slopes / 2)
 
 

@@ -6,11 +6,12 @@ import numpy as np
 
 from evenkeel.jobs.data.features import UNKNOWN_ROW, Rows
 from evenkeel.jobs.training.trainer import Trainer
+from evenkeel.jobs.training.validation_rows import sample_training_rows
 from evenkeel.jobs.training.warm_start import WarmStart
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 
-_ROWS, _TOLERANCE = 256, 1e-4
+_TOLERANCE = 1e-4
 
 
 def check_additions(trainer: Trainer, warm_start: WarmStart) -> None:
@@ -20,9 +21,7 @@ def check_additions(trainer: Trainer, warm_start: WarmStart) -> None:
     trainer.reset()
     if file := trainer.network.bundle.source_file:
         _check_layer_names(trainer, warm_start, file)
-    data = trainer.data
-    positions = np.unique(np.linspace(0, data.order.split.kept - 1, _ROWS, dtype=np.int64))
-    rows = data.train.read(data.order.split.kept_rows(positions))
+    data, rows = trainer.data, sample_training_rows(trainer.data)
     before = _inherited_outputs(trainer, warm_start, rows)
     for name in warm_start.new_features:
         changed, feature = rows[np.arange(len(rows))], data.layout.features[name]

@@ -31,7 +31,7 @@ def describe_shift(data: Dataset, step: int) -> DataShift:
     ]
     columns = _columns(data, rows)
     strengths = {
-        name: np.max([change_strengths(own) for own in series], axis=0) for name, series in columns.items()
+        name: np.max([_strengths(own) for own in series], axis=0) for name, series in columns.items()
     }
     name = max(strengths, key=lambda own: strengths[own].max())
     if strengths[name].max() < _MIN_STRENGTH:
@@ -79,9 +79,7 @@ def _columns(data: Dataset, rows: Rows) -> dict[str, list[Array]]:
     found = {} if data.features.label_encoder.task else {_LABEL: [labels.astype(np.float64)]}
     for name in data.layout.task_of_label:
         cells = rows.cells(data.layout, name)[:, 0]
-        has_label, ranks = ~np.isnan(cells), np.zeros(len(cells))
-        ranks[has_label] = _ranks(cells[has_label]) - has_label.sum()
-        found[name] = [ranks, has_label.astype(np.float64)]
+        found[name] = [np.where(np.isnan(cells), np.nan, _ranks(cells))]
     for name, feature in data.layout.features.items():
         cells = rows.cells(data.layout, name)[:, 0]
         if feature.has_ids:
@@ -92,6 +90,14 @@ def _columns(data: Dataset, rows: Rows) -> dict[str, list[Array]]:
         else:
             found[name] = [_ranks(cells), _ranks(np.abs(cells - np.median(cells)))]
     return found
+
+
+def _strengths(series: Array) -> Array:
+    """Return the strength of a change at each position from 1 on. A row without a label shows no change."""
+    present, strengths = np.flatnonzero(~np.isnan(series)), np.zeros(len(series))
+    if len(present) > 1:
+        strengths[present[1:]] = change_strengths(series[present])
+    return strengths[1:]
 
 
 def _ranks(values: Array) -> Array:

@@ -7,6 +7,7 @@ from evenkeel.jobs.data.feed import Feed
 from evenkeel.jobs.training.replayable_step import TrainingStep
 from evenkeel.jobs.training.trainer import Trainer
 from evenkeel.jobs.training.validation import Validator
+from evenkeel.jobs.training.validation_rows import check_serving_values
 from evenkeel.monitor import Guard, Seconds
 
 
@@ -21,6 +22,7 @@ class Loop:
     def run(self) -> None:
         """Train until the run is finished and saved, or raise `RunEnded`."""
         self._guard.start()
+        check_serving_values(self._trainer)
         while True:
             if not self._is_over():
                 self._step(self._guard.step)
@@ -75,4 +77,5 @@ class Loop:
         is_unscored = self._trainer.data.validation and self._trainer.evaluations.evaluated_step != last
         if is_unscored and not self._validator.evaluate(last, may_be_best=False):
             return False
+        check_serving_values(self._trainer)
         return self._guard.finish()

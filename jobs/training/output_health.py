@@ -22,6 +22,9 @@ def measure_outputs(
     are_logits, spread = kind.output != "probability", spread / kind.unit
     # Equal rows must get equal outputs, as the windows of a text that repeats do.
     has_spread = live >= MIN_ROWS_FOR_SPREAD and (spread >= MIN_SPREAD or not batch.rows_are_alike(live))
+    expected = weight if kind.is_normalized else math.nan
+    if kind.is_log_loss:
+        expected = kernels.expected_log_loss(outputs, weights, are_logits)
     return Health(
         weight=weight,
         rows=live,
@@ -29,9 +32,7 @@ def measure_outputs(
         predictions_out_of_range=0 if are_logits else outside,
         prediction_spread=spread if has_spread else math.inf,
         positives=positives if kind.is_log_loss else math.nan,
-        expected_loss=kernels.expected_log_loss(outputs, weights, are_logits)
-        if kind.is_log_loss
-        else math.nan,
+        expected_loss=expected,
     )
 
 

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.training.replayable_step import describe_row
 from evenkeel.jobs.training.trainer import Trainer
-from evenkeel.monitor import Guard
+from evenkeel.monitor import Guard, InputError
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.formatting import counted, list_evidence, list_rows
 from evenkeel.monitor.health.statistics import range_excess
@@ -29,6 +30,8 @@ class FailedRows:
     """How many fail only on the present weights."""
     is_training_healthy: bool
     evidence: tuple[str, ...]
+    tasks: list[str]
+    """The tasks whose predictions are not finite."""
 
     def incidents(self, step: int, total: int) -> list[Incident]:
         """Report the rows, of `total` that the evaluation left out."""
@@ -38,10 +41,12 @@ class FailedRows:
             "Such rows are left out of the metrics, and counted there as left_out_rows.",
         ]
         common = {"step": step, "tensor": "predictions", "evidence": list(self.evidence)}
+        common["task"] = self.tasks[0] if len(self.tasks) == 1 else None
         for count, cause in ((len(self.bad_rows), "data"), (self.innocent, "divergence")):
             count = count if self.bad_rows and self.innocent else count and total
             heading = f"step {step}: the model gives NaN or infinity for {counted(count, 'row')}"
             heading += f" of the set {self.set_name}"
+            heading += f", in the task {' and '.join(self.tasks)}" if self.tasks else ""
             if count and cause == "data":
                 lines = [
                     f"{heading}:",
@@ -70,9 +75,7 @@ def examine_failed_rows(trainer: Trainer, guard: Guard, set_name: str, keys: lis
     """
     data, row_set = trainer.data, trainer.data.validation[set_name].rows
     rows = row_set.read(np.array(keys))
-    positions = np.unique(np.linspace(0, data.order.split.kept - 1, _TRAINING_ROWS, dtype=np.int64))
-    training = data.train.read(data.order.split.kept_rows(positions)).without(data.train.set_aside)
-    training = training.without(guard.quarantined(guard.step))
+    training = sample_training_rows(data).without(guard.quarantined(guard.step))
     is_healthy = ~_fails(trainer, training)
     fails_fresh = guard.on_fresh_weights(lambda: _fails(trainer, rows))
     if fails_fresh is None:
@@ -96,9 +99,38 @@ def examine_failed_rows(trainer: Trainer, guard: Guard, set_name: str, keys: lis
         evidence.append(
             f"Of the others, {count:,} have an input far beyond the range of its column in training."
         )
+    tasks = _failing_tasks(trainer, rows) or list(dict.fromkeys(filter(None, (row.task for row in bad_rows))))
     return FailedRows(
-        set_name, bad_rows, len(rows) - len(bad), bool(is_healthy.mean() > 0.5), tuple(evidence)
+        set_name, bad_rows, len(rows) - len(bad), bool(is_healthy.mean() > 0.5), tuple(evidence), tasks
     )
+
+
+def check_serving_values(trainer: Trainer) -> None:
+    """Raise `InputError` if the serving values make most predictions NaN, which training never sees. Collective."""
+    layout = trainer.data.layout
+    if not layout.serving_values:
+        return
+    rows = sample_training_rows(trainer.data)
+    is_healthy = ~_fails(trainer, rows)
+    failing = int((_fails(trainer, rows.as_served(layout)) & is_healthy).sum())
+    if 2 * failing > is_healthy.sum():
+        raise InputError(
+            f"With the `serving_value` of {' and '.join(layout.serving_values)}, the model gives NaN or infinity for "
+            f"{failing:,} of {is_healthy.sum():,} training rows that are healthy with their own. Choose another value."
+        )
+
+
+def sample_training_rows(data: Dataset) -> Rows:
+    positions = np.unique(np.linspace(0, data.order.split.kept - 1, _TRAINING_ROWS, dtype=np.int64))
+    return data.train.read(data.order.split.kept_rows(positions)).without(data.train.set_aside)
+
+
+def _failing_tasks(trainer: Trainer, rows: Rows) -> list[str]:
+    names = list(trainer.data.layout.tasks)
+    if not names:
+        return []
+    outputs = trainer.predict(rows)["tasks"].T
+    return [name for name, own in zip(names, outputs, strict=True) if not np.isfinite(own).all()]
 
 
 def _fails(trainer: Trainer, rows: Rows) -> Array:

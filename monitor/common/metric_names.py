@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 _COUNTS = ("rows", "positives", "negatives")
 _BETTER_WHEN_LOWER = ("loss", "error", "entropy", "perplexity", "mse", "mae", "deviance")
 _WORDS = {"logloss": "log loss"} | {
-    word: word.upper() for word in ("auc", "ndcg", "mrr", "pr", "mse", "rmse", "mae")
+    word: word.upper() for word in ("auc", "ndcg", "mrr", "pr", "mse", "rmse", "mae", "r2")
 }
 
 

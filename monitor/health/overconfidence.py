@@ -42,6 +42,8 @@ class Overconfidence:
         self.steps += 1
         if self._ends_window(self.steps):
             self.loss, self.expected, self.steps_above = 0.0, 0.0, 0
+        elif not stats.is_log_loss:
+            return
         elif stats.expected_loss > 0 and self.steps == 1:
             self.at_start = stats.loss / stats.expected_loss
         elif stats.expected_loss > 0 and self.steps in _WATCHED_STEPS:

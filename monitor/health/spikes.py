@@ -15,6 +15,7 @@ _BLOCKS = 8
 # The log loss has a known scale. With rare clicks, a healthy step's can be a thousand times the last one's, but it
 # is never far above a coin's, plus that of a few rows that the model all but ruled out.
 _COIN_LOSS, _SURPRISE_LOSS = math.log(2), 40.0
+_FIRST_REGRESSION_LOSS = 30.0
 
 
 @dataclass
@@ -44,6 +45,9 @@ class _Spike:
     def _floor(self, first: StepStats) -> float:
         raise NotImplementedError
 
+    def _first_threshold(self, first: StepStats) -> float | None:
+        return None
+
     def _per_row(self, total: float, stats: StepStats) -> float:
         # Divided by a full step's weight, so that a last batch of one row is no spike.
         return total / max(stats.weight, self.full_weight)
@@ -54,7 +58,7 @@ class _Spike:
         return max(self.limit or self.factor * max(self.floor, *self.peaks), 2 * self.accepted) or None
 
     def inspect(self, stats: StepStats) -> Fault | None:
-        threshold, value = self.threshold(), self._value(stats)
+        threshold, value = self.threshold() or self._first_threshold(stats), self._value(stats)
         if threshold is None or value <= threshold:
             return None
         what = f"{self.label} jumped to {value:.3g}, over the threshold of {threshold:.3g}"
@@ -96,6 +100,12 @@ class LossSpike(_Spike):
     def _floor(self, first: StepStats) -> float:
         known = max(_COIN_LOSS, _SURPRISE_LOSS / self.factor / first.rows) if first.is_log_loss else 0.0
         return max(abs(first.loss) / first.weight, known)
+
+    def _first_threshold(self, first: StepStats) -> float | None:
+        # A shuffled file of absurd labels is in every step, so it would set the floor and never stand out.
+        if first.is_log_loss or not first.expected_loss > 0:
+            return None
+        return max(_FIRST_REGRESSION_LOSS * first.expected_loss / first.weight, 2 * self.accepted)
 
 
 class GradientSpike(_Spike):

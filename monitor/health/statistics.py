@@ -49,7 +49,7 @@ def range_excess(values: Array, sample: Array) -> Array:
     if not values.size or not len(sample) or sample.shape[1] != values.shape[1]:
         return np.zeros(len(values))
     rows = max(1, len(sample) // _BLOCKS**2) * _BLOCKS**2
-    sample = sample[np.arange(rows) % len(sample)]
+    sample = _mix_sorted_columns(sample)[np.arange(rows) % len(sample)]
     with np.errstate(all="ignore"):
         center = np.median(np.nan_to_num(sample), axis=0).astype(np.float64)
         distances = np.nan_to_num(np.abs(sample - center))
@@ -60,6 +60,13 @@ def range_excess(values: Array, sample: Array) -> Array:
         levels = math.log(_ROWS_OF_A_RANGE * _BLOCKS / rows, _BLOCKS)
         ranges = np.where(small > 0, large * (large / small) ** levels, np.inf)
         return np.asarray(np.nan_to_num(np.abs(values - center) / ranges).max(axis=1))
+
+
+def _mix_sorted_columns(sample: Array) -> Array:
+    """Shuffle each column that the rows are sorted by. Its whole tail lies in one block, and is no bad file."""
+    with np.errstate(all="ignore"):
+        rises, falls = ((sample[1:] > sample[:-1]).any(axis=0), (sample[1:] < sample[:-1]).any(axis=0))
+    return np.where(rises != falls, np.random.default_rng(0).permutation(sample), sample)
 
 
 def find_level_change(values: Array) -> int | None:

@@ -34,7 +34,10 @@ class Health(NamedTuple):
     positives: float = math.nan
     """The weight of positive rows. NaN if the loss is not the log loss of binary labels."""
     expected_loss: float = math.nan
-    """The log loss that the model would have on average if its probabilities were true. NaN as above."""
+    """The log loss that the model would have on average if its probabilities were true.
+
+    For a normalised regression, the loss of predicting the mean. Otherwise NaN.
+    """
     nonfinite_weights: float = 0.0
     weights_altered: float = 0.0
     """1 if the weights are not what the last update left."""

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -134,6 +135,12 @@ def check_label_keys(job: Job) -> None:
         if key := _first_set(corrections | constant):
             reason = f"a {kind} model has no labels" if labels == "none" else "no task is binary"
             raise InputError(f"Remove {key}: it is about classes, and {reason}.")
+    if labels == "tasks" and not has_binary_task:
+        for name, feature in job.model.inputs().items():
+            if feature.history and feature.history.rows == "positive":
+                raise InputError(
+                    f"{name}: no task is binary, so no row is positive. Set `history.rows: all`."
+                )
     if labels != "classes" and not all(source.labelled for source in sources):
         raise InputError(f"`labelled: false` is for a classifier's domain head, and this is a {kind} model.")
     if DOMAIN not in job.model.inputs() and any(source.domain for source in sources):
@@ -199,27 +206,40 @@ def _regression_advice(column: Column) -> str:
     )
 
 
-def fit_binary(table: Table, column: Column, at_least: float | None, task: str | None) -> LabelEncoder:
-    """Raise `InputError` if the column does not hold a binary label."""
+def fit_binary(
+    table: Table,
+    column: Column,
+    at_least: float | None,
+    task: str | None,
+    is_used: Callable[[Part], Array] | None = None,
+) -> LabelEncoder:
+    """Raise `InputError` if the column does not hold a binary label, in the rows that `is_used` picks."""
     parts = [part for part in table.parts if part.has(column)]
-    raws = [part.values(column) for part in parts]
+    raws = [
+        np.where(is_used(part), part.values(column), np.nan) if is_used else part.values(column)
+        for part in parts
+    ]
     zeros, minus_ones = (sum(int((raw == value).sum()) for raw in raws) for value in (0, -1))
     encoder = LabelEncoder(column, at_least, -1.0 if minus_ones > zeros else 0.0, task=task)
     others, first = 0, ""
     for part, raw in zip(parts, raws, strict=True):
-        rows = np.flatnonzero(encoder.checks(part)[-1][1])
+        rows = np.flatnonzero(encoder.checks(part)[-1][1] & ~np.isnan(raw))
         others += len(rows)
         if len(rows) and not first:
             first = f"{part.place(rows[0])}: the label is {raw[rows[0]]:g}"
     labelled = sum(np.count_nonzero(~np.isnan(raw)) for raw in raws) if task else table.rows
     if others > MAX_SET_ASIDE_SHARE * labelled:
         advice = f"If they are classes, use `model.kind: classifier`. {_regression_advice(column)}"
+        if task:
+            advice = (
+                f"If a value means that the label is unknown, list it in model.tasks.{task}.missing. "
+                f"To predict the number itself, give the task {task} `loss: mse`."
+            )
         low, high = (extreme.reduce([extreme.reduce(raw) for raw in raws]) for extreme in (np.fmin, np.fmax))
         raise InputError(
             f"{first}. The column {column.name} holds values from {low:g} to {high:g}, and in "
             f"{counted(others, 'row')} not 0 and 1, or -1 and 1. "
-            f"Say which are positive: label: {{column: {column.name}, at_least: {high:g}}}\n"
-            + (f"To predict the number itself, give the task {task} `loss: mse`." if task else advice)
+            f"Say which are positive: label: {{column: {column.name}, at_least: {high:g}}}\n" + advice
         )
     return encoder
 

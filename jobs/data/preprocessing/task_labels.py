@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.parts import Part
-from evenkeel.jobs.data.cache.tables import Tables
+from evenkeel.jobs.data.cache.parts import MAX_SET_ASIDE_SHARE, Part
+from evenkeel.jobs.data.cache.tables import Table, Tables
 from evenkeel.jobs.data.features import Task
 from evenkeel.jobs.data.preprocessing.labels import NO_LABEL, LabelEncoder, RowCheck, fit_binary
 from evenkeel.jobs.data.preprocessing.statistics import RowCounts, round_statistics
@@ -19,8 +20,11 @@ from evenkeel.monitor.common.formatting import counted, list_rows
 
 _SAMPLED_LABELS = 1 << 20
 _LISTED_ROWS = 5
-# A label counts for the mean and the deviation as if it lay at most ten times as far out as 99% of them do.
+# For a regression's scale, a label is absurd if it lies ten times as far out as 99% of them do.
 _USUAL_SHARE, _FURTHEST = 0.99, 10.0
+# So is a block of consecutive labels that lie 30 times as far out as most blocks do, beyond a gap of 3 times.
+# In a file that is sorted by label, the last blocks lie far out too, but without a gap.
+_BLOCKS, _MIN_BLOCK_LABELS, _FURTHEST_BLOCK, _GAP = 64, 100, 30.0, 3.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,10 +63,13 @@ class TaskLabels:
                 columns[name][columns[task.given] != 1] = np.nan
         return labels
 
+    def read_by_task(self, part: Part, rows: Array | slice = slice(None)) -> dict[str, Array]:
+        return dict(zip(self.tasks, self.read(part, rows).T, strict=True))
+
     def checks(self, part: Part) -> list[RowCheck]:
         """A label that is not valid does not matter in a row that the task is not learned on."""
         checks = []
-        labels = dict(zip(self.tasks, self.read(part).T, strict=True))
+        labels = self.read_by_task(part)
         for name, task in self.tasks.items():
             is_used = labels[task.given] == 1 if task.given else True
             if encoder := task.encoder(name):
@@ -76,13 +83,13 @@ class TaskLabels:
 
 
 def fit_task_labels(tables: Tables, specs: Mapping[str, TaskSpec]) -> TaskLabels:
-    tasks = {}
+    """Raise `InputError` if many of a task's labels are invalid. Setting their rows aside would bias every task."""
+    tasks: dict[str, TaskLabel] = {}
     for name, spec in specs.items():
-        column, at_least = tables.labels.tasks[name].column, spec.label.at_least
-        negative = 0.0
-        # Where the task that is given is negative, a log may hold any placeholder, so those rows must not count.
-        if spec.is_binary and not spec.given:
-            negative = fit_binary(tables.train, column, at_least, name).negative
+        column, at_least, negative = tables.labels.tasks[name].column, spec.label.at_least, 0.0
+        if spec.is_binary:
+            is_used = partial(_is_positive, TaskLabels(dict(tasks)), spec.given) if spec.given else None
+            negative = fit_binary(tables.train, column, at_least, name, is_used).negative
         tasks[name] = TaskLabel(
             column=column,
             at_least=at_least,
@@ -90,18 +97,28 @@ def fit_task_labels(tables: Tables, specs: Mapping[str, TaskSpec]) -> TaskLabels
             given=spec.given,
             is_count=spec.loss == "poisson",
         )
-        if spec.is_binary and spec.given:
-            tasks[name] = replace(tasks[name], negative=_negative_where_given(tables, tasks, name))
+        if spec.loss == "poisson":
+            _check_counts(tables.train, TaskLabels(tasks), name)
     return TaskLabels(tasks)
 
 
-def _negative_where_given(tables: Tables, tasks: dict[str, TaskLabel], name: str) -> float:
-    task, votes = tasks[name], 0
-    for part in tables.train.parts:
-        is_used = TaskLabels(tasks).read(part)[:, list(tasks).index(str(task.given))] == 1
-        raw = part.values(task.column)[is_used]
-        votes += int((raw == -1).sum()) - int((raw == 0).sum())
-    return -1.0 if votes > 0 else 0.0
+def _is_positive(labels: TaskLabels, task: str, part: Part) -> Array:
+    return np.asarray(labels.read_by_task(part)[task] == 1)
+
+
+def _check_counts(table: Table, labels: TaskLabels, task: str) -> None:
+    labelled, negative, first = 0, 0, ""
+    for part in table.parts:
+        counts = labels.read_by_task(part)[task]
+        rows = np.flatnonzero(counts < 0)
+        labelled, negative = labelled + int(np.count_nonzero(~np.isnan(counts))), negative + len(rows)
+        if len(rows) and not first:
+            first = f"{part.place(rows[0])}: the label is {counts[rows[0]]:g}"
+    if negative > MAX_SET_ASIDE_SHARE * labelled:
+        raise InputError(
+            f"{first}. The task {task} is a count, and its label is negative in {counted(negative, 'row')}. "
+            f"If such a value means that it is unknown, list it in model.tasks.{task}.missing. Else use `loss: mse`."
+        )
 
 
 @dataclass
@@ -145,38 +162,64 @@ def fit_tasks(
 def _fit_task(name: str, spec: TaskSpec, counts: TaskCounts, sample: Array, inherited: Task | None) -> Task:
     if spec.is_binary:
         return Task(name=name, loss=spec.loss, weight=spec.weight, mean=counts.total / counts.rows)
-    # A model's output is in units of these two, so a warm start must keep them.
-    mean, deviation = (inherited.mean, inherited.deviation) if inherited else _robust_moments(sample)
-    # The Poisson deviance of predicting the mean is about the variance over the mean.
-    spread = deviation / math.sqrt(mean or 1.0) if spec.loss == "poisson" else deviation
+    today = _robust_moments(sample)
+    # A model's output is in units of these two, so a warm start keeps them, once there is a spread to measure.
+    mean, deviation = (inherited.mean, inherited.deviation) if inherited and inherited.deviation else today
+    # The wider of the parent's labels and today's, so that no change in them lets this task outweigh the others.
+    spread = max(_spread_of_loss(spec, *today), _spread_of_loss(spec, mean, deviation)) or 1.0
     return Task(
         name=name,
         loss=spec.loss,
         weight=spec.weight,
         mean=mean,
         deviation=deviation,
-        loss_unit=spread if spec.normalize else 1.0,
-        delta=(spec.delta or deviation) if spec.loss == "huber" else None,
+        loss_unit=spread if spec.normalize else None,
+        delta=(spec.delta or spread) if spec.loss == "huber" else None,
     )
 
 
+def _spread_of_loss(spec: TaskSpec, mean: float, deviation: float) -> float:
+    """The Poisson deviance of predicting the mean is about the variance over the mean."""
+    return deviation / math.sqrt(mean or 1.0) if spec.loss == "poisson" else deviation
+
+
 def _robust_moments(labels: Array) -> tuple[float, float]:
-    """Return the mean and the standard deviation. One absurd label must not shrink all others to nothing."""
+    """Return the mean and the standard deviation of labels in file order, without absurd ones.
+
+    One of those, or one file in another unit, would shrink the loss of all others to nothing, also once the guard
+    has quarantined it.
+    """
     median = np.median(labels)
     distances = np.abs(labels - median)
     if not distances.any():
-        return float(median), 1.0
-    reach = _FURTHEST * np.quantile(distances[distances > 0], _USUAL_SHARE, method="lower")
-    clipped = np.clip(labels, median - reach, median + reach)
-    mean, deviation = round_statistics(np.array([clipped.mean(), clipped.std()]))
+        return float(median), 0.0
+    is_kept = ~_in_absurd_blocks(distances)
+    reach = _FURTHEST * np.quantile(distances[is_kept & (distances > 0)], _USUAL_SHARE, method="lower")
+    kept = labels[is_kept & (distances <= reach)]
+    mean, deviation = round_statistics(np.array([kept.mean(), kept.std()]))
     return mean, deviation
+
+
+def _in_absurd_blocks(distances: Array) -> Array:
+    """Return which labels lie in or beside such a block. The blocks beside it may hold the ends of the same file."""
+    positions, is_absurd = np.flatnonzero(distances), np.zeros(len(distances), bool)
+    blocks = np.array_split(positions, min(_BLOCKS, max(1, len(positions) // _MIN_BLOCK_LABELS)))
+    levels = np.array([np.median(distances[block]) for block in blocks])
+    rising = np.sort(levels)
+    beyond = rising[1:][
+        (rising[1:] > _GAP * rising[:-1]) & (rising[1:] > _FURTHEST_BLOCK * np.median(levels))
+    ]
+    for number in np.flatnonzero(levels >= beyond.min(initial=np.inf)).tolist():
+        near = blocks[max(number - 1, 0) : number + 2]
+        is_absurd[near[0][0] : near[-1][-1] + 1] = True
+    return np.zeros_like(is_absurd) if is_absurd[positions].all() else is_absurd
 
 
 def _count_labels(labels: TaskLabels, row_counts: RowCounts) -> dict[str, TaskCounts]:
     counts = {name: TaskCounts() for name in labels.tasks}
     for part, is_trained in row_counts() if counts else ():
         rows = np.flatnonzero(is_trained)
-        columns = dict(zip(labels.tasks, labels.read(part, rows).T, strict=True))
+        columns = labels.read_by_task(part, rows)
         for name, task in labels.tasks.items():
             own, is_missing = counts[name], np.isnan(columns[name])
             own.rows += int(np.count_nonzero(~is_missing))
@@ -194,7 +237,7 @@ def _sample_labels(
     samples: dict[str, list[Array]] = {name: [] for name in counts}
     seen = dict.fromkeys(counts, 0)
     for part, is_trained in row_counts() if counts else ():
-        for name, column in zip(counts, labels.read(part, np.flatnonzero(is_trained)).T, strict=True):
+        for name, column in labels.read_by_task(part, np.flatnonzero(is_trained)).items():
             values, stride = column[~np.isnan(column)], 1 + counts[name].rows // _SAMPLED_LABELS
             samples[name].append(values[-seen[name] % stride :: stride].astype(np.float64))
             seen[name] += len(values)

@@ -7,6 +7,7 @@ from evenkeel.jobs.data.preprocessing.fitted_features import FittedFeatures
 from evenkeel.jobs.data.preprocessing.labels import LabelEncoder, format_classes
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.jobs.spec.models import ModelSpec
+from evenkeel.jobs.spec.tasks import TaskSpec
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import list_rows
 
@@ -35,6 +36,12 @@ def _changed_tasks(parent: FittedFeatures, model: ModelSpec) -> list[str]:
             differences.append(f"the task {name} is gone")
         elif task.loss != tasks[name].loss and {task.loss, tasks[name].loss} != {"mse", "huber"}:
             differences.append(f"the task {name}: `loss` was {task.loss}, and is now {tasks[name].loss}")
+        elif (was := _stored_label(parent, name)) != (now := _requested_label(tasks[name])):
+            key = next(key for key in was if was[key] != now[key])
+            differences.append(
+                f"the task {name}: `{key}` was {_format_value(was[key])}, and is now {_format_value(now[key])}; "
+                "add another label as a task of its own"
+            )
     if (
         not differences
         and parent.layout.tasks
@@ -48,6 +55,26 @@ def _changed_tasks(parent: FittedFeatures, model: ModelSpec) -> list[str]:
                 f"the first task, {name}, inherits the parent's output, so it must be binary on {label.name}"
             )
     return differences
+
+
+def _stored_label(parent: FittedFeatures, task: str) -> dict[str, Any]:
+    own = parent.task_labels.tasks[task]
+    return {
+        "label": own.column.name,
+        "at_least": own.at_least,
+        "positive": own.column.positive or None,
+        "given": own.given,
+    }
+
+
+def _requested_label(task: TaskSpec) -> dict[str, Any]:
+    own = task.label
+    return {
+        "label": own.column,
+        "at_least": own.at_least,
+        "positive": own.positive or None,
+        "given": task.given,
+    }
 
 
 def check_data_matches(parent: FittedFeatures, encoder: LabelEncoder, widths: dict[str, int]) -> None:

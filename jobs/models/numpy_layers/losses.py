@@ -30,7 +30,7 @@ def task_loss(task: Task, outputs: Array, labels: Array) -> tuple[Array, Array]:
 
 
 def _regression_loss(task: Task, outputs: Array, labels: Array) -> tuple[Array, Array]:
-    unit = task.loss_unit
+    unit = task.loss_unit or 1.0
     if task.loss == "poisson":
         means, logs = np.exp(outputs), np.log(np.where(labels > 0, labels, 1))
         return (means - labels * (1 + outputs - logs)) / unit**2, (means - labels) / unit**2

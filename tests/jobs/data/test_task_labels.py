@@ -94,6 +94,8 @@ def test_an_invalid_label_is_named_with_its_task_and_line(tmp_path, column, valu
         ("model.tasks.click_pr=clicked", "the name click_pr is taken"),
         ("model.tasks.a/b=clicked", "name the task 'a/b' with a letter"),
         ("model.features.seconds=number", "reads seconds, the label of the task watch"),
+        ("model.tasks.buy.label=likes", "give the task buy `loss: mse`"),
+        ("model.tasks.likes.label=bought", "list it in model.tasks.likes.missing"),
         ("data.label=clicked", "Remove data.label"),
         ("model.features.position={kind: id, serving_value: 0}", "not among the ids of the training rows"),
         ("model.features.price.serving_value=top", "must be a number"),
@@ -104,6 +106,28 @@ def test_an_invalid_label_is_named_with_its_task_and_line(tmp_path, column, valu
 def test_a_mistake_is_named(tmp_path, setting, message):
     with pytest.raises(InputError, match=re.escape(message)):
         labels_of(task_job(tmp_path, log=task_log(300)), setting)
+
+
+def test_a_history_of_positive_rows_needs_a_binary_task(tmp_path):
+    features = {
+        "item": "id",
+        "seen": {"kind": "ids", "history": {"of": "item", "by": "user", "time": "position"}},
+    }
+    with pytest.raises(InputError, match="no row is positive"):
+        labels_of(task_job(tmp_path, features=features, tasks={"watch": TASKS["watch"]}))
+
+
+@given(st.integers(0, 11), st.floats(60, 1e6))
+def test_a_file_in_another_unit_does_not_set_a_regressions_scale(hour, factor):
+    labels = np.random.default_rng(0).lognormal(3, 1, (12, 1000))
+    expected = labels.mean(), labels.std()
+    labels[hour] *= factor
+    assert _robust_moments(labels.ravel()) == pytest.approx(expected, rel=0.1)
+
+
+def test_sorting_the_rows_does_not_change_a_regressions_scale():
+    labels = np.random.default_rng(0).lognormal(3, 1.5, 20_000)
+    assert _robust_moments(np.sort(labels)) == pytest.approx(_robust_moments(labels))
 
 
 def test_a_task_without_any_label_is_refused(tmp_path):

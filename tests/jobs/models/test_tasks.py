@@ -51,6 +51,7 @@ def expected_metrics(predicted, rows):
     return found | {
         "watch_mse": sk.mean_squared_error(seconds, watch),
         "watch_rmse": sk.root_mean_squared_error(seconds, watch),
+        "watch_r2": sk.r2_score(seconds, watch),
         "watch_mae": sk.mean_absolute_error(seconds, watch),
         "likes_poisson_deviance": sk.mean_poisson_deviance(HELD["likes"][rows], predicted["likes"][rows]),
         "rows": rows.sum(),

@@ -8,7 +8,7 @@ import pytest
 from evenkeel.monitor import InputError
 from support.common import MPIRUN, brief, evenkeel, train_here
 from support.inference import command
-from support.tasks import CUSTOM_MODEL, FEATURES, MODELS, TASKS, task_job
+from support.tasks import CUSTOM_MODEL, FEATURES, MODELS, TASKS, task_job, task_log
 
 TWO_TASKS = {name: TASKS[name] for name in ("click", "watch")}
 COUNTRY, POSITION = {"country": {"kind": "id", "dim": 4}}, {"position": "number"}
@@ -84,6 +84,7 @@ def test_the_same_job_file_resumes_and_serves_the_next_day_with_sharded_tables(t
             TWO_TASKS | {"watch": {"label": "seconds", "loss": "poisson"}},
             "`loss` was mse, and is now poisson",
         ),
+        (TWO_TASKS | {"watch": {"label": "likes", "loss": "mse"}}, "`label` was seconds, and is now likes"),
         ({"likes": TASKS["likes"]} | TWO_TASKS, "the first task was click"),
     ],
 )
@@ -93,6 +94,16 @@ def test_tasks_that_the_weights_do_not_fit_are_refused(tmp_path, tasks, message)
         train_here(
             task_job(tmp_path, tasks=tasks), tmp_path / "child", f"train.init_from={tmp_path / 'parent'}"
         )
+
+
+@pytest.mark.parametrize(("factor", "is_learned"), [(0, True), (1e-4, False)])
+def test_labels_that_grow_from_nothing_do_not_outweigh_the_other_tasks(tmp_path, factor, is_learned):
+    log = task_log()
+    train_here(task_job(tmp_path, log=log | {"seconds": factor * log["seconds"]}), tmp_path / "parent")
+    found = train_here(task_job(tmp_path), tmp_path / "child", f"train.init_from={tmp_path / 'parent'}")[
+        "metrics"
+    ]
+    assert found["validation"]["click_auc"] > 0.78 and (found["validation"]["watch_r2"] > 0.7) == is_learned
 
 
 def test_a_resume_with_another_task_is_refused(tmp_path):

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from evenkeel.jobs.examples.clicks import write_csv
 from evenkeel.jobs.training.trainer import Trainer
+from evenkeel.monitor import InputError
 from support.common import brief, train_here
 from support.inference import command
 from support.models import train_on_threads
@@ -46,6 +48,49 @@ def test_a_nan_in_one_head_is_named_with_its_task_row_and_line_of_code(tmp_path)
     assert [(row["line"], row["column"]) for row in incident["rows"]] == [(779, "price")]
     assert (
         "predictions of the task likes" in incident["message"] and "ops.log(5 - price" in incident["message"]
+    )
+
+
+@pytest.mark.parametrize("order", ["files", "shuffled"])
+def test_a_file_of_labels_in_another_unit_is_left_out_and_spoils_no_task(tmp_path, order):
+    job = task_job(tmp_path, data={"train": "hour-*.csv", "order": order})
+    for hour in range(12):
+        log = task_log(800, seed=10 + hour)
+        write_csv(
+            log | {"seconds": log["seconds"] * (1000 if hour == 7 else 1)}, tmp_path / f"hour-{hour:02}.csv"
+        )
+    summary = train_here(job, tmp_path / "run")
+    (incident,), found = summary["incidents"], summary["metrics"]["validation"]
+    assert (incident["cause"], incident["task"]) == (
+        "data",
+        "watch",
+    ) and "hour-07.csv, the whole file" in incident["message"]
+    assert found["watch_rmse"] < 45 and found["click_auc"] > 0.78
+
+
+def test_a_nan_in_one_head_on_a_validation_row_is_named_with_its_task(tmp_path):
+    source = CUSTOM_MODEL.replace(
+        "return keras", 'outputs["likes"] += Bonus()(inputs["price"])\n    return keras'
+    )
+    job, held = task_job(tmp_path, "custom", source=source + BONUS), task_log(100)
+    held["price"][7] = 6
+    write_csv(held, tmp_path / "held.csv")
+    (incident,) = train_here(job, tmp_path / "run", "train.max_steps=5")["incidents"]
+    assert (incident["task"], incident["rows"][0]["line"]) == (
+        "likes",
+        9,
+    ) and "in the task likes" in incident["message"]
+
+    with pytest.raises(InputError, match="With the `serving_value` of price, the model gives NaN"):
+        train_here(job, tmp_path / "served", "model.features.price.serving_value=6")
+
+
+def test_a_regression_that_is_worse_than_a_constant_is_pointed_out(tmp_path):
+    log = task_log()
+    log["seconds"][::50] = 99_999_999
+    train_here(task_job(tmp_path, log=log), tmp_path / "run")
+    assert "the task watch is worse than predicting the mean" in " ".join(
+        command("status", tmp_path / "run").out.split()
     )
 
 
@@ -92,6 +137,7 @@ LABELS = {
     "mostly zero": lambda random, appeal: (
         (random.random(len(appeal)) < 0.003) * random.lognormal(5, 1.5, len(appeal))
     ),
+    "sorted": lambda random, appeal: np.sort(random.lognormal(3, 2, len(appeal))),
     "tiny unit": lambda random, appeal: 1e-8 * (5 + appeal + random.normal(size=len(appeal))).clip(0),
     "mostly missing": lambda random, appeal: np.where(
         random.random(len(appeal)) < 0.01, random.lognormal(3, 1.5, len(appeal)), np.nan
