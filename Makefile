@@ -24,7 +24,8 @@ test: install
 
 # These need no quiet machine. The others freeze and kill ranks, and a busy machine would look like a hang.
 LONG_IN_PARALLEL := $(addprefix tests/monitor/integrations/test_fit_,callbacks.py faults.py healthy.py) \
-	tests/jobs/data tests/jobs/inference
+	tests/jobs/data tests/jobs/inference tests/jobs/models/test_tasks.py \
+	$(addprefix tests/jobs/training/test_,additions.py task_faults.py)
 
 test-long: install
 	$(BIN)/pytest -m long -n $(WORKERS) $(LONG_IN_PARALLEL) $(PYTEST_FLAGS)

@@ -11,6 +11,7 @@ from importlib import metadata
 from pathlib import Path
 
 import psutil
+from threadpoolctl import threadpool_info
 
 from benchmarks.speed import faults, increments, movielens, overheads, runs, sharding, tables, throughput
 from benchmarks.speed.plot import bar_chart
@@ -114,9 +115,11 @@ def _machine() -> str:
     model = next(
         (line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine()
     )
+    kernels = {own["architecture"] for own in threadpool_info() if own["internal_api"] == "openblas"}
     return (
         f"{model}, {len(os.sched_getaffinity(0))} cores, {psutil.virtual_memory().total / 1e9:.0f} GB; "
-        f"Python {platform.python_version()}, TensorFlow {metadata.version('tensorflow')}."
+        f"Python {platform.python_version()}, TensorFlow {metadata.version('tensorflow')}, "
+        f"OpenBLAS kernels for {', '.join(sorted(kernels)) or 'an unknown processor'}."
     )
 
 

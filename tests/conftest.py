@@ -19,7 +19,7 @@ LONG = (
     "monitor/distributed/test_training_on_horovod.py",
     "monitor/integrations/test_scripts.py::test_on_the_users_horovod",
     "monitor/integrations/test_scripts.py::"
-    "test_the_twin_ends_in_nan_and_the_guarded_example_rolls_back_and_finishes[fit]",
+    "test_the_twin_ends_in_nan_and_the_guarded_example_rolls_back_and_finishes",
     "launcher/commands/test_examples.py::test_the_drill_scores_a_natural_fault",
 )
 

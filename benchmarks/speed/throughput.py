@@ -157,6 +157,12 @@ CONTESTS = {
         "Dropout and layer norm", ("tuned", "distinct", "xla"), ("model.dropout=0.1", "model.layer_norm=true")
     ),
     "ranker": Contest("Ranker", ("tuned", "merged", "xla"), write_job=Workload.job_for_ranking),
+    "large-ranker": Contest(
+        "Ranker with larger experts",
+        ("tuned", "merged", "xla"),
+        ("model.layers=[256, 128]", "model.task_layers=[64]"),
+        write_job=Workload.job_for_ranking,
+    ),
     "tfrs": Contest(
         "In-batch softmax, on one rank", ("tfrs",), ranks=1, write_job=Workload.job_for_retrieval
     ),

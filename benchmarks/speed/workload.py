@@ -66,9 +66,7 @@ class Workload:
             "features": job["model"]["user"] | job["model"]["item"],
             "embedding_dim": 32,
             "cross_layers": 2,
-            "layers": [256, 128],
             "experts": 4,
-            "task_layers": [64],
             "tasks": {
                 "click": {"label": "clicked"},
                 "buy": {"label": "bought", "given": "click"},

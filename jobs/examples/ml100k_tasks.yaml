@@ -12,19 +12,21 @@ data:
   validation: 0.1
 
 model:
-  kind: ranker
-  features:
+  kind: dssm
+  user:
     user: {kind: id, column: "user_id:token"}
     age: {kind: number, column: "age:token", buckets: 8}
     gender: {kind: id, column: "gender:token"}
     occupation: {kind: id, column: "occupation:token"}
+  item:
     film: {kind: id, column: "item_id:token"}
     year: {kind: id, column: "release_year:token"}
     genres: {kind: ids, column: "class:token_seq"}
-  embedding_dim: 32
-  cross_layers: 2
-  layers: [64]
-  dropout: 0.2
+  # On so few rows, summed embeddings under a penalty beat towers with layers.
+  layers: []
+  embedding_dim: 64
+  similarity: dot
+  temperature: 1
   tasks:
     liked: {label: {column: "rating:float", at_least: 4}}
     rating: {label: "rating:float", loss: mse}
@@ -32,6 +34,8 @@ model:
 train:
   epochs: 20
   batch_size: 1024
-  optimizer: {kind: adam, learning_rate: 5e-3, embedding_l2: 0.1, weight_decay: 0.3}
+  # The heads learn slowly, or their weights would grow and undo the penalty on the embeddings.
+  optimizer: {kind: adam, learning_rate: 2e-4, embedding_l2: 0.1}
+  embedding_optimizer: {kind: adam, learning_rate: 5e-3}
   schedule: cosine
   early_stopping: {patience: 4}

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from evenkeel.jobs.examples import generated
+from evenkeel.jobs.examples import generated, shop
+from evenkeel.jobs.examples.clicks import write_csv
 from support.common import EXAMPLES, ROOT, brief, evenkeel, summary_of
 
 pytestmark = pytest.mark.long
@@ -29,6 +30,7 @@ PLACES = {
         ("magic", None, "auc", (0.93, 1)),
         ("fact", None, "auc", (0.8, 0.95)),
         ("shifted", None, "domain_auc", (0.45, 0.55)),
+        ("shop", 400, "click_auc", (0.75, 0.83)),
         ("reviews", None, "accuracy", (0.76, 1)),
         ("reversal", None, "exact", (0.95, 1)),
         # Guessing by frequency gives 27 and 271.
@@ -45,6 +47,9 @@ def test_an_example_learns_through_a_nan(tmp_path, example, steps, score, bounds
         generated.digits(tmp_path)
     if example == "shifted":
         generated.shifted(tmp_path)
+    if example == "shop":
+        write_csv(shop.impressions(200_000), tmp_path / "shop.csv")
+        places["SHOP"] = tmp_path
     settings = ["--set", "recovery.mode=rollback", *(["--set", f"train.max_steps={steps}"] if steps else [])]
     variables = os.environ | {name: str(path) for name, path in places.items()}
     evenkeel(

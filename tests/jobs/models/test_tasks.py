@@ -24,7 +24,10 @@ JOBS = {
 }
 
 
-@pytest.fixture(scope="module", params=JOBS)
+@pytest.fixture(
+    scope="module",
+    params=["ranker", *(pytest.param(name, marks=pytest.mark.long) for name in list(JOBS)[1:])],
+)
 def trained(request, tmp_path_factory):
     """The run's folder, its summary, and what `predict` gives for its validation rows. Training lacks three users."""
     folder, log = tmp_path_factory.mktemp(request.param), task_log()
@@ -173,6 +176,7 @@ def test_a_custom_model_that_does_not_fit_its_tasks_is_told_so(tmp_path, change,
         train_here(task_job(tmp_path, "custom", source=change(CUSTOM_MODEL)), tmp_path / "run")
 
 
+@pytest.mark.long
 def test_the_attention_example_learns_and_its_mask_reaches_the_export(tmp_path):
     columns = SMALL_LOG.columns()
     write_csv(columns, tmp_path / "clicks.csv")

@@ -28,7 +28,9 @@ def predictions(run, *columns):
     return np.stack([done.numbers(column) for column in columns])
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", ["ranker", *(pytest.param(name, marks=pytest.mark.long) for name in list(CASES)[1:])]
+)
 def test_new_features_and_tasks_leave_the_first_predictions_and_are_then_learned(tmp_path, case):
     kind, before, after = CASES[case]
     parent = train_here(task_job(tmp_path, kind, tasks=TWO_TASKS, **before), tmp_path / "parent")
@@ -45,7 +47,7 @@ def test_new_features_and_tasks_leave_the_first_predictions_and_are_then_learned
         assert new["click_auc"] > old["click_auc"] + 0.01
 
 
-@pytest.mark.parametrize("kind", ["ranker", "dssm"])
+@pytest.mark.parametrize("kind", ["ranker", pytest.param("dssm", marks=pytest.mark.long)])
 def test_a_parent_without_tasks_lives_on_as_the_first(tmp_path, kind):
     train_here(task_job(tmp_path, kind, tasks=None, data={"label": "clicked"}), tmp_path / "parent")
     start = f"train.init_from={tmp_path / 'parent'}"
@@ -112,6 +114,7 @@ def test_a_resume_with_another_task_is_refused(tmp_path):
         train_here(task_job(tmp_path), tmp_path / "run")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

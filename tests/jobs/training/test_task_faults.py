@@ -145,6 +145,7 @@ LABELS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("loss", ["mse", "poisson"])
 @pytest.mark.parametrize("labels", LABELS)
 def test_a_healthy_regression_has_no_incident_and_the_unguarded_weights(tmp_path, labels, loss):
