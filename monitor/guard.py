@@ -76,7 +76,7 @@ class Guard:
         tables: Sequence[Table] = (),
         tasks: Sequence[str] = (),
     ) -> None:
-        """`tasks` names the entries of `Health.tasks`. Each widens `slot_width`, and is watched by itself."""
+        """`tasks` names those of `Health.with_tasks`. Each widens `slot_width`, and is watched by itself."""
         self.slot_width = slot_width(tasks)
         self._status = status or RankStatus()
         self._status.step = 1

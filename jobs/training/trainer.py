@@ -171,9 +171,8 @@ class Trainer:
             gradient_norm=math.sqrt(squares),
             nonfinite_state=len(result.moved) and int(np.count_nonzero(~np.isfinite(result.moved))),
             statistics_growth=self.network.variance_growth(result.moved),
-            tasks=measure_tasks(bundle.tasks, result.tasks, batch, live),
         )
-        return health, sparse
+        return health.with_tasks(measure_tasks(bundle.tasks, result.tasks, batch, live)), sparse
 
     def exchange_gradients(self, slot: tuple[float, ...]) -> Array:
         """Sum the dense gradients over the ranks. Returns every rank's slot."""

@@ -27,8 +27,8 @@ _CHANGEABLE_SETTING = re.compile(
     r"|model\.adversary\.(strength|schedule|ramp_steps)"
     r"|model\..+\.(columns?|separator|weights|missing|min_count|vocabulary_size|max_length|pretrained)"
     r"|model\..+\.(evict_after_runs|serving_value|mask)"
-    # The data layer compares these, and knows what may be added.
-    rf"|model\.tasks.*|{FEATURES_KEY}"
+    # The data layer compares the tasks, and knows what may be added.
+    r"|model\.tasks.*"
 )
 
 
@@ -102,9 +102,13 @@ def _require_finished_run(folder: RunFolder) -> None:
 
 def _require_compatible_model(folder: RunFolder, job: Job) -> None:
     """Compare the model settings. What only the built model shows, as for a custom one, the ranks check."""
+    stored, settings = read_fingerprint(folder)["settings"], model_settings(job)
+    # A feature may be new, but an inherited one must stay in its part of the model.
+    inherited = {name for part in stored.get(FEATURES_KEY, ()) for name in part}
+    settings[FEATURES_KEY] = [[name for name in part if name in inherited] for part in job.feature_order]
     found = [
         f"{key} is {there} there and {here} here"
-        for key, there, here in changed_settings(read_fingerprint(folder)["settings"], model_settings(job))
+        for key, there, here in changed_settings(stored, settings)
         if not _CHANGEABLE_SETTING.fullmatch(key)
     ]
     if found:

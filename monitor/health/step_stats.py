@@ -45,8 +45,18 @@ class Health(NamedTuple):
     """A whole number below 2**24, equal on ranks whose weights are equal."""
     statistics_growth: float = 0.0
     """The most by which this step would raise a moving variance, as a share of its present value."""
-    tasks: Mapping[str, "Health"] = {}
-    """For a model with tasks, the numbers of each, over the rows that it learns from."""
+
+    @property
+    def tasks(self) -> Mapping[str, "Health"]:
+        """For a model with tasks, the numbers of each, over the rows that it learns from."""
+        return {}
+
+    def with_tasks(self, tasks: Mapping[str, "Health"]) -> "Health":
+        if not tasks:
+            return self
+        health = _HealthWithTasks(*self)
+        health.by_task = tasks
+        return health
 
     def of_task(self, task: str | None) -> "Health":
         """Return these numbers with one task's loss and predictions in place of the whole model's."""
@@ -56,7 +66,17 @@ class Health(NamedTuple):
         return self._replace(loss=own.loss, weight=own.weight, prediction_spread=own.prediction_spread)
 
 
-HEALTH_NUMBERS = Health._fields[:-1]
+class _HealthWithTasks(Health):
+    """The tasks are no field, since programs rely on a `Health` being a tuple of numbers."""
+
+    by_task: Mapping[str, Health]
+
+    @property
+    def tasks(self) -> Mapping[str, Health]:
+        return self.by_task
+
+    def _replace(self, /, **changes: float) -> Any:
+        return Health(*self)._replace(**changes).with_tasks(self.by_task)
 
 
 class Slot(IntEnum):
@@ -90,30 +110,28 @@ SLOT_WIDTH = len(Slot)
 
 
 def slot_width(tasks: Sequence[str]) -> int:
-    return SLOT_WIDTH + len(HEALTH_NUMBERS) * len(tasks)
+    return SLOT_WIDTH + len(Health._fields) * len(tasks)
 
 
 def pack_slot(health: Health, tasks: Sequence[str] = (), of_guard: Sequence[float] = ()) -> tuple[float, ...]:
     """Return a rank's slot. Without the guard's own numbers, those are zero."""
-    of_guard = of_guard or [0.0] * (SLOT_WIDTH - len(HEALTH_NUMBERS))
-    of_tasks = (number for name in tasks for number in health.tasks.get(name, Health())[:-1])
-    return (*health[:-1], *of_guard, *of_tasks)
+    of_guard = of_guard or [0.0] * (SLOT_WIDTH - len(Health._fields))
+    of_tasks = (number for name in tasks for number in health.tasks.get(name, Health()))
+    return (*health, *of_guard, *of_tasks)
 
 
 def task_slots(slots: Array, tasks: Sequence[str]) -> dict[str, Array]:
     """Return each task's columns of the slots, which `Slot` numbers as it does the whole model's."""
-    width = len(HEALTH_NUMBERS)
+    width = len(Health._fields)
     return {name: slots[..., SLOT_WIDTH + n * width :][..., :width] for n, name in enumerate(tasks)}
 
 
 def healths_of(slots: Array, tasks: Sequence[str] = ()) -> list[Health]:
-    healths = [Health(*numbers) for numbers in slots[:, : len(HEALTH_NUMBERS)].tolist()]
+    healths = [Health(*numbers) for numbers in slots[:, : len(Health._fields)].tolist()]
     if not tasks:
         return healths
     by_task = {name: healths_of(own) for name, own in task_slots(slots, tasks).items()}
-    return [
-        own._replace(tasks={name: by_task[name][rank] for name in tasks}) for rank, own in enumerate(healths)
-    ]
+    return [own.with_tasks({name: by_task[name][rank] for name in tasks}) for rank, own in enumerate(healths)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,9 +154,8 @@ class StepStats:
 
     @classmethod
     def of(cls, healths: list[Health]) -> "StepStats":
-        by_field: Any = Health._make(
-            zip(*([health for health in healths if health.weight] or [Health()]), strict=True)
-        )
+        healths = [health for health in healths if health.weight] or [Health()]
+        by_field: Any = Health._make(zip(*healths, strict=True))
         return cls(
             loss=sum(by_field.loss),
             weight=sum(by_field.weight),
@@ -148,5 +165,5 @@ class StepStats:
             positives=sum(by_field.positives),
             expected_loss=sum(by_field.expected_loss),
             statistics_growth=max(by_field.statistics_growth),
-            tasks={name: cls.of([own[name] for own in by_field.tasks]) for name in by_field.tasks[0]},
+            tasks={name: cls.of([own.tasks[name] for own in healths]) for name in healths[0].tasks},
         )

@@ -14,7 +14,7 @@ from evenkeel.monitor.common.arrays import Array, Arrays
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.storage import read_record, write_record
-from evenkeel.monitor.health.step_stats import HEALTH_NUMBERS, healths_of
+from evenkeel.monitor.health.step_stats import Health, healths_of
 from evenkeel.monitor.journal.events import Incident, Publish
 
 INCIDENT_FORMAT = 2
@@ -76,11 +76,11 @@ def _write(folder: RunFolder, incident: Incident, record: IncidentRecord) -> Non
         with (path / HEALTH).open("w", newline="") as file:
             table = csv.writer(file)
             of_tasks = [f"{task}_{number}" for task in record.tasks for number in ("loss", "weight")]
-            table.writerow(["step", "rank", *HEALTH_NUMBERS, *of_tasks])
+            table.writerow(["step", "rank", *Health._fields, *of_tasks])
             for step, slots in record.history:
                 for rank, health in enumerate(healths_of(slots, record.tasks)):
                     by_task = (number for own in health.tasks.values() for number in (own.loss, own.weight))
-                    table.writerow([step, rank, *(f"{value:.8g}" for value in (*health[:-1], *by_task))])
+                    table.writerow([step, rank, *(f"{value:.8g}" for value in (*health, *by_task))])
 
 
 def _has_room_for(folder: RunFolder, weights: Arrays) -> bool:

@@ -183,7 +183,6 @@ def test_a_child_keeps_its_parents_rows_and_transforms_and_outlives_it(tmp_path)
 @pytest.mark.parametrize(
     ("features", "columns", "expected"),
     [
-        (PARENT | {"w": "id"}, {}, "the feature w is new"),
         ({"id": "id"}, {}, "the feature few is gone"),
         (dict(reversed(PARENT.items())), {}, "the order of the features was id, few"),
         (PARENT | {"t": "ids"}, {}, "t: `kind` was text, and is now ids"),

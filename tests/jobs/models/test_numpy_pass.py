@@ -135,7 +135,7 @@ def test_the_numpy_pass_equals_the_keras_model(job, settings):
     batch = trainer.batcher.batch(1, rows, NO_KEYS)
     embedded = trainer.embeddings.look_up(batch.ids)
 
-    def with_merged_rows(outputs, loss, dense_grads, embedding_grads, moved):
+    def with_merged_rows(outputs, loss, dense_grads, embedding_grads, *others):
         tables = trainer.embeddings.gradients(batch.ids, np.asarray(embedding_grads))
         return [outputs, loss, dense_grads, *(table.sums.copy() for table in tables)]
 

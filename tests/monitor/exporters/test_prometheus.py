@@ -161,7 +161,7 @@ def test_notices_and_hardware_faults_count_from_zero_and_a_notice_is_not_open(ca
 def scrape_running_and_ended(**options):
     simulated = make_eventful_run(**options)
     for step in (901, 902, 903):
-        simulated.publish(window(step, step, compute_seconds=[0.1, 5.0]))
+        simulated.publish(window(step, step, compute_seconds=[0.1, 5.0], task_losses={"click": 0.25}))
     while_running = simulated.scrape()
     gate = events.Gate(name="accept.at_least.auc", passed=True, value=0.8, limit=0.7, message="")
     simulated.publish(ended(gates=[gate]))

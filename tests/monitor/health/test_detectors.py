@@ -1,5 +1,6 @@
 import json
 import math
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -115,3 +116,10 @@ def test_drift_blames_the_rank_whose_weights_changed_or_else_the_minority():
     assert drift_fault([other._replace(weights_altered=1), same]).ranks == (0,)
     assert drift_fault([same, other, same]).ranks == (1,)
     assert drift_fault([same, other]).ranks == ()
+
+
+def test_a_health_with_tasks_stays_a_tuple_of_numbers_and_keeps_them():
+    health = Health(loss=3, weight=2).with_tasks({"click": Health(loss=1, weight=2)})
+    assert np.array(health).shape == (len(Health._fields),)
+    for copy in (pickle.loads(pickle.dumps(health)), health._replace(rows=2)):
+        assert (copy.loss, copy.tasks["click"].loss, copy.of_task("click").loss) == (3, 1, 1)
