@@ -181,7 +181,7 @@ def test_the_manual_lists_every_metric_and_the_rules_use_no_others():
 
 
 def test_no_constant_label_can_overwrite_one_of_ours():
-    # A job may call a label `gate`, `layer`, `kind` or `feature`, and on a metric that has its own, ours stands.
+    # A job may call a label `gate`, `layer`, `kind`, `feature` or `task`. On a metric with its own, ours stands.
     samples = make_eventful_run(metrics={"labels": {"layer": "mine"}}).scrape()
     assert samples.values("update_ratio", layer="dense") == [0.01]
     assert samples.values("step", layer="mine") == [20]
@@ -190,7 +190,7 @@ def test_no_constant_label_can_overwrite_one_of_ours():
     )
     for name in {
         name for samples in scrape_running_and_ended() for sample in samples.all for name in sample.labels
-    } - {"gate", "layer", "kind", "feature"}:
+    } - {"gate", "layer", "kind", "feature", "task"}:
         with pytest.raises(ValueError, match="choose another name"):
             MetricsSettings(labels={name: "mine"})
 
