@@ -12,6 +12,7 @@ from evenkeel.jobs.data.artifacts.features import FEATURES_FILE, StoredFeatures,
 from evenkeel.jobs.data.cache.parts import RowError
 from evenkeel.jobs.data.cache.store import Cache, map_columns
 from evenkeel.jobs.data.cache.tables import Table, open_tables
+from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.data.files import DataFile, file_key, find_files
 from evenkeel.jobs.data.order import Order
 from evenkeel.jobs.data.preprocessing.fit import fit
@@ -157,6 +158,12 @@ class Dataset:
     def _set_aside_rows(self, number: int) -> Array:
         rows: Array = map_columns(self._folder / f"set-aside-{number}.arrow")[0].to_numpy()
         return rows
+
+    def sample_training_rows(self, count: int = 1024) -> Rows:
+        """Return up to `count` evenly spaced training rows, without those that are set aside."""
+        split = self.order.split
+        positions = np.unique(np.linspace(0, split.kept - 1, count, dtype=np.int64))
+        return self.train.read(split.kept_rows(positions)).without(self.train.set_aside)
 
 
 def _load_parent(job: Job, folder: Path | None) -> StoredFeatures | None:

@@ -6,7 +6,6 @@ import numpy as np
 
 from evenkeel.jobs.data.features import UNKNOWN_ROW, Rows
 from evenkeel.jobs.training.trainer import Trainer
-from evenkeel.jobs.training.validation_rows import sample_training_rows
 from evenkeel.jobs.training.warm_start import WarmStart
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
@@ -21,7 +20,7 @@ def check_additions(trainer: Trainer, warm_start: WarmStart) -> None:
     trainer.reset()
     if file := trainer.network.bundle.source_file:
         _check_layer_names(trainer, warm_start, file)
-    data, rows = trainer.data, sample_training_rows(trainer.data)
+    data, rows = trainer.data, trainer.data.sample_training_rows()
     before = _inherited_outputs(trainer, warm_start, rows)
     for name in warm_start.new_features:
         changed, feature = rows[np.arange(len(rows))], data.layout.features[name]

@@ -57,6 +57,4 @@ class TrialRun:
 
     @cached_property
     def _sample(self) -> Array:
-        split, train = self._data.order.split, self._data.train
-        positions = np.unique(np.linspace(0, split.kept - 1, _SAMPLE_ROWS, dtype=np.int64))
-        return train.read(split.kept_rows(positions)).without(train.set_aside).numbers
+        return self._data.sample_training_rows(_SAMPLE_ROWS).numbers

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.training.replayable_step import describe_row
 from evenkeel.jobs.training.trainer import Trainer
@@ -16,7 +15,7 @@ from evenkeel.monitor.journal.events import Incident, Row
 from evenkeel.monitor.recovery.messages import place_of
 from evenkeel.monitor.recovery.protocols import BadRow
 
-_TRAINING_ROWS, _MIN_EXCESS = 1024, 2.0
+_MIN_EXCESS = 2.0
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ def examine_failed_rows(trainer: Trainer, guard: Guard, set_name: str, keys: lis
     """
     data, row_set = trainer.data, trainer.data.validation[set_name].rows
     rows = row_set.read(np.array(keys))
-    training = sample_training_rows(data).without(guard.quarantined(guard.step))
+    training = data.sample_training_rows().without(guard.quarantined(guard.step))
     is_healthy = ~_fails(trainer, training)
     fails_fresh = guard.on_fresh_weights(lambda: _fails(trainer, rows))
     if fails_fresh is None:
@@ -110,7 +109,7 @@ def check_serving_values(trainer: Trainer) -> None:
     layout = trainer.data.layout
     if not layout.serving_values:
         return
-    rows = sample_training_rows(trainer.data)
+    rows = trainer.data.sample_training_rows()
     is_healthy = ~_fails(trainer, rows)
     failing = int((_fails(trainer, rows.as_served(layout)) & is_healthy).sum())
     if 2 * failing > is_healthy.sum():
@@ -118,11 +117,6 @@ def check_serving_values(trainer: Trainer) -> None:
             f"With the `serving_value` of {' and '.join(layout.serving_values)}, the model gives NaN or infinity for "
             f"{failing:,} of {is_healthy.sum():,} training rows that are healthy with their own. Choose another value."
         )
-
-
-def sample_training_rows(data: Dataset) -> Rows:
-    positions = np.unique(np.linspace(0, data.order.split.kept - 1, _TRAINING_ROWS, dtype=np.int64))
-    return data.train.read(data.order.split.kept_rows(positions)).without(data.train.set_aside)
 
 
 def _failing_tasks(trainer: Trainer, rows: Rows) -> list[str]:

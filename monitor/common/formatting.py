@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 EMPTY_CELL = "(empty)"
 
-_LISTED_ROWS = 5
+LISTED_ROWS = 5
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -20,8 +20,8 @@ def counted(number: int, noun: str) -> str:
 
 def list_rows(places: list[str], total: int | None = None) -> list[str]:
     """Return the first few places as indented lines, and a line that counts the rest."""
-    more = (len(places) if total is None else total) - _LISTED_ROWS
-    return [f"  {place}" for place in places[:_LISTED_ROWS]] + ([f"  and {more:,} more"] if more > 0 else [])
+    more = (len(places) if total is None else total) - LISTED_ROWS
+    return [f"  {place}" for place in places[:LISTED_ROWS]] + ([f"  and {more:,} more"] if more > 0 else [])
 
 
 def list_evidence(evidence: Sequence[str]) -> list[str]:

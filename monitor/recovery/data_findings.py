@@ -34,7 +34,7 @@ def _can_explain(finding: DataFinding, diagnosis: Diagnosis, step_files: Sequenc
     if diagnosis.shift:
         return _explains_shift(finding, diagnosis.shift)
     kinds, is_early = _kinds_that_can_cause(diagnosis), diagnosis.step <= _FIRST_STEPS
-    rows = [*([diagnosis.bad_range.first_bad_row] if diagnosis.bad_range else []), *diagnosis.bad_rows]
+    rows = diagnosis.named_rows
     if rows:
         return any(_explains_row(finding, row, kinds, is_early=is_early) for row in rows)
     is_in_place = not set(finding.files).isdisjoint(step_files) if finding.files else is_early

@@ -39,9 +39,14 @@ class Diagnosis:
     """How many learning rates were tried. With no `tested_cut`, none of them helped."""
 
     @property
+    def named_rows(self) -> list[BadRow]:
+        """The first row of the bad range, if there is one, and then the bad rows."""
+        return [*([self.bad_range.first_bad_row] if self.bad_range else []), *self.bad_rows]
+
+    @property
     def task(self) -> str | None:
         """The task that shows the fault, or else the one whose label is bad."""
-        rows = [*([self.bad_range.first_bad_row] if self.bad_range else []), *self.bad_rows]
+        rows = self.named_rows
         return self.fault.task or next(filter(None, (row.task for row in rows)), None)
 
     @property

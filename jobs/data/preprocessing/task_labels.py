@@ -16,10 +16,9 @@ from evenkeel.jobs.data.preprocessing.statistics import RowCounts, round_statist
 from evenkeel.jobs.spec.tasks import TaskSpec
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
-from evenkeel.monitor.common.formatting import counted, list_rows
+from evenkeel.monitor.common.formatting import LISTED_ROWS, counted, list_rows
 
 _SAMPLED_LABELS = 1 << 20
-_LISTED_ROWS = 5
 # For a regression's scale, a label is absurd if it lies ten times as far out as 99% of them do.
 _USUAL_SHARE, _FURTHEST = 0.99, 10.0
 # So is a block of consecutive labels that lie 30 times as far out as most blocks do, beyond a gap of 3 times.
@@ -226,7 +225,7 @@ def _count_labels(labels: TaskLabels, row_counts: RowCounts) -> dict[str, TaskCo
             own.total += float(np.nansum(columns[name], dtype=np.float64))
             missing = rows[is_missing & (columns[task.given] == 1 if task.given else True)]
             own.missing += len(missing)
-            own.first_missing += map(part.place, missing[: _LISTED_ROWS - len(own.first_missing)].tolist())
+            own.first_missing += map(part.place, missing[: LISTED_ROWS - len(own.first_missing)].tolist())
     return counts
 
 

@@ -73,6 +73,4 @@ class MultiTaskSection(ModelSection):
 def require_pooling(features: dict[str, FeatureSpec]) -> dict[str, FeatureSpec]:
     if any(feature.pooling == "none" for feature in features.values()):
         raise ValueError("`pooling: none` is for custom models; use mean or sum, or `encoder: lstm`")
-    if any(feature.mask for feature in features.values()):
-        raise ValueError("`mask` is for custom models; this kind leaves padding out by itself")
     return features
