@@ -100,7 +100,7 @@ class Dataset:
         self.missing: dict[str, int] = self._index["missing"]
         self.first_missing: dict[str, str] = self._index["first_missing"]
         self.remarks: list[str] = self._index["remarks"]
-        self.set_aside: int = self._index["set_aside"]
+        self.invalid_rows: int = self._index["set_aside"]
         self.row_errors = [RowError(*error) for error in self._index["flaws"]]
 
         own = self.features
@@ -114,11 +114,11 @@ class Dataset:
             own.histories,
         )
         held_out, *others = (
-            RowSet(table, context, RowWeighting(), self._set_aside_rows(number))
+            RowSet(table, context, RowWeighting(), self._invalid_keys(number))
             for number, table in enumerate(tables.labelled)
         )
         weighting = RowWeighting(**self._index["weighing"])
-        self.train = RowSet(tables.train, context, weighting, held_out.set_aside)
+        self.train = RowSet(tables.train, context, weighting, held_out.masked_keys)
         self.validation: dict[str, ValidationSet] = {}
         if split.held:
             self.validation["validation"] = ValidationSet(held_out, split.held, split.held_rows)
@@ -138,9 +138,9 @@ class Dataset:
         ]
         if table is self.tables.train:
             row_sets.append(self.train)
-        merged = np.union1d(row_sets[0].set_aside, keys)
+        merged = np.union1d(row_sets[0].masked_keys, keys)
         for rows in row_sets:
-            rows.set_aside = merged
+            rows.masked_keys = merged
         self._left_out.append((table.name, xxhash.xxh3_128_hexdigest(keys.data)))
 
     def derived(self, key: object, write: Callable[[Path], dict[str, Any]]) -> Path:
@@ -165,15 +165,15 @@ class Dataset:
         """Keep what a model needs to read new rows: how cells are read, vocabularies and transforms."""
         store_features(self.features, folder, self.tables)
 
-    def _set_aside_rows(self, number: int) -> Array:
+    def _invalid_keys(self, number: int) -> Array:
         rows: Array = map_columns(self._folder / f"set-aside-{number}.arrow")[0].to_numpy()
         return rows
 
     def sample_training_rows(self, count: int = 1024) -> Rows:
-        """Return up to `count` evenly spaced training rows, without those that are set aside."""
+        """Return up to `count` evenly spaced training rows, without those that are quarantined."""
         split = self.order.split
         positions = np.unique(np.linspace(0, split.kept - 1, count, dtype=np.int64))
-        return self.train.read(split.kept_rows(positions)).without(self.train.set_aside)
+        return self.train.read(split.kept_rows(positions)).without(self.train.masked_keys)
 
 
 def _load_parent(job: Job, folder: Path | None) -> StoredFeatures | None:

@@ -47,6 +47,6 @@ class Feed:
 
     def _read_block(self, steps: range) -> dict[int, Rows]:
         keys, sizes = self._data.order.shares(steps, self._rank, self._ranks)
-        rows, set_aside = self._data.train.read(keys), self._data.train.set_aside
+        rows, masked_keys = self._data.train.read(keys), self._data.train.masked_keys
         spans = zip(steps, sizes, accumulate(sizes), strict=True)
-        return {step: rows[end - size : end].without(set_aside) for step, size, end in spans}
+        return {step: rows[end - size : end].without(masked_keys) for step, size, end in spans}

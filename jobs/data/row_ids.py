@@ -108,7 +108,7 @@ def usable_keys(rows: RowSet, layout: Layout, features: Sequence[str]) -> Iterab
     size = max(1, _BLOCK_CELLS // sum(layout.features[name].width for name in features))
     for stop in range(rows.size, 0, -size):
         keys = np.arange(max(stop - size, 0), stop)[::-1]
-        yield keys[find_positions(rows.set_aside, keys) < 0]
+        yield keys[find_positions(rows.masked_keys, keys) < 0]
 
 
 def find_positions(sorted_ids: Array, ids: Array) -> Array:

@@ -36,10 +36,10 @@ class RowSetContext:
 
 class RowSet:
     def __init__(
-        self, table: Table, fitted: RowSetContext, weighting: RowWeighting, set_aside: Array
+        self, table: Table, fitted: RowSetContext, weighting: RowWeighting, masked_keys: Array
     ) -> None:
         self.size = table.rows
-        self.set_aside = set_aside
+        self.masked_keys = masked_keys
         self._table = table
         self._tables, self._layout = fitted.tables, fitted.layout
         self._remaps, self._label_encoder = fitted.remaps, fitted.label_encoder
@@ -47,7 +47,7 @@ class RowSet:
         self._weighting, self._history_indexes = weighting, fitted.history_indexes
 
     def read(self, keys: Array) -> Rows:
-        """Read the rows with these keys, including any that are set aside. `Rows.without` drops those."""
+        """Read the rows with these keys, including any that are quarantined. `Rows.without` drops those."""
         rows = Rows.blank(self._layout, len(keys))
         rows.keys[:] = keys
         for name, feature in self._layout.features.items():

@@ -118,7 +118,7 @@ def _batches(validation: ValidationSet, size: int, comm: Communicator) -> Iterat
     mine = share_of(range(validation.size), comm.rank, comm.world_size)
     for start in mine[:: size * _BATCHES_A_READ]:
         positions = np.arange(start, min(start + size * _BATCHES_A_READ, mine.stop))
-        rows = validation.rows.read(validation.keys(positions)).without(validation.rows.set_aside)
+        rows = validation.rows.read(validation.keys(positions)).without(validation.rows.masked_keys)
         yield from (rows[first : first + size] for first in range(0, len(rows), size))
 
 

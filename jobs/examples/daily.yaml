@@ -1,4 +1,4 @@
-# One day of a model that is retrained every day. docs/daily.md has the whole routine.
+# One day of a model that is retrained every day. docs/how-to/daily-retraining.md has the whole routine.
 #
 #   python -m evenkeel.jobs.examples.daily logs
 #   TODAY=$PWD/logs/day-1 TOMORROW=$PWD/logs/day-2 evenkeel run jobs/examples/daily.yaml \

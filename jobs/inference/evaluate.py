@@ -36,7 +36,7 @@ def evaluate(run: TrainedRun, files: Sequence[Location], settings: Sequence[str]
     inputs = [each for file in files for each in reading.find_inputs(run, file, options)]
     inputs = [_inherit_weights(run, each, options) for each in inputs]
     with reading.open_rows(run, inputs, labels=True) as rows:
-        if unusable := len(rows.set_aside):
+        if unusable := len(rows.masked_keys):
             details = [*describe_row_errors(list(rows.row_errors.values())[:5], unusable), reading.READ_HINT]
             if unusable == rows.size:
                 raise InputError("\n".join(["No row can be used:", *details]))

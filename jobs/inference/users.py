@@ -78,7 +78,7 @@ class GivenUsers:
                 read_ids(self.rows, self._towers.run.layout, self._key, keys),
                 self._complete.read(keys),
             )
-            notes, has_error = self._note_unknown(ids, rows), np.isin(keys, self.rows.set_aside)
+            notes, has_error = self._note_unknown(ids, rows), np.isin(keys, self.rows.masked_keys)
             notes[has_error] = [
                 self.rows.row_errors[key].describe(with_file=False) for key in keys[has_error]
             ]

@@ -102,7 +102,7 @@ def training_blocks(data: Dataset) -> Iterator[Rows]:
     split = data.order.split
     for start in range(0, split.kept, _BLOCK_ROWS):
         keys = split.kept_rows(np.arange(start, min(start + _BLOCK_ROWS, split.kept)))
-        yield data.train.read(keys).without(data.train.set_aside)
+        yield data.train.read(keys).without(data.train.masked_keys)
 
 
 def with_dummy_features(rows: _RowsOrBatch) -> _RowsOrBatch:

@@ -22,7 +22,7 @@ def describe_shift(data: Dataset, step: int) -> DataShift:
     keys = [data.order.shares(range(own, own + 1), 0, 1)[0] for own in steps]
     onset = int(keys[step - steps.start][0])
     rows = data.train.read(np.concatenate(keys))
-    if len(kept := rows.without(data.train.set_aside)) > 1:
+    if len(kept := rows.without(data.train.masked_keys)) > 1:
         rows = kept
     file_starts = [
         position

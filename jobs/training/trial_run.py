@@ -39,7 +39,7 @@ class TrialRun:
 
     def find_bad_range(self, key: int, is_bad: Callable[[ReplayableStep], bool]) -> BadRange | None:
         def step_of(keys: Array) -> TrainingStep:
-            rows = self._data.train.read(keys).without(self._data.train.set_aside)
+            rows = self._data.train.read(keys).without(self._data.train.masked_keys)
             return TrainingStep(self._trainer, 1, rows, NO_KEYS, reads_other_rows=False)
 
         return bad_ranges.find_bad_range(self._data, key, step_of, is_bad)

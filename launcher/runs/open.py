@@ -127,7 +127,7 @@ class JobRunOpener(RunOpener):
         elif self._rewind:
             self._rewind.apply(journal.publish)
         is_reported = any(own.step == 0 and own.action == "quarantine" for own in journal.state.incidents)
-        if self._data.set_aside and not is_reported:
+        if self._data.invalid_rows and not is_reported:
             report_incident(self.folder, journal.publish, IncidentRecord(_invalid_rows_incident(self._data)))
         report = self._data_report
         report.store(self.folder)
@@ -189,17 +189,23 @@ def _record_parent_and_exclusions(plan: Plan, journal: Journal) -> None:
 
 
 def _invalid_rows_incident(data: Dataset) -> Incident:
-    heading = f"{counted(data.set_aside, 'row')} cannot be used:"
+    heading = f"{counted(data.invalid_rows, 'row')} cannot be used:"
     evidence = [
-        f"Reading the files found {counted(data.set_aside, 'row')} with a cell that its column cannot hold."
+        f"Reading the files found {counted(data.invalid_rows, 'row')} with a cell that its column cannot hold."
     ]
-    lines = [*describe_row_errors(data.row_errors, data.set_aside), *list_evidence(evidence)]
+    lines = [*describe_row_errors(data.row_errors, data.invalid_rows), *list_evidence(evidence)]
     return Incident(
         step=0,
         cause="data",
         action="quarantine",
         rows=[Row(file=error.file, line=error.line, column=error.column) for error in data.row_errors],
         evidence=evidence,
-        quarantined_rows=data.set_aside,
-        message="\n".join([heading, *lines, "Such rows are set aside, and count as quarantined."]),
+        quarantined_rows=data.invalid_rows,
+        message="\n".join(
+            [
+                heading,
+                *lines,
+                "Such rows are quarantined: they are used neither for training nor for validation.",
+            ]
+        ),
     )

@@ -106,7 +106,7 @@ class Rewind:
         data, count = self.data, 0
         users = [data.train, *(data.validation[name].rows for name in data.tables.sets)]
         for table, rows in zip(data.tables.labelled, users, strict=True):
-            count += int(np.isin(rows.set_aside, self.added.rows_of(table)).sum())
+            count += int(np.isin(rows.masked_keys, self.added.rows_of(table)).sum())
             count += sum(table.files[n].malformed_lines for n in self.added.masked.get(table.name, ()))
         return count
 

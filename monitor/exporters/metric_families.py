@@ -261,7 +261,7 @@ class RunCollector:
         )
         yield self._counter(
             "quarantined_rows",
-            "Rows set aside as faulty, those released since included.",
+            "Rows quarantined as faulty, those released since included.",
             sum(one.quarantined_rows for one in incidents),
         )
         yield self._counter(

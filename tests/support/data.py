@@ -87,19 +87,19 @@ def refusal(folder, *arguments, **options):
 
 def training_rows(data):
     keys = data.order.split.kept_rows(np.arange(data.order.split.kept))
-    return data.train.read(keys).without(data.train.set_aside)
+    return data.train.read(keys).without(data.train.masked_keys)
 
 
 def validation_rows(data, name="validation"):
     own = data.validation[name]
-    return own.rows.read(own.keys(np.arange(own.size))).without(own.rows.set_aside)
+    return own.rows.read(own.keys(np.arange(own.size))).without(own.rows.masked_keys)
 
 
 def contents(data):
     """All that training sees, as plain values."""
     rows = training_rows(data)
     arrays = {name: getattr(rows, name).tolist() for name in ("ids", "numbers", "labels", "weights")}
-    return {"features": data.layout.features, "set aside": data.set_aside, **arrays}
+    return {"features": data.layout.features, "quarantined": data.invalid_rows, **arrays}
 
 
 def cells(data, name, rows=None):

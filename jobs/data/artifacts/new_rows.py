@@ -55,7 +55,7 @@ class NewRows(RowSet):
         super().__init__(tables.train, context, RowWeighting(), bad.rows)
         errors = {(error.file, error.line): error for error in reversed(bad.row_errors)}
         self.row_errors: dict[int, RowError] = {key: errors[self.place(key)] for key in bad.rows.tolist()}
-        """Why each row of `set_aside` cannot be used."""
+        """Why each row of `masked_keys` cannot be used."""
         self.absent = absent
         """The features that were asked for and have no column. They read as missing."""
         self.notices = notices

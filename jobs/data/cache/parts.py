@@ -31,7 +31,7 @@ from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 
 MAX_LISTED_ERRORS = 1000
-MAX_SET_ASIDE_SHARE = 0.01
+MAX_INVALID_SHARE = 0.01
 _LINE, _IS_BAD = "line", "is bad"
 _PROFILE = "profile.json"
 _CONVERTING_THREADS = 2
@@ -41,7 +41,7 @@ _DateExamples = dict[str, dict[str, tuple[int, str]]]
 
 
 class RowError(NamedTuple):
-    """The place of a row that is set aside, and the reason."""
+    """The place of a row that is quarantined, and the reason."""
 
     file: str
     line: int

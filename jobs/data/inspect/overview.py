@@ -22,7 +22,7 @@ def count_rows(data: Dataset) -> dict[str, int]:
     for own in data.validation.values():
         for start in range(0, own.size, _CELLS_PER_READ):
             keys = own.keys(np.arange(start, min(start + _CELLS_PER_READ, own.size)))
-            held_out += int(np.count_nonzero(~np.isin(keys, own.rows.set_aside)))
+            held_out += int(np.count_nonzero(~np.isin(keys, own.rows.masked_keys)))
     return {"train": sum(data.class_rows) + data.unlabelled_rows, "validation": held_out}
 
 
@@ -47,9 +47,9 @@ def describe_data(job: Job, data: Dataset, report: DataReport) -> list[str]:
         kind = "number" if feature.boundaries is not None else "text" if feature.tokens else feature.kind
         values = _describe_feature(feature, report.columns_of(name), report.parent is not None)
         lines.append(f"  {name:{width}}  {kind:7}  {values}{empty}")
-    if data.set_aside:
-        lines.append(f"set aside: {counted(data.set_aside, 'row')}")
-        lines += describe_row_errors(data.row_errors, data.set_aside)
+    if data.invalid_rows:
+        lines.append(f"quarantined: {counted(data.invalid_rows, 'row')}")
+        lines += describe_row_errors(data.row_errors, data.invalid_rows)
     return [*lines, f"cache: {format_bytes(data.cached_bytes)} on disk", *data.remarks]
 
 
@@ -80,7 +80,7 @@ def _validation_lines(
     step = max(1, _CELLS_PER_READ // (layout.id_width + layout.number_width))
     for start in range(0, validation.size, step):
         keys = validation.keys(np.arange(start, min(start + step, validation.size)))
-        batch = validation.rows.read(keys).without(validation.rows.set_aside)
+        batch = validation.rows.read(keys).without(validation.rows.masked_keys)
         rows += np.bincount(np.minimum(batch.labels.astype(np.int64) + 1, len(rows) - 1), minlength=len(rows))
         ids += (batch.ids != PADDING_ROW).sum(axis=0)
         unknown += (batch.ids == UNKNOWN_ROW).sum(axis=0)

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from evenkeel.jobs.data import parsing
 from evenkeel.jobs.data.arrow import to_mask
 from evenkeel.jobs.data.cache.cells import Column, convert_column
-from evenkeel.jobs.data.cache.parts import MAX_SET_ASIDE_SHARE, Part
+from evenkeel.jobs.data.cache.parts import MAX_INVALID_SHARE, Part
 from evenkeel.jobs.data.cache.tables import Table, Tables, source_of
 from evenkeel.jobs.data.parsing import NumberFormat
 from evenkeel.jobs.spec.data import Source
@@ -228,7 +228,7 @@ def fit_binary(
         if len(rows) and not first:
             first = f"{part.place(rows[0])}: the label is {raw[rows[0]]:g}"
     labelled = sum(np.count_nonzero(~np.isnan(raw)) for raw in raws) if task else table.rows
-    if others > MAX_SET_ASIDE_SHARE * labelled:
+    if others > MAX_INVALID_SHARE * labelled:
         advice = f"If they are classes, use `model.kind: classifier`. {_regression_advice(column)}"
         if task:
             advice = (
@@ -253,7 +253,7 @@ def _fit_classes(table: Table, column: Column, inherited: tuple[str, ...]) -> La
     rows = np.array([counts[name] for name in names])
     found = set(numbers[~np.isnan(numbers)].tolist())
     is_binary = found <= {0, 1} or found <= {-1, 1}
-    if is_binary and rows[np.isnan(numbers)].sum() <= MAX_SET_ASIDE_SHARE * rows.sum():
+    if is_binary and rows[np.isnan(numbers)].sum() <= MAX_INVALID_SHARE * rows.sum():
         return LabelEncoder(column, negative=-1.0 if -1 in found else 0.0)
     if len(names) < 2:
         raise InputError(f"All training rows are of the class {names[0]}. Add rows of another.")

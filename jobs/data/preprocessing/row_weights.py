@@ -52,7 +52,7 @@ class RowWeighting:
         return weights
 
     def by_age(self, times: Array) -> Array:
-        """Return the factor of rows with these times. Rows without a time are set aside, and get one."""
+        """Return the factor of rows with these times. Rows without a time are quarantined, and get one."""
         with np.errstate(over="ignore"):
             half_lives = np.fmax(self.newest - times, 0) / self.half_life
         return np.asarray(np.maximum(np.exp2(-half_lives), self.min_weight))

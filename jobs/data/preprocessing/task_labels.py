@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.parts import MAX_SET_ASIDE_SHARE, Part
+from evenkeel.jobs.data.cache.parts import MAX_INVALID_SHARE, Part
 from evenkeel.jobs.data.cache.tables import Table, Tables
 from evenkeel.jobs.data.features import Task
 from evenkeel.jobs.data.preprocessing.labels import NO_LABEL, LabelEncoder, RowCheck, fit_binary
@@ -82,7 +82,7 @@ class TaskLabels:
 
 
 def fit_task_labels(tables: Tables, specs: Mapping[str, TaskSpec]) -> TaskLabels:
-    """Raise `InputError` if many of a task's labels are invalid. Setting their rows aside would bias every task."""
+    """Raise `InputError` if many of a task's labels are invalid. Quarantining their rows would bias every task."""
     tasks: dict[str, TaskLabel] = {}
     for name, spec in specs.items():
         column, at_least, negative = tables.labels.tasks[name].column, spec.label.at_least, 0.0
@@ -113,7 +113,7 @@ def _check_counts(table: Table, labels: TaskLabels, task: str) -> None:
         labelled, negative = labelled + int(np.count_nonzero(~np.isnan(counts))), negative + len(rows)
         if len(rows) and not first:
             first = f"{part.place(rows[0])}: the label is {counts[rows[0]]:g}"
-    if negative > MAX_SET_ASIDE_SHARE * labelled:
+    if negative > MAX_INVALID_SHARE * labelled:
         raise InputError(
             f"{first}. The task {task} is a count, and its label is negative in {counted(negative, 'row')}. "
             f"If such a value means that it is unknown, list it in model.tasks.{task}.missing. Else use `loss: mse`."

@@ -111,7 +111,7 @@ def _to_arrow(values: list[Any]) -> pa.Array:
 
 
 def _to_weighted_ids(value: Any) -> list[tuple[str, float | None]]:
-    """Plain ids among weighted ones get a null weight, for which their row is set aside."""
+    """Plain ids among weighted ones get a null weight, for which their row is quarantined."""
     if isinstance(value, WeightedIds):
         return value
     return [(item, None) for item in (value if isinstance(value, list) else [value]) if item is not None]

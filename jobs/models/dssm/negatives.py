@@ -59,7 +59,7 @@ class NegativeSampler:
         picks = np.unique(draws % np.uint64(len(self._candidates.ids)))
         keys = np.asarray(self._candidates.keys[picks])
         is_usable = (find_positions(quarantined, keys) < 0) & (
-            find_positions(self._data.train.set_aside, keys) < 0
+            find_positions(self._data.train.masked_keys, keys) < 0
         )
         return np.asarray(self._candidates.ids[picks[is_usable]]), keys[is_usable]
 
@@ -72,7 +72,7 @@ class NegativeSampler:
         return drawn, find_positions(drawn.keys, keys.ravel()).reshape(keys.shape)
 
     def read(self, keys: Array, quarantined: Array) -> Rows:
-        return self._data.train.read(keys).without(self._data.train.set_aside).without(quarantined)
+        return self._data.train.read(keys).without(self._data.train.masked_keys).without(quarantined)
 
     def log_q(self, hashes: Array) -> Array:
         """Return the log of each item's probability of being among a row's shared negatives, or 0 if that is off."""

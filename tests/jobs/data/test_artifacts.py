@@ -85,7 +85,9 @@ def test_every_line_comes_out_in_order_with_why_it_is_unusable(tmp_path, run):
         assert np.concatenate([some.keys for some in rows.batches(999)]).tolist() == list(range(3000))
         assert rows.verbatim("user").to_pylist() == ["007", "b", None, "d", "e"] * 600
         assert (
-            rows.set_aside.tolist() == list(rows.row_errors) == [n for n in range(3000) if n % 5 in (1, 2, 3)]
+            rows.masked_keys.tolist()
+            == list(rows.row_errors)
+            == [n for n in range(3000) if n % 5 in (1, 2, 3)]
         )
         assert [rows.row_errors[key][1:] for key in (2996, 2997, 2998)] == [
             (2998, "price", "'oops' is not a finite number"),

@@ -31,7 +31,7 @@ def test_the_profile(tmp_path, capsys):
         "train: 199 rows from 1 file, 25.1% positive\n",
         "validation: 2 rows, 50.0% positive\n  item: 1 of 2 ids (50.0%) unseen in training",
         "price  number   mean 2, median 2, from 2 to 2; 1 empty, first in rows.csv, line 2\n",
-        "set aside: 1 row\n  rows.csv, line 3, column price: 'oops' is not a finite number\n",
+        "quarantined: 1 row\n  rows.csv, line 3, column price: 'oops' is not a finite number\n",
         " GB a rank, for 4.8 GB of embeddings and optimizer slots",
         "items.csv, line 4: item 2 has a row already",
         "items.csv has no row for 50 training rows, such as item 4 in rows.csv, line 5",
@@ -62,7 +62,7 @@ def test_a_draft_from_every_format(tmp_path, name):
     WRITERS[name](tmp_path / name, table())
     job, data = drafted(tmp_path / name)
     assert kinds(job) == {"user": "id", "item": "id", "seen": "ids", "price": "number", "shape": "numbers"}
-    assert (list(job.model.user), data.train.size, data.set_aside) == (["user"], 40, 0)
+    assert (list(job.model.user), data.train.size, data.invalid_rows) == (["user"], 40, 0)
 
 
 def test_a_draft_from_a_spreadsheet_export(tmp_path):

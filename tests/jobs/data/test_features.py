@@ -76,10 +76,10 @@ def test_normalisation(tmp_path, normalize, values, expected):
 
 
 @pytest.mark.parametrize("bad", ["inf", "-Infinity", "1e39", "twelve", "1.2.3", "0x10"])
-def test_a_bad_number_sets_its_row_aside(tmp_path, bad):
+def test_a_bad_number_quarantines_its_row(tmp_path, bad):
     data = column(tmp_path, [1, 3] * 50 + [bad], "number")
     assert [(f.file, f.line, f.column) for f in data.row_errors] == [(f"{tmp_path}/rows.csv", 102, "x")]
-    assert (data.set_aside, cells(data, "x")) == (1, [-1, 1] * 50)
+    assert (data.invalid_rows, cells(data, "x")) == (1, [-1, 1] * 50)
 
 
 def test_over_one_percent_of_bad_rows_is_refused(tmp_path):
@@ -89,7 +89,7 @@ def test_over_one_percent_of_bad_rows_is_refused(tmp_path):
     assert "rows.csv, line 3, column x: 'word' is not a finite number" in message
 
 
-def test_a_list_of_numbers_of_another_length_is_set_aside(tmp_path):
+def test_a_list_of_numbers_of_another_length_is_quarantined(tmp_path):
     data = column(tmp_path, ["1 2", "[3, 4]"] * 50 + ["1 2 3", ""], {"kind": "numbers", "normalize": "none"})
     assert [(row_error.line, row_error.problem) for row_error in data.row_errors] == [
         (102, "is not 2 numbers long")

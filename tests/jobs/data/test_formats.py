@@ -42,7 +42,7 @@ def clean(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clean")
     write_csv(folder / "rows.csv", TABLE)
     found = contents(prepared(folder))
-    assert (found["labels"], found["set aside"]) == (TABLE["label"], 0)
+    assert (found["labels"], found["quarantined"]) == (TABLE["label"], 0)
     return found
 
 
@@ -169,7 +169,7 @@ def test_quotes_that_are_plain_characters(tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_line_that_is_no_row_is_set_aside(tmp_path, name, junk, problem):
+def test_a_line_that_is_no_row_is_quarantined(tmp_path, name, junk, problem):
     WRITERS[name](tmp_path / name, table(100))
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes() + junk)
     (row_error,) = prepared(tmp_path, train=name).row_errors

@@ -48,7 +48,7 @@ def test_a_stray_word_among_two_valued_labels_is_no_class(tmp_path):
     assert (data.classes, [row_error.line for row_error in data.row_errors]) == (["0", "1"], [202])
 
 
-def test_an_unknown_class_in_a_validation_set_is_set_aside(tmp_path, capsys):
+def test_an_unknown_class_in_a_validation_set_is_quarantined(tmp_path, capsys):
     labelled(tmp_path, list("abca"))
     labelled(tmp_path, [*"ab" * 100, "d", ""], "late.csv")
     data = prepared(tmp_path, model=MODEL, validation="late.csv")
@@ -129,7 +129,7 @@ def test_refusals(tmp_path, labels, options, expected):
         (["a", "b"], "c", "oops", "c"),
     ],
 )
-def test_a_class_that_is_wholly_set_aside_is_refused(tmp_path, common, rare, x, lost):
+def test_a_class_that_is_wholly_quarantined_is_refused(tmp_path, common, rare, x, lost):
     labels = [*common * (1000 // len(common)), *[rare] * 6]
     write_csv(tmp_path / "rows.csv", {"x": [*range(1000), *[x] * 6], "label": labels})
     message = refusal(tmp_path, model=classifier({"x": "number"}))

@@ -8,5 +8,5 @@ def test_no_number_becomes_infinite_under_the_log(tmp_path):
     write_csv(tmp_path / "rows.csv", {"x": values, "label": [0, 1] * 3})
     data = prepared(tmp_path, {"x": {"kind": "number", "normalize": "log"}})
     found = cells(data, "x")
-    assert not data.set_aside and np.isfinite(found).all()
+    assert not data.invalid_rows and np.isfinite(found).all()
     assert found == sorted(found) and found[0] < found[1] < found[3] < found[4] < found[5]

@@ -34,7 +34,7 @@ def test_a_task_has_a_label_only_where_it_is_present_and_its_condition_holds(tmp
     data, labels = labels_of(task_job(tmp_path, log=log), "model.tasks.watch.missing=-1")
     np.testing.assert_array_equal(labels["watch"], expected)
     np.testing.assert_array_equal(labels["buy"], np.where(log["clicked"], log["bought"], np.nan))
-    assert not data.set_aside
+    assert not data.invalid_rows
     (remark,) = data.remarks
     assert "The task watch has no label in 4 training rows" in remark and "log.csv, line 6" in remark
 
@@ -44,7 +44,9 @@ def test_the_first_task_may_lack_labels_and_conditions_chain(tmp_path):
     log["clicked"] = np.where(np.arange(500) % 2, "", log["clicked"])
     data, labels = labels_of(task_job(tmp_path, log=log), "model.tasks.watch.given=buy")
     assert (
-        np.isnan(labels["click"][1::2]).all() and np.isnan(labels["buy"][1::2]).all() and not data.set_aside
+        np.isnan(labels["click"][1::2]).all()
+        and np.isnan(labels["buy"][1::2]).all()
+        and not data.invalid_rows
     )
     np.testing.assert_array_equal(~np.isnan(labels["watch"]), labels["buy"] == 1)
 

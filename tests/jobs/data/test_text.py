@@ -165,7 +165,7 @@ def test_lines_in_windows_1252_are_the_same_text(tmp_path):
 def test_the_public_data_sets_read(tmp_path):
     def read(model, train):
         data = prepared(tmp_path, model=model, train=train)
-        assert not data.set_aside
+        assert not data.invalid_rows
         return data
 
     plays = read({"kind": "language_model"}, str(public_data("shakespeare") / "input.txt"))

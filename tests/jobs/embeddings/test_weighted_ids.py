@@ -85,7 +85,7 @@ def test_a_weight_that_is_no_finite_number_is_named(tmp_path, form):
     first_line, column = 12 if form == "csv" else 11, "w" if form in ("two lists", "csv") else "tags"
     assert [(e.line, e.column) for e in data.row_errors] == [(first_line + n, column) for n in range(4)]
     assert all("weight that is missing or not a finite number" in e.problem for e in data.row_errors)
-    assert data.train.set_aside.tolist() == [10, 11, 12, 13]
+    assert data.train.masked_keys.tolist() == [10, 11, 12, 13]
 
 
 def test_lists_of_other_lengths_are_named(tmp_path):

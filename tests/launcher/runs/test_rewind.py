@@ -134,7 +134,7 @@ def test_a_new_learning_rate_may_be_cut_although_cuts_of_the_old_one_failed(copy
     assert RecoveryState.load(run / "recovery.json") == RecoveryState()
 
 
-def test_rows_that_were_set_aside_in_an_excluded_file_no_longer_count(tmp_path):
+def test_rows_that_were_quarantined_in_an_excluded_file_no_longer_count(tmp_path):
     prices = hour(1)["price"]
     prices[:9] = float("inf")
     job = hourly_job(tmp_path, {0: None, 1: hour(1, price=prices)}, accept={"max_lost_share": 0.001})

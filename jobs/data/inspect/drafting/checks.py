@@ -142,7 +142,9 @@ def _check_prediction(found: Draft, label: Label) -> None:
         raise LabelNeeded("the other columns do not predict the one that looks like the label", [column])
     is_cut = "at_least" in label.options and len(table.columns[label.options["column"]].ids) > 2
     if is_cut and not label.is_rating:
-        found.guesses.append("The label is cut in two at its median. For a regression, see docs/ranking.md.")
+        found.guesses.append(
+            "The label is cut in two at its median. For a regression, see docs/how-to/ranking.md."
+        )
     is_near_perfect = baseline.metric == "auc" and baseline.has_learned and baseline.value >= _LEAK_AUC
     if is_near_perfect and len(features) > 1:
         aucs = {own.name: evidence.label_aucs(own, guess, label.classes)[0] for own, guess in features}

@@ -58,7 +58,7 @@ ANSWERS = np.char.add(np.char.add(sentences(2, 4), " "), QUESTIONS)
 def test_the_label_of_a_table(tmp_path, columns, label):
     job, text = draft_table(tmp_path, columns, "\t")
     data = Dataset(job)
-    assert (job.model.kind, job.data.label.column, data.train.size, data.set_aside) == (
+    assert (job.model.kind, job.data.label.column, data.train.size, data.invalid_rows) == (
         "classifier",
         label,
         ROWS,

@@ -177,7 +177,7 @@ def test_a_window_that_moves_on_reads_only_its_new_partition(tmp_path):
     assert folders[0][2:] == folders[1][:2]
 
 
-def test_rows_keep_their_lines_and_one_that_cannot_be_compared_is_set_aside(tmp_path):
+def test_rows_keep_their_lines_and_one_that_cannot_be_compared_is_quarantined(tmp_path):
     columns = click_log(rows=100).to_pydict()
     columns["price"][5], columns["price"][400] = "n.a.?", "n.a.?"
     write_csv(tmp_path / "rows.csv", columns)
