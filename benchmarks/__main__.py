@@ -1,4 +1,4 @@
-"""How fast Evenkeel trains with every check on, beside Horovod. docs/performance.md has the method."""
+"""How fast Evenkeel trains with every check on, beside Horovod. docs/design/performance.md has the method."""
 
 import argparse
 import json

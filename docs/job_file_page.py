@@ -12,8 +12,8 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from evenkeel.jobs.spec.job import Job
 
-PAGE = Path(__file__).with_name("job-file.md")
-SCHEMA = PAGE.with_suffix(".schema.json")
+PAGE = Path(__file__).parent / "reference/job-file.md"
+SCHEMA = Path(__file__).with_name("job-file.schema.json")
 INTRODUCTION = """# The job file
 
 Every key, made from the schema by `python docs/job_file_page.py`. Only `data` and `model` are required.
@@ -22,7 +22,7 @@ Every key, made from the schema by `python docs/job_file_page.py`. Only `data` a
 - `--set a.b=VALUE` overrides a key, and `${NAME}` is an environment variable, which must be set.
 - `1e-3` is a number, and `off` is a word. An unknown key is an error, given with its line and the nearest right one.
 - A section that has a `kind`, `files` or `column` can be written as that value alone: `optimizer: sgd`.
-- [job-file.schema.json](job-file.schema.json) gives an editor the keys and their meanings. With the YAML language
+- [job-file.schema.json](../job-file.schema.json) gives an editor the keys and their meanings. With the YAML language
   server, start the file with `# yaml-language-server: $schema=PATH/job-file.schema.json`. Rules between keys are
   left to `evenkeel check`.
 """

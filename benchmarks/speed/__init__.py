@@ -1,1 +1,1 @@
-"""How fast Evenkeel trains, beside Horovod. docs/performance.md has the method."""
+"""How fast Evenkeel trains, beside Horovod. docs/design/performance.md has the method."""

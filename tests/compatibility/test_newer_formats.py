@@ -129,7 +129,7 @@ def test_a_resume_marks_a_released_run_with_the_present_versions(folder):
 
 
 def test_the_manual_lists_every_format_with_its_version():
-    manual = (ROOT / "docs/formats.md").read_text()
+    manual = (ROOT / "docs/reference/formats.md").read_text()
     sources = [path for part in ("launcher", "jobs", "monitor") for path in (ROOT / part).rglob("*.py")]
     formats = [
         found for path in sources for found in re.findall(r"(?m)^(\w+_FORMAT) = (\d+)$", path.read_text())

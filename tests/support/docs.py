@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 
 from support.common import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 _SHELL = ("", "sh", "bash", "console")
 _COMMAND = re.compile(r"(?:^|[\s(]|bin/)evenkeel( +[-a-z].*)")
 

@@ -47,7 +47,7 @@ def count_added_lines(name):
 
 def test_the_manual_lists_every_script_with_the_lines_that_the_guard_takes():
     rows = re.findall(
-        r"examples/scripts/(\w+)\.py\)[^|\n]*\| (\d+) \|", (ROOT / "docs/own-script.md").read_text()
+        r"examples/scripts/(\w+)\.py\)[^|\n]*\| (\d+) \|", (ROOT / "docs/how-to/own-script.md").read_text()
     )
     assert {name: int(lines) for name, lines in rows} == {name: count_added_lines(name) for name in EXPECTED}
     assert {path.stem for path in SCRIPTS.glob("*.py")} == {*EXPECTED, "generated"}
