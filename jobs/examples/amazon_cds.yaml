@@ -1,8 +1,8 @@
-# Which CDs will this user buy? J. McAuley's Amazon reviews, in the fixed split that RecZoo calls AmazonCDs_m1.
-# A line of its train.txt and test.txt is a user and then their items, so first write each file as pairs:
+# Two-tower retrieval with sampled softmax, on J. McAuley's Amazon CD reviews in RecZoo's split AmazonCDs_m1.
+# Each line of train.txt and test.txt holds a user and their items, so first convert both files to user-item pairs:
 #
 #   awk 'BEGIN {print "user,item"} {for (n = 2; n <= NF; n++) print $1 "," $n}' train.txt > train.csv
-#   AMAZON_CDS=path/to/those evenkeel run amazon_cds.yaml
+#   AMAZON_CDS=path/to/csv-folder evenkeel run amazon_cds.yaml
 ranks: 2
 
 data:
@@ -25,10 +25,10 @@ model:
 train:
   epochs: 40
   batch_size: 8192
-  # A cosine ignores a vector's length, so weight decay makes it forget its random start and keeps it learning.
+  # A cosine ignores a vector's norm. Weight decay shrinks the random initial values, so that updates keep their effect.
   embedding_optimizer: {kind: rowwise_adagrad, learning_rate: 0.1, initial_accumulator: 0, weight_decay: 1}
   schedule: cosine
-  # These are test rows, so only the last step is evaluated, and they choose nothing.
+  # The validation file is the test set. Only the last step is evaluated, so that it is not used for model selection.
   evaluate_every_steps: 1000000
 
 checkpoint: {every_steps: 1000}

@@ -1,5 +1,5 @@
-# Signal against background, one HDF5 file each: simulated events of the FACT telescope.
-# The features are named one by one, since other columns hold the simulation's truth.
+# Binary classification with class weights, on simulated events of the FACT telescope. Each class is one HDF5 file.
+# The features are listed explicitly, because other columns hold the simulation's ground truth and would leak the label.
 #
 #   FACT=path/to/fact evenkeel run fact.yaml
 ranks: 2

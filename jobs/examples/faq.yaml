@@ -1,4 +1,4 @@
-# Answers questions from an Excel sheet with the columns id, query and response. Every row is a good pair.
+# Text retrieval for an FAQ, from an Excel sheet with the columns id, query and response. Every row is a positive pair.
 #
 #   FAQ=path/to/faq.xlsx evenkeel run faq.yaml
 #   evenkeel recommend runs/faq --query "How do I change my password?" -k 3

@@ -1,4 +1,5 @@
-# Gamma ray or hadron? Events of the MAGIC telescope (R. K. Bock, UCI repository), with a header x1..x10,label.
+# Binary classification of numeric features: gamma rays and hadrons in the MAGIC telescope (R. K. Bock, UCI repository).
+# The file needs a header with the columns x1 to x10 and label.
 #
 #   MAGIC=path/to/magic04 evenkeel run magic.yaml
 ranks: 2

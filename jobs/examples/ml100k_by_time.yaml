@@ -1,5 +1,5 @@
-# Which films will be watched next? MovieLens 100k, by GroupLens Research, with the latest fifth held out.
-# Most of those rows are of users whom training never saw.
+# Two-tower retrieval with a temporal split and time decay, on MovieLens 100k by GroupLens Research.
+# The validation rows include cold-start users, so `unknown_rate` trains an embedding for unknown users.
 #
 #   ML100K=path/to/ml-100k evenkeel run ml100k_by_time.yaml
 ranks: 2

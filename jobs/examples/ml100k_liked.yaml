@@ -1,5 +1,5 @@
-# Will this user rate this film 4 or more? MovieLens 100k, by GroupLens Research, in RecBole's layout:
-# ml-100k.inter, ml-100k.user and ml-100k.item.
+# A two-tower model with side tables, which predicts whether a user rates a film 4 or more. The data is MovieLens 100k,
+# by GroupLens Research, in RecBole's layout: ml-100k.inter, ml-100k.user and ml-100k.item.
 #
 #   ML100K=path/to/ml-100k evenkeel run ml100k_liked.yaml
 ranks: 2
@@ -23,7 +23,7 @@ model:
     film: {kind: id, column: "item_id:token"}
     year: {kind: id, column: "release_year:token"}
     genres: {kind: ids, column: "class:token_seq"}
-  # On so few rows, summed embeddings under a penalty beat towers with layers.
+  # Hidden layers overfit a data set this small, so each tower sums its embeddings, with L2 regularization.
   layers: []
   embedding_dim: 64
   similarity: dot

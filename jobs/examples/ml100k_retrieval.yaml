@@ -1,4 +1,4 @@
-# Which films will this user watch? Every rating counts as a click. MovieLens 100k, by GroupLens Research.
+# Two-tower retrieval on MovieLens 100k, by GroupLens Research. Every rating counts as a positive (implicit feedback).
 #
 #   ML100K=path/to/ml-100k evenkeel run ml100k_retrieval.yaml
 #   evenkeel recommend runs/ml100k_retrieval --user 42 --exclude-seen

@@ -1,5 +1,5 @@
-# Whether a user likes a film, and the rating itself, from one model. MovieLens 100k, by GroupLens Research, in
-# RecBole's layout: ml-100k.inter, ml-100k.user and ml-100k.item.
+# Multi-task learning: one model predicts whether a user likes a film, and the rating. The data is MovieLens 100k,
+# by GroupLens Research, in RecBole's layout: ml-100k.inter, ml-100k.user and ml-100k.item.
 #
 #   ML100K=path/to/ml-100k evenkeel run ml100k_tasks.yaml
 ranks: 2
@@ -22,7 +22,7 @@ model:
     film: {kind: id, column: "item_id:token"}
     year: {kind: id, column: "release_year:token"}
     genres: {kind: ids, column: "class:token_seq"}
-  # On so few rows, summed embeddings under a penalty beat towers with layers.
+  # Hidden layers overfit a data set this small, so each tower sums its embeddings, with L2 regularization.
   layers: []
   embedding_dim: 64
   similarity: dot
@@ -34,7 +34,7 @@ model:
 train:
   epochs: 20
   batch_size: 1024
-  # The heads learn slowly, or their weights would grow and undo the penalty on the embeddings.
+  # The task heads get a low learning rate. Otherwise their weights would grow and cancel the embeddings' L2 penalty.
   optimizer: {kind: adam, learning_rate: 2e-4, embedding_l2: 0.1}
   embedding_optimizer: {kind: adam, learning_rate: 5e-3}
   schedule: cosine

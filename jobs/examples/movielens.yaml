@@ -1,4 +1,4 @@
-# Will this user like this film? MovieLens "latest small", by GroupLens Research.
+# A two-tower model that predicts whether a user likes a film, on MovieLens "latest small", by GroupLens Research.
 # Unpack https://files.grouplens.org/datasets/movielens/ml-latest-small.zip anywhere, and run:
 #
 #   MOVIELENS=path/to/ml-latest-small evenkeel run jobs/examples/movielens.yaml

@@ -1,5 +1,5 @@
-# Will this user rate this film 4 or more? MovieLens "latest small", by GroupLens Research, where half of the films
-# have three ratings or fewer.
+# A regularized two-tower model that predicts whether a user rates a film 4 or more. The data is MovieLens
+# "latest small", by GroupLens Research, in which many films have very few ratings.
 #
 #   MOVIELENS=path/to/ml-latest-small evenkeel run movielens_liked.yaml
 ranks: 2
@@ -26,7 +26,7 @@ model:
 train:
   epochs: 15
   batch_size: 1024
-  # The penalty for each id holds back rare films. Weight decay keeps the biases' weights from growing around it.
+  # `embedding_l2_per_id` regularizes rare films most. Weight decay keeps the bias layers from growing to cancel it.
   optimizer: {kind: adam, learning_rate: 8e-3, embedding_l2: 0.005, embedding_l2_per_id: 2, weight_decay: 1}
   embedding_optimizer: {kind: adam, learning_rate: 8e-3}
   schedule: cosine

@@ -1,5 +1,5 @@
-# Which sentence answers this question? TREC QA (Wang et al. 2007, Yao et al. 2013), as CSV files with the
-# columns qtext, label and atext. `user_mrr` ranks each question's own candidates.
+# Answer selection with hard negatives, on TREC QA (Wang et al. 2007, Yao et al. 2013), as CSV files with the
+# columns qtext, label and atext. The metric `user_mrr` is the MRR over each question's own candidate answers.
 #
 #   TRECQA=path/to/trecqa evenkeel run questions.yaml
 ranks: 2
@@ -11,7 +11,7 @@ data:
 model:
   kind: dssm
   user:
-    # Hashed, so that a name which training never saw still matches itself.
+    # With feature hashing, a word that is not in the training data still matches between question and answer.
     question: {kind: text, column: qtext, tokens: trigrams, hash_buckets: 30000, max_length: 150}
   item:
     answer: {kind: text, column: atext, tokens: trigrams, table: question, max_length: 300}

@@ -1,4 +1,4 @@
-# Learns to write strings of digits backwards. `exact` is the share of unseen strings that come out right.
+# A seq2seq model that reverses strings of digits. The metric `exact` is the exact-match accuracy on unseen strings.
 #
 #   python -m evenkeel.jobs.examples.generated digits .
 #   evenkeel run reversal.yaml

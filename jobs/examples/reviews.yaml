@@ -1,4 +1,4 @@
-# Is this review positive? Sentence polarity, by Pang and Lee: one file a class, one sentence a line.
+# Sentiment classification on Pang and Lee's sentence polarity data. Each class is a file with one sentence per line.
 #
 #   REVIEWS=path/to/rt-polarity evenkeel run reviews.yaml
 #   evenkeel predict runs/reviews folder-of-text-files -o labels.csv

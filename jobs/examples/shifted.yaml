@@ -1,4 +1,4 @@
-# A classifier that must not tell simulation from measurement, where only the simulation has labels.
+# Domain adaptation with gradient reversal: a classifier learns from labelled simulations and unlabelled measurements.
 #
 #   python -m evenkeel.jobs.examples.generated shifted .
 #   evenkeel run shifted.yaml

@@ -1,4 +1,4 @@
-# A ranker that predicts a click, a purchase and the time on the page together, on a generated log.
+# A multi-task ranker (DCN-v2 and MMoE) that predicts clicks, purchases and dwell time, on a generated log.
 #
 #   python -m evenkeel.jobs.examples.shop . && SHOP=$PWD evenkeel run shop.yaml
 ranks: 2

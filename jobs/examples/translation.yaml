@@ -1,4 +1,5 @@
-# English to Chinese, on sentence pairs of the Tatoeba contributors (CC BY 2.0): tab-separated, with no header.
+# Machine translation from English to Chinese, on sentence pairs by the Tatoeba contributors (CC BY 2.0).
+# The file is tab-separated and has no header.
 #
 #   PAIRS=path/to/cmn.txt evenkeel run translation.yaml
 #   evenkeel generate runs/translation --prompt "I am hungry."
@@ -6,7 +7,7 @@ ranks: 2
 
 data:
   train: {files: "${PAIRS}", delimiter: tab, quotes: false, columns: [english, chinese, credit]}
-  # A sentence has several translations, and they must all fall on one side.
+  # A sentence can have several translations. The group split keeps them together, so that none leaks into validation.
   validation: {share: 0.05, by_group: english}
 
 model:

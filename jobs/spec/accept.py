@@ -13,11 +13,11 @@ from evenkeel.monitor.journal.events import DataFinding, FindingKind
 
 class Waiver(ShorthandSection):
     kind: FindingKind | None = None
-    """The kind of finding. Else any."""
+    """The kind of data finding to waive. By default, every kind is waived."""
     column: str | None = None
-    """Its column. Else any, and findings about whole rows."""
+    """The column whose findings are waived. By default, those of all columns and of whole rows are."""
     file: str | None = Field(None, min_length=1)
-    """A file's name, or a glob for the end of its path, that every file of the finding must match."""
+    """A file name, or a glob for the end of a path. A finding is waived only if all of its files match."""
 
     @model_validator(mode="after")
     def _check_not_empty(self) -> "Waiver":
@@ -34,19 +34,19 @@ class Waiver(ShorthandSection):
 
 class AcceptSpec(Section):
     data: bool | list[FindingKind] = False
-    """Whether any data finding rejects the run before it trains, or a list of the kinds that do."""
+    """The data validation gate: `true` rejects the run before training on any data finding, a list on those kinds."""
     waive: Annotated[list[Waiver], BeforeValidator(as_list)] = []
-    """Data findings that are intended. They are still shown, but reject nothing and raise no alert."""
+    """Waivers for data findings that you expect. A waived finding is shown, but rejects nothing and raises no alert."""
     at_least: dict[str, float] = {}
-    """Metrics and their minimum values, such as `{auc: 0.7}`. `SET/auc` names another set than the first."""
+    """Minimum values of metrics, such as `{auc: 0.7}`. Write `SET/auc` for a validation set other than the first."""
     at_most: dict[str, float] = {}
-    """Metrics and their maximum values, such as `{calibration: 1.1}`."""
+    """Maximum values of metrics, such as `{calibration: 1.1}`."""
     max_drop: dict[str, NonNegativeFloat] = {}
-    """Metrics, and how much worse than the parent's on the same rows they may be, such as `{auc: 0.01}`."""
+    """How much worse than the parent run each metric may be, on the same rows, such as `{auc: 0.01}`."""
     max_auc_dip: float | None = Field(None, ge=0, le=1)
-    """How far the training rows' AUC may ever fall below its best so far, as in an hour with wrong labels."""
+    """How far the training AUC may fall below its best value so far. It catches an hour of wrong labels."""
     max_lost_share: float | None = Field(None, ge=0, le=1)
-    """The greatest share of the rows that may be quarantined or skipped."""
+    """The largest fraction of the rows that may be quarantined or skipped."""
 
     @property
     def metrics(self) -> list[str]:

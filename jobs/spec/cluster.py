@@ -55,46 +55,46 @@ _PodPatch = dict[Literal["metadata", "spec"], dict[str, JsonValue]]
 
 class SlurmSpec(Section):
     partition: _Line | None = None
-    """The partition to submit to."""
+    """The Slurm partition (queue) to submit to."""
     account: _Line | None = None
-    """The account that is charged."""
+    """The Slurm account that is charged."""
     time: _SlurmTime | None = None
-    """The time limit of one allocation. The run saves a checkpoint before it, and is requeued."""
+    """The wall time limit of one allocation. The run saves a checkpoint before the limit, and is requeued."""
     nodes: int | None = Field(None, ge=1)
-    """How many nodes the ranks are spread over, evenly. Else as many as give each rank a GPU, or Slurm chooses."""
+    """The number of nodes, which share the ranks evenly. By default, enough for a GPU per rank, or Slurm's choice."""
     cpus_per_rank: int | None = Field(None, ge=1)
-    """Each rank's cores, and so its threads."""
+    """The number of CPU cores per rank, which is also its number of threads."""
     gpus_per_node: int | None = Field(None, ge=1)
-    """The GPUs of each node. Each rank takes one."""
+    """The number of GPUs per node. Each rank uses one."""
     memory: _SlurmMemory | None = None
     """The memory of each node, such as `64G`."""
     save_seconds: int = Field(120, ge=1, le=65535)
-    """How long before the time limit the run is told to save."""
+    """How many seconds before the time limit the run is told to save a checkpoint."""
     options: dict[_SlurmOption, bool | _Line] = {}
     """More options of `sbatch`, such as `{qos: high, exclusive: true}`."""
     setup: list[str] = []
-    """Shell lines that run first, such as `module load openmpi`."""
+    """Shell commands that run before training, such as `module load openmpi`."""
 
 
 class KubernetesSpec(Section):
     image: _Line | None = None
-    """An image with Evenkeel and `sshd`, such as the one that `deploy/Dockerfile` builds."""
+    """A container image with Evenkeel and `sshd`, such as the one that `deploy/Dockerfile` builds."""
     volume_claim: _ObjectName | None = None
-    """The ReadWriteMany claim that holds the data and the run folder."""
+    """The PersistentVolumeClaim (ReadWriteMany) that holds the data and the run folder."""
     mount_path: Annotated[str, _require_pattern(r"/[^:\x00-\x1f]+", "is not an absolute path")] = "/data"
-    """Where the pods see that claim. Relative paths start there."""
+    """Where the pods mount `volume_claim`. Relative paths start from this folder."""
     namespace: _ObjectName | None = None
-    """The namespace. Else the one that `kubectl` is set to."""
+    """The Kubernetes namespace. The default is the current namespace of `kubectl`."""
     ranks_per_pod: int = Field(1, ge=1)
-    """How many ranks share a worker pod."""
+    """The number of ranks in each worker pod."""
     cpu: _Quantity | None = None
-    """The CPUs of each worker pod."""
+    """The number of CPUs for each worker pod."""
     memory: _Quantity | None = None
     """The memory of each worker pod, such as `16Gi`."""
     gpus_per_pod: int | None = Field(None, ge=1)
-    """The GPUs of each worker pod. Each rank takes one."""
+    """The number of GPUs for each worker pod. Each rank uses one."""
     secret: _ObjectName | None = None
-    """A Secret whose keys become the launcher's variables, for `${NAME}` in the job file."""
+    """A Secret whose keys become environment variables of the launcher, for `${NAME}` in the job file."""
     pod_patch: _PodPatch = {}
     """A patch to the template of every pod, such as `{spec: {serviceAccountName: trainer}}`."""
     launcher_patch: _PodPatch = {}
@@ -105,27 +105,27 @@ class KubernetesSpec(Section):
 
 class ClusterSpec(Section):
     hosts: Annotated[list[str], _Commas] = []
-    """Each as `NAME` or `NAME:SLOTS`. Else the hosts of the Slurm allocation, else this one."""
+    """The hosts to train on, each as `NAME` or `NAME:SLOTS`. The default is the Slurm allocation, or the local host."""
     hostfile: JobPath | None = None
     """A file that lists the hosts, in Open MPI's or MPICH's format."""
     min_ranks: int = Field(1, ge=1)
-    """A host is dropped only if at least this many ranks remain."""
+    """The minimum number of ranks. A faulty host is dropped only if at least this many ranks remain."""
     max_host_faults: int = Field(3, ge=1)
-    """A host that gives this many transient faults is dropped."""
+    """The number of transient faults after which the host that caused them is dropped."""
     mpirun: _Line | None = None
-    """The site's own `mpirun`, as a name on the PATH or an absolute path. Else the one beside Evenkeel."""
+    """The `mpirun` to use: a name on the PATH, or an absolute path. The default is the one in Evenkeel's environment."""
     mpirun_args: Annotated[list[str], BeforeValidator(_split_like_a_shell)] = []
     """More arguments for `mpirun`."""
     interface: _Interface | None = None
-    """The network interface that connects the hosts."""
+    """The network interface that connects the hosts, such as `eth0`."""
     ssh: _Line | None = None
-    """The command that reaches a host, such as `ssh -p 2222`."""
+    """The ssh command that connects to a host, such as `ssh -p 2222`."""
     forward: Annotated[list[_Variable], _Commas] = []
-    """Variables that ranks on other hosts need, beside the usual ones."""
+    """The names of more environment variables to forward to the ranks on other hosts."""
     slurm: SlurmSpec = Field(default_factory=SlurmSpec)
-    """For `evenkeel submit --to slurm`."""
+    """The settings of `evenkeel submit --to slurm`."""
     kubernetes: KubernetesSpec = Field(default_factory=KubernetesSpec)
-    """For `evenkeel submit --to kubernetes`."""
+    """The settings of `evenkeel submit --to kubernetes`."""
 
     @model_validator(mode="after")
     def _check_hosts(self) -> "ClusterSpec":

@@ -86,39 +86,41 @@ class Files(ShorthandSection):
     files: Annotated[list[DataPath], BeforeValidator(as_list), Field(min_length=1)]
     """A file, a folder, a Delta table or a glob, as a path or a URL, or a list of them."""
     where: str | None = Field(None, min_length=1, max_length=MAX_WHERE_CHARACTERS)
-    """A condition in SQL that rows must pass, such as `dt >= '2026-03-01'`. Other partitions are not read."""
+    """A row filter in SQL, such as `dt >= '2026-03-01'`. Partitions that cannot match are not read."""
     version: int | None = Field(None, ge=0, lt=1 << 63)
-    """The version of a Delta table. Else the latest one when the run begins."""
+    """The version of a Delta table to read (time travel). The default is the latest when the run begins."""
     format: Format | None = None
-    """The file format, detected from content and name unless set. `text`, one example a line, must be set."""
+    """The file format. By default, it is detected from content and name. `text` (a row per line) must be set."""
     delimiter: str | None = Field(None, min_length=1)
-    """The separator between the fields of a line. Detected from the header unless set."""
+    """The field separator of delimited text. By default, it is detected from the header."""
     columns: list[str] | None = Field(None, min_length=1)
-    """The names of the columns, for files without a header. For records, fields that a whole file may lack."""
+    """The column names of files without a header. For record formats, the fields that a whole file may lack."""
     encoding: str | None = None
     """The encoding of text files, such as `gbk`. UTF-8, UTF-16 and Windows-1252 are detected."""
     decimal: Literal[".", ","] | None = None
-    """The decimal mark, where `1,234` could be read in two ways. The other mark then groups thousands."""
+    """The decimal separator, for ambiguous numbers such as `1,234`. The other mark then separates thousands."""
     quotes: bool = True
-    """Whether a field of delimited text may be quoted. If not, `"` is a character like any other."""
+    """Whether fields of delimited text may be quoted. If false, `"` is an ordinary character."""
     escape: Literal['"', "\\"] | None = None
-    """What precedes a quote inside a quoted field: another quote, or a backslash as in Spark. Detected unless set."""
+    """The escape character for a quote in a quoted field: a quote, or Spark's backslash. By default, it is detected."""
     slot_order: Literal["slot:value", "value:slot"] | None = None
-    """Which side of the colon names the slot, in Paddle's slot lines. Detected unless set."""
+    """Which side of the colon names the slot, in PaddlePaddle's slot format. By default, it is detected."""
     group: str | None = None
-    """The HDF5 group that has a data set for each column. Found by the columns unless set."""
+    """The HDF5 group that has a dataset for each column. By default, it is found by the column names."""
     sheet: str | None = None
-    """The sheet of an Excel workbook. Found by the columns unless set."""
+    """The sheet of an Excel workbook. By default, it is found by the column names."""
     missing: Names | None = None
-    """The strings that mean missing, beside the empty one. Else `NA` and the like, but not in a typed format."""
+    """The strings that mean a missing value (null), beside the empty string. The default is `NA` and similar words,
+    except in typed formats such as Parquet."""
     date_format: Annotated[str, AfterValidator(_check_date_format)] | None = None
-    """How times are written, in the codes of `strptime`, such as `%d/%m/%Y`. Found from the column unless set."""
+    """The format of dates and times, in `strptime` codes, such as `%d/%m/%Y`. By default, it is detected."""
     legacy_types: bool = False
-    """Read missing strings, dates, binary ids, nested fields, escapes and slots as runs did before this key existed."""
+    """Whether missing values, dates, binary ids, nested fields, escapes and slots are read by the rules of earlier
+    releases. Evenkeel sets it for runs that began with those rules."""
     min_files: int | None = Field(None, ge=1)
-    """A run begins only if there are so many files that are not empty, such as 24 for a day of hours."""
+    """The minimum number of non-empty files for a run to start, such as 24 for a day of hourly files."""
     marker: str | None = Field(None, min_length=1, pattern="^[^\x00]*$")
-    """A run begins only if each folder of the files, or its table, has a file of this name, such as `_SUCCESS`."""
+    """A marker file, such as `_SUCCESS`. A run starts only if each folder of the files, or its table, has it."""
 
     _listed: tuple[Any, ...] = PrivateAttr(())
     _frozen: FrozenListing = PrivateAttr(FrozenListing())
@@ -172,13 +174,13 @@ class Source(Files):
     weight: float = Field(1.0, ge=1e-20, le=1e20)
     """The sample weight of these rows, in the loss and the metrics."""
     weight_column: str | None = None
-    """A column with each row's own weight, which `weight` multiplies."""
+    """A column of per-row sample weights. They are multiplied by `weight`."""
     label: int | Annotated[str, Field(min_length=1)] | None = None
-    """The label of all these rows, for files that have no label column: 0, 1 or the name of a class."""
+    """A constant label for files that have no label column: 0, 1 or the name of a class."""
     labelled: bool = True
-    """If false, these rows have no label, and only a classifier's domain head learns from them."""
+    """If false, these rows are unlabelled, and only a classifier's `adversary` learns from them."""
     domain: str | None = Field(None, min_length=1)
-    """The `domain` feature of all these rows, for files that have no such column."""
+    """A constant domain for a classifier's `adversary`, for files that have no domain column."""
 
     @model_validator(mode="after")
     def _check_label(self) -> "Source":
@@ -193,7 +195,7 @@ class Source(Files):
 
 class Join(Files):
     key: str
-    """The column that this table shares with the rows."""
+    """The join key: the column that this side table shares with the rows."""
 
 
 Sources = Annotated[list[Source], BeforeValidator(as_list), Field(min_length=1)]
@@ -201,13 +203,13 @@ Sources = Annotated[list[Source], BeforeValidator(as_list), Field(min_length=1)]
 
 class Validation(Section):
     share: float | None = Field(None, ge=0, lt=1)
-    """The share of the training rows to hold out: at random, unless one of the next two keys is set."""
+    """The fraction of the training rows to hold out. The split is random unless `by_time` or `by_group` is set."""
     by_time: str | None = None
-    """A column of numbers or ISO dates. The latest rows are held out."""
+    """A column of numbers or ISO dates for a temporal split, which holds out the latest rows."""
     by_group: str | None = None
-    """A column of ids. All rows with the same id fall on the same side."""
+    """A column of ids for a group split, which keeps all rows with the same id on the same side."""
     sets: dict[str, Sources] = {}
-    """Named sources. The first one chooses the best model, unless a share is held out."""
+    """Validation sets from other files, by name. The first chooses the best model, unless `share` holds rows out."""
 
     @model_validator(mode="before")
     @classmethod
@@ -232,11 +234,11 @@ class Validation(Section):
 class Label(ShorthandSection):
     shorthand_key = "column"
     column: str
-    """Holds 0 and 1, -1 and 1, words such as `yes` and `false`, or for a classifier any classes."""
+    """The label (target) column: 0 and 1, -1 and 1, words such as `yes` and `false`, or a classifier's classes."""
     at_least: float | None = None
-    """Turns a rating into a label: this value and higher ones are positive."""
+    """A threshold that turns a rating into a binary label. This value and higher ones are positive."""
     positive: str | None = None
-    """Turns class names into a label: this one is positive, and all others are negative."""
+    """The positive class, which turns class names into a binary label. All other classes are negative."""
 
     @model_validator(mode="after")
     def _check_one_rule(self) -> "Label":
@@ -247,9 +249,9 @@ class Label(ShorthandSection):
 
 class Downsample(Section):
     negatives: float = Field(1.0, ge=1e-6, le=1)
-    """The share of the negative training rows to keep."""
+    """The fraction of the negative training rows to keep (negative downsampling)."""
     positives: float = Field(1.0, ge=1e-6, le=1)
-    """The share of the positive training rows to keep."""
+    """The fraction of the positive training rows to keep."""
 
     @property
     def drops_rows(self) -> bool:
@@ -258,9 +260,9 @@ class Downsample(Section):
 
 class Reweight(Section):
     columns: Names = Field(min_length=1)
-    """Numeric columns of the training files, whose joint histogram is matched."""
+    """The numeric columns of the training files whose joint histogram is made equal in both classes."""
     label: Literal[0, 1] = 0
-    """The class whose weights change, so that its histogram becomes that of the other class."""
+    """The class that is reweighted, so that its histogram matches that of the other class."""
     bins: int = Field(20, ge=2, le=1000)
     """The number of quantile bins for each column."""
 
@@ -275,12 +277,12 @@ class Reweight(Section):
 
 class Recency(Section):
     time: str = Field(min_length=1)
-    """A column of numbers or dates in the training files."""
+    """The timestamp column of the training files, which holds numbers or dates."""
     half_life: float | str
     """The age at which a row's weight is halved: a number in the column's unit, or for dates and Unix times a
     duration such as `90s`, `12h`, `30d` or `2w`."""
     min_weight: float = Field(0.01, ge=1e-6, lt=1)
-    """The weight below which no row falls, however old it is. The newest rows have weight one."""
+    """The minimum weight of a row, however old it is. The newest rows have weight 1."""
 
     @field_validator("half_life")
     @classmethod
@@ -298,11 +300,11 @@ class Recency(Section):
 class Slice(ShorthandSection):
     shorthand_key = "column"
     column: str | None = Field(None, min_length=1)
-    """A column, each of whose values gets metrics of its own."""
+    """A column to slice by. Metrics are reported for each of its values."""
     max_values: int = Field(20, ge=1, le=100)
-    """How many of its values do, the most frequent ones. The rows of all others make one slice."""
+    """How many of the column's most frequent values get a slice. All other values share one slice."""
     unseen: str | None = None
-    """An `id` feature. The rows whose id the model does not know make one slice, and the others another."""
+    """An `id` feature for cold-start metrics: rows with an unknown id form one slice, and the rest another."""
 
     @model_validator(mode="after")
     def _check_one_rule(self) -> "Slice":
@@ -313,33 +315,34 @@ class Slice(ShorthandSection):
 
 class DataSpec(Section):
     train: Sources
-    """The training rows: a path, a glob, a mapping, or a list of those."""
+    """The training data: a path, a glob, a mapping with `files`, or a list of these."""
     join: Annotated[list[Join], BeforeValidator(as_list)] = []
-    """Side tables, whose columns are looked up by key."""
+    """Side tables, such as user or item features, which are joined to the rows by a key."""
     validation: Validation = Field(default_factory=lambda: Validation(share=0.1))
-    """A share held out (0.1 unless set; 0 for none), a source, or `{sets: {NAME: source}}`."""
+    """The validation data: a fraction to hold out (0.1 by default, 0 for none), files, or `{sets: {NAME: FILES}}`."""
     label: Label = Field(default_factory=lambda: Label(column="label"))
-    """The label's column, or a mapping."""
+    """The label: a column name (`label` by default), or a mapping with `column`."""
     slices: Annotated[list[Slice], BeforeValidator(as_list), Field(max_length=10)] = []
-    """Parts of each validation set that get metrics of their own: a column, or `{unseen: FEATURE}`."""
+    """Slices (segments) of each validation set that get their own metrics: a column, or `{unseen: FEATURE}`."""
     downsample: Downsample = Field(default_factory=Downsample)
-    """Train on a share of a class. Kept rows weigh more, so that probabilities stay right."""
+    """Downsampling of a class. The kept rows get larger weights, so that probabilities stay calibrated."""
     reweight: Reweight | None = None
-    """Weigh one class's training rows so that chosen columns no longer tell the classes apart."""
+    """Histogram reweighting of one class, so that chosen columns have the same distribution in both classes."""
     recency: Recency | None = None
-    """Weigh the training rows by their age, so that the model follows what is popular now."""
+    """Time decay: older training rows get smaller sample weights, so that the model follows recent trends."""
     balance: bool = False
-    """Weigh the training rows so that each class has the same weight."""
+    """Whether to use balanced class weights, so that each class has the same total weight in training."""
     leading_zeros: Literal["keep", "ignore"] | None = None
-    """Whether the ids `007` and `7` differ. Unless set they do, and files that disagree are refused."""
+    """Whether leading zeros count in ids, as in `007` and `7`. By default they do, and files that disagree are
+    refused."""
     order: Literal["shuffled", "files"] = "shuffled"
-    """A new random order each epoch, or the order of the files."""
+    """Whether the rows are shuffled anew in each epoch, or read in the order of the files."""
     shuffle_window: int | None = Field(None, ge=1, le=1 << 40)
-    """With `order: files`, each window of so many rows is shuffled within itself. Else the order is exact."""
+    """With `order: files`, the number of consecutive rows that are shuffled together. By default, none are."""
     cache: JobPath | None = None
-    """Where prepared data is kept. Else `$EVENKEEL_CACHE`, else `~/.cache/evenkeel`."""
+    """The folder that caches prepared data. The default is `$EVENKEEL_CACHE`, or else `~/.cache/evenkeel`."""
     cache_gigabytes: float | None = Field(None, gt=0)
-    """Above this size the cache evicts what was used longest ago, but nothing that a live run uses."""
+    """The size limit of the cache. It evicts the least recently used entries, but none that a running job uses."""
 
     @property
     def has_default_label(self) -> bool:

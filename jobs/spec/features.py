@@ -56,64 +56,64 @@ _OPTIONS: dict[str, tuple[FeatureKind, ...]] = {
 
 class History(Section):
     of: str
-    """The feature or column whose ids are listed, such as the item."""
+    """The feature or column whose ids the history lists, such as the item."""
     by: str
-    """The feature or column that says whose history it is, such as the user."""
+    """The feature or column that the history is grouped by, such as the user."""
     time: str
-    """A column of numbers or ISO dates. A row sees only rows of earlier times."""
+    """A column of numbers or ISO dates. A row's history holds only rows with earlier times."""
     rows: Literal["positive", "all"] = "positive"
-    """Which rows enter the history."""
+    """Whether the history lists only rows with a positive label, or all rows."""
 
 
 class FeatureSpec(ShorthandSection):
     kind: FeatureKind
-    """One id, a list of ids, one number, a list of numbers of a fixed length, or a text."""
+    """The feature's type: a categorical id, a list of ids (multi-hot), a number, a fixed-length vector, or text."""
     column: str | None = None
-    """The column that holds it, if that is not the feature's name."""
+    """The column to read. The default is the feature's name."""
     columns: Names | None = Field(None, min_length=1, max_length=MAX_LIST_WIDTH)
     """Columns to gather into one list: names, patterns such as `seen_*`, or ranges such as `x1..x9`."""
     exclude: Names | None = None
-    """Names, patterns or ranges of columns that this feature's own pattern or range skips."""
+    """Columns to remove from this feature's pattern or range, as names, patterns or ranges."""
     missing: Names | None = None
-    """Values that mean missing or padding, such as -1, beside those that the source takes for missing."""
+    """Values that mean missing or padding, such as -1, in addition to the source's `missing`."""
     separator: str | None = Field(None, min_length=1)
-    """The separator between the items of a list in a text cell. Else any of space, `|`, `,` and `;`."""
+    """The separator between the items of a list in a text cell. The default is any of space, `|`, `,` and `;`."""
     weights: str | None = Field(None, min_length=1)
-    """A column with a weight for each id of the list, by which they are pooled. A map has its own."""
+    """A column with a weight for each id of the list, for weighted pooling. A map column has its own weights."""
     table: str | None = None
-    """Another feature, whose vocabulary and embeddings this one shares."""
+    """Another feature, whose vocabulary and embedding table this feature shares (shared embeddings)."""
     dim: int | None = Field(None, ge=1, le=4096)
-    """The width of its embeddings."""
+    """The embedding dimension. The default is that of the shared `table`, or else the model's `embedding_dim`."""
     hash_buckets: int | None = Field(None, ge=1, le=2_000_000_000)
-    """Hash the ids into this many rows, and keep no vocabulary."""
+    """The number of buckets for feature hashing (the hashing trick), which replaces the vocabulary."""
     min_count: int = Field(1, ge=1)
-    """An id that the training rows hold less often is the unknown id."""
+    """The minimum frequency of an id in the training rows. Rarer ids become the unknown (out-of-vocabulary) id."""
     vocabulary_size: int | None = Field(None, ge=1, le=2_000_000_000)
-    """Keep only so many ids, the most frequent. 30,000 for text unless set."""
+    """The maximum vocabulary size. The most frequent ids are kept. The default is no limit, or 30,000 for text."""
     evict_after_runs: int | None = Field(None, ge=1, le=MAX_UNSEEN_RUNS)
-    """A warm start evicts an id that the last so many runs, itself included, have not seen, and reuses its row."""
+    """A warm start evicts ids unseen in this many runs, itself included, and reuses their embedding rows."""
     unknown_rate: float = Field(0.0, ge=0, lt=1)
-    """The share of its ids that a training step replaces by the unknown id, which so learns to stand for new ones."""
+    """Id dropout for cold start: the fraction of ids that training replaces by the unknown id, to train its row."""
     pretrained: DataPath | None = None
-    """Vectors to start its embeddings from: GloVe, word2vec or fastText text, or Parquet."""
+    """A file of pretrained embeddings to start from: GloVe, word2vec or fastText text, or Parquet."""
     tokens: Tokens = "words"
-    """The unit of tokenization. `trigrams` are each three consecutive letters of `#word#`."""
+    """The unit of tokenization. `trigrams` are the letter trigrams of `#word#` (word hashing)."""
     lowercase: bool = True
-    """Whether a text is read in lower case."""
+    """Whether the text is lowercased."""
     history: History | None = None
-    """Builds the list from the earlier training rows of the same user."""
+    """Builds the list as a user history (behaviour sequence), from the same user's earlier training rows."""
     buckets: int | list[float] | None = None
-    """Turns a number into an id: how many buckets of equally many rows, or their rising boundaries."""
+    """Bucketizes a number into an id. Give the number of quantile buckets, or their increasing boundaries."""
     max_length: int = Field(100, ge=1, le=MAX_LIST_WIDTH)
-    """A longer list keeps its last items, and a longer text its first tokens."""
+    """The maximum sequence length. A longer list keeps its last items, and a longer text its first tokens."""
     pooling: Literal["mean", "sum", "none"] = "mean"
     """How a list's embeddings are pooled into one. An empty list gives zeros."""
     encoder: Literal["mean", "lstm"] = "mean"
-    """What encodes a list or a text: `pooling`, or an LSTM, to which the order matters."""
+    """How a list or a text is encoded. `mean` applies `pooling`, and `lstm` takes the order into account."""
     normalize: Literal["standard", "minmax", "log", "none"] = "standard"
-    """`log` is a signed log, then `standard`. Statistics come from training rows alone."""
+    """How numbers are scaled, by statistics of the training rows. `log` is a signed log, then `standard` (z-score)."""
     serving_value: str | None = Field(None, min_length=1)
-    """Makes it a feature of training alone, such as a position. `predict` and the export use this value for it."""
+    """The value that `predict` and the export use for a training-only feature, as for position bias."""
     mask: bool = False
     """Whether a custom model also gets `NAME_mask`, which is false where the list is padded."""
 
@@ -152,7 +152,7 @@ class FeatureSpec(ShorthandSection):
         if self.mask and self.pooling != "none":
             raise ValueError("`mask` needs `pooling: none`; a pooled list has no positions")
         if self.history and self.unknown_rate:
-            raise ValueError("a history leaves unknown ids out, so it needs no `unknown_rate`")
+            raise ValueError("a history holds no unknown ids, so it needs no `unknown_rate`")
         if self.history and self.columns:
             raise ValueError("set either `history` or `columns`")
         if self.columns and (self.column or self.separator):

@@ -21,23 +21,23 @@ class Job(MonitorSettings):
     format: int = Field(JOB_FORMAT, ge=1)
     """The version of the job file's format."""
     name: str = Field(min_length=1, max_length=200)
-    """Names the run folder and labels the metrics. Else the job file's stem."""
+    """The job's name, which names the run folder and labels the metrics. The default is the job file's stem."""
     ranks: int = Field(1, ge=1)
-    """How many processes train. With hosts and no number here, one for each slot."""
+    """The number of training processes (workers). If hosts are given and this is not, each slot gets one."""
     engine: Literal["mpi", "horovod"] = "mpi"
-    """The library that runs the collectives."""
+    """The library that runs collective operations, such as all-reduce."""
     seed: int = Field(0, ge=0, lt=1 << 32)
-    """Fixes the initial weights, the validation split, the order of the rows and dropout."""
+    """The random seed, which fixes the initial weights, the validation split, the order of the rows and dropout."""
     data: DataSpec
     """The training and validation data."""
     model: ModelSpec
     """The model to train."""
     train: TrainSpec = Field(default_factory=TrainSpec)
-    """The optimizer, the schedule and the length of training."""
+    """The optimizer, the learning rate schedule, the batch size and the length of training."""
     accept: AcceptSpec = Field(default_factory=AcceptSpec)
-    """Gates on the result. A run that fails one is `rejected`, and exits with status 5."""
+    """Quality gates on the data and the model. A run that fails one is `rejected`, and exits with status 5."""
     cluster: ClusterSpec = Field(default_factory=ClusterSpec)
-    """Where the ranks run."""
+    """The hosts that the ranks run on, and the settings for MPI, Slurm and Kubernetes."""
 
     @field_validator("format")
     @classmethod

@@ -31,19 +31,20 @@ _METRIC_PREFIXES = ("pr", "user")
 class TaskSpec(ShorthandSection):
     shorthand_key = "label"
     label: Label
-    """The label's column, or a mapping. A row whose label is missing teaches only the other tasks."""
+    """The task's label: a column name, or a mapping. A row without this label trains only the other tasks."""
     loss: TaskLoss = "logistic"
-    """`logistic` is for a binary label, `mse` and `huber` for any number, and `poisson` for a count."""
+    """The loss function: `logistic` for a binary label, `mse` or `huber` for regression, and `poisson` for counts."""
     weight: float = Field(1.0, ge=1e-6, le=1e6)
-    """Multiplies this task's loss in the sum that is minimised."""
+    """The task's loss weight in the total loss."""
     given: str | None = None
-    """An earlier binary task. This one is learned and evaluated only on the rows where that is positive."""
+    """An earlier binary task. This task trains and is evaluated only on its positive rows, as conversion given
+    click."""
     missing: Names | None = None
-    """Values that mean that a row has no label, such as -1, beside those that the source takes for missing."""
+    """Values that mean that a row has no label, such as -1, in addition to the source's `missing`."""
     normalize: bool = True
-    """Whether a regression's loss is divided by the label's spread, so that its unit does not outweigh other tasks."""
+    """Whether a regression loss is scaled by the label's spread, so that its unit does not outweigh other tasks."""
     delta: float | None = Field(None, gt=0, le=1e30)
-    """The error, in the label's unit, from which `huber` is linear. Else the label's standard deviation."""
+    """The Huber threshold, in the label's unit. The default is the label's standard deviation."""
 
     @property
     def is_binary(self) -> bool:

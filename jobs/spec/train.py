@@ -18,17 +18,17 @@ class UpdateRuleSpec(ShorthandSection):
 
     kind: str
     learning_rate: float | None = Field(None, gt=0, le=1e30)
-    """The base learning rate. Else 0.001 for Adam, 0.05 for Adagrad and 0.1 for SGD."""
+    """The base learning rate. The default is 0.001 for Adam, 0.05 for Adagrad and 0.1 for SGD."""
     weight_decay: float = Field(0.0, ge=0)
-    """Each update shrinks weights by the learning rate times this. Biases and scales do not decay."""
+    """Decoupled weight decay, as in AdamW: it is multiplied by the learning rate. Biases and scales do not decay."""
     beta_1: float = Field(0.9, ge=0, lt=1)
-    """Adam's decay of the mean gradient."""
+    """Adam's decay rate for the first moment (momentum)."""
     beta_2: float = Field(0.999, ge=0, lt=1)
-    """Adam's decay of the mean squared gradient."""
+    """Adam's decay rate for the second moment."""
     epsilon: float = 1e-7
-    """Keeps Adam and Adagrad from dividing by zero."""
+    """The small constant that keeps Adam and Adagrad from dividing by zero."""
     initial_accumulator: float = Field(1e-4, ge=0)
-    """Where Adagrad's sums of squared gradients start."""
+    """The initial value of Adagrad's sums of squared gradients."""
 
     @property
     def base_learning_rate(self) -> float:
@@ -56,69 +56,71 @@ class UpdateRuleSpec(ShorthandSection):
 
 class OptimizerSpec(UpdateRuleSpec):
     kind: Literal["adam", "adagrad", "sgd"] = "adam"
-    """The optimizer. Each one updates only the embedding rows that the step uses."""
+    """The optimizer. Embedding updates are sparse (lazy): a step changes only the rows that it uses."""
     embedding_l2: float = Field(0.0, ge=0, le=1e3)
-    """The L2 penalty on the squared norm of each row's embeddings. The reported loss leaves it out."""
+    """L2 regularization of the embeddings that each training row uses. The reported loss does not include it."""
     embedding_l2_per_id: float = Field(0.0, ge=0, le=1e6)
-    """An L2 penalty that each id pays once an epoch, however many rows hold it, so rare ids are held back most."""
+    """L2 regularization that counts each id once per epoch, however frequent, so it shrinks rare ids most."""
     clip_norm: float | None = Field(None, gt=0)
-    """The global norm to which a step's gradient is clipped, that of the embedding tables included."""
+    """Gradient clipping: the maximum global norm of a step's gradient, embedding tables included."""
 
 
 class EmbeddingOptimizerSpec(UpdateRuleSpec):
     kind: Literal["rowwise_adagrad", "adam", "adagrad", "sgd"] = "rowwise_adagrad"
-    """The optimizer of the tables. Row-wise Adagrad keeps one slot value a row, and not one a weight."""
+    """The optimizer of the embedding tables. Row-wise Adagrad saves memory by keeping one accumulator per row."""
     weight_decay: float = Field(0.0, ge=0)
-    """Each update shrinks the rows that it touches by the learning rate times this."""
+    """Decoupled weight decay of the embedding rows that a step uses. It is multiplied by the learning rate."""
 
 
 class ScheduleSpec(ShorthandSection):
     kind: Literal["constant", "exponential", "cosine", "plateau"] = "constant"
-    """How the learning rate changes after the warm-up."""
+    """How the learning rate decays after the warmup. `plateau` reduces it when `train.best_by` stops improving."""
     warmup_steps: int = Field(0, ge=0)
-    """Steps over which the learning rate rises from zero."""
+    """The number of warmup steps, over which the learning rate rises linearly from zero."""
     factor: float = Field(0.5, gt=0, le=1)
-    """What `exponential` multiplies the learning rate by every `decay_steps`, and `plateau` at each plateau."""
+    """The decay factor, which `exponential` applies every `decay_steps`, and `plateau` at each plateau."""
     decay_steps: int | None = Field(None, ge=1)
-    """The length of the decay. Else an epoch for `exponential`, and the rest of the run for `cosine`."""
+    """The length of the decay. The default is an epoch for `exponential`, and the rest of the run for `cosine`."""
     patience: int = Field(2, ge=1)
-    """How many evaluations without a better metric make a plateau."""
+    """The number of evaluations without improvement after which `plateau` reduces the learning rate."""
     min_learning_rate: float = Field(0.0, ge=0)
-    """The floor of the scheduled learning rate."""
+    """The minimum learning rate that the schedule decays to."""
 
 
 class EarlyStoppingSpec(Section):
     patience: int = Field(3, ge=1)
-    """How many evaluations without a better metric finish the run."""
+    """The number of evaluations without improvement after which training stops."""
     min_delta: float = Field(0.0, ge=0)
-    """The metric counts as better if it gains more than this."""
+    """The metric must improve by more than this amount to count as an improvement."""
 
 
 class TrainSpec(Section):
     epochs: int | None = Field(None, ge=1)
-    """Passes over the training rows. One, unless `max_steps` is set."""
+    """The number of passes over the training rows. The default is 1, unless `max_steps` is set."""
     max_steps: int | None = Field(None, ge=1)
     """The run ends after this many steps, or after `epochs` if that comes first."""
     batch_size: int = Field(1024, ge=1, le=1 << 22)
-    """The global batch size: the rows of a step, over all ranks."""
+    """The global batch size: the number of rows in a step, summed over all ranks."""
     optimizer: OptimizerSpec = Field(default_factory=OptimizerSpec)
-    """The update rule."""
+    """The optimizer, with its learning rate, regularization and gradient clipping."""
     embedding_optimizer: EmbeddingOptimizerSpec | None = None
-    """The update rule of the embedding tables, with its own learning rate. Else they share `optimizer`."""
+    """A separate optimizer and learning rate for the embedding tables. By default, they use `optimizer`."""
     tables: Literal["auto", "replicated", "sharded"] = "auto"
-    """Whether a rank holds the embedding tables whole, or a share of their rows. `auto` shards what would not fit."""
+    """Whether embedding tables are replicated on every rank, or sharded by row. `auto` shards if memory is short."""
     schedule: ScheduleSpec = Field(default_factory=ScheduleSpec)
-    """The learning rate over time."""
+    """The learning rate schedule: warmup and decay."""
     evaluate_every_steps: int | None = Field(None, ge=1)
-    """Steps between evaluations. Else an epoch, and at least ten steps. The last step is always evaluated."""
+    """The number of steps between evaluations. The default is an epoch, and at least 10. The last step is always
+    evaluated."""
     best_by: str = "auc"
-    """The metric that picks the best model, finds plateaus and stops early. Where it is undefined, the loss does."""
+    """The validation metric for the best model, plateaus and early stopping. If it is undefined, the loss is used."""
     early_stopping: EarlyStoppingSpec | None = None
-    """Finish once the metric stops improving."""
+    """Early stopping, which ends training once `best_by` stops improving."""
     init_from: JobPath | None = None
-    """Another run's folder, whose weights, slots, vocabularies and normalisation this run starts from."""
+    """The parent run's folder, for a warm start (fine-tuning, incremental training). This run starts from the parent's
+    weights, optimizer state, vocabularies and normalisation."""
     allow_changed_model: bool = False
-    """Whether a custom model may start from `init_from` although it computes other outputs from those weights."""
+    """Whether a warm start accepts custom model code that computes other outputs from the parent's weights."""
 
     @property
     def table_optimizer(self) -> UpdateRuleSpec:

@@ -74,7 +74,7 @@ class ModelSection(Section):
 
 class MultiTaskSection(ModelSection):
     tasks: Tasks | None = None
-    """What the model predicts, by name. Else the one binary label of `data.label`."""
+    """Named tasks, for multi-task learning or regression. By default, the model predicts the binary `data.label`."""
 
     def task_specs(self) -> dict[str, TaskSpec]:
         return self.tasks or {}

@@ -13,32 +13,32 @@ DOMAIN = "domain"
 
 class Adversary(Section):
     column: str = DOMAIN
-    """Holds each row's domain, in sources that set no `domain`."""
+    """The column that holds each row's domain, for sources that set no `domain`."""
     strength: float = Field(1.0, ge=0, le=1e3)
-    """Multiplies the reversed gradient. At 0 the head only measures how well the domain can be told."""
+    """The gradient reversal coefficient. At 0, the head only measures how well the domain can be predicted."""
     schedule: Literal["sigmoid", "linear", "constant"] = "sigmoid"
-    """How the strength rises from zero."""
+    """How `strength` ramps up from zero."""
     ramp_steps: int | None = Field(None, ge=1)
-    """The steps over which it rises. Else the whole run."""
+    """The number of steps over which `strength` ramps up. The default is the whole run."""
     layers: list[PositiveInt] = [64]
     """The widths of the head's hidden layers."""
 
 
 class ClassifierSpec(ModelSection):
     kind: Literal["classifier"]
-    """Dense layers over the features, for two classes or many."""
+    """A multilayer perceptron (MLP) for binary or multiclass classification."""
     features: Features
-    """The model's inputs."""
+    """The input features, by name."""
     embedding_dim: int = Field(32, ge=1, le=4096)
-    """The width of embeddings that set no `dim`."""
+    """The embedding dimension of features that set no `dim`."""
     layers: list[PositiveInt] = [128, 64]
     """The widths of the hidden layers, each with a ReLU. With none, the model is linear."""
     dropout: float = Field(0.0, ge=0, lt=1)
-    """The share of embeddings and hidden units that a training step drops."""
+    """The dropout rate of the embeddings and the hidden units."""
     layer_norm: bool = False
-    """Whether each hidden layer is normalised before its ReLU."""
+    """Whether each hidden layer has layer normalization before its ReLU."""
     adversary: Adversary | None = None
-    """A domain-adversarial head, which predicts each row's domain from the last hidden layer by gradient reversal."""
+    """Domain adaptation (DANN): a head predicts the domain from the last hidden layer, through gradient reversal."""
 
     def declared(self) -> dict[str, FeatureSpec]:
         if not self.adversary:

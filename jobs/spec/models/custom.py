@@ -12,13 +12,13 @@ from evenkeel.jobs.spec.paths import JobPath
 
 class CustomSpec(MultiTaskSection):
     kind: Literal["custom"]
-    """The user's own Keras model."""
+    """Your own Keras model."""
     file: JobPath
     """A Python file with `build(features)`, and optionally `loss` and `metrics`."""
     features: Features
-    """The model's inputs."""
+    """The input features, by name."""
     output: Literal["logit", "probability"] = "logit"
-    """What the model returns for a binary label."""
+    """Whether the model returns a logit or a probability for a binary label."""
     _code: ModelCode | None = PrivateAttr(None)
 
     def code(self) -> ModelCode:

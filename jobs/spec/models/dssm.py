@@ -15,12 +15,12 @@ _COSINE_TEMPERATURE = 0.1
 
 class Negatives(Section):
     batch: bool | Annotated[int, Field(ge=2)] = False
-    """In-batch negatives. `true` takes the items of the step's other rows, on all ranks. A number cuts the step
-    into groups of at most that many rows, whatever the number of ranks, and takes those of the row's group."""
+    """In-batch negatives. `true` uses the items of the step's other rows, on all ranks. A number splits the step into
+    groups of at most that many rows, on any number of ranks, and uses the items of the row's group."""
     sampled: int = Field(0, ge=0, le=65_536)
-    """How many items each step draws uniformly from the catalogue."""
+    """Uniform negative sampling: the number of items that each step draws from the catalogue."""
     file: int = Field(0, ge=0, le=100)
-    """How many of the same user's negative rows each positive row is compared with."""
+    """Explicit (hard) negatives: how many of the same user's negative rows each positive row is compared with."""
 
     @property
     def group_size(self) -> int | None:
@@ -35,53 +35,56 @@ class Negatives(Section):
 
 class DssmSpec(MultiTaskSection):
     kind: Literal["dssm"]
-    """Two towers, whose outputs are compared."""
+    """A two-tower model (DSSM, dual encoder) for retrieval and recommendation."""
     user: Features
-    """The features of the user tower."""
+    """The features of the user (query) tower, by name."""
     item: Features
-    """The features of the item tower."""
+    """The features of the item (candidate) tower, by name."""
     embedding_dim: int = Field(32, ge=1, le=4096)
-    """The width of embeddings that set no `dim`."""
+    """The embedding dimension of features that set no `dim`."""
     layers: list[PositiveInt] = [128, 64]
-    """The widths of each tower's layers. All but the last end in a ReLU. With none, a tower sums its embeddings."""
+    """The widths of each tower's layers. All but the last end in a ReLU. With `[]`, a tower sums its embeddings, as in
+    matrix factorization."""
     similarity: Literal["cosine", "dot"] = "cosine"
-    """How the towers' outputs are compared."""
+    """The similarity function between the user's vector and the item's vector."""
     biases: bool = True
     """Whether each tower adds a learned bias for its user or item."""
     dropout: float = Field(0.0, ge=0, lt=1)
-    """The share of each layer's inputs that a training step drops."""
+    """The dropout rate of each layer's inputs."""
     layer_norm: bool = False
-    """Whether each hidden layer is normalised before its ReLU."""
+    """Whether each hidden layer has layer normalization before its ReLU."""
     loss: Literal["logistic", "softmax", "pairwise", "contrastive"] = "logistic"
-    """`logistic` predicts each row's label. The others rank a positive row's item above negatives."""
+    """The loss function. `logistic` predicts each row's label. `softmax` (sampled softmax), `pairwise` (BPR) and
+    `contrastive` rank a positive row's item above negatives."""
     negatives: Negatives | None = None
-    """The negatives of a positive row. Else none for logistic, and `batch` for the other losses."""
+    """Negative sampling. The default is none for the logistic loss, and in-batch negatives for the other losses."""
     temperature: float | None = Field(None, ge=1e-3, le=1e3)
-    """Divides the similarity. Else logistic learns a scale, and softmax and pairwise use 0.1, or 1 for dot."""
+    """The temperature, which divides the similarity. By default, `logistic` learns a scale, and `softmax` and
+    `pairwise` use 0.1 with `cosine` and 1 with `dot`."""
     margin: float = Field(0.4, ge=-1, lt=1)
-    """The cosine up to which a negative costs nothing under the contrastive loss."""
+    """The margin of the contrastive loss. A negative whose cosine is below it adds no loss."""
     negative_weight: float = Field(100.0, gt=0, le=1e6)
-    """The weight of the negatives' mean loss under the contrastive loss. The row's own item has weight one."""
+    """The weight of the negatives' mean loss in the contrastive loss. The positive item has weight 1."""
     log_q: bool = True
-    """Whether the loss applies the logQ correction for how likely each item is to be among the negatives."""
+    """Whether to apply the logQ correction, which removes the sampling bias against popular items."""
     top_k: Annotated[list[PositiveInt], BeforeValidator(as_list)] | None = Field(None, max_length=10)
-    """The cutoffs of recall and NDCG over the ranked catalogue. Else 10 and 100 with negatives, and no ranking
-    without."""
+    """The cutoffs k of recall@k and NDCG@k over the whole catalogue. The default is 10 and 100 for a model with
+    negatives, and no retrieval metrics otherwise."""
     exclude_seen: bool = False
-    """Whether the retrieval metrics and `recommend` leave each user's training items out of the ranking."""
+    """Whether the retrieval metrics and `recommend` filter out the items of each user's training rows."""
     rank_new_items: bool | None = None
-    """Whether items that no training row holds are ranked too. Else only if the item tower has a `text` or
-    `numbers`, or no `id`."""
+    """Whether cold-start items, which are in no training row, are ranked too. By default, they are if the item tower
+    has a `text` or `numbers` feature, or no `id`."""
     max_age_runs: int | None = Field(None, ge=1, le=MAX_UNSEEN_RUNS)
-    """For how many runs of a chain of warm starts, its own included, a row keeps its item in the catalogue and
-    counts for seen items and histories. Else there is no limit."""
+    """The retention over warm starts: for how many runs, its own included, a row counts for the catalogue, seen items
+    and histories. By default, there is no limit."""
     store_catalogue: bool = True
-    """Whether a finished run stores its items, users and seen items, so that it needs its training files no more."""
+    """Whether a finished run stores its items, users and seen items, so that it works without its training files."""
     user_id: str | None = None
-    """The feature that names a user. Else the tower's first `id`, else the `by` of its history, else all of its
-    features together."""
+    """The feature that identifies a user. The default is the user tower's first `id`, or else the `by` of its history,
+    or else all of its features together."""
     item_id: str | None = None
-    """The feature that names an item in recommendations. Else the tower's first `id`, else its first feature."""
+    """The feature that identifies an item. The default is the item tower's first `id`, or else its first feature."""
 
     def declared(self) -> dict[str, FeatureSpec]:
         for name in self.user.keys() & self.item.keys():

@@ -10,23 +10,23 @@ from evenkeel.jobs.spec.models.base import MultiTaskSection, require_pooling
 
 class RankerSpec(MultiTaskSection):
     kind: Literal["ranker"]
-    """Cross layers, dense layers and a head for each task, over all features together."""
+    """A ranking (CTR) model over all features: cross layers, dense layers and a head for each task."""
     features: Features
-    """The model's inputs."""
+    """The input features, by name."""
     embedding_dim: int = Field(32, ge=1, le=4096)
-    """The width of embeddings that set no `dim`."""
+    """The embedding dimension of features that set no `dim`."""
     cross_layers: int = Field(0, ge=0, le=16)
-    """How many DCN-v2 cross layers the joined features pass first."""
+    """The number of DCN-v2 cross layers, which come before the dense layers."""
     layers: list[PositiveInt] = [128, 64]
-    """The widths of the dense layers that the tasks share, or of each expert's. Each has a ReLU."""
+    """The widths of the dense layers of the shared bottom, or of each expert. Each has a ReLU."""
     experts: int = Field(1, ge=1, le=64)
-    """How many copies of `layers` there are. With several, each task mixes them by its own gate (MMoE)."""
+    """The number of experts, each with its own `layers`. With several, each task has a gate that mixes them (MMoE)."""
     task_layers: list[PositiveInt] = []
     """The widths of each task's own dense layers, before its output."""
     dropout: float = Field(0.0, ge=0, lt=1)
-    """The share of hidden units that a training step drops."""
+    """The dropout rate of the hidden units."""
     layer_norm: bool = False
-    """Whether each hidden layer is normalised before its ReLU."""
+    """Whether each hidden layer has layer normalization before its ReLU."""
 
     def declared(self) -> dict[str, FeatureSpec]:
         return require_pooling(self.features)

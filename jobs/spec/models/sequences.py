@@ -16,7 +16,7 @@ class Tokens(Section):
     tokens: Literal["characters", "words"] = "characters"
     """The unit of tokenization."""
     vocabulary_size: int = Field(10_000, ge=1, le=1_000_000)
-    """How many of the most frequent tokens it knows."""
+    """The maximum vocabulary size. The most frequent tokens are kept."""
     lowercase: bool = False
     """Whether the text is lowercased."""
 
@@ -30,16 +30,16 @@ class Sentences(Tokens, ShorthandSection):
     column: str
     """The column that holds the text."""
     max_length: int = Field(50, ge=1, le=2000)
-    """A longer text keeps its first tokens."""
+    """The maximum number of tokens. A longer text keeps its first tokens."""
 
 
 class _Recurrent(ModelSection):
     cell: Literal["lstm", "gru"] = "lstm"
-    """The recurrent unit."""
+    """The type of recurrent (RNN) cell."""
     embedding_dim: int = Field(32, ge=1, le=4096)
-    """The width of a token's embedding."""
+    """The embedding dimension of the tokens."""
     dropout: float = Field(0.0, ge=0, lt=1)
-    """The share of each recurrent layer's outputs that a training step drops."""
+    """The dropout rate of each recurrent layer's outputs."""
 
     def default_dim(self) -> int:
         return self.embedding_dim
@@ -50,9 +50,9 @@ class _Recurrent(ModelSection):
 
 class LanguageModelSpec(_Recurrent, Tokens):
     kind: Literal["language_model"]
-    """Predicts each token of plain text files from the ones before it."""
+    """A recurrent language model, which predicts the next token of plain text files."""
     window: int = Field(100, ge=2, le=2000)
-    """The tokens of a row. Each window starts from a blank state."""
+    """The context length: the number of tokens in a training row. Each window starts from a zero state."""
     layers: list[PositiveInt] = Field([256], min_length=1)
     """The widths of the recurrent layers."""
 
@@ -65,11 +65,11 @@ class LanguageModelSpec(_Recurrent, Tokens):
 
 class Seq2SeqSpec(_Recurrent):
     kind: Literal["seq2seq"]
-    """Writes a target text for an input text, with attention."""
+    """A sequence-to-sequence model (encoder-decoder) with attention, which writes a target text for an input text."""
     input: Sentences
-    """What the encoder reads: a column, or a mapping."""
+    """The text that the encoder reads: a column name, or a mapping with `column`."""
     target: Sentences
-    """What the decoder writes: a column, or a mapping."""
+    """The text that the decoder writes: a column name, or a mapping with `column`."""
     units: int = Field(128, ge=2, le=8192)
     """The width of the decoder, and of the encoder's two directions together."""
 
