@@ -50,6 +50,6 @@ def kinds(job):
     return {name: feature.kind for name, feature in job.model.inputs().items()}
 
 
-def left_out(text):
-    notes = (line.removeprefix("  # Left out: ") for line in text.splitlines() if "# Left out: " in line)
+def unused_columns(text):
+    notes = (line.removeprefix("  # Not used: ") for line in text.splitlines() if "# Not used: " in line)
     return dict(note.removesuffix(")").split(" (", 1) for note in notes)

@@ -58,7 +58,7 @@ def read_chunks(
         if others := [name for name in (*wanted, *columns_of(file.where)) if name != windowed.name]:
             raise InputError(f"{file} is read as plain text, so it has no column {others[0]}.")
         if file.where or file.kept_rows:
-            raise InputError(f"{file} is read as running text, from which no rows can be left out.")
+            raise InputError(f"{file} is read as running text, so its rows cannot be filtered.")
         yield from (_fill(chunk, constants) for chunk in text_windows.read(file, options, windowed))
         return
     wanted = list(dict.fromkeys([*wanted, *columns_of(file.where)]))

@@ -43,7 +43,9 @@ class DataReport:
         self._inherited = load_reference(RunFolder(self.parent).features) if self.parent else None
         self._reference = Reference(tables={})
         if self.parent and not self._inherited:
-            self.notices.append("The parent has no data profile, so only its normalisation is compared with.")
+            self.notices.append(
+                "The parent has no data profile, so the data is compared only with its normalisation."
+            )
         tables = self.data.tables
         self._train, *self._sides = map(self._open, (tables.train, *tables.side_tables))
         self._sets = {name: self._open(table) for name, table in tables.sets.items()}

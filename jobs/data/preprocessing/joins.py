@@ -26,7 +26,7 @@ def write_joins(tables: Tables, remaps: Remaps) -> list[str]:
             part, row = side.find(int(repeated[0]))
             remarks.append(
                 f"{side.parts[part].place(row)}: {key.name} {ids[repeated[0]]} has a row already. "
-                f"The first row counts, for {counted(len(repeated), 'such key')}."
+                f"Only the first row of a key is joined, which ignores {counted(len(repeated), 'row')}."
             )
         for table in tables.labelled:
             remaps.write(table, number, key, vocabulary_lookup(index, 0, NO_MATCH))

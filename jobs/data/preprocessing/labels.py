@@ -237,9 +237,9 @@ def fit_binary(
             )
         low, high = (extreme.reduce([extreme.reduce(raw) for raw in raws]) for extreme in (np.fmin, np.fmax))
         raise InputError(
-            f"{first}. The column {column.name} holds values from {low:g} to {high:g}, and in "
-            f"{counted(others, 'row')} not 0 and 1, or -1 and 1. "
-            f"Say which are positive: label: {{column: {column.name}, at_least: {high:g}}}\n" + advice
+            f"{first}. A binary label is 0 or 1, or -1 or 1, but the column {column.name} has another value in "
+            f"{counted(others, 'row')}, and ranges from {low:g} to {high:g}. "
+            f"Say which values are positive: label: {{column: {column.name}, at_least: {high:g}}}\n" + advice
         )
     return encoder
 

@@ -20,6 +20,7 @@ from evenkeel.jobs.data.text.tokenizer import Tokenizer
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.formatting import counted
 
 _BLOCK_CHARACTERS = 1 << 23
 _UNMATCHED, _OTHER_CASE, _EXACT = range(3)
@@ -95,7 +96,9 @@ def _parse_vector(numbers: list[str] | list[float], dim: int, place: str) -> Arr
 
 
 def _width_error(place: str, found: int, dim: int) -> InputError:
-    return InputError(f"{place}: the vector has {found:,} numbers, and the feature's `dim` is {dim}.")
+    return InputError(
+        f"{place}: the vector has {counted(found, 'number')}, and the feature's `dim` is {dim}."
+    )
 
 
 def _read_text_blocks(path: DataFile, encoding: str | None, dim: int) -> Iterator[_Block]:

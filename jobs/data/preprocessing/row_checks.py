@@ -25,7 +25,7 @@ _MIN_CLASS_ROWS = 5
 @dataclass(frozen=True)
 class BadRows:
     rows: Array
-    """The keys of the rows that are quarantined."""
+    """The sorted keys of the quarantined rows."""
     count: int
     """The number of those rows, plus the lines that could not be parsed as a row."""
     row_errors: list[RowError]
@@ -70,7 +70,7 @@ def check_rows(
 
 
 def refuse_lost_class(table: Table, encoder: LabelEncoder, bad: BadRows, *, needs_negatives: bool) -> None:
-    """Raise `InputError` if the rows that are quarantined are all that a class has. A rare class stays under 1%."""
+    """Raise `InputError` if all rows of a class are quarantined. The limit of 1% would miss that for a rare class."""
     if not bad.count or not encoder.column:
         return
     usable, lost = np.zeros(len(encoder.classes), np.int64), Counter[str]()
@@ -91,7 +91,7 @@ def refuse_lost_class(table: Table, encoder: LabelEncoder, bad: BadRows, *, need
     elif not needs_negatives and usable[1]:
         absent = []
     if absent:
-        heading = f"No usable training row is of the class {absent[0]}, once these rows are quarantined:"
+        heading = f"No usable training row is of the class {absent[0]}. These rows cannot be used:"
         lines = describe_row_errors(bad.row_errors, bad.count)
         raise InputError("\n".join([heading, *lines, "Fix these rows, or the job file."]))
 
@@ -111,7 +111,7 @@ def _check_table(
 ) -> BadRows:
     max_errors = MAX_LISTED_ERRORS if is_training else sys.maxsize
     errors = [error for file in table.files for error in file.row_errors][:max_errors]
-    invalid_keys = []
+    quarantined = []
     for number, (part, span) in enumerate(table.spans()):
         is_bad = part.is_bad.copy()
         checks = _check_part(table, part, tables, encoder, widths) + tasks.checks(part)
@@ -120,17 +120,19 @@ def _check_table(
         for key, remap, side in joins:
             if len(side.rows):
                 first = side.row_errors[0]
-                problem = f"joins a row that is quarantined, such as {first.file}, line {first.line}"
+                problem = (
+                    f"joins a quarantined row of its side table, such as {first.file}, line {first.line}"
+                )
                 checks.append((key, np.isin(remap[number][part.values(key)], side.rows), problem))
         for column, fails, problem in checks:
             lines = part.lines[fails & ~is_bad][: max_errors - len(errors)]
             errors += [RowError(str(part.file.path), line, column.name, problem) for line in lines.tolist()]
             is_bad |= fails
-        invalid_keys.append(span.start + np.flatnonzero(is_bad))
+        quarantined.append(span.start + np.flatnonzero(is_bad))
     errors = sorted(
         (_with_task(error, tasks) for error in errors), key=lambda error: (error.file, error.line)
     )
-    rows, malformed = np.concatenate(invalid_keys), sum(file.malformed_lines for file in table.files)
+    rows, malformed = np.concatenate(quarantined), sum(file.malformed_lines for file in table.files)
     count, total = len(rows) + malformed, table.rows + malformed
     if is_training and count > MAX_INVALID_SHARE * total:
         heading = f"{count:,} of {total:,} rows cannot be used, which is over {MAX_INVALID_SHARE:.0%}:"

@@ -52,7 +52,7 @@ class RowWeighting:
         return weights
 
     def by_age(self, times: Array) -> Array:
-        """Return the factor of rows with these times. Rows without a time are quarantined, and get one."""
+        """Return the factor of rows with these times. A missing time gives 1, but its row is quarantined."""
         with np.errstate(over="ignore"):
             half_lives = np.fmax(self.newest - times, 0) / self.half_life
         return np.asarray(np.maximum(np.exp2(-half_lives), self.min_weight))
@@ -156,7 +156,7 @@ def fit_row_weights(
 def _fit_recency(
     weighting: RowWeighting, recency: Recency, row_counts: RowCounts
 ) -> tuple[RowWeighting, list[str]]:
-    """Return the weighting with its decay by age, and a remark that says what is left of the rows."""
+    """Return the weighting with its decay by age, and a remark with the effective sample size."""
 
     def times() -> Iterator[tuple[Array, Array]]:
         return ((part.values(Column(recency.time, "time")), counts) for part, counts in row_counts())
@@ -167,7 +167,7 @@ def _fit_recency(
     if per_second and is_duration and newest > _LAST_SECOND * per_second:
         raise InputError(
             f"data.recency: over 1% of the times in {recency.time} are after the year 2100 or in another unit, so all "
-            "other rows would get the least weight. Correct those times, or leave their rows out with `where`."
+            "other rows would get the least weight. Correct those times, or filter their rows out with `where`."
         )
     weighting = replace(
         weighting,

@@ -40,16 +40,19 @@ def load_split(folder: Path, tables: Tables, data: DataSpec, seed: int) -> Split
 
 
 def split_rows(
-    folder: Path, tables: Tables, data: DataSpec, seed: int, encoder: LabelEncoder, invalid_keys: Array
+    folder: Path, tables: Tables, data: DataSpec, seed: int, encoder: LabelEncoder, quarantined: Array
 ) -> TrainingMasks:
-    """Choose the training rows. If the split cannot be computed from the seed alone, list its rows in `folder`."""
-    is_held = _held_out_predicate(tables, data, seed, invalid_keys)
+    """Choose the training rows. If the split cannot be computed from the seed alone, list its rows in `folder`.
+
+    `quarantined` has the sorted keys of the rows that cannot be used.
+    """
+    is_held = _held_out_predicate(tables, data, seed, quarantined)
     # The last is for rows without a label.
     keep_shares = np.array([data.downsample.negatives, data.downsample.positives, 1])
     masks, kept, held = TrainingMasks([], []), 0, 0
     with (folder / _KEPT).open("wb") as kept_file, (folder / _HELD).open("wb") as held_file:
         for part, span in tables.train.spans():
-            is_usable, is_validation = _usable_rows(span, invalid_keys), is_held(part, span)
+            is_usable, is_validation = _usable_rows(span, quarantined), is_held(part, span)
             is_kept = is_usable & ~is_validation
             masks.is_not_held_out.append(bits := np.packbits(is_kept))
             if keep_shares.min() < 1:
@@ -64,7 +67,7 @@ def split_rows(
     if not kept:
         is_all_held = held == tables.train.rows
         cause = "data.validation holds out" if is_all_held else "data.downsample and data.validation drop"
-        raise InputError(f"{cause} all {tables.train.rows:,} rows, and leaves none to train on.")
+        raise InputError(f"{cause} all {tables.train.rows:,} rows, so none is left to train on.")
     if tables.split and data.validation.share and not held:
         raise InputError(
             f"data.validation holds out no row: {tables.split.name} has too few different values."
@@ -81,7 +84,7 @@ def _random_split(tables: Tables, data: DataSpec, seed: int) -> Split:
 
 
 def _held_out_predicate(
-    tables: Tables, data: DataSpec, seed: int, invalid_keys: Array
+    tables: Tables, data: DataSpec, seed: int, quarantined: Array
 ) -> Callable[[Part, slice], Array]:
     column, share = tables.split, data.validation.share
     if column is None or not share:
@@ -93,9 +96,7 @@ def _held_out_predicate(
         )[part.values(column)]
 
     def times() -> Iterator[tuple[Array, Array]]:
-        return (
-            (part.values(column), _usable_rows(span, invalid_keys)) for part, span in tables.train.spans()
-        )
+        return ((part.values(column), _usable_rows(span, quarantined)) for part, span in tables.train.spans())
 
     # Rows of one moment stay together, and the earliest moment always trains.
     earliest, first_held = quantiles(times, [0, 1 - share], np.float64)
@@ -103,11 +104,10 @@ def _held_out_predicate(
     return lambda part, span: part.values(column) >= first_held
 
 
-def _usable_rows(span: slice, invalid_keys: Array) -> Array:
+def _usable_rows(span: slice, quarantined: Array) -> Array:
     is_usable = np.ones(span.stop - span.start, bool)
-    is_usable[invalid_keys[slice(*np.searchsorted(invalid_keys, [span.start, span.stop]))] - span.start] = (
-        False
-    )
+    first, stop = np.searchsorted(quarantined, [span.start, span.stop])
+    is_usable[quarantined[first:stop] - span.start] = False
     return is_usable
 
 

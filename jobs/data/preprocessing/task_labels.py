@@ -116,7 +116,7 @@ def _check_counts(table: Table, labels: TaskLabels, task: str) -> None:
     if negative > MAX_INVALID_SHARE * labelled:
         raise InputError(
             f"{first}. The task {task} is a count, and its label is negative in {counted(negative, 'row')}. "
-            f"If such a value means that it is unknown, list it in model.tasks.{task}.missing. Else use `loss: mse`."
+            f"If such a value means that it is unknown, list it in model.tasks.{task}.missing. If not, use `loss: mse`."
         )
 
 
@@ -146,7 +146,7 @@ def fit_tasks(
         if own.missing:
             heading = (
                 f"The task {name} has no label in {counted(own.missing, 'training row')}, where {column} is "
-                "missing or NaN. Such a row teaches only the other tasks:"
+                "missing or NaN. Such a row trains only the other tasks:"
             )
             remarks.append("\n".join([heading, *list_rows(own.first_missing, own.missing)]))
         if own.total in (0, own.rows) if spec.is_binary else np.ptp(samples[name]) == 0:

@@ -136,5 +136,5 @@ def _format_value(value: Any) -> str:
 def _raise_if_any(parent: FittedFeatures, differences: list[str]) -> None:
     if differences:
         heading = f"The job does not fit the features in {parent.folder}, which it starts from:"
-        advice = "Undo that, or remove train.init_from to train from scratch."
+        advice = "Undo these changes, or remove train.init_from to train from scratch."
         raise InputError("\n".join([heading, *list_rows(differences), advice]))

@@ -120,7 +120,9 @@ def find_header(path: Readable, options: Files, wanted: Sequence[str]) -> Header
     if not top:
         raise InputError(f"{path} is empty.")
     if "\0" in next(iter(top.values())):
-        raise InputError(f"{path} is not text, nor any format that Evenkeel reads. If it is, set `format`.")
+        raise InputError(
+            f"{path} is neither text nor a format that Evenkeel recognises. To name its format, set `format`."
+        )
     given = options.delimiter or ("\t" if options.format == "tsv" else None)
     escape = options.escape or (QUOTE if options.legacy_types else None)
     candidates: list[tuple[tuple[Any, ...], Header]] = []

@@ -23,5 +23,5 @@ def check_expansion(path: Readable, stored_bytes: int, expanded_bytes: int, line
     else:
         return
     raise InputError(
-        f"{path} has {stored_bytes:,} bytes, and expands past the limit of {limit} if that is more. {advice}"
+        f"{path} has {stored_bytes:,} bytes, and expands past the limit of {limit}, whichever is more. {advice}"
     )

@@ -10,7 +10,9 @@ SIGNATURE_BYTES = 512
 _CONVERT = "which Evenkeel does not read. Save the table as Parquet or CSV."
 _UNPACK = "which Evenkeel does not read. Unpack it first."
 _RECOMPRESS = "which Evenkeel does not read. Decompress it, or write it with gzip or zstd."
-_MISPLACED = "but it is compressed as a whole, or the source's `format` names another format. Undo that."
+_MISPLACED = (
+    "but it is compressed as a whole, or the source's `format` is wrong. Decompress it, or correct `format`."
+)
 # Each pattern holds a byte that text does not, or is too long to be the start of a column's name.
 _SIGNATURES = [
     (rb"Obj\x01", "an Avro file", _CONVERT),

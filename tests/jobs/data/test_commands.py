@@ -80,7 +80,7 @@ def test_a_draft_from_a_spreadsheet_export(tmp_path):
     assert kinds(job) == {"Zip": "id", "Net price": "number"}
     assert (job.data.label.column, job.data.label.positive, data.train.size) == ("Status", "sent back", 200)
     text = (tmp_path / "drafted.yaml").read_text()
-    assert re.findall(r"Left out: (.*)", text) == [
+    assert re.findall(r"Not used: (.*)", text) == [
         "Order (different in every row)",
         "Shop (the same in all rows)",
         "Day (a time)",

@@ -54,7 +54,7 @@ def test_vectors_as_parquet(tmp_path):
     [
         ("x 1 2 3\n", "line 1: the vector has 3 numbers, and the feature's `dim` is 2"),
         ("400000 300\n", "line 1: the vector has 300 numbers"),
-        ("the 1 2\nx 1", "line 2: the vector has 1 numbers"),
+        ("the 1 2\nx 1", "line 2: the vector has 1 number,"),
         ("x 1 2\nthe nan 1\n", "line 2: the vector holds something that is not a finite number"),
         ("1 2\nthe \0\0\0?", "is binary"),
         ("x 1 2\n", "has a vector for no id of t"),

@@ -1,4 +1,4 @@
-"""Checks a draft against its sample, and corrects it where the rows speak against it."""
+"""Checks a draft against its sample, and corrects the guesses that the rows contradict."""
 
 import numpy as np
 import pyarrow as pa
@@ -20,24 +20,26 @@ _ROWS_TO_OVERRULE = 1000
 
 
 def check_draft(found: Draft) -> None:
-    """Leave out what gives the label away, choose between the models that fit the layout, and measure a baseline."""
+    """Drop the features that leak the label, choose between the models that fit the layout, and measure a baseline."""
     label = found.label
     is_one_class = label is not None and len(label.class_sizes) < 2
     if label and is_one_class and not (found.pair and label.classes.max() == 1):
         raise LabelNeeded(f"{label.options.get('column', 'the label')} is the same in all rows", [])
     for name in found.used:
         if found.table.columns[name].is_yes_or_no and names.is_called(name, names.EVENTS | names.LABELS):
-            found.leave_out(name, "another outcome, which is not known in advance")
+            found.drop_column(name, "another outcome, which is not known in advance")
     if label and not is_one_class:
         _find_coded_ids(found, label)
-        _leave_out_leaks(found, label)
+        _drop_leaks(found, label)
         _check_later_outcomes(found, label)
     for name in found.used:
         column = found.table.columns[name]
         if pa.types.is_map(column.cells.type) and not column.has_small_weights:
-            found.guesses.append(f"The weights of {name} are large, so only their shares in a row count.")
+            found.guesses.append(
+                f"The weights of {name} are large, so its ids are pooled by a weighted mean."
+            )
     for name in found.used[MAX_FEATURES:]:
-        found.leave_out(name, f"beyond the first {MAX_FEATURES:,} features")
+        found.drop_column(name, f"beyond the first {MAX_FEATURES:,} features")
     if not found.used:
         listed = "; ".join(f"{name}: {guess.note}" for name, guess in list(found.columns.items())[:5])
         raise InputError(f"No column could be a feature. {listed}".strip())
@@ -48,14 +50,16 @@ def check_draft(found: Draft) -> None:
     elif found.pair:
         _check_ranking(found, found.pair)
     else:
-        found.doubts.append("All rows are of one class, so a run is rejected until you add the other's file.")
+        found.doubts.append("All rows are of one class. Add the other class, or the run is rejected.")
     if pair := found.pair:
         if not pair.is_named:
             found.guesses.append(
-                f"That a row pairs {pair.user} with {pair.item} is a guess from their values."
+                f"{pair.user} and {pair.item} are taken for the user and the item. This is a guess from their values."
             )
         for name in set(found.used) - {pair.user, pair.item} if pair.content else ():
-            found.leave_out(name, f"{found.columns[name].note}; only {pair.user} and {pair.item} are matched")
+            found.drop_column(
+                name, f"{found.columns[name].note}; only {pair.user} and {pair.item} are matched"
+            )
     if found.baseline and not found.baseline.has_learned:
         is_small = found.table.size < ENOUGH_ROWS
         found.doubts.append(
@@ -65,7 +69,7 @@ def check_draft(found: Draft) -> None:
         )
 
 
-def _leave_out_leaks(found: Draft, label: Label) -> None:
+def _drop_leaks(found: Draft, label: Label) -> None:
     rows = np.sort(label.class_sizes)[-5:].min()
     if rows < _MIN_LEAK_ROWS:
         return
@@ -78,7 +82,7 @@ def _leave_out_leaks(found: Draft, label: Label) -> None:
             continue
         auc = min(evidence.label_aucs(column, guess, label.classes))
         if auc >= (_LEAK_AUC if rows >= _FEW_ROWS else _LEAK_AUC_OF_FEW_ROWS):
-            found.leave_out(name, f"gives the label away: alone it has an AUC of {auc:.3f}")
+            found.drop_column(name, f"leaks the label: alone it has an AUC of {auc:.3f}")
 
 
 def _holds_measurements(found: Draft, name: str) -> bool:
@@ -88,11 +92,11 @@ def _holds_measurements(found: Draft, name: str) -> bool:
 
 
 def _check_later_outcomes(found: Draft, label: Label) -> None:
-    """A purchase or a watch time follows a click. In a plain table, such a column may also be a sure sign."""
+    """Find columns that follow from the label, as a purchase follows a click. In a plain table they may be causes."""
     for name in found.used:
         if evidence.implies_positive(found.table.columns[name], label.classes):
             if found.pair:
-                found.leave_out(name, "set only in positive rows, so it may follow from the label")
+                found.drop_column(name, "set only in positive rows, so it may follow from the label")
             else:
                 found.doubts.append(
                     f"{name} is set only in positive rows. Remove it if it follows from the label."
@@ -143,13 +147,13 @@ def _check_prediction(found: Draft, label: Label) -> None:
     is_cut = "at_least" in label.options and len(table.columns[label.options["column"]].ids) > 2
     if is_cut and not label.is_rating:
         found.guesses.append(
-            "The label is cut in two at its median. For a regression, see docs/how-to/ranking.md."
+            "The label is made binary at its median. For a regression, see docs/how-to/ranking.md."
         )
     is_near_perfect = baseline.metric == "auc" and baseline.has_learned and baseline.value >= _LEAK_AUC
     if is_near_perfect and len(features) > 1:
         aucs = {own.name: evidence.label_aucs(own, guess, label.classes)[0] for own, guess in features}
         strongest = ", ".join(sorted(aucs, key=lambda name: -aucs[name])[:3])
-        found.doubts.append(f"Together the features may give the label away. The strongest are {strongest}.")
+        found.doubts.append(f"Together the features may leak the label. The strongest are {strongest}.")
 
 
 def _check_ranking(found: Draft, pair: Pair) -> None:
@@ -161,7 +165,7 @@ def _check_ranking(found: Draft, pair: Pair) -> None:
             if column in (user, item) or is_determined_by(column, user) or is_determined_by(column, item):
                 continue
             if found.columns[name].kind == "number":
-                found.leave_out(name, "describes neither the user nor the item, so it may be an outcome")
+                found.drop_column(name, "describes neither the user nor the item, so it may be an outcome")
             elif column.holds_classes and not found.label:
                 found.guesses.append(f"Every row counts as a click. If {name} is the outcome, add --label.")
         found.baseline = evidence.popularity(item)

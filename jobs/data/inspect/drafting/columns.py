@@ -29,7 +29,7 @@ _NUMERIC_PLACEHOLDERS = (-9999, -999, -99, -9, -1, 999, 9999, 99999)
 
 @dataclass(frozen=True)
 class Guess:
-    """The guessed feature options of a column. Without options the column is left out, and the note says why."""
+    """The guessed feature options of a column. Without options the column is not used, and the note says why."""
 
     options: dict[str, Any]
     note: str

@@ -73,7 +73,7 @@ def _decide(files: list[DataFile], table: TableSample, source: dict[str, Any], r
         return found
     column = find_given_label(table, request.label) if request.label else None
     if request.no_label and has_column(table.columns, "label"):
-        raise InputError("A run reads the column label as the label. Rename it, or leave out --no-label.")
+        raise InputError("A run takes the column named `label` for the label. Rename it, or drop --no-label.")
     if not (column or request.no_label):
         column = find_named_label(table, found.columns)
     if column:

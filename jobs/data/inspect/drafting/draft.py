@@ -10,7 +10,7 @@ from evenkeel.jobs.data.inspect.drafting.pairs import Pair
 from evenkeel.jobs.data.inspect.drafting.sample import TableSample
 
 ENOUGH_ROWS = 200
-"""With fewer rows, that a baseline finds nothing says little."""
+"""With fewer rows, a baseline may learn nothing even from good features."""
 LITTLE_OVERLAP = 0.1
 """Below this recall of token overlap, a matcher must learn which tokens go together."""
 
@@ -32,11 +32,11 @@ class Draft:
     guesses: list[str] = field(default_factory=list)
     """What was decided by position or by values alone, in sentences."""
     doubts: list[str] = field(default_factory=list)
-    """What speaks against the draft, in sentences."""
+    """The reasons to doubt the draft, in sentences."""
 
     @property
     def used(self) -> list[str]:
         return [name for name, guess in self.columns.items() if guess.options]
 
-    def leave_out(self, name: str, reason: str) -> None:
+    def drop_column(self, name: str, reason: str) -> None:
         self.columns[name] = Guess({}, reason)

@@ -13,9 +13,9 @@ from evenkeel.jobs.spec.features import is_pattern
 def render_job(draft: Draft, name: str, files: list[str]) -> str:
     """Return the job file. `files` holds the source's one path, or each file's if the files are the classes."""
     settings = choose_settings(draft)
-    left_out = {column: guess.note for column, guess in draft.columns.items() if not guess.options}
+    unused = {column: guess.note for column, guess in draft.columns.items() if not guess.options}
     lines = [
-        "# Drafted by `evenkeel init`. Read it over.",
+        "# Drafted by `evenkeel init`. Review it before you run it.",
         *(f"# {line}" for line in describe_confidence(draft)),
         f"name: {_to_yaml(name)}",
         "ranks: 1",
@@ -26,24 +26,24 @@ def render_job(draft: Draft, name: str, files: list[str]) -> str:
         *_validation_lines(draft, settings),
         "",
         "model:",
-        "  # Remove any column that is only known after the label is.",
+        "  # Remove any feature that is not known at prediction time, since it would leak the label.",
         *_feature_sections(draft, settings),
         *(
-            f"  # Left out: {_to_yaml(column)} ({_printable(note)})"
-            for column, note in (left_out | draft.table.unusable).items()
+            f"  # Not used: {_to_yaml(column)} ({_printable(note)})"
+            for column, note in (unused | draft.table.unusable).items()
         ),
         *_key_lines(settings.model),
         "",
         "train:",
-        "  # The run stops once the validation metric no longer improves, and `predict` then uses the best step.",
+        "  # Early stopping ends the run when the validation metric stops improving. `predict` uses the best step.",
         *_key_lines(settings.train),
         "",
         "accept:",
-        "  # A finding in the data, such as a file in another unit, rejects the run. `waive` lists intended ones.",
+        "  # Reject the run on a data finding, such as a file in another unit. List expected findings under `waive`.",
         "  data: true",
     ]
     if settings.at_least:
-        lines.append("  # So does a model that is hardly better than chance.")
+        lines.append("  # Reject the run if the model is hardly better than chance.")
         lines += _key_lines({"at_least": settings.at_least})
     return "\n".join(lines) + "\n"
 
@@ -105,7 +105,7 @@ def _source_lines(draft: Draft, files: list[str]) -> list[str]:
         return [*lines, "  # There is no label, so every row counts as positive.", train]
     return [
         *lines,
-        "  # No column looks like a label, so all these rows count as positive. Add the negative ones:",
+        "  # No column looks like a label, so these rows count as positive. Add a file of negative rows below.",
         "  train:",
         f"    - {_to_yaml(sources[0] | {'label': 1})}",
         f"    # - {_to_yaml(sources[0] | {'files': 'NEGATIVES', 'label': 0})}",
@@ -113,12 +113,19 @@ def _source_lines(draft: Draft, files: list[str]) -> list[str]:
 
 
 def _validation_lines(draft: Draft, settings: Settings) -> list[str]:
-    lines = ["  # The share of the rows that is held out.", *_key_lines({"validation": settings.validation})]
+    lines = [
+        "  # The share of the rows that is held out for validation.",
+        *_key_lines({"validation": settings.validation}),
+    ]
     if time := next((column for column, guess in draft.columns.items() if guess.is_time), None):
-        lines.append(f"  # Or the latest rows: validation: {_to_yaml({'share': 0.1, 'by_time': time})}")
+        lines.append(
+            f"  # To hold out the latest rows instead, use validation: {_to_yaml({'share': 0.1, 'by_time': time})}"
+        )
         if draft.ranks_items:
             recency = _to_yaml({"time": time, "half_life": "30d"})
-            lines.append(f"  # To follow what is popular now, weigh rows by their age: recency: {recency}")
+            lines.append(
+                f"  # To follow what is popular now, weight rows by their age with recency: {recency}"
+            )
     return lines
 
 
@@ -130,7 +137,7 @@ def _feature_sections(draft: Draft, settings: Settings) -> list[str]:
         return ["  kind: classifier", "  features:", *feature_lines(draft.used)]
     user, item = divide_columns(draft.table, draft.pair, draft.used, ranks_items=draft.ranks_items)
     return [
-        "  # Two towers. One describes the user or query, the other the item: move the features to where they belong.",
+        "  # A two-tower model. Check that `user` describes the user or query, and `item` the item.",
         "  kind: dssm",
         "  user:",
         *feature_lines(user),

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evenkeel.jobs.data.features import signed_log
 from evenkeel.jobs.data.inspect.drafting.columns import Guess
 from evenkeel.jobs.data.inspect.drafting.sample import ColumnSample
 from evenkeel.jobs.data.order import hash_integers
@@ -210,7 +211,7 @@ def _encode(column: ColumnSample, guess: Guess) -> _Sparse:
             column.read_numbers("number", missing=missing) if missing else column.numbers, float
         )
         if "normalize" in guess.options:
-            numbers = np.sign(numbers) * np.log1p(np.abs(numbers))
+            numbers = signed_log(numbers)
         return _standardize(np.arange(size), np.zeros(size, int), numbers)
     options = {"tokens": "words", "lowercase": True} if kind == "text" else {}
     lists = column.read_as(kind, separator=guess.options.get("separator", ""), **options)

@@ -27,13 +27,13 @@ from support.drafts import (
     draft_job,
     draft_table,
     kinds,
-    left_out,
     normal,
+    unused_columns,
     write_table,
 )
 
 
-def test_times_row_ids_and_leaks_are_left_out_with_the_reason(tmp_path):
+def test_times_row_ids_and_leaks_are_not_used_with_the_reason(tmp_path):
     times = {
         "a": SECONDS,
         "b": SECONDS * 1000,
@@ -46,17 +46,17 @@ def test_times_row_ids_and_leaks_are_left_out_with_the_reason(tmp_path):
     leaks = {"dwell": Y * (USER + 1), "verdict": np.array(["bad", "good"])[Y], "paid": np.where(Y, X, "")}
     job, text = draft_table(tmp_path, times | row_ids | leaks | {"x": X, "label": Y})
     assert kinds(job) == {"x": "number"}
-    assert {name: note.split(":")[0] for name, note in left_out(text).items()} == (
+    assert {name: note.split(":")[0] for name, note in unused_columns(text).items()} == (
         dict.fromkeys(times, "a time")
         | dict.fromkeys(row_ids, "a row id")
-        | dict.fromkeys(leaks, "gives the label away")
+        | dict.fromkeys(leaks, "leaks the label")
     )
 
 
 def test_a_column_that_names_each_of_many_classes_is_a_leak(tmp_path):
     classes = Y + COIN
     columns = {"x": X, "is_first": classes == 0, "name": np.array(["a", "b", "c"])[classes], "label": classes}
-    assert list(left_out(draft_table(tmp_path, columns)[1])) == ["name"]
+    assert list(unused_columns(draft_table(tmp_path, columns)[1])) == ["name"]
 
 
 def test_numbers_as_people_write_them(tmp_path):
@@ -104,7 +104,7 @@ def test_typed_columns_are_used_or_named(tmp_path):
         "device.width": "number",
         "shop": "id",
     }
-    assert list(left_out(text)) == ["at", "notes", "grid"]
+    assert list(unused_columns(text)) == ["at", "notes", "grid"]
 
 
 def test_all_files_of_a_table_are_sampled(tmp_path):
@@ -113,7 +113,7 @@ def test_all_files_of_a_table_are_sampled(tmp_path):
         write_table(tmp_path / "clicks" / f"part-{own}.csv", {"x": X[own == Y], "label": Y[own == Y]} | added)
     job, text = draft_job(tmp_path, tmp_path / "clicks")
     assert (job.name, job.data.label.column) == ("clicks", "label")
-    assert left_out(text) == {"added": "1 of 2 sampled files lack it"}
+    assert unused_columns(text) == {"added": "1 of 2 sampled files lack it"}
 
 
 def test_a_sorted_table_is_read_on_until_it_shows_both_classes(tmp_path, monkeypatch):
@@ -212,4 +212,4 @@ def test_any_table_gets_a_valid_job_or_a_message(tmp_path_factory, pools, rows, 
     except InputError:
         assert not (folder / "job.yaml").exists()
     else:
-        assert set(pools) - {job.data.label.column} <= {*kinds(job), *left_out(text)}
+        assert set(pools) - {job.data.label.column} <= {*kinds(job), *unused_columns(text)}

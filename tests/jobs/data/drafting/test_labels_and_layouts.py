@@ -21,9 +21,9 @@ from support.drafts import (
     draft_job,
     draft_table,
     kinds,
-    left_out,
     normal,
     sentences,
+    unused_columns,
     write_table,
 )
 
@@ -107,7 +107,7 @@ def test_ratings_are_the_label_and_the_time_is_no_feature(tmp_path, columns, del
     job, text = draft_table(tmp_path, columns, delimiter)
     user, item, rating, _ = columns if isinstance(columns, dict) else ("c1", "c2", "c3", "c4")
     assert (list(job.model.user), list(job.model.item), job.model.loss) == ([user], [item], "logistic")
-    assert (job.data.label.column, job.data.label.at_least, list(left_out(text).values())) == (
+    assert (job.data.label.column, job.data.label.at_least, list(unused_columns(text).values())) == (
         rating,
         np.median(RATING),
         ["a time"],
@@ -129,7 +129,7 @@ def test_ratings_that_nothing_predicts_get_a_ranking(tmp_path):
 def test_an_outcome_that_is_not_the_label_is_no_feature(tmp_path):
     columns = {"user": USER, "item": ITEM, "rating": RATING, "click": Y, "price": normal(5)[ITEM]}
     job, text = draft_table(tmp_path, columns, no_label=True)
-    assert (list(job.model.item), list(left_out(text))) == (["item", "price"], ["rating", "click"])
+    assert (list(job.model.item), list(unused_columns(text))) == (["item", "price"], ["rating", "click"])
 
 
 @pytest.mark.parametrize("names", [("question", "answer"), ("问", "答"), None])
@@ -156,7 +156,7 @@ def test_vectors_in_tabs_are_matched_and_none_of_their_numbers_is_a_label(tmp_pa
     bits = np.random.default_rng(0).integers(2, size=(3, 300, 20))
     job, text = draft_table(tmp_path, [[",".join(map(str, row)) for row in own] for own in bits], "\t")
     assert (kinds(job), job.model.loss) == ({"c1": "numbers", "c2": "numbers"}, "softmax")
-    assert left_out(text)["c3"].startswith("20 numbers a row")
+    assert unused_columns(text)["c3"].startswith("20 numbers a row")
     assert "Confidence: low" in text
 
 
@@ -170,7 +170,7 @@ def test_files_are_classes_only_when_asked(tmp_path):
         draft_job(tmp_path, tmp_path / "events")
     job, text = draft_job(tmp_path, tmp_path / "events", label_by_file=True)
     assert [source.label for source in job.data.train] == ["noise", "signal", "signal"]
-    assert (job.name, kinds(job), list(left_out(text))) == ("events", {"size": "number"}, ["truth"])
+    assert (job.name, kinds(job), list(unused_columns(text))) == ("events", {"size": "number"}, ["truth"])
 
 
 def test_a_class_is_not_taken_for_the_name_of_a_column(tmp_path):

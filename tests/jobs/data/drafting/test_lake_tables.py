@@ -8,7 +8,7 @@ import pytest
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.monitor.common.errors import InputError
-from support.drafts import COIN, ITEM, ROWS, USER, X, Y, draft_job, draft_table, kinds, left_out, normal
+from support.drafts import COIN, ITEM, ROWS, USER, X, Y, draft_job, draft_table, kinds, normal, unused_columns
 from support.lake import write_part, write_partitioned
 
 PAIRS = {"user_id": USER % 20, "item_id": ITEM % 15}
@@ -46,12 +46,14 @@ def test_a_partition_is_context_and_a_period_is_a_time(tmp_path):
     path = write_partitioned(tmp_path / "t", pa.table(PAIRS | partitions), list(partitions))
     job, text = draft_job(tmp_path, path)
     assert list(job.model.user) == ["user_id", "country"] and list(job.model.item) == ["item_id"]
-    assert left_out(text) == {"month": "a time"}
+    assert unused_columns(text) == {"month": "a time"}
 
 
-def test_what_is_set_only_after_a_click_is_left_out_of_a_log_and_doubted_in_a_table(tmp_path, capsys):
+def test_what_is_set_only_after_a_click_is_dropped_from_a_log_and_doubted_in_a_table(tmp_path, capsys):
     later = {"seconds": Y * COIN * (1 + ITEM), "label": Y}
-    assert "only in positive rows" in left_out(draft_table(tmp_path / "log", PAIRS | later)[1])["seconds"]
+    assert (
+        "only in positive rows" in unused_columns(draft_table(tmp_path / "log", PAIRS | later)[1])["seconds"]
+    )
     assert "seconds" in kinds(draft_table(tmp_path / "table", {"x": X} | later)[0])
     assert "seconds is set only in positive rows" in capsys.readouterr().out
 
@@ -66,7 +68,7 @@ def test_an_item_that_gives_the_label_away_is_found_in_a_list_and_in_a_vector(tm
         "label": Y,
     }
     text = draft_job(tmp_path, write_part(tmp_path / "t.parquet", pa.table(columns)))[1]
-    assert list(left_out(text)) == ["acts"]
+    assert list(unused_columns(text)) == ["acts"]
     assert "The strongest are vector, x," in " ".join(capsys.readouterr().out.split())
 
 
@@ -106,9 +108,9 @@ def test_a_json_object_with_changing_keys_is_a_map_and_one_with_fixed_keys_a_str
 
 
 @pytest.mark.parametrize("name", ["t.parquet", "t.json"])
-def test_a_wide_sparse_vector_is_weighted_ids_and_nested_lists_are_left_out(tmp_path, name):
+def test_a_wide_sparse_vector_is_weighted_ids_and_nested_lists_are_not_used(tmp_path, name):
     vectors = [{"type": 0, "size": 1 << 18, "indices": [int(item)], "values": [0.5]} for item in ITEM]
     path = write_nested(tmp_path, name, {"x": X, "tf": vectors, "shape": [[[1], [2]]] * ROWS, "label": Y})
     job, text = draft_job(tmp_path, path)
     assert "tf: {kind: ids, column: tf.indices, weights: tf.values, pooling: sum}" in text
-    assert list(left_out(text)) == ["shape"] and Dataset(job).layout.features["tf"].is_weighted
+    assert list(unused_columns(text)) == ["shape"] and Dataset(job).layout.features["tf"].is_weighted
