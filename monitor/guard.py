@@ -34,7 +34,7 @@ _MISMATCH = Fault(kind="mismatch", tensor="gradients", what="gave a wrong result
 
 
 class Seconds(NamedTuple):
-    """The seconds that a rank spent on data, on computing and on waiting since its last report."""
+    """The seconds that a rank spent reading data, computing, and waiting for other ranks since its last step."""
 
     data: float = 0.0
     compute: float = 0.0
@@ -42,24 +42,26 @@ class Seconds(NamedTuple):
 
 
 class Guard:
-    """Checks each step before it changes anything, recovers from faults, and keeps the checkpoints.
+    """The core of the guard: it checks each step before the update, recovers from faults, and keeps the checkpoints.
 
-    All ranks make one, and call it alike:
+    `ModelGuard` and the training loop of job files both call it. Its constructor is not public, so scripts use
+    `ModelGuard`. Unless a method says otherwise, all ranks call it at the same point:
 
         guard.start()
         while guard.step <= last_step:
             health = ...                        # forward and backward, changing nothing
             slots[rank] = guard.slot(health)    # the other ranks' rows stay zero
-            ...                                 # sum `slots` over the ranks, with the gradients
+            ...                                 # all-reduce `slots`, with the gradients
             if guard.clears(slots, attempt):
                 ...                             # update at guard.learning_rate
                 guard.applied()
                 guard.end_step()
 
-    After a fault, `step` is the step to run next. A fault that cannot be fixed raises `RunEnded` on all ranks.
+    After a fault, `step` is the step to run next. If recovery gives up, all ranks raise `RunEnded`.
     """
 
     slot_width = SLOT_WIDTH
+    """How many numbers `slot` returns."""
 
     def __init__(
         self,
@@ -77,7 +79,7 @@ class Guard:
         tasks: Sequence[str] = (),
         describe_model: Callable[[], Notes] | None = None,
     ) -> None:
-        """`tasks` names those of `Health.with_tasks`. Each widens `slot_width`, and is watched by itself.
+        """`tasks` names the tasks of a multi-task model, as in `Health.with_tasks`. Each one widens `slot_width`.
 
         All ranks call `describe_model` at each save, and rank 0's result is stored with the weights.
         """
@@ -89,7 +91,7 @@ class Guard:
         self._tables = tables
         self._size = size
         self._comm = comm
-        self._publish = publish if comm.rank == 0 else _drop
+        self._publish = publish if comm.rank == 0 else lambda event: None
         self._checkpoints = CheckpointManager(folder, settings.checkpoint, comm, self._publish, tables)
         self._checker = HealthChecker(settings.recovery.detectors, self._publish, self._resync, tables, tasks)
         self._spot_checker = SpotChecker(settings.recovery.spot_check_steps if spot_checks else 0, comm)
@@ -127,7 +129,7 @@ class Guard:
 
     @property
     def stop_requested(self) -> bool:
-        """Set it on any rank, also from a signal handler: all ranks save and stop after the same step."""
+        """Whether a stop is requested. If any rank or signal handler sets it, all ranks save and stop after a step."""
         return self._status.stop_requested
 
     @stop_requested.setter
@@ -136,7 +138,7 @@ class Guard:
 
     @property
     def learning_rate(self) -> float:
-        """The learning rate of this step: the schedule times recovery's cuts."""
+        """The learning rate of this step: the scheduled one times `rate_factor`."""
         return self._recovery.learning_rate(self.step)
 
     @property
@@ -145,11 +147,11 @@ class Guard:
         return self._recovery.state.rate_factor(self.step)
 
     def skips(self, step: int) -> bool:
-        """Return whether all rows stay out of a step."""
+        """Return whether recovery has decided to skip a step. One rank may call it alone."""
         return self._recovery.state.is_skipped(step)
 
     def quarantined(self, step: int) -> Array:
-        """Return the keys of the rows that stay out of a step, sorted."""
+        """Return the sorted keys of the rows that are quarantined or excluded at a step. One rank may call it alone."""
         return self._recovery.quarantined(step)
 
     def start(self) -> None:
@@ -172,7 +174,7 @@ class Guard:
             self._windows.start_clock()
 
     def slot(self, health: Health, seconds: Seconds | None = None) -> tuple[float, ...]:
-        """Return this rank's `slot_width` numbers for the exchange."""
+        """Return this rank's slot: the `slot_width` numbers that it contributes to the step's all-reduce."""
         if not self._memory_bytes or self.step % _STEPS_BETWEEN_MEMORY_READINGS == 0:
             self._memory_bytes = self._process.memory_info().rss
         requests = self.stop_requested, self._checkpoints.is_due_by_clock(), self._checkpoints.is_checked()
@@ -190,10 +192,12 @@ class Guard:
         *,
         is_last_step_again: bool = False,
     ) -> bool:
-        """Return whether the step may be applied. If not, recovery has run. `slots` has one row a rank.
+        """Return whether the step's update may be applied. If it may not, recovery has already run.
 
-        `undo` is for a loop whose forward pass is not pure. It is called before a fault is diagnosed.
-        `is_last_step_again` is for the check of the final weights on the rows of the last step.
+        - `slots` has one row for each rank, which holds the result of its `slot`.
+        - `attempt` lets diagnosis run this rank's part of the step again.
+        - `undo` is called before a diagnosis, to revert what the forward pass has changed.
+        - `is_last_step_again` marks the check of the final weights on the rows of the last step.
         """
         self._slots, self._update_ratios = slots.copy(), None
         fault = self._checker.verdict(self.step, self._slots, is_final=is_last_step_again)
@@ -213,7 +217,7 @@ class Guard:
         return True
 
     def applied(self) -> None:
-        """Record that the update is done. An evaluation may follow, then `end_step`."""
+        """Record that the step's update has been applied. An evaluation may follow, and then `end_step`."""
         self._checker.learn()
         self._reported_bytes = self._slot_bytes
         if self._replayable and self._checker.stats.weight:
@@ -225,7 +229,10 @@ class Guard:
             self._windows.add(self.step, self._slots, self.learning_rate)
 
     def end_step(self, *, is_best: bool = False) -> None:
-        """Save if a save is due, or if the model is the best so far, and go on to the next step."""
+        """Go on to the next step, after saving a checkpoint if one is due, and the best model if `is_best`.
+
+        If a stop was requested, it saves and raises `RunEnded`.
+        """
         step = self.step
         requests = self._slots[:, Slot.WANTS_STOP : Slot.WANTS_SAVE + 1].max(axis=0).tolist()
         wants_stop = requests[0] and step != self._size.steps
@@ -243,9 +250,9 @@ class Guard:
         self._status.step += 1
 
     def finish(self, *, may_have_changed: bool = False) -> bool:
-        """Save the final state, once its evaluation was healthy. Return False if it was faulty and rolled back.
+        """Save the final checkpoint. Return `False` if the state was faulty and was rolled back, so training goes on.
 
-        `may_have_changed` is for a loop that can change the state after its last step, which is then saved again.
+        Pass `may_have_changed` if the loop can change the state after its last step, so that it is saved again.
         """
         last = self.step - 1
         is_unsaved = may_have_changed or last != self._checkpointed_step
@@ -259,21 +266,21 @@ class Guard:
         return True
 
     def state_is_sound(self) -> bool:
-        """Check every value of the state on all ranks, which is slow. If it is not sound, recovery has run."""
+        """Return whether all weights and slots are finite and agree across ranks. If not, recovery has run."""
         self._checkpoints.wait()
         if fault := self._checker.check_weights(self._train_state.arrays(), self._comm):
             self.recover(fault)
         return fault is None
 
     def recover(self, fault: Fault, attempt: ReplayableStep | None = None) -> None:
-        """Act on a fault that all ranks agree on, such as one that an evaluation found."""
+        """Diagnose a fault that all ranks agree on, such as one that an evaluation found, and recover from it."""
         # A fault that shows only after the last update belongs to the last step.
         self._recover(self.step - (self.step - 1 == self._size.steps), fault, attempt, None)
 
     def on_fresh_weights(self, experiment: Callable[[], T]) -> T | None:
-        """Run an experiment on the weights from before the first step, and put the present ones back. Collective.
+        """Return the result of `experiment()` on the weights from before the first step, and restore the present ones.
 
-        Return None if the pending save turns out to be faulty, and recovery has run instead.
+        Return `None` if the checkpoint that was being saved proves faulty, and recovery has run instead.
         """
         if not self._finish_save():
             return None
@@ -282,16 +289,16 @@ class Guard:
             return experiment()
 
     def unreported(self, rows_of: str, keys: list[int]) -> list[int]:
-        """Return those rows of a validation set that no incident has named yet."""
+        """Return the row keys among `keys` that no incident has named yet, for the validation set `rows_of`."""
         known = set(self._recovery.state.reported.get(rows_of, ()))
         return [key for key in keys if key not in known]
 
     def report_left_out(self, rows_of: str, keys: list[int], incident: Incident) -> None:
-        """Record that rows of a validation set cannot be evaluated."""
+        """Report an incident about rows of the validation set `rows_of` whose predictions are not finite."""
         self._recovery.report_left_out(rows_of, keys, incident)
 
     def publish(self, event: Event) -> None:
-        """Journal an event, after the steps that came before it."""
+        """Write an event to the journal, after the steps that came before it. Only rank 0's call has an effect."""
         self._flush()
         self._publish(event)
 
@@ -300,7 +307,7 @@ class Guard:
             self._windows.flush()
 
     def close(self) -> None:
-        """Wait for pending writes. This is not collective."""
+        """Wait until pending checkpoints are written. One rank may call it alone."""
         self._flush()
         with self._status.in_phase("saving"):
             self._checkpoints.close()
@@ -386,7 +393,7 @@ class Guard:
         return True
 
     def _verify_chain(self, step: int) -> bool:
-        """See that a run does not end on a damaged chain of increments. Return False if recovery has run."""
+        """Save in full if the final incremental checkpoint is damaged. Return False if recovery has run."""
         with self._status.in_phase("saving"):
             if not self._checkpoints.ends_in_increment():
                 return True
@@ -419,7 +426,3 @@ class Guard:
             self._save(0, is_checkpoint=True, is_best=False)
         self._status.step, self._checkpointed_step = done + 1, done
         return done
-
-
-def _drop(event: Event) -> None:
-    pass

@@ -49,17 +49,20 @@ _PASSING_ERRORS = {
 
 
 class InputError(Exception):
-    """The job file, the data or the command line is wrong. The message is for the user."""
+    """The job file, the data, the command line or a call of the API is wrong. The message says what to change."""
 
 
 class RunEnded(Exception):
-    """Training cannot or should not go on. Raised on every rank in the same step."""
+    """Training cannot or should not go on. Every rank raises it in the same step.
+
+    `state` is `diverged`, `failed`, `rejected` or `stopped`, and `exit_status` is 3, 4, 5 or 75 accordingly.
+    `step` is the last step that the checkpoints hold if the run was stopped, and may otherwise be `None`.
+    """
 
     def __init__(self, state: Ending, message: str, step: int | None = None) -> None:
         super().__init__(message)
         self.state = state
         self.step = step
-        """The last step that stands, if the run is stopped."""
         self.exit_status = EXIT_STATUS[state]
 
 

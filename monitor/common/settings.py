@@ -23,15 +23,15 @@ class Section(BaseModel):
 
 class CheckpointSettings(Section):
     every_steps: int | None = Field(None, ge=1)
-    """Save every so many steps."""
+    """Save a checkpoint after every so many steps."""
     every_seconds: float | None = Field(None, gt=0)
-    """Save every so many seconds. With neither interval set, every 60."""
+    """Save a checkpoint after every so many seconds. If neither interval is set, it is 60 seconds."""
     probation_steps: int = Field(100, ge=0)
-    """Healthy steps that must follow a checkpoint before a rollback may go to it."""
+    """The number of healthy steps that must follow a checkpoint before a rollback may go back to it."""
     keep: int = Field(3, ge=1)
-    """How many of the newest checkpoints stay. The last good one stays as well."""
+    """How many of the newest checkpoints are kept. The newest one that has passed its probation is kept too."""
     incremental: bool = False
-    """Save only the rows of the embedding tables that were updated since the last checkpoint."""
+    """Incremental checkpoints: of embedding tables, save only the rows updated since the last checkpoint."""
 
     @property
     def seconds(self) -> float | None:
@@ -43,61 +43,61 @@ DetectorMode = Literal["recover", "warn", "off"]
 
 class DetectorSettings(Section):
     loss_spike: DetectorMode = "recover"
-    """One step's loss is far above every recent step's."""
+    """Fires when one step's loss is far above that of recent steps."""
     gradient_spike: DetectorMode = "recover"
-    """One step's gradient norm is far above every recent step's."""
+    """Fires when one step's gradient norm is far above that of recent steps (exploding gradients)."""
     statistics_spike: DetectorMode = "recover"
-    """One step would multiply a moving variance, as an outlier before batch norm does."""
+    """Fires when one step would more than double a moving variance, as an outlier before batch norm does."""
     high_loss: DetectorMode = "recover"
-    """The loss stays above what the run has achieved, by more than its noise."""
+    """Fires when the mean loss of 75 steps is above the run's lowest such mean, by more than its noise."""
     overconfidence: DetectorMode = "recover"
-    """Early in the run, the loss stays above what the predictions promise: the learning rate is too high."""
+    """Fires early in a run if the log loss stays above what the predictions imply, a sign of a high learning rate."""
     collapse: DetectorMode = "recover"
-    """The model gives every row the same prediction."""
+    """Fires when the model gives every row the same prediction for 50 steps."""
     drift: DetectorMode = "recover"
-    """Ranks hold different weights."""
+    """Fires when the ranks hold different weights, or when weights change between two updates."""
 
 
 class PhaseSeconds(Section):
     connecting: float = Field(120, gt=0)
-    """From the start of `mpirun` until the ranks have exchanged a first message."""
+    """The time limit from the start of `mpirun` until the ranks have exchanged their first message."""
     preparing: float = Field(14400, gt=0)
-    """Filling a host's data cache."""
+    """The time limit for filling a host's data cache."""
     starting: float = Field(1800, gt=0)
-    """Importing TensorFlow, and building and compiling the model."""
+    """The time limit for importing TensorFlow, and for building and compiling the model."""
     evaluating: float = Field(3600, gt=0)
-    """Scoring one validation set."""
+    """The time limit for evaluating one validation set."""
     saving: float = Field(3600, gt=0)
-    """Waiting for a checkpoint to be written or read."""
+    """The time limit for writing or reading a checkpoint."""
     recovering: float = Field(3600, gt=0)
-    """One stage of a fault's diagnosis."""
+    """The time limit for one stage of a fault's diagnosis."""
 
 
 class RecoverySettings(Section):
     mode: Literal["auto", "rollback", "stop"] = "auto"
-    """`auto` takes the cheapest recovery action, `rollback` always restores, `stop` diagnoses and ends."""
+    """After a diagnosis, `auto` takes the cheapest recovery action, `rollback` always rolls back, `stop` ends."""
     max_rollbacks: int = Field(8, ge=0)
-    """Rollbacks allowed without progress."""
+    """The budget of rollbacks. Progress refills it, as `refill_steps` says."""
     max_retries: int = Field(10, ge=0)
-    """Retries of transient faults allowed without progress."""
+    """The budget of retries after transient faults. Progress refills it, as `refill_steps` says."""
     refill_steps: int = Field(100, ge=1)
-    """Each time the run gets this much further than ever before, both budgets regain one."""
+    """The budgets of rollbacks and retries each regain one when the run gets this many steps further than ever."""
     max_quarantined_share: float = Field(0.01, ge=0, le=1)
-    """The share of all rows that diagnosis may quarantine. Above 0, at least ten rows."""
+    """The largest share of the rows that recovery may quarantine. Any share above 0 allows at least ten rows."""
     max_skipped_share: float = Field(0.05, ge=0, le=1)
-    """The share of the run's steps that may be skipped."""
+    """The largest share of the run's steps that recovery may skip. With 0, it excludes no file or range either."""
     max_excluded_share: float = Field(0.2, ge=0, le=1)
-    """The share of all rows that diagnosis may leave out as bad files or ranges. None if no step may be skipped."""
+    """The largest share of the rows that recovery may exclude as bad files or ranges of lines."""
     spot_check_steps: int = Field(256, ge=0)
-    """Steps between two checks that all ranks compute the same numbers. 0 turns them off, as in scripts by default."""
+    """The steps between two checks that all ranks compute the same numbers. 0, a script's default, turns them off."""
     hang_seconds: float = Field(300, gt=0)
-    """A rank that makes no progress for this long hangs."""
+    """A rank that makes no progress in training for this many seconds counts as hung."""
     phase_seconds: PhaseSeconds = Field(default_factory=PhaseSeconds)
-    """What takes the place of `hang_seconds` outside the training steps."""
+    """The time limits, in seconds, that replace `hang_seconds` outside the training steps."""
     max_restarts: int = Field(5, ge=0)
-    """Restarts of the ranks allowed in a row without a newer checkpoint."""
+    """How many times in a row the ranks may be restarted without reaching a newer checkpoint."""
     detectors: DetectorSettings = Field(default_factory=DetectorSettings)
-    """What each detector does when it fires: `recover`, `warn` or `off`."""
+    """What each detector does when it fires: `recover` starts a diagnosis, `warn` gives a notice, `off` nothing."""
 
 
 def _http_url(url: str) -> str:
@@ -134,53 +134,53 @@ Directory = Annotated[str, AfterValidator(os.path.expanduser)]
 
 class MetricsSettings(Section):
     host: str = Field("127.0.0.1", min_length=1)
-    """The address that serves /metrics and the live page. They have no password."""
+    """The address on which `/metrics` and the live page are served. They have no authentication."""
     port: int = Field(0, ge=0, le=65535)
-    """Its port. 0 takes a free one, and so does a port that is taken."""
+    """The port of `/metrics` and the live page. If it is 0 or already in use, a free port is taken."""
     labels: Annotated[dict[str, str], AfterValidator(_label_names)] = {}
-    """Constant labels for every metric and direct alert, such as `team: ads`."""
+    """Constant labels that are added to every Prometheus metric and direct alert, such as `team: ads`."""
     last_scrape_seconds: float = Field(20, ge=0)
-    """The longest that an ended run waits for one more scrape. It waits only if it is being scraped."""
+    """The longest time that a run waits at its end for Prometheus to scrape the final values."""
     targets_directory: Directory | None = None
-    """A folder of Prometheus' file discovery. By default `.targets` beside the run folder, if it exists."""
+    """A folder for Prometheus' file-based discovery. The default is `.targets` beside the run folder, if it exists."""
     textfile_directory: Directory | None = None
-    """The folder that node_exporter's textfile collector reads."""
+    """The folder that node_exporter's textfile collector reads. The run also writes its metrics there."""
     pushgateway: HttpUrl | None = Field(None, exclude=True, repr=False)
-    """The base URL of a Pushgateway, for nodes that cannot be scraped."""
+    """The base URL of a Prometheus Pushgateway, for hosts that cannot be scraped."""
     push_seconds: float = Field(15, gt=0)
-    """How often the text files are written and the Pushgateway is pushed to."""
+    """The seconds between two writes of the metrics' text files, and between two pushes to the Pushgateway."""
     tensorboard: bool = True
-    """Write scalars to the run folder's `tensorboard/`."""
+    """Write TensorBoard scalars to `tensorboard/` in the run folder."""
 
 
 class ReceiverUrls(Section):
     """One field for each kind of receiver, named as its module in `monitor/alerts/`."""
 
     webhook: HttpUrl | None = Field(None, repr=False)
-    """A URL that gets each incident as JSON."""
+    """A URL to which each incident is posted as JSON."""
     alertmanager: HttpUrl | None = Field(None, repr=False)
-    """The base URL of an Alertmanager."""
+    """The base URL of a Prometheus Alertmanager."""
     slack: HttpUrl | None = Field(None, repr=False)
-    """An incoming webhook of Slack, or of a chat service that reads its format."""
+    """The URL of a Slack incoming webhook, or of another chat service that accepts Slack's format."""
 
 
 class AlertSettings(ReceiverUrls):
     storm_seconds: float = Field(30, gt=0)
-    """After a burst of messages, a receiver gets one in this time, which groups what came meanwhile."""
+    """A rate limit: after a burst of alerts, a receiver gets one grouped delivery in this many seconds."""
     resend_seconds: float = Field(60, gt=0)
-    """How often Alertmanager is told again of a firing alert. Keep it under its `resolve_timeout`."""
+    """The seconds after which a firing alert is sent to Alertmanager again. Keep it below `resolve_timeout` there."""
     hold_seconds: float = Field(60, ge=0)
-    """The least time that an alert stays firing in Alertmanager. Keep it over its `group_wait`."""
+    """The shortest time that an alert stays firing in Alertmanager. Keep it above `group_wait` there."""
     flush_seconds: float = Field(5, ge=0)
-    """The longest that an ended run waits for its last alerts to be delivered."""
+    """The longest time that a run waits at its end for its last alerts to be delivered."""
 
 
 class MonitorSettings(Section):
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
-    """When state is saved, and how much of it stays."""
+    """When checkpoints are saved, and how many are kept."""
     recovery: RecoverySettings = Field(default_factory=RecoverySettings)
-    """What happens after a fault."""
+    """How faults are detected, and what recovery may do about them."""
     metrics: MetricsSettings = Field(default_factory=MetricsSettings)
-    """The Prometheus endpoint."""
+    """Where the run's metrics go: Prometheus, the live page and TensorBoard."""
     alerts: AlertSettings = Field(default_factory=AlertSettings)
-    """Who is told of incidents."""
+    """Where alerts about incidents are sent: a webhook, Alertmanager or Slack."""

@@ -15,43 +15,50 @@ VARIANCE_EPSILON = 1e-3
 
 
 class Health(NamedTuple):
-    """What one rank measured on its own rows, before anything is summed or changed.
+    """The numbers that one rank measured on its own rows in one step, before the all-reduce and the update.
 
-    Sums are weighted by row and not divided: the whole job's weight is known only after the exchange.
+    They hold sums and not means, because the total sample weight of all ranks is known only after the all-reduce.
     """
 
     loss: float = 0.0
+    """The sum of the rows' losses, each times its sample weight."""
     weight: float = 0.0
+    """The sum of the rows' sample weights."""
     rows: float = 0.0
+    """The number of rows."""
     gradient_norm: float = 0.0
-    """Of the summed loss. Not finite if any gradient, or its square, is not."""
+    """The norm of the summed loss's gradient. It is not finite if any gradient, or its square, is not."""
     nonfinite_predictions: float = 0.0
+    """Above 0 if a prediction is NaN or infinite."""
     predictions_out_of_range: float = 0.0
+    """Above 0 if a prediction that should be a probability lies outside 0 to 1."""
     nonfinite_state: float = 0.0
-    """Non-finite values in the state that this step would commit, such as batch-norm statistics."""
+    """Above 0 if state that this step would update, such as batch-norm statistics, would be NaN or infinite."""
     prediction_spread: float = math.inf
-    """The standard deviation of the model's outputs. Infinite where it cannot be judged."""
+    """The standard deviation of the predictions. It is infinite if it is unknown, as with too few rows."""
     positives: float = math.nan
-    """The weight of positive rows. NaN if the loss is not the log loss of binary labels."""
+    """The total sample weight of the positive rows. It is NaN unless the loss is the log loss of binary labels."""
     expected_loss: float = math.nan
     """The log loss that the model would have on average if its probabilities were true.
 
-    For a normalised regression, the loss of predicting the mean. Otherwise NaN.
+    For a normalised regression it is the loss of predicting the mean. Otherwise it is NaN.
     """
     nonfinite_weights: float = 0.0
+    """Above 0 if a weight of the model is NaN or infinite."""
     weights_altered: float = 0.0
     """1 if the weights are not what the last update left."""
     weights_digest: float = 0.0
-    """A whole number below 2**24, equal on ranks whose weights are equal."""
+    """A checksum of the model's weights, as a whole number below `2**24`. Ranks with equal weights agree on it."""
     statistics_growth: float = 0.0
     """The most by which this step would raise a moving variance, as a share of its present value."""
 
     @property
     def tasks(self) -> Mapping[str, "Health"]:
-        """For a model with tasks, the numbers of each, over the rows that it learns from."""
+        """For a multi-task model, the numbers of each task, over the rows that the task learns from."""
         return {}
 
     def with_tasks(self, tasks: Mapping[str, "Health"]) -> "Health":
+        """Return these numbers with those of each task attached, by the task's name."""
         if not tasks:
             return self
         health = _HealthWithTasks(*self)
@@ -67,7 +74,7 @@ class Health(NamedTuple):
 
 
 class _HealthWithTasks(Health):
-    """The tasks are no field, since programs rely on a `Health` being a tuple of numbers."""
+    """A `Health` with tasks. They are not a field, since programs rely on a `Health` being a tuple of numbers."""
 
     by_task: Mapping[str, Health]
 

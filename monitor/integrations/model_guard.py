@@ -41,24 +41,34 @@ _UNNAMED_GUARDS = count(1)
 
 
 class Step(NamedTuple):
-    """A step that all ranks found healthy. Apply its gradients, and update metrics from it."""
+    """A step that all ranks found healthy, as `ModelGuard.step` returns it. Apply its gradients to the model."""
 
     loss: Any
+    """This rank's mean loss, as the step function returned it."""
     predictions: Any
+    """This rank's predictions, as the step function returned them."""
     gradients: Any
+    """The gradients as the step function returned them. The guard does not average them over the ranks."""
     batch: tuple[Any, ...]
-    """The batch as it ran: a copy of a healthy row stands in for each quarantined one."""
+    """The batch as it ran. A copy of a healthy row replaces each quarantined row, so take the labels from here."""
 
 
 class ModelGuard:
-    """Guards a Keras model and its optimizer, or lists of them, in a loop of one's own or in `fit`.
+    """Guards the training of a Keras model in your own script, with `fit` or with a custom training loop.
 
-    Every rank makes one and calls it equally often. Entering it gives all ranks rank 0's weights. A loop, or a call
-    of `fit`, resumes from the run folder, and one that has finished before only gets its final weights back. When
-    the run cannot or should not go on, leaving the guard raises `SystemExit` with the status.
+    Use it as a context manager. Every rank makes one and calls it equally often. All ranks get rank 0's weights
+    before the first step. Training resumes from the run folder, and training that has already finished there only
+    gets its final weights back.
 
-    `optimizer` defaults to the compiled one, and `run_dir` to `runs/` and the script's name. `steps`, the length
-    of the run, gives a time left. The other arguments take the keys of the job file's sections of those names.
+    - `model` is a Keras model or a list of them. `optimizer` is one or a list too, by default the compiled one.
+    - `run_dir` is the run folder, by default `runs/` and the script's name. Under `evenkeel run`, the launcher
+      chooses the folder, and `run_dir` only names this guard within it.
+    - `steps` is the planned number of steps, which gives the time left. Raise it to train a finished loop further.
+    - `checkpoint`, `recovery`, `metrics` and `alerts` are dictionaries with the keys of those sections of a job file.
+      Under `evenkeel run`, give `metrics`, `alerts` and the time limits of `recovery` with `--set` instead.
+
+    Wrong settings or wrong use raise `InputError`. If the run ends early, leaving the block raises `SystemExit`.
+    Its status is 3 if recovery gave up, 4 if the storage failed, and 75 after a stop from which the run can resume.
     """
 
     def __init__(
@@ -98,7 +108,7 @@ class ModelGuard:
 
     @property
     def next_step(self) -> int:
-        """The number of the coming step, from 1. It goes back after a rollback: seek by it, if you can."""
+        """The number of the next step, from 1. A rollback lowers it, so a loop that can seek should read that batch."""
         record = self._session.log.record
         if self._loop is None and record and record.kind == "loop":
             self._loop = GuardedLoop(self._session, self._loop_optimizers())
@@ -107,12 +117,15 @@ class ModelGuard:
         return self._session.steps_done + 1
 
     def step(self, function: ForwardBackward, *batch: Any, row_names: Any = None) -> Step | None:
-        """Run `function(*batch)`, which returns this rank's (mean loss, predictions, gradients), and check it.
+        """Run `function(*batch)` and check the result on all ranks. Return a `Step` if its gradients may be applied.
 
-        None means that nothing is to be applied: the weights were rolled back, the batch is skipped, or an earlier
-        launch has finished this loop. After a fault the function runs again on parts of the batch, so it must not
-        update, and may reach other ranks only through Horovod's reductions.
-        `row_names`, such as "clicks.csv:17", name bad rows.
+        - `function` returns this rank's mean loss, predictions and gradients. After a fault it runs again on parts
+          of the batch, so it must not update the weights, and may reach other ranks only through Horovod's reductions.
+        - `batch` is any nest of tensors or arrays whose first axis is the rows.
+        - `row_names` has a name for each row, such as `clicks.csv:17`, by which an incident reports a bad row.
+
+        It returns `None` if there is nothing to apply: the weights were rolled back, the step is skipped, or an
+        earlier launch has finished this loop.
         """
         session, rows = self._session, Batch.of(batch, row_names)
         if self._loop is None:
@@ -127,7 +140,11 @@ class ModelGuard:
         return Step(loss, predictions, gradients, step.parts)
 
     def fit(self, *arguments: Any, **options: Any) -> Any:
-        """`model.fit` with every step guarded, and gradients averaged over the ranks. Returns its history."""
+        """Run `model.fit` with the same arguments, check every step, and return Keras' `History`.
+
+        The guard must have one model, which is compiled. Each rank passes its own rows, in the same number of
+        batches, and the gradients are averaged over the ranks. Each call has its own checkpoints.
+        """
         session, model = self._session, self._models[0]
         if len(self._models) > 1:
             raise InputError("guard.fit needs a guard of one model, the one whose fit it runs.")
@@ -151,7 +168,12 @@ class ModelGuard:
         return history
 
     def score(self, labels: Any, probabilities: Any, name: str = "validation") -> Scores:
-        """Return the AUC and log loss of all ranks' rows together. They go to the summary, /metrics and the page."""
+        """Compute binary classification metrics over all ranks' rows, and return them by name. Call it on all ranks.
+
+        `labels` are 0 or 1, and `probabilities` lie from 0 to 1. The result has `auc`, `logloss`, `rows`, `positives`,
+        `negatives` and `left_out_rows`, the number of predictions that are not finite and do not count in the metrics.
+        It also appears in the run's summary, in `/metrics` and on the live page, as the validation set `name`.
+        """
         session = self._session
         if self._loop:
             self._loop.end_step()
@@ -164,11 +186,11 @@ class ModelGuard:
         return event.metrics[name]
 
     def evaluating(self) -> AbstractContextManager[None]:
-        """Give a block the time limit `recovery.phase_seconds.evaluating`. Enter it on all ranks."""
+        """Return a context manager with the time limit `recovery.phase_seconds.evaluating`. Enter it on all ranks."""
         return self._session.in_phase("evaluating")
 
     def saving(self) -> AbstractContextManager[None]:
-        """Give a block the time limit `recovery.phase_seconds.saving`. Enter it on all ranks."""
+        """Return a context manager with the time limit `recovery.phase_seconds.saving`. Enter it on all ranks."""
         return self._session.in_phase("saving")
 
     def __enter__(self) -> "ModelGuard":
