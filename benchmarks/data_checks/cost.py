@@ -19,7 +19,7 @@ import yaml
 
 from benchmarks.data import write_job
 from benchmarks.data_checks.site import Site, job_of_day, write_day
-from evenkeel.jobs.data.cache import parts
+from evenkeel.jobs.data.cache import ingest
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.findings.report import DataReport
 from evenkeel.jobs.data.profiles.profile import Profile
@@ -53,7 +53,7 @@ def _prepare(job_file: Path, *, profiles: bool) -> tuple[float, float, float]:
     """Return the seconds and the CPU seconds to prepare the job's data with an empty cache, and those of the checks."""
     shutil.rmtree(job_file.with_name("cache"), ignore_errors=True)
     job = load_job(job_file)
-    with nullcontext() if profiles else patch.object(parts, "profile_part", lambda *_: Profile()):
+    with nullcontext() if profiles else patch.object(ingest, "profile_part", lambda *_: Profile()):
         started, cpu = time.perf_counter(), time.process_time()
         data = Dataset(job)
         prepared, cpu = time.perf_counter(), time.process_time() - cpu

@@ -16,7 +16,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from benchmarks.quality.draft_tasks import TASKS, Task
 from benchmarks.speed.results import Figure, Table
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.rows import read_chunks
 from evenkeel.jobs.data.files import find_files
 from evenkeel.jobs.job_file import load_job

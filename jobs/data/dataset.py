@@ -9,9 +9,10 @@ import numpy as np
 import xxhash
 
 from evenkeel.jobs.data.artifacts.features import FEATURES_FILE, StoredFeatures, store_features
+from evenkeel.jobs.data.cache.open_tables import open_tables
 from evenkeel.jobs.data.cache.parts import RowError
 from evenkeel.jobs.data.cache.store import Cache, map_columns
-from evenkeel.jobs.data.cache.tables import Table, open_tables
+from evenkeel.jobs.data.cache.tables import Table
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.data.files import DataFile, file_key, find_files
 from evenkeel.jobs.data.order import Order

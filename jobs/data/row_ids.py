@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.parts import Part
 from evenkeel.jobs.data.cache.store import map_columns, write_columns
 from evenkeel.jobs.data.cache.tables import Table

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.parts import Part
 from evenkeel.jobs.data.cache.tables import HistoryColumns, Table, Tables
 from evenkeel.jobs.data.features import PADDING_ROW, UNKNOWN_ROW, Layout, Rows

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.features import FIRST_ID_ROW, PADDING_ROW, UNKNOWN_ROW, Feature
 from evenkeel.jobs.data.parsing import canonicalize_missing
 from evenkeel.jobs.data.text.tf_tokenizer import tokenize

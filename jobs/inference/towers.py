@@ -6,7 +6,7 @@ from functools import cached_property
 
 from evenkeel.jobs.data.artifacts.inputs import Input
 from evenkeel.jobs.data.artifacts.new_rows import NewRows
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.store import Cache
 from evenkeel.jobs.data.cache.tables import source_column_names
 from evenkeel.jobs.data.readers.chunk import has_column

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.parts import CachedFile, hash_file
 from evenkeel.jobs.data.cache.store import digest, map_columns
 from evenkeel.jobs.data.cache.tables import Tables

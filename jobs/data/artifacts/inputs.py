@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from evenkeel.jobs.data.artifacts.read_options import ReadOptions
 from evenkeel.jobs.data.cache.cell_rules import ColumnOverrides
-from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.parts import CachedFile, store_chunks
+from evenkeel.jobs.data.cache.column import Column
+from evenkeel.jobs.data.cache.ingest import store_chunks
+from evenkeel.jobs.data.cache.parts import CachedFile
 from evenkeel.jobs.data.cache.profiling import LabelRule
 from evenkeel.jobs.data.cache.rows import read_chunks, stored_columns, with_partition
 from evenkeel.jobs.data.cache.tables import source_column_names

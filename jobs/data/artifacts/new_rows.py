@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.artifacts.inputs import Input, header_of
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.date_order import read_with_date_order
 from evenkeel.jobs.data.cache.label_columns import LabelColumns
 from evenkeel.jobs.data.cache.parts import CachedFile, RowError

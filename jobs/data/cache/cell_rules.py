@@ -3,12 +3,21 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from evenkeel.jobs.data.cache.cells import CellRules
 from evenkeel.jobs.data.dates import DateFormat
 from evenkeel.jobs.data.files import DataFile
 from evenkeel.jobs.data.parsing import MissingStrings
 from evenkeel.jobs.data.readers.chunk import has_column
 from evenkeel.jobs.spec.data import Files
+
+
+@dataclass(frozen=True)
+class CellRules:
+    """How one file writes the cells of a column, apart from its numbers."""
+
+    missing: MissingStrings = field(default_factory=MissingStrings)
+    dates: DateFormat = field(default_factory=DateFormat)
+    is_legacy: bool = False
+    """The source's `legacy_types`."""
 
 
 @dataclass(frozen=True)

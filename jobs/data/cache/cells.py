@@ -1,11 +1,9 @@
 """Converts the cells that a reader found into the typed columns of the cache."""
 
-import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,75 +12,20 @@ import pyarrow.compute as pc
 from evenkeel.jobs.data import parsing
 from evenkeel.jobs.data.arrow import flatten_lists, is_list, list_lengths, to_lists, to_mask
 from evenkeel.jobs.data.cache import cell_types
-from evenkeel.jobs.data.dates import DateFormat, parse_times
-from evenkeel.jobs.data.parsing import MissingStrings, NumberFormat
-from evenkeel.jobs.data.text.tokenizer import Tokenizer
-from evenkeel.jobs.spec.features import MAX_LIST_WIDTH, FeatureKind, Tokens
+from evenkeel.jobs.data.cache.cell_rules import CellRules
+from evenkeel.jobs.data.cache.column import Column
+from evenkeel.jobs.data.dates import parse_times
+from evenkeel.jobs.data.parsing import NumberFormat
+from evenkeel.jobs.spec.features import MAX_LIST_WIDTH, FeatureKind
 from evenkeel.monitor.common.arrays import Array
 
 MAX_LIST_ITEMS = 100_000
 
+_USUAL_RULES = CellRules()
 _PARSE_ERRORS = {
     "label": "is not a label; for class names, set data.label.positive",
     "time": "is neither a number nor a date such as 2024-01-31; for other dates, set the source's `date_format`",
 }
-
-
-@dataclass(frozen=True, order=True)
-class Column:
-    """A column of a file, and how its cells are parsed. Its field names are stored in runs and in cache keys."""
-
-    name: str
-    kind: FeatureKind | Literal["label", "time", "verbatim", "weights"]
-    separator: str = ""
-    missing: tuple[str, ...] = ()
-    gathered: tuple[str, ...] = ()
-    """If set, this is a list with one item from each of these columns of the file."""
-    positive: str = ""
-    """The name of the positive class, if labels are names."""
-    strip_zeros: bool = False
-    keeps_none: bool = False
-    """Whether `none` is a name, as it may be for a class, and not a missing value."""
-    tokens: Tokens | Literal[""] = ""
-    """If set, the cell is a text, and its tokens are the ids of the list."""
-    lowercase: bool = False
-    window: int = 0
-    """If set, whole files are split into rows of this many tokens."""
-    weights: str = ""
-    """The column of the file with a weight for each id of the list. A map needs none."""
-
-    @cached_property
-    def key(self) -> str:
-        """The column's name in the cache. It omits defaults, so that a new field leaves stored keys as they are."""
-        values = {own.name: getattr(self, own.name) for own in fields(self)}
-        return json.dumps({name: value for name, value in values.items() if value})
-
-    @property
-    def tokenizer(self) -> Tokenizer:
-        assert self.tokens
-        return Tokenizer(self.tokens, self.lowercase, keeps_lines=bool(self.window))
-
-    @property
-    def sources(self) -> tuple[str, ...]:
-        return self.gathered or ((self.name, self.weights) if self.weights else (self.name,))
-
-    @cached_property
-    def item_weights(self) -> "Column":
-        """The column of the cache that has the weight of each id. A part has it only if its ids came with weights."""
-        return replace(self, kind="weights")
-
-
-@dataclass(frozen=True)
-class CellRules:
-    """How one file writes the cells of a column, apart from its numbers."""
-
-    missing: MissingStrings = field(default_factory=MissingStrings)
-    dates: DateFormat = field(default_factory=DateFormat)
-    is_legacy: bool = False
-    """The source's `legacy_types`."""
-
-
-_USUAL_RULES = CellRules()
 
 
 class BadCells(NamedTuple):

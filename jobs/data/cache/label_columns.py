@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.profiling import LabelRule
 from evenkeel.jobs.data.readers.chunk import has_column
 from evenkeel.jobs.spec.job import Job

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from evenkeel.jobs.data.arrow import to_mask
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.farmhash import fingerprint64
 from evenkeel.jobs.data.order import scramble
 from evenkeel.jobs.data.profiles.hash_sample import HashSample

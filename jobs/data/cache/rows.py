@@ -12,7 +12,7 @@ from evenkeel.jobs.data.arrow import is_list, list_lengths
 from evenkeel.jobs.data.cache import cells, text_windows
 from evenkeel.jobs.data.cache.cell_rules import ColumnOverrides, cell_rules
 from evenkeel.jobs.data.cache.cell_types import UnreadableColumn
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.files import DataFile, conditions
 from evenkeel.jobs.data.parsing import MISSING_WORDS, NumberFormat
 from evenkeel.jobs.data.readers import reader_for, tfrecord

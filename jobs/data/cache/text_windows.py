@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evenkeel.jobs.data.arrow import to_mask
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.readers import READERS, detect_format, text_file
 from evenkeel.jobs.data.readers.chunk import Chunk
 from evenkeel.jobs.data.readers.readable import Readable

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.cache.cells import Column, convert_column
+from evenkeel.jobs.data.cache.cells import convert_column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.store import write_columns
 from evenkeel.jobs.data.cache.tables import Tables
 from evenkeel.jobs.data.features import FIRST_ID_ROW, UNKNOWN_ROW, Feature

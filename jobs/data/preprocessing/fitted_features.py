@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.label_columns import LabelColumns
 from evenkeel.jobs.data.cache.profiling import LabelRule
 from evenkeel.jobs.data.cache.tables import HistoryColumns

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from evenkeel.jobs.data.arrow import to_mask
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.scratch import ArrayWriter, StringWriter
 from evenkeel.jobs.data.preprocessing import id_sets
 from evenkeel.jobs.data.preprocessing.statistics import RowCounts

@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 
 from evenkeel.jobs.data import parsing
 from evenkeel.jobs.data.arrow import to_mask
-from evenkeel.jobs.data.cache.cells import Column, convert_column
+from evenkeel.jobs.data.cache.cells import convert_column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.parts import MAX_INVALID_SHARE, Part
 from evenkeel.jobs.data.cache.tables import Table, Tables, source_of
 from evenkeel.jobs.data.parsing import NumberFormat

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.parts import CachedFile
 from evenkeel.jobs.data.parsing import strip_leading_zeros
 from evenkeel.monitor.common.errors import InputError

@@ -10,7 +10,9 @@ import pyarrow.compute as pc
 
 from evenkeel.jobs.data.arrow import is_list, to_mask
 from evenkeel.jobs.data.cache import scratch
-from evenkeel.jobs.data.cache.cells import CellRules, Column, convert_column
+from evenkeel.jobs.data.cache.cell_rules import CellRules
+from evenkeel.jobs.data.cache.cells import convert_column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.files import DataFile, find_files
 from evenkeel.jobs.data.parsing import MissingStrings, NumberFormat
 from evenkeel.jobs.data.preprocessing.vocabulary import Vocabulary

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from evenkeel.jobs.data.arrow import to_mask
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.store import digest
 from evenkeel.jobs.data.cache.tables import Table
 from evenkeel.jobs.data.farmhash import fingerprint64

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.parts import MAX_INVALID_SHARE, MAX_LISTED_ERRORS, Part, RowError
 from evenkeel.jobs.data.cache.tables import Table, Tables, weight_column
 from evenkeel.jobs.data.preprocessing.labels import NO_LABEL, LabelEncoder, RowCheck

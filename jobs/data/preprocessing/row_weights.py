@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.parts import Part
 from evenkeel.jobs.data.cache.tables import Tables, source_of, weight_column
 from evenkeel.jobs.data.preprocessing.labels import NO_LABEL, LabelEncoder

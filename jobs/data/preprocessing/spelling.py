@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.date_order import find_date_orders
 from evenkeel.jobs.data.cache.tables import Table, Tables
 from evenkeel.jobs.data.parsing import MISSING_WORDS, MissingStrings

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from evenkeel.jobs.data.arrow import to_mask
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.parts import Part
 from evenkeel.jobs.data.features import FIRST_ID_ROW, Feature, signed_log
 from evenkeel.jobs.data.preprocessing.quantiles import quantile_boundaries

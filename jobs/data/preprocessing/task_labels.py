@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.parts import MAX_INVALID_SHARE, Part
 from evenkeel.jobs.data.cache.tables import Table, Tables
 from evenkeel.jobs.data.features import Task

@@ -13,8 +13,8 @@ import xxhash
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.artifacts.new_rows import apply_vocabularies
 from evenkeel.jobs.data.artifacts.read_options import existing_files
+from evenkeel.jobs.data.cache.open_tables import open_tables
 from evenkeel.jobs.data.cache.store import Cache
-from evenkeel.jobs.data.cache.tables import open_tables
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.preprocessing.row_checks import check_rows
 from evenkeel.jobs.data.preprocessing.row_weights import RowWeighting

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evenkeel.jobs.data.arrow import flatten_lists, list_lengths, to_lists, to_mask
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.parts import Part
 from evenkeel.jobs.data.cache.tables import Table
 from evenkeel.jobs.data.features import UNKNOWN_ROW, Feature, Rows

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.headers import read_column_names
-from evenkeel.jobs.data.cache.parts import CachedFile, Part, cache_file
+from evenkeel.jobs.data.cache.ingest import cache_file
+from evenkeel.jobs.data.cache.parts import CachedFile, Part
 from evenkeel.jobs.data.cache.store import Cache
 from evenkeel.jobs.data.cache.tables import Table, source_column_names
 from evenkeel.jobs.data.readers.chunk import has_column

@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evenkeel.jobs.data.cache.cells import Column
-from evenkeel.jobs.data.cache.parts import cache_file
+from evenkeel.jobs.data.cache.column import Column
+from evenkeel.jobs.data.cache.ingest import cache_file
 from evenkeel.jobs.data.cache.store import Cache
 from evenkeel.jobs.data.files import DataFile
 from evenkeel.jobs.data.readers import delimited, reader_for

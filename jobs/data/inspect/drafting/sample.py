@@ -9,14 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evenkeel.jobs.data.cache.cell_rules import CellRules
 from evenkeel.jobs.data.cache.cell_types import UnreadableColumn
-from evenkeel.jobs.data.cache.cells import (
-    CellRules,
-    Column,
-    ListTooLong,
-    convert_column,
-    convert_weighted_ids,
-)
+from evenkeel.jobs.data.cache.cells import ListTooLong, convert_column, convert_weighted_ids
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.parsing import NumberFormat
 from evenkeel.monitor.common.arrays import Array
 

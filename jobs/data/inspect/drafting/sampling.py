@@ -8,12 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from evenkeel.jobs.data.cache.cell_rules import CellRules
 from evenkeel.jobs.data.cache.cell_types import decode
-from evenkeel.jobs.data.cache.cells import (
-    CellRules,
-    Column,
-    convert_weighted_ids,
-)
+from evenkeel.jobs.data.cache.cells import convert_weighted_ids
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.headers import read_column_names
 from evenkeel.jobs.data.cache.rows import read_chunks
 from evenkeel.jobs.data.cache.store import Cache

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenkeel.jobs.data.cache.cells import Column
+from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.rows import read_chunks
 from evenkeel.jobs.data.files import find_files
 from evenkeel.jobs.job_file import load_job
