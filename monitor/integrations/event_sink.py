@@ -27,17 +27,23 @@ def launcher_options() -> dict[str, Any] | None:
 
 
 def settings_from(
-    given: Mapping[str, Mapping[str, Any] | None], orders: dict[str, Any] | None
+    given: Mapping[str, Mapping[str, Any] | None], launch: dict[str, Any] | None
 ) -> MonitorSettings:
     """Merge the script's settings with those of the command line, which take precedence."""
     sections = {name: dict(section) for name, section in given.items() if section}
-    for name, section in (orders["settings"] if orders else {}).items():
-        sections[name] = sections.get(name, {}) | section
+    for name, section in (launch["settings"] if launch else {}).items():
+        sections[name] = _merge(sections.get(name), section)
     try:
         return MonitorSettings.model_validate(sections)
     except ValidationError as error:
         problems = (f"{'.'.join(map(str, found['loc']))}: {found['msg']}" for found in error.errors())
         raise InputError(f"The guard's settings are wrong. {'; '.join(problems)}") from None
+
+
+def _merge(base: Any, override: Any) -> Any:
+    if not (isinstance(base, Mapping) and isinstance(override, Mapping)):
+        return override
+    return {**base, **{key: _merge(base.get(key), value) for key, value in override.items()}}
 
 
 def default_run_dir(script: str) -> Path:

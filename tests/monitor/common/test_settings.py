@@ -4,6 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from evenkeel.monitor.common.settings import MetricsSettings, MonitorSettings
+from evenkeel.monitor.integrations.event_sink import settings_from
 
 URL_KEYS = [
     ("alerts", "webhook"),
@@ -42,3 +43,10 @@ def test_printed_settings_show_no_url(section, key):
 def test_a_label_that_prometheus_would_reject_is_refused(name):
     with pytest.raises(ValidationError, match="is no label name"):
         MetricsSettings(labels={name: "x"})
+
+
+def test_the_command_line_overrides_only_the_detectors_of_a_script_that_it_names():
+    script = {"recovery": {"detectors": {"high_loss": "off", "collapse": "off"}}}
+    launch = {"settings": {"recovery": {"detectors": {"collapse": "warn"}}}}
+    detectors = settings_from(script, launch).recovery.detectors
+    assert (detectors.high_loss, detectors.collapse) == ("off", "warn")
