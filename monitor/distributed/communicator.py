@@ -71,6 +71,15 @@ class SingleProcess:
         return [mine]
 
 
+def all_gather_numbers(comm: Communicator, mine: Sequence[float]) -> Array:
+    """Return a float32 matrix with each rank's numbers as a row. A number that is too large becomes infinite."""
+    table = np.zeros((comm.world_size, len(mine)), np.float32)
+    with np.errstate(over="ignore"):
+        table[comm.rank] = mine
+    comm.all_reduce(table)
+    return table
+
+
 def from_rank_zero(comm: Communicator, work: Callable[[], T]) -> T:
     """Do `work` on rank 0 alone. Every rank gets its result, or raises its `InputError` or `StorageError`."""
     outcome: T | InputError | StorageError | None = None

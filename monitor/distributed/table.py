@@ -49,9 +49,9 @@ class Table:
         self.checksums = np.zeros(len(weights), np.uint32)
         """Each row's `row_checksums`. The guard sets them whenever it resets or restores rows."""
         self.before_change: Callable[[Array], None] | None = None
-        """Is called with rows that are about to change, while an experiment needs their present values kept."""
+        """A callback for rows that are about to change, while an experiment needs their present values kept."""
         self.id_of: Callable[[int], object] = lambda row: None
-        """Gives the id of a row of the whole table for a message, or None if it has none."""
+        """A function that gives the id of a row of the whole table for a message, or None if it has none."""
         self.is_tracked = placement.is_sharded
         """Whether the table is saved row by row. Only then are the `checksums` kept."""
 
@@ -107,7 +107,7 @@ class Table:
         ) | self.updates_checksums
 
     def compute_checksums(self) -> None:
-        """Take the present values of all rows for the right ones."""
+        """Set the checksums of all rows from their present values."""
         for block in self.blocks():
             self.checksums[block] = row_checksums(self.read(block))
 

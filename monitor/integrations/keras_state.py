@@ -50,7 +50,7 @@ class KerasState:
         self.rows_a_step = self.restores = 0
         self.get_fit_notes: Callable[[], Notes] | None = None
         self.on_restore: Callable[[Notes | None], None] = lambda notes: None
-        """It is given what `get_fit_notes` returned when the restored state was saved."""
+        """A callback that gets what `get_fit_notes` returned when the restored state was saved."""
         self.pending: Measurement | None = None
         """The run that waits for its verdict."""
         self._comm = comm

@@ -1,4 +1,4 @@
-"""Applies recovery's cuts to a script's optimizers, while its schedules and callbacks go on setting the rate."""
+"""Applies recovery's cuts to a script's optimizers, while schedules and callbacks go on setting the learning rate."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack

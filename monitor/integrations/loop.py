@@ -74,7 +74,7 @@ class GuardedLoop:
     def finish(self) -> None:
         session, stage = self._session, self._stage
         stage.end_step()
-        stage.meet()
+        stage.wait_for_ranks()
         if not stage.is_restored:
             stage.check_trained()
             self._usage_checks.check_at_the_end()

@@ -13,7 +13,7 @@ _MIN_PROBABILITY = 1e-7
 
 
 def evaluate(comm: Communicator, step: int, name: str, labels: Any, probabilities: Any) -> Evaluated:
-    """Return the metrics. Rows whose prediction is not finite are left out and counted. Collective."""
+    """Return the metrics. Rows whose prediction is not finite count only in `left_out_rows`. Collective."""
     labels, scores = (np.asarray(values, np.float64).reshape(-1) for values in (labels, probabilities))
     if len(labels) != len(scores):
         raise InputError(f"guard.score got {len(labels)} labels and {len(scores)} probabilities.")

@@ -22,7 +22,8 @@ from evenkeel.monitor.distributed.communicator import from_rank_zero
 from evenkeel.monitor.integrations import event_sink, keras_api, metrics
 from evenkeel.monitor.integrations.batches import Batch
 from evenkeel.monitor.integrations.comm import ScriptCommunicator
-from evenkeel.monitor.integrations.fit.guarded_fit import CompiledSteps, GuardedFit
+from evenkeel.monitor.integrations.fit.guarded_fit import GuardedFit
+from evenkeel.monitor.integrations.fit.trainer import CompiledSteps
 from evenkeel.monitor.integrations.learning_rates import LearningRates
 from evenkeel.monitor.integrations.loop import GuardedLoop
 from evenkeel.monitor.integrations.optimizers import refuse_unsupported_optimizer
@@ -103,7 +104,7 @@ class ModelGuard:
         self._loop: GuardedLoop | None = None
         self._compiled: CompiledSteps | None = None
         self._fit: GuardedFit | None = None
-        """A call of `fit` that has not returned."""
+        """The call of `fit` that has not returned, if there is one."""
         self._ending: RunEnded | None = None
 
     @property

@@ -17,6 +17,7 @@ from evenkeel.monitor.common.errors import InputError, RunEnded
 from evenkeel.monitor.common.rank_status import RankStatus
 from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.common.stop_requests import StopRequests
+from evenkeel.monitor.distributed.communicator import all_gather_numbers
 from evenkeel.monitor.guard import Guard, Seconds
 from evenkeel.monitor.health.step_stats import Health, Slot
 from evenkeel.monitor.integrations.batches import Batch, ReplayableBatch
@@ -170,11 +171,11 @@ class Stage:
             self.guard.end_step()
 
     def check_trained(self) -> None:
-        """Raise `RunEnded` if every step was left out. A short run can end so before a budget is spent."""
+        """Raise `RunEnded` if every step was skipped. A short run can end so before a budget is spent."""
         if self.guard.step > 1 and not self._has_trained:
-            raise RunEnded("diverged", "Every step was left out because of its rows, so nothing was trained.")
+            raise RunEnded("diverged", "Every step was skipped because of its rows, so nothing was trained.")
 
-    def meet(self) -> None:
+    def wait_for_ranks(self) -> None:
         """Wait for all ranks after a last step. Raise `InputError` if another rank has a further one."""
         self._exchange([*[0] * Guard.slot_width, 1])
 
@@ -191,11 +192,8 @@ class Stage:
 
     def _exchange(self, slot: list[Any]) -> Array:
         """Return all ranks' slots. One more column says that a rank has no further step."""
-        started, comm = perf_counter(), self._comm
-        table = np.zeros((comm.world_size, len(slot)), np.float32)
-        with np.errstate(over="ignore"):
-            table[comm.rank] = slot
-        comm.all_reduce(table)
+        started = perf_counter()
+        table = all_gather_numbers(self._comm, slot)
         self._waited = perf_counter() - started
         leaving = table[:, -1].tolist()
         if any(leaving) and not all(leaving):

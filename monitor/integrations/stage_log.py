@@ -59,7 +59,7 @@ class StageRecord(Record):
 
 
 class StageLog:
-    """Equal on all ranks. Only rank 0 touches the folder, and the methods that do so are collective."""
+    """The log is equal on all ranks. Only rank 0 touches the folder, and the methods that do so are collective."""
 
     def __init__(self, folder: RunFolder, comm: Communicator) -> None:
         self._folder, self._comm = folder, comm

@@ -7,10 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from evenkeel.monitor.common.arrays import Array
-from evenkeel.monitor.distributed.communicator import Communicator
-from evenkeel.monitor.guard import Guard
+from evenkeel.monitor.distributed.communicator import Communicator, all_gather_numbers
 from evenkeel.monitor.health.faults import numerical_fault
-from evenkeel.monitor.health.step_stats import Health, Slot, healths_of
+from evenkeel.monitor.health.step_stats import Health, Slot, healths_of, pack_slot
 from evenkeel.monitor.integrations.batches import ReplayableBatch
 from evenkeel.monitor.integrations.fit.batch_log import BatchLog
 from evenkeel.monitor.integrations.keras_state import KerasState
@@ -118,10 +117,7 @@ class FitTrials:
         trial = self.step(step, left_out)
         trial.measurement = measured = self._function(trial.parts)
         health = measured.health(trial.size) if trial.size else Health()
-        slots = np.zeros((self._comm.world_size, Guard.slot_width), np.float32)
-        with np.errstate(over="ignore"):
-            slots[self._comm.rank, : len(health)] = health
-        self._comm.all_reduce(slots)
+        slots = all_gather_numbers(self._comm, pack_slot(health))
         self._measured = (
             trial if slots[:, Slot.ROWS].all() and not numerical_fault(healths_of(slots)) else None
         )
@@ -157,10 +153,8 @@ class FitTrials:
 
     def describe_shift(self, step: int) -> DataShift:
         epoch, batch = self._batches.position_of(step)
-        name, description = (
-            "the batches of fit",
-            f"The change comes at batch {batch + 1} of epoch {epoch + 1}.",
-        )
+        name = "the batches of fit"
+        description = f"The change comes at batch {batch + 1} of epoch {epoch + 1}."
         return DataShift(file=name, line=batch + 1, column=None, description=description, previous_file=name)
 
     def files_of(self, step: int) -> list[str]:

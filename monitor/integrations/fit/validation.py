@@ -1,4 +1,4 @@
-"""Validation inside `fit`. A row on which the loss or the predictions are not finite is left out, and named."""
+"""Validation inside `fit`. A row on which the loss or the predictions are not finite does not count, and is named."""
 
 import math
 from collections.abc import Callable
@@ -27,10 +27,10 @@ class Validation:
 
     def __init__(self, model: Any, function: EvaluationStep, inputs: FitInputs, rank: int) -> None:
         self.rows = 0
-        """How many rows were scored."""
+        """How many rows were evaluated."""
         self.bad_rows: list[BadRow] = []
         self.has_bad_inputs = False
-        """Whether a row that was left out holds a value that is not finite."""
+        """Whether one of `bad_rows` holds a value that is not finite."""
         self._model, self._function, self._inputs, self._rank = model, function, inputs, rank
         self._logs: dict[str, Any] = {}
         self._batches = 0
@@ -38,11 +38,11 @@ class Validation:
     def test_function(self, iterator: Any) -> dict[str, Any]:
         repeat_until_end(
             steps_per_execution(self._model),
-            lambda: self._score(self._inputs.validation_batch(next(iterator))),
+            lambda: self._evaluate(self._inputs.validation_batch(next(iterator))),
         )
         return self._logs
 
-    def _score(self, batch: Batch) -> None:
+    def _evaluate(self, batch: Batch) -> None:
         self._batches += 1
         measured, rows = self._function(batch.parts), batch.size
         if _is_faulty(measured):
@@ -91,7 +91,7 @@ def describe_left_out(step: int, rows: list[BadRow], *, has_bad_inputs: bool) ->
     lines = [
         f"step {step}: the loss or the predictions are NaN or infinity for {counted(len(rows), 'validation row')}:",
         *list_rows(list(map(place_of, rows[:_ROWS_IN_AN_EVENT])), len(rows)),
-        f"{why} Such rows are left out of the validation metrics. Training is left alone.",
+        f"{why} Such rows do not count in the validation metrics. Training is left alone.",
     ]
     return Incident(
         step=step,
