@@ -12,9 +12,9 @@ Ending = Literal["finished", "diverged", "failed", "rejected", "stopped"]
 EXIT_STATUS: dict[Ending, int] = {"finished": 0, "diverged": 3, "failed": 4, "rejected": 5, "stopped": 75}
 EXIT_BAD_INPUT = 2
 
-# What a disk, a file server or the network to it answers while it is in trouble, and a host that is short of
+# The transient errors of a disk, of a file server or the network to it, and of a host that is short of
 # descriptors or memory. Lustre gives ESHUTDOWN to a client that it has evicted.
-_PASSING_ERRORS = {
+_TRANSIENT_ERRORS = {
     getattr(errno, name)
     for name in [
         "EIO",
@@ -67,7 +67,7 @@ class RunEnded(Exception):
 
 
 class StorageError(OSError):
-    """A file system has failed in a way that may pass. That says nothing about the files, or about the input."""
+    """A file system has a transient failure, which does not mean that the files or the input are wrong."""
 
     def __init__(self, problem: str) -> None:
         super().__init__(problem)
@@ -81,7 +81,8 @@ class StorageError(OSError):
 
 
 def may_pass(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in _PASSING_ERRORS
+    """Return whether this is a transient error of the storage, which is worth a retry."""
+    return isinstance(error, OSError) and error.errno in _TRANSIENT_ERRORS
 
 
 def as_storage_error(error: BaseException, place: Path | None = None) -> StorageError | None:
@@ -93,7 +94,7 @@ def as_storage_error(error: BaseException, place: Path | None = None) -> Storage
 
 
 @contextmanager
-def writing_to(path: Path) -> Iterator[None]:
+def writing_to(path: Path | str) -> Iterator[None]:
     """Turn an `OSError` in the block into an `InputError` or a `StorageError` that names the path."""
     try:
         yield

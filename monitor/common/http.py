@@ -1,6 +1,6 @@
 """One request to a URL that may hold a secret, which no error quotes.
 
-On the standard library, because urllib3 and the clients built on it write URLs to their own logs.
+It uses the standard library, because urllib3 and the clients built on it write URLs to their own logs.
 """
 
 import base64

@@ -1,4 +1,4 @@
-"""Repeats a file operation that fails for a reason that may pass, as on a network file system.
+"""Repeats a file operation that fails with a transient error, as on a network file system.
 
 `Path.exists` and `Path.glob` take such a failure for a missing file in some versions of Python. So whatever decides
 about a run's files uses `exists` and `list_names` instead.
@@ -72,7 +72,7 @@ def repeat(path: Path, work: Callable[[], T]) -> T:
 def with_retries(path: Path, work: Callable[[], T], action: str = "read") -> T:
     """Do as `repeat` does, but turn a failure into a message. `action` completes the words `PATH cannot be`.
 
-    A missing file raises one of `MISSING`. A failure that may pass raises `StorageError`, and any other `InputError`.
+    A missing file raises one of `MISSING`. A transient failure raises `StorageError`, and any other `InputError`.
     """
     try:
         return repeat(path, work)

@@ -53,12 +53,12 @@ class RunFolder:
 
     @property
     def results(self) -> list[Path]:
-        """What any run writes over, a script's too."""
+        """The results that every run overwrites, whether it is a job file's or a script's."""
         return [self.summary, self.checkpoints, self.best, self.incidents]
 
     @property
     def own_files(self) -> list[Path]:
-        """What the run of a job file writes over."""
+        """The files and folders that the run of a job file overwrites."""
         records = [self.job, self.events, self.snapshot, self.history, self.recovery_state, self.injected]
         folders = [self.inherited, self.features, self.model_code, self.tensorboard]
         return [*records, *self.results, self.excluded, *folders]
@@ -97,7 +97,7 @@ class RunFolder:
     def has_writer(self) -> bool:
         """Return whether a launcher, or a script without one, is using the folder, on this host or another.
 
-        One that is killed on another host counts until its lease expires, after 30 s. It writes nothing, and only
-        about a lease that has just expired does the first call in a process take some seconds.
+        A writer that was killed on another host counts until its lease expires, after 30 s. This call writes nothing.
+        If a lease has just expired, the first call in a process takes some seconds.
         """
         return writer_lock.is_held(self._lock)

@@ -14,7 +14,7 @@ _LOOK_SECONDS = 0.2
 
 
 def stop_file(folder: RunFolder) -> Path:
-    """A file reaches a launcher on another host, which a signal does not."""
+    """Return the file that asks a run to stop. Unlike a signal, it reaches a launcher on another host."""
     return folder.path / "stop"
 
 
@@ -58,7 +58,7 @@ class StopRequests:
 
 
 def watch_stop_file(folder: RunFolder, stop: Callable[[], None]) -> None:
-    """For a rank 0 that has no launcher."""
+    """Call `stop` from a thread once the stop file appears. It is for a rank 0 that has no launcher."""
     requests = StopRequests(folder)
 
     def watch() -> None:

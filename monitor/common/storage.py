@@ -66,7 +66,7 @@ def replaced_path(partial: Path) -> Path:
 
 
 def write_text_atomically(path: Path, text: str, *, durable: bool = False) -> None:
-    """A `durable` write is repeated after a failure that may pass."""
+    """Write a text file atomically. A `durable` write is retried after a transient failure."""
 
     def write() -> None:
         with atomic_write(path, durable=durable) as partial:

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from evenkeel.monitor.common import leases
-from evenkeel.monitor.common.errors import EXIT_STATUS, InputError, StorageError, may_pass
+from evenkeel.monitor.common.errors import EXIT_STATUS, InputError, writing_to
 from evenkeel.monitor.common.formatting import printable
 from evenkeel.monitor.common.leases import Lease, LeaseState, RenewalWatch, read_leases, try_flock
 from evenkeel.monitor.common.retries import MISSING, repeat, with_retries
@@ -41,8 +41,8 @@ def hold(lock: Path, logs: Path) -> Iterator[None]:
     """Make the run folder with its folder of `logs`, and hold its lock until the block ends."""
     name = f"process {os.getpid()} on {socket.gethostname()}"
     # A script may change its working directory later.
-    key = lock.absolute()
-    with _writing(lock.parent):
+    key, folder = lock.absolute(), f"The run folder {lock.parent}"
+    with writing_to(folder):
         repeat(logs, lambda: logs.mkdir(parents=True, exist_ok=True))
         descriptor = repeat(lock, lambda: os.open(lock, os.O_RDWR | os.O_CREAT, 0o666))
     try:
@@ -51,10 +51,10 @@ def hold(lock: Path, logs: Path) -> Iterator[None]:
             if time.monotonic() > deadline:
                 raise _in_use(lock)
             time.sleep(_POLL_SECONDS)
-        with _writing(lock.parent):
+        with writing_to(folder):
             lease = _take_lease(lock)
         try:
-            with _writing(lock.parent):
+            with writing_to(folder):
                 repeat(lock, lambda: lock.write_text(f"{name}\n{lease.path.name}\n"))
             _own_leases[key] = lease.path.name
             yield
@@ -162,14 +162,3 @@ def _in_use(lock: Path) -> InputError:
     return InputError(
         f"{lock.parent} is in use by {_read_name(lock)}. Stop that run, or pass another --run-dir."
     )
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except StorageError:
-        raise
-    except OSError as error:
-        problem = f"The run folder {folder} cannot be written: {error.strerror}"
-        raise StorageError(problem) if may_pass(error) else InputError(f"{problem}.") from None

@@ -22,7 +22,7 @@ class Ranking:
 
     @classmethod
     def merged(cls, parts: list["Ranking"]) -> "Ranking":
-        """The parts need not be sorted or distinct."""
+        """Join several parts, whose scores need not be sorted or distinct."""
         scores, position = np.unique(np.concatenate([part.scores for part in parts]), return_inverse=True)
         positives = np.bincount(position, np.concatenate([part.positives for part in parts]))
         negatives = np.bincount(position, np.concatenate([part.negatives for part in parts]))
@@ -44,7 +44,7 @@ class Ranking:
         return Ranking(self.scores[middles], *pooled)
 
     def auc(self) -> float | None:
-        """None with rows of one class only."""
+        """Return the area under the ROC curve, or None if all rows are of one class."""
         pairs = self.positives.sum() * self.negatives.sum()
         negatives_below = np.cumsum(self.negatives) - self.negatives / 2
         return float((self.positives * negatives_below).sum() / pairs) if pairs else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from evenkeel.monitor.health.faults import Fault
 from evenkeel.monitor.health.step_stats import StepStats
 
-# Earlier, healthy runs overshoot too. Later, a change in the data is the likelier cause, and no cut cures that.
+# Earlier, healthy runs overshoot too. Later, a change in the data is the likelier cause, and no cut fixes that.
 _WATCHED_STEPS = range(26, 226)
 _WINDOW_STEPS = 50
 _MIN_STEPS_ABOVE = 46

@@ -15,7 +15,7 @@ _ROWS_OF_A_RANGE = 1 << 17
 
 
 def mean_loss(losses: Array) -> float:
-    """Return the mean of the steps' losses. A few that are not finite are left out, since bad rows explain those."""
+    """Return the mean of the steps' losses. A few that are not finite are ignored, since bad rows explain them."""
     losses = losses[~np.isnan(losses)]
     is_finite = np.isfinite(losses)
     return float(losses[is_finite].mean()) if len(losses) and is_finite.mean() >= 0.75 else math.inf

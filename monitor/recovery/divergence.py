@@ -170,7 +170,7 @@ def _name_first_layer(case: Investigation, checkpoint: int, replay: _Replay) -> 
 
 
 def _try_learning_rates(case: Investigation, trials: Trials, checkpoint: int) -> dict[str, Any]:
-    """Train past the alarm at lower learning rates, and score each trial on the steps that follow.
+    """Train past the alarm at lower learning rates, and evaluate each trial on the steps that follow.
 
     After a finite alarm, a cut must also beat going on with the present weights.
     """

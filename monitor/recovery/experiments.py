@@ -7,10 +7,7 @@ from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.recovery.diagnosis import Diagnosis
 from evenkeel.monitor.recovery.divergence import blame_weights
 from evenkeel.monitor.recovery.hardware import vary_rank
-from evenkeel.monitor.recovery.investigation import (
-    Investigation,
-    checkpoint_name,
-)
+from evenkeel.monitor.recovery.investigation import Investigation, checkpoint_name
 from evenkeel.monitor.recovery.protocols import ReplayableStep
 from evenkeel.monitor.recovery.rows_and_weights import vary_rows_and_weights
 from evenkeel.monitor.recovery.shift import explain_trend

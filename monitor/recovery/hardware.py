@@ -154,10 +154,8 @@ def _find_wrong_rank(
     mismatch: Mismatch, step: ReplayableStep, checker: SpotChecker, weights: WeightLoader, comm: Communicator
 ) -> _WrongRank:
     """Name the rank that disagrees with itself, with the majority, or with a known result. Collective."""
-    results, whose = (
-        mismatch.results,
-        f"Rank {mismatch.owner}'s rows ran {mismatch.runs} times on each rank, on the same weights",
-    )
+    results = mismatch.results
+    whose = f"Rank {mismatch.owner}'s rows ran {mismatch.runs} times on each rank, on the same weights"
     if unsteady := mismatch.unsteady_ranks:
         rank = unsteady[0]
         evidence = (

@@ -28,7 +28,7 @@ _MAX_STEPS_FROM_FRESH, _MAX_SCRIPT_STEPS_FROM_FRESH = 5000, 250
 
 @dataclass(kw_only=True)
 class Investigation:
-    """It is equal on all ranks, apart from each rank's own rows."""
+    """The inputs of one diagnosis, and its evidence. They are equal on all ranks, apart from each rank's rows."""
 
     step: int
     updates: int
@@ -37,7 +37,7 @@ class Investigation:
     recent: list[ReplayableStep]
     """The latest steps that trained well, for a loop that cannot reread its rows."""
     older: list[ReplayableStep]
-    """Some of the hundred steps before those, for such a loop."""
+    """A sample of the last hundred steps, for a loop that cannot reread its rows."""
     good_steps: list[int]
     """The steps of the good checkpoints in rising order, with 0 for fresh weights."""
     train_state: TrainState

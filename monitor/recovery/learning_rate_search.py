@@ -1,4 +1,4 @@
-"""Chooses a lower learning rate from trials, each of which is scored on rows that it has not trained on.
+"""Chooses a lower learning rate from trials, each of which is evaluated on rows that it has not trained on.
 
 A lower learning rate must win by learning. One at which the model stays as it was cannot be chosen over one at
 which it learns, however calm its loss.
@@ -22,7 +22,7 @@ class SearchResult:
     cut: float | None
     """None if no trial was any good."""
     losses: dict[float, Array]
-    """The scored steps' losses, for each cut that was tried."""
+    """The losses of the evaluated steps, for each cut that was tried."""
 
 
 def search_cut(

@@ -73,7 +73,7 @@ class RecoveryManager:
         self._set_state(from_rank_zero(comm, lambda: RecoveryState.load(folder.recovery_state)))
 
     def quarantined(self, step: int) -> Array:
-        """Return the keys of the rows that stay out of this step, sorted."""
+        """Return the keys of the rows that are quarantined or excluded at this step, sorted."""
         return self._left_out.at(step)
 
     def learning_rate(self, step: int) -> float:
@@ -154,7 +154,9 @@ class RecoveryManager:
             self._checker.accept(diagnosis.fault, is_new_level=decision.cause == "shift")
             shift, place = diagnosis.shift, str(diagnosis.bad_range.keys if diagnosis.bad_range else step)
             kind, place = (shift.column, f"{shift.file} {shift.line}") if shift else ("", place)
-            if decision.withdraws_from is None and not self._is_news(f"{decision.cause} {kind}: ", place):
+            if decision.withdraws_from is None and not self._record_notice(
+                f"{decision.cause} {kind}: ", place
+            ):
                 return
         incident = self._incident(fault, self._with_findings(diagnosis), decision, restored, before)
         incident.seconds = round(time.monotonic() - started_at, 4)
@@ -172,7 +174,7 @@ class RecoveryManager:
     def report_left_out(self, rows_of: str, keys: list[int], incident: Incident) -> None:
         self.state.reported[rows_of] = sorted({*self.state.reported.get(rows_of, ()), *keys})
         # Weights that overflow do so for other rows at each evaluation.
-        if incident.action != "notice" or self._is_news(f"{rows_of}: ", str(incident.step)):
+        if incident.action != "notice" or self._record_notice(f"{rows_of}: ", str(incident.step)):
             self._report(IncidentRecord(incident))
 
     def _with_findings(self, diagnosis: Diagnosis) -> Diagnosis:
@@ -202,7 +204,7 @@ class RecoveryManager:
             if fault.kind == "mismatch" or fault.detector == "collapse":
                 self._publish(Notice(message=text, detector=fault.detector))
 
-    def _is_news(self, kind: str, place: str) -> bool:
+    def _record_notice(self, kind: str, place: str) -> bool:
         """Record a notice, and return whether its place is new and its kind has not had too many."""
         earlier = [own for own in self.state.noticed if own.startswith(kind)]
         if kind + place in earlier or len(earlier) >= _MAX_NOTICES_OF_A_KIND:

@@ -50,10 +50,8 @@ def _task_of(row: BadRow) -> str:
 
 
 def _place_of_range(found: BadRange) -> str:
-    row, extent = (
-        found.first_bad_row,
-        "the whole file" if found.is_whole_file else "lines {} to {}".format(*found.lines),
-    )
+    row = found.first_bad_row
+    extent = "the whole file" if found.is_whole_file else "lines {} to {}".format(*found.lines)
     column = f", column {row.column} = {row.value} in line {row.line}" if row.column else ""
     return f"{row.file}, {extent} ({counted(len(found.keys), 'row')}){column}{_task_of(row)}"
 
@@ -102,11 +100,13 @@ def _conclusion(diagnosis: Diagnosis, decision: Decision) -> str:
 def _action(diagnosis: Diagnosis, decision: Decision, outcome: Outcome) -> str:
     back = f"Rolled back to checkpoint {outcome.restored_step}"
     if decision.skips_step:
-        left_out = "the step is skipped"
-    elif len(diagnosis.bad_rows) == 1 and not diagnosis.bad_range:
-        left_out = "the row is quarantined"
+        done = "the step is skipped"
+    elif diagnosis.bad_range:
+        done = "the file is excluded" if diagnosis.bad_range.is_whole_file else "the range is excluded"
+        if diagnosis.bad_rows:
+            done += f" (with {counted(len(diagnosis.bad_rows), 'other row')} quarantined)"
     else:
-        left_out = "the rows are quarantined"
+        done = "the row is quarantined" if len(diagnosis.bad_rows) == 1 else "the rows are quarantined"
     match decision.action:
         case "retry":
             return "Nothing was changed. The step is run again and training goes on."
@@ -117,17 +117,19 @@ def _action(diagnosis: Diagnosis, decision: Decision, outcome: Outcome) -> str:
         case "notice":
             return "Nothing was changed, and training goes on."
         case "quarantine" if decision.reason:
-            return f"{left_out.capitalize()}, because {decision.reason}, and training goes on."
+            return f"{done.capitalize()}, because {decision.reason}, and training goes on."
         case "quarantine":
-            return f"{left_out.capitalize()} and training goes on."
+            return f"{done.capitalize()} and training goes on."
         case "restart":
             return f"{back}, and the ranks stop so that they can be started again."
         case "stop":
             return f"Training stops: {decision.reason}. No checkpoint holds the fault."
     if decision.cut != 1:
-        tried = f", the best of {diagnosis.trials} rates in short trials" if diagnosis.trials > 1 else ""
+        tried = (
+            f", the best of {diagnosis.trials} learning rates in short trials" if diagnosis.trials > 1 else ""
+        )
         return f"{back}, and the learning rate is cut to {outcome.learning_rate:.3g}{tried}."
-    return f"{back}; {left_out}." if decision.cause == "data" else f"{back}; training goes on unchanged."
+    return f"{back}; {done}." if decision.cause == "data" else f"{back}; training goes on unchanged."
 
 
 def _advice(diagnosis: Diagnosis, decision: Decision, outcome: Outcome) -> str:
@@ -139,9 +141,9 @@ def _advice(diagnosis: Diagnosis, decision: Decision, outcome: Outcome) -> str:
         case "transient":
             return ""
         case "hardware":
-            return "To fix it: check the hardware of the host, or leave the host out."
+            return "To fix it: check the hardware of the host, or run without that host."
         case "data" if diagnosis.bad_range:
-            return "To fix it: correct those rows, or leave the file out with --exclude."
+            return "To fix it: correct those rows, or exclude the file with --exclude."
         case "data":
             return "To fix it: correct such rows, or make the model safe for them."
         case "shift":

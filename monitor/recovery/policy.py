@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 from evenkeel.monitor.common.settings import RecoverySettings
 from evenkeel.monitor.health.faults import Fault
@@ -53,13 +54,13 @@ class Decision:
 def rollback_limit(step: int, fault: Fault, state: RecoveryState, settings: RecoverySettings) -> int:
     """Return the last step from before a divergence. One that has returned must have begun earlier than it seemed."""
     limit = max(0, step - 1 - fault.lasted_steps)
-    last = _returned(step, state, settings)
+    last = _unresolved_divergence(step, state, settings)
     return min(limit, max(0, last.restored_step - 1)) if last else limit
 
 
 def gentlest_cut(step: int, state: RecoveryState, settings: RecoverySettings) -> float:
     """Return the least cut for a divergence. It is harder for each earlier one that did not last."""
-    last = _returned(step, state, settings)
+    last = _unresolved_divergence(step, state, settings)
     return _HARD_CUT if last and last.repeats else _FIRM_CUT if last or state.cuts else GENTLE_CUT
 
 
@@ -103,7 +104,7 @@ def record(
     """Return the recovery state after a decision was carried out."""
     step = diagnosis.step
     if decision.action in ("quarantine", "rollback") and decision.cause == "data" and not decision.skips_step:
-        # Rows that an earlier step trained on must stay out of its replay.
+        # Rows that an earlier step trained on must be quarantined in its replay too.
         after = without_rows(
             state, diagnosis, step if restored_step is None else min(step, restored_step + 1)
         )
@@ -148,7 +149,7 @@ def record(
 
 
 def without_rows(state: RecoveryState, diagnosis: Diagnosis, from_step: int) -> RecoveryState:
-    """Return the state in which the diagnosis' bad rows are left out from a step on."""
+    """Return the state in which the diagnosis' bad rows are quarantined, and its range excluded, from a step on."""
     after, keys = state.model_copy(deep=True), [row.key for row in diagnosis.bad_rows]
     if found := diagnosis.bad_range:
         after.excluded.append(
@@ -168,11 +169,8 @@ def _for_data(
         key, used = "max_excluded_share", sum(len(own.keys) for own in state.excluded) + len(found.keys)
         allowed = int(settings.max_excluded_share * rows) if settings.max_skipped_share else 0
     elif is_whole_step:
-        key, used, allowed = (
-            "max_skipped_share",
-            _skipped(state) + 1,
-            _skip_allowance(diagnosis, settings, size),
-        )
+        key, used = "max_skipped_share", _count_skipped_steps(state) + 1
+        allowed = _skip_allowance(diagnosis, settings, size)
     else:
         share = settings.max_quarantined_share
         key, used = "max_quarantined_share", len(state.quarantined) + len(diagnosis.bad_rows)
@@ -203,7 +201,7 @@ def _for_hardware(diagnosis: Diagnosis, state: RecoveryState, settings: Recovery
 def _for_divergence(
     diagnosis: Diagnosis, state: RecoveryState, settings: RecoverySettings, size: RunSize
 ) -> Decision:
-    step, last = diagnosis.step, _returned(diagnosis.step, state, settings)
+    step, last = diagnosis.step, _unresolved_divergence(diagnosis.step, state, settings)
     limit = diagnosis.restore_up_to
     limit = rollback_limit(step, diagnosis.fault, state, settings) if limit is None else limit
     is_early = step - diagnosis.fault.lasted_steps <= _FIRST_STEPS
@@ -211,26 +209,20 @@ def _for_divergence(
     can_go_on = not diagnosis.fault.is_fatal or diagnosis.is_few_rows
     for_few_rows = [number for number, own in enumerate(state.cuts) if own.is_for_few_rows]
     few_rows_factor = math.prod(state.cuts[number].factor for number in for_few_rows)
+    give_up = partial(_give_up, diagnosis, state, settings, size)
+    no_help = "lower learning rates have not helped"
+    has_useless_cuts = not diagnosis.tested_cut and _useless_cuts(diagnosis, state) >= _MAX_USELESS_CUTS
 
     if diagnosis.is_few_rows and diagnosis.fault.is_fatal and state.cuts_failed:
-        return _give_up(diagnosis, state, settings, size, "lower learning rates have not helped")
+        return give_up(no_help)
     if can_go_on and diagnosis.trials and diagnosis.tested_cut is None:
-        return _give_up(diagnosis, state, settings, size, "no lower learning rate did better in trials")
-    if (
-        can_go_on
-        and last
-        and not diagnosis.tested_cut
-        and _useless_cuts(diagnosis, state) >= _MAX_USELESS_CUTS
-    ):
-        return _give_up(
-            diagnosis, state, settings, size, "lower learning rates have not helped", last.cuts_before
-        )
+        return give_up("no lower learning rate did better in trials")
+    if can_go_on and last and has_useless_cuts:
+        return give_up(no_help, withdraws_from=last.cuts_before)
     if diagnosis.is_few_rows and for_few_rows and few_rows_factor * cut < _MIN_FACTOR_FOR_FEW_ROWS:
-        return _give_up(
-            diagnosis, state, settings, size, "lower learning rates have not helped", for_few_rows[0]
-        )
+        return give_up(no_help, withdraws_from=for_few_rows[0])
     if state.rate_factor(step) * cut < MIN_FACTOR:
-        return _give_up(diagnosis, state, settings, size, "the learning rate is at its floor", 0)
+        return give_up("the learning rate is at its floor", withdraws_from=0)
     repeats = last.repeats + 1 if last else 0
     return Decision(action="rollback", cause="divergence", restore_up_to=limit, cut=cut, repeats=repeats)
 
@@ -251,7 +243,7 @@ def _give_up(
     if (
         cause == "divergence"
         and diagnosis.is_few_rows
-        and _skipped(state) < _skip_allowance(diagnosis, settings, size)
+        and _count_skipped_steps(state) < _skip_allowance(diagnosis, settings, size)
     ):
         return Decision(
             action="quarantine", cause=cause, reason=reason, skips_step=True, withdraws_from=withdraws_from
@@ -259,7 +251,9 @@ def _give_up(
     return _stop(cause, reason)
 
 
-def _returned(step: int, state: RecoveryState, settings: RecoverySettings) -> LastRollback | None:
+def _unresolved_divergence(
+    step: int, state: RecoveryState, settings: RecoverySettings
+) -> LastRollback | None:
     """Return the last rollback, if it was for a divergence and the run has not got well past it."""
     last = state.trouble
     return last if last and last.cause == "divergence" and step <= last.step + settings.refill_steps else None
@@ -275,7 +269,7 @@ def _useless_cuts(diagnosis: Diagnosis, state: RecoveryState) -> int:
     return 0 if diagnosis.severity < last.severity / 2 else last.useless_cuts + 1
 
 
-def _skipped(state: RecoveryState) -> int:
+def _count_skipped_steps(state: RecoveryState) -> int:
     return sum(len(skipped.steps) for skipped in state.skipped)
 
 

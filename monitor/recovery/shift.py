@@ -41,10 +41,7 @@ def explain_spike(case: Investigation, rows: RowSearch) -> Diagnosis:
         return case.conclude(None)
     if case.trials:
         steps = range(case.step + 1, case.step + 1 + _LASTING_STEPS)
-        losses, what = (
-            case.step_losses(map(case.trials.step, steps)),
-            f"The next {_LASTING_STEPS} steps",
-        )
+        losses, what = case.step_losses(map(case.trials.step, steps)), f"The next {_LASTING_STEPS} steps"
     else:
         halves = [rows.step.measure(half, NO_ROWS) for half in np.array_split(np.arange(rows.step.size), 2)]
         mine = [half.loss / half.weight for half in halves if half.weight]

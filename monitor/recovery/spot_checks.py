@@ -152,7 +152,9 @@ class SpotChecker:
             return math.isfinite(sum(one)) == math.isfinite(sum(other))
         is_exact = self._exact_checks >= _EXACT_CHECKS
         loss = (_EXACT_TOLERANCE if is_exact else _LOSS_TOLERANCE) * max(abs(one.loss), abs(other.loss))
-        gradient = (_EXACT_TOLERANCE if is_exact else _GRADIENT_TOLERANCE) * max(one[1], other[1])
+        gradient = (_EXACT_TOLERANCE if is_exact else _GRADIENT_TOLERANCE) * max(
+            one.gradient_norm, other.gradient_norm
+        )
         return all(
             abs(a - b) <= most for a, b, most in zip(one, other, (loss, gradient, gradient), strict=True)
         )
@@ -172,7 +174,7 @@ class SpotChecker:
         """Return the step since which more checks have passed than a rank with this error rate could pass."""
         passed = self._passed_before_error.get(-1 if rank is None else rank, list(self._passed))
         needed = 1 if error_rate >= 1 else math.ceil(math.log(_MISS_PROBABILITY) / math.log(1 - error_rate))
-        # The step of a check is left out, since a rank can break between its own pass and its check.
+        # The step of a check is not trusted, since a rank can break between its own pass and its check.
         return min(passed[-needed:]) - 1 if len(passed) >= needed else self._started_at or 0
 
     def _odd_rank(self, healths: list[Health], owners: list[int]) -> int | None:

@@ -14,8 +14,8 @@ from evenkeel.monitor.journal.events import Cause, Record
 
 RECOVERY_FORMAT = 2
 _IF_DAMAGED = (
-    "Restore it from a backup, or remove it. Without it the run resumes, but forgets which rows were left out and "
-    "how the learning rate was cut, so it may meet those faults and recover from them again."
+    "Restore it from a backup, or remove it. Without it the run resumes, but forgets which rows were quarantined "
+    "or excluded and how the learning rate was cut, so it may meet those faults and recover from them again."
 )
 
 
@@ -36,7 +36,7 @@ class StepRange(Record):
 
 
 class ExcludedRange(Record):
-    """Consecutive rows that are left out from a step on."""
+    """Consecutive rows that are excluded from a step on."""
 
     first_key: int
     last_key: int
@@ -64,9 +64,9 @@ class LastRollback(Record):
 
 class RecoveryState(Record):
     quarantined: dict[int, int] = {}
-    """For each row's key, the step from which it is left out. Earlier steps replay as they first ran."""
+    """For each row's key, the step from which it is quarantined. Earlier steps replay as they first ran."""
     provisional: list[int] = []
-    """The quarantined rows that are healthy on fresh weights. They are released if the weights prove guilty."""
+    """The quarantined rows that are healthy on fresh weights. They are released if the weights prove at fault."""
     excluded: list[ExcludedRange] = []
     cuts: list[LearningRateCut] = []
     cuts_failed: bool = False
@@ -115,7 +115,7 @@ class RecoveryState(Record):
 
 
 class LeftOutRows:
-    """The quarantined and excluded rows of a state, as the sorted keys that each step must leave out."""
+    """The quarantined and excluded rows of a state, as the sorted keys that each step must not train on."""
 
     def __init__(self, state: RecoveryState) -> None:
         self._state = state

@@ -24,7 +24,7 @@ class TrialUpdate:
 
 
 class Trials:
-    """Trains from whatever weights are loaded, with the cuts and the left-out rows of a recovery state."""
+    """Trains from whatever weights are loaded, with a recovery state's cuts, and without its bad rows."""
 
     def __init__(self, steps: TrialSteps, train_state: TrainState, state: RecoveryState) -> None:
         self.steps, self.state = steps, state
