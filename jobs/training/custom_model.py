@@ -53,7 +53,7 @@ def with_launch_code(job: Job, folder: RunFolder, last_step: int, comm: Communic
 
 
 class CustomModel:
-    """The constructor stores the code in the run folder. It and all methods are collective."""
+    """The constructor and all methods are collective."""
 
     def __init__(self, trainer: Trainer, folder: RunFolder) -> None:
         assert trainer.network.bundle.code
@@ -65,6 +65,9 @@ class CustomModel:
         self._rows = data.sample_training_rows(count_reference_rows(data.layout, self._predictor.rows))
         self._digest = self._code.digest
         require_identical(self._comm, {"the code that model.file imports": self._digest}, SAME_FILES)
+
+    def store_code(self) -> None:
+        """Copy the code into the run folder, as the version that this launch trains with."""
         from_rank_zero(self._comm, self._store_code)
 
     def describe(self) -> Notes:
@@ -111,14 +114,17 @@ class CustomModel:
         return from_rank_zero(self._comm, describe_change)
 
     def check_parent(self, warm_start: WarmStart) -> str | None:
+        """Call `compare_with_parent`, unless the run has weights of its own, which `check_resume` looks at."""
+        has_weights = from_rank_zero(
+            self._comm, lambda: any(CheckpointDirectory(self._folder.checkpoints).steps())
+        )
+        return None if has_weights else self.compare_with_parent(warm_start)
+
+    def compare_with_parent(self, warm_start: WarmStart) -> str | None:
         """Refuse code that computes another function from the parent's weights, or say so if the job allows it.
 
         The trainer then needs a reset or restore.
         """
-        checkpoints = CheckpointDirectory(self._folder.checkpoints)
-        if from_rank_zero(self._comm, lambda: any(checkpoints.steps())):
-            # The run has weights of its own, and `check_resume` looks at those.
-            return None
         self._trainer.reset()
         files, run = ParentFiles(self._folder), warm_start.parent.run
 

@@ -45,6 +45,8 @@ def train(
     trainer = make_trainer(job, data, comm, feed.capacity, warm_start=warm_start, sharded=plan.sharded)
     comm = trainer.comm
     custom = CustomModel(trainer, folder) if trainer.network.bundle.code else None
+    if custom:
+        custom.store_code()
     size = RunSize(rows=data.order.split.kept, steps=data.last_step)
     guard = Guard(
         folder,

@@ -1,14 +1,18 @@
 """Manual recovery: rewinds a run to a kept checkpoint, and excludes files from there on."""
 
+import pickle
+import subprocess
+import sys
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.sources.exclusions import Exclusions
+from evenkeel.jobs.host.memory import HostMemory, TablePlan
 from evenkeel.jobs.optim.schedule import EVALUATIONS_KEY
 from evenkeel.jobs.spec.loading import load_stored_job
-from evenkeel.jobs.spec.models import DssmSpec
+from evenkeel.jobs.spec.models import CustomSpec, DssmSpec
 from evenkeel.launcher.runs.plan import Plan, refuse_empty_tables
 from evenkeel.monitor.checkpoints import format as checkpoint_format
 from evenkeel.monitor.checkpoints.directory import CheckpointDirectory
@@ -18,6 +22,7 @@ from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import counted, list_rows
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.events import Notice, Publish, Rewound
+from evenkeel.monitor.journal.pipe import parse_replies
 from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.open_run import is_complete
 from evenkeel.monitor.recovery.state import RecoveryState
@@ -144,8 +149,24 @@ def plan_rewind(plan: Plan, data: Dataset, folder: RunFolder, state: RunState) -
     if plan.from_step is not None and plan.from_step not in kept:
         raise InputError(f"--from-step {plan.from_step}: there is no such checkpoint. {choices}")
     step = kept[-1] if plan.from_step is None else plan.from_step
+    if isinstance(plan.job.model, CustomSpec) and step < min(state.step, data.last_step):
+        _check_custom_code(plan, data, folder, step)
     ranks_catalogue = isinstance(model := plan.job.model, DssmSpec) and bool(model.top_k_cutoffs)
     return Rewind(folder, data, step, Exclusions(masked=added), ranks_catalogue)
+
+
+def _check_custom_code(plan: Plan, data: Dataset, folder: RunFolder, step: int) -> None:
+    """Refuse code that the ranks would refuse, while the later checkpoints still exist.
+
+    The ranks alone decide if the model is too large for one process of this host, or if that process dies.
+    """
+    job = plan.job.inheriting_from(plan.inherits_from)
+    if TablePlan(data.layout, job, 1, [HostMemory.here(1)]).find_shortage():
+        return
+    command = [sys.executable, "-P", "-m", "evenkeel.jobs.training.rewind_check"]
+    done = subprocess.run(command, input=pickle.dumps((job, folder, step)), capture_output=True)
+    if refusals := parse_replies(done.stdout.decode(errors="replace")):
+        raise InputError(f"{refusals[0]}\nThe run was not rewound, and has all of its checkpoints.")
 
 
 def _is_repeated(plan: Plan, folder: RunFolder, state: RunState) -> bool:

@@ -66,6 +66,10 @@ def predict(folder, *flags, run=None, status=0):
     return command("predict", run or folder / "run", folder / "clicks.csv", *flags, status=status)
 
 
+def contents(run):
+    return {path: path.read_bytes() for path in run.rglob("*") if path.is_file() and path.name != "lock"}
+
+
 def notices(run):
     return " ".join(event.message for event in events_of(run, "notice"))
 
@@ -157,10 +161,22 @@ def test_a_rewind_to_the_parents_weights_checks_the_code_again(folder, tmp_path)
     settings = [f"train.init_from={folder / 'run'}", "train.max_steps=2"]
     before = train_here(job, run, *settings)["parent"]["metrics"]["validation"]["auc"]
     write_code(folder, FLIPPED)
+    files = contents(run)
     with pytest.raises(InputError, match="does not compute what the parent"):
         train_here(job, run, *settings, from_step=0)
+    assert contents(run) == files
     after = train_here(job, run, *settings, "train.allow_changed_model=true", from_step=0)
     assert after["parent"]["metrics"]["validation"]["auc"] == pytest.approx(1 - before, abs=1e-4)
+
+
+@pytest.mark.long
+def test_a_rewind_with_weights_of_other_shapes_loses_nothing(folder, tmp_path):
+    run = shutil.copytree(folder / "run", tmp_path / "run")
+    write_code(folder, MODEL.replace("Dense(1)", "Dense(1, use_bias=False)"))
+    files = contents(run)
+    with pytest.raises(InputError, match="holds another model"):
+        train_here(folder / "job.yaml", run, "train.max_steps=20", from_step=0)
+    assert contents(run) == files
 
 
 @pytest.mark.long
