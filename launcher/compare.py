@@ -71,21 +71,12 @@ class _Run:
         masked = Exclusions.load(self.folder).masked
         rows: list[Any]
         if name in data.validation.sets:
-            sources, rows = (
-                data.validation.sets[name],
-                [contents.get(f"set {name}"), masked.get(f"set {name}")],
-            )
+            sources = data.validation.sets[name]
+            rows = [contents.get(f"set {name}"), masked.get(f"set {name}")]
         else:
             split = data.validation.model_dump(exclude={"sets"})
-            sources, rows = (
-                data.train,
-                [
-                    contents.get("train"),
-                    masked.get("train"),
-                    split,
-                    None if split["by_time"] else self.job.seed,
-                ],
-            )
+            sources, seed = data.train, None if split["by_time"] else self.job.seed
+            rows = [contents.get("train"), masked.get("train"), split, seed]
         return digest([rows, [source.where for source in sources], data.label.model_dump()])
 
     def _contents(self) -> dict[str, list[str]]:
@@ -141,7 +132,7 @@ def format_comparison(comparison: dict[str, Any]) -> list[str]:
 
 
 def _find_job_differences(runs: Sequence[_Run]) -> dict[str, list[Any]]:
-    """Compare the runs of job files. Of a section that only some of them have, the defaults are left out."""
+    """Compare the runs of job files. Of a section that only some of them have, the defaults are ignored."""
     settings = [run.settings() for run in runs]
     of_jobs = [own for own in settings if own]
     chosen = {key for run in runs for key in run.settings(exclude_defaults=True)}

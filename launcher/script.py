@@ -52,7 +52,7 @@ class Script:
             self._command = [sys.executable, "-P", "-m", gpus.__name__, *self._command]
 
     def rank_program(self) -> list[str]:
-        # The sections that can hold a secret are left out, since this shows in the list of processes.
+        # The sections that can hold a secret are not passed on, since this shows in the list of processes.
         settings = self._spec.model_dump(mode="json", include={"checkpoint", "recovery"}, exclude_unset=True)
         options = {"run_dir": str(self.folder.path.absolute()), "settings": settings}
         return ["env", f"{LAUNCH_VARIABLE}={json.dumps(options)}", *self._command]

@@ -23,7 +23,7 @@ from evenkeel.monitor.open_run import is_complete
 _EARLY_SECONDS = 60
 _RESERVED_OPTIONS = ("signal", "requeue", "no-requeue", "ntasks", "wait", "wrap", "array")
 # With one of these, the user has chosen where the tasks go.
-_LAYOUT_OPTIONS = {"nodes", "ntasks-per-node", "ntasks-per-gpu", "distribution"}
+_LAYOUT_OPTIONS = {"ntasks-per-node", "ntasks-per-gpu", "distribution"}
 
 _BODY = """\
 newest_checkpoint() {{ ls {checkpoints} 2>/dev/null | tail -n 1; }}
@@ -133,6 +133,10 @@ def _task_layout(spec: SlurmSpec, ranks: int) -> dict[str, int]:
     If the ranks do not divide evenly, some nodes get a task more than they need, and the launcher leaves it free.
     """
     nodes = spec.nodes or (spec.gpus_per_node and math.ceil(ranks / spec.gpus_per_node))
+    if "nodes" in spec.options:
+        # The option overrides `spec.nodes`. For a range such as 2-4, only Slurm knows the number.
+        given = str(spec.options["nodes"])
+        nodes = int(given) if given.isdecimal() and int(given) <= ranks else None
     if not nodes or spec.options.keys() & _LAYOUT_OPTIONS:
         return ({"nodes": spec.nodes} if spec.nodes else {}) | {"ntasks": ranks}
     each = math.ceil(ranks / nodes)

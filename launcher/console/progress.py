@@ -24,8 +24,7 @@ from evenkeel.launcher.console.status_text import (
 )
 from evenkeel.monitor.common.formatting import counted, printable
 from evenkeel.monitor.journal import events
-from evenkeel.monitor.journal.events import Event
-from evenkeel.monitor.journal.run_state import SCRIPT_ENGINE
+from evenkeel.monitor.journal.events import SCRIPT_ENGINE, Event
 from evenkeel.monitor.journal.writer import Journal
 
 # Off a terminal, progress lines come at intervals that double.

@@ -11,8 +11,8 @@ from evenkeel.monitor.common.metric_names import (
     sliced_set,
 )
 from evenkeel.monitor.journal import events
-from evenkeel.monitor.journal.events import Scores
-from evenkeel.monitor.journal.run_state import SCRIPT_ENGINE, RunState
+from evenkeel.monitor.journal.events import SCRIPT_ENGINE, Scores
+from evenkeel.monitor.journal.run_state import RunState
 
 _LISTED_RANKS = 8
 _LINE_WIDTH = 100
@@ -108,7 +108,12 @@ def format_summary(state: RunState) -> list[str]:
         lines.append(f"  {counted(len(findings), 'data finding')} ({kinds}){of_them}")
     for rewind in state.rewinds:
         lines += [f"  {line}" for line in (rewind.describe(), *list_rows(rewind.excluded))]
-    notices, counts = state.count("notice"), []
+    return lines + _format_recovery(state)
+
+
+def _format_recovery(state: RunState) -> list[str]:
+    """Return the lines that say what recovery did, and what that cost."""
+    lines, notices, counts = [], state.count("notice"), []
     if faults := len(state.incidents) - notices:
         counts = [counted(faults, "incident"), counted(state.count("rollback"), "rollback")]
         if restarts := state.count("restart"):
@@ -170,6 +175,6 @@ def _format_values(values: Scores, names: Container[str]) -> list[str]:
             parts.append(f"AUC undefined ({positives:,} positive and {negatives:,} negative rows)")
         elif not is_count(name):
             parts.append(f"{display_name(name)} {'undefined' if value is None else format(value, '.4f')}")
-    if left_out := values.get("left_out_rows"):
-        parts.append(f"{counted(int(left_out), 'row')} left out")
+    if uncounted := values.get("left_out_rows"):
+        parts.append(f"{counted(int(uncounted), 'row')} not counted (prediction not finite)")
     return parts

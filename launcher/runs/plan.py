@@ -88,25 +88,25 @@ def plan_run(job: Job, folder: RunFolder | None, rewind: RewindOptions | None = 
     sources = [source for own in listing.values() for source in own]
     for source in sources:
         refuse_incomplete(source)
-    left_out = matched | _as_files(unread)
-    refuse_empty_tables({table: paths_in(listing, table) for table in listing}, left_out)
+    excluded = matched | _as_files(unread)
+    refuse_empty_tables({table: paths_in(listing, table) for table in listing}, excluded)
     parent = resolve_parent(job) if job.train.init_from else None
     notices = [notice for source in sources for notice in describe_listing(source)]
     if parent:
         notices += _warn_of_parent(parent[0])
     return Plan(
-        job=with_listed_files(job, listing, lambda table, path: path in left_out),
+        job=with_listed_files(job, listing, lambda table, path: path in excluded),
         inherits_from=Path(parent[0].run) if parent else None,
         parent=parent,
-        unread=sorted(map(str, left_out)),
+        unread=sorted(map(str, excluded)),
         delta_versions=delta_versions(listing),
         notices=list(dict.fromkeys(notices)),
     )
 
 
-def refuse_empty_tables(files: dict[str, list[DataFile]], left_out: set[DataFile]) -> None:
+def refuse_empty_tables(files: dict[str, list[DataFile]], excluded: set[DataFile]) -> None:
     for table, paths in files.items():
-        if left_out.issuperset(paths):
+        if excluded.issuperset(paths):
             what = "to train on" if table == "train" else f"in the {table}"
             raise InputError(f"--exclude leaves no file {what}.")
 

@@ -47,10 +47,10 @@ class Rewind:
         evaluated = {tables.sets.get(name, tables.train).name for name in self.data.validation}
         if self.ranks_catalogue:
             evaluated.add(tables.train.name)
-        voids_scores = bool(evaluated & self.added.masked.keys())
-        for directory, last_kept in ((checkpoints, self.step), (bests, -1 if voids_scores else self.step)):
+        voids_metrics = bool(evaluated & self.added.masked.keys())
+        for directory, last_kept in ((checkpoints, self.step), (bests, -1 if voids_metrics else self.step)):
             directory.remove_after(last_kept)
-        for step in checkpoints.steps_and_bases() if voids_scores else ():
+        for step in checkpoints.steps_and_bases() if voids_metrics else ():
             _reset_best_metrics(checkpoints, step)
         rows = self.added.rows_of(tables.train)
         quarantined, skipped = self._rewind_recovery_state(rows)
@@ -66,7 +66,7 @@ class Rewind:
             Rewound(
                 step=self.step,
                 excluded=paths,
-                voids_scores=voids_scores,
+                voids_scores=voids_metrics,
                 quarantined_rows=quarantined + self._count_invalid_rows(),
                 skipped_rows=skipped,
                 message="\n".join([f"Rewinding to step {self.step}{without}", *list_rows(paths)]),
@@ -138,10 +138,10 @@ def plan_rewind(plan: Plan, data: Dataset, folder: RunFolder, state: RunState) -
                 added.setdefault(table.name, []).append(number)
     if not added and (plan.from_step is None or _is_repeated(plan, folder, state)):
         return None
-    left = {
+    remaining = {
         t.name: [f.path for n, f in enumerate(t.files) if n not in masked.get(t.name, ())] for t in tables
     }
-    refuse_empty_tables(left, plan.to_mask)
+    refuse_empty_tables(remaining, plan.to_mask)
     kept = sorted({0, *CheckpointDirectory(folder.checkpoints).steps()})
     choices = f"{folder.path} can go back to these steps: {', '.join(map(str, kept))}."
     if plan.from_step is None and is_complete(state, data.last_step):

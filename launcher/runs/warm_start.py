@@ -47,7 +47,7 @@ def resolve_parent(job: Job) -> tuple[Parent, Path]:
 
 
 def with_feature_order_of(folder: RunFolder, job: Job) -> Job:
-    """Put the features that a run has in its order, and others after them, so that weights only grow at their end."""
+    """Order the job's features as the run does, with new ones last, so that weights only grow at their end."""
     # A folder that is no run is reported where its checkpoint is chosen.
     with suppress(InputError):
         return job.with_feature_order(read_fingerprint(folder)["settings"].get(FEATURES_KEY, ()))

@@ -106,7 +106,7 @@ def check_oom_kill(failure: Failure, heartbeat: Heartbeat, oom_kills: int | None
         failure.details = [f"It held {heartbeat.memory_bytes / 1e9:,.1f} GB shortly before. {_OOM_HINT}"]
 
 
-def check_passing_launch_failure(failure: Failure, result: AttemptResult) -> None:
+def check_transient_launch_failure(failure: Failure, result: AttemptResult) -> None:
     """Decide whether a failed launch is worth repeating. Call it once a process has been started on every host."""
     # MPICH waits for ever for a host that ssh did not reach, so its failed look-up shows as a hang.
     lookups = [line for line in result.mpirun_messages if LOOKUP_FAILURE.search(line)]

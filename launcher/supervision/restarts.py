@@ -29,7 +29,7 @@ class RestartPolicy:
         return self._spend_restart(raised)
 
     def request_hardware_restart(self, checkpoint: int) -> str | None:
-        """Do the same for ranks that stopped after a wrong rank. Their own count is lost if the disk is full."""
+        """Count a restart after a rank computed wrong numbers. The ranks' own count is lost if the disk is full."""
         self._note_checkpoint(checkpoint)
         return self._spend_restart(None)
 

@@ -204,7 +204,7 @@ class Supervisor:
             names = ", ".join(unreachable)
             failure.details = [f"No rank can be started on {names}. For {host}:", *answer.reasons]
         elif failure.is_at_launch and self._hosts.cluster.placement.remote_hosts:
-            postmortem.check_passing_launch_failure(failure, result)
+            postmortem.check_transient_launch_failure(failure, result)
         return list(unreachable)
 
     def _report_incident(

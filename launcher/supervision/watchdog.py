@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from evenkeel.monitor.common.settings import RecoverySettings
 from evenkeel.monitor.journal.events import Heartbeat
-from evenkeel.monitor.journal.heartbeats import OUTSIDE_GUARD
+from evenkeel.monitor.journal.heartbeats import LOADING_PHASES, OUTSIDE_GUARD
 
 # A longer gap between two polls means that the launcher itself was paused, and received nothing meanwhile.
 _MAX_POLL_GAP_SECONDS = 2.0
 # Heartbeats come each second, so a shorter timeout would fire on jitter.
 _MIN_TIMEOUT_SECONDS = 3.0
 # Importing a large library holds the GIL, which stops the heartbeat thread.
-_LOADING_PHASES, _LOADING_SECONDS = ("connecting", "preparing", "starting"), 60.0
+_LOADING_SECONDS = 60.0
 # The key of `recovery.phase_seconds` for phases that only a script has.
 LIMIT_OF_PHASE = {OUTSIDE_GUARD: "connecting", "compiling": "starting"}
 
@@ -96,7 +96,7 @@ class Watchdog:
         phase = self.heartbeats[rank].phase if rank in self.heartbeats else unheard
         if self._has_stepped:
             # All ranks took part in that step, whatever their last heartbeats say.
-            return "training" if phase in _LOADING_PHASES else phase
+            return "training" if phase in LOADING_PHASES else phase
         return "starting" if phase == "training" else phase
 
     def _limit(self, phase: str) -> float:
@@ -109,7 +109,7 @@ class Watchdog:
         if self._is_script and phase in ("saving", "evaluating", "compiling"):
             # A script's libraries may hold the GIL throughout, as h5py does while it writes.
             return max(self._hang_seconds, self._limit(phase))
-        return max(self._hang_seconds, _LOADING_SECONDS) if phase in _LOADING_PHASES else self._hang_seconds
+        return max(self._hang_seconds, _LOADING_SECONDS) if phase in LOADING_PHASES else self._hang_seconds
 
     def _tick(self) -> float:
         polled_at, self._polled_at = self._polled_at, self._clock()

@@ -72,7 +72,7 @@ def add_tables(folder: Path, entry: TablesEntry) -> None:
 
 
 def content_digest(manifest: dict[str, Any]) -> str:
-    """Return a digest of a checkpoint's arrays. It leaves out the notes, which a rewind may replace."""
+    """Return a digest of a checkpoint's arrays. It ignores the notes, which a rewind may replace."""
     return _checksum_of({key: value for key, value in manifest.items() if key != "notes"})
 
 

@@ -17,7 +17,7 @@ _QUIET_SECONDS = 2.0
 _STEPS_BEFORE_A_STALL = 3
 _MAX_CHECK_GAP_SECONDS = 3.0
 # The phases of a rank in which steps are not expected, in the order in which they take precedence.
-_WORK: dict[str, events.Phase] = {
+_PHASES_WITHOUT_STEPS: dict[str, events.Phase] = {
     "recovering": "diagnosing",
     "evaluating": "evaluating",
     "saving": "saving",
@@ -86,27 +86,27 @@ class PhaseTracker:
         if state.phase.name in ("restarting", "script") or now - self._stepped_at < _QUIET_SECONDS:
             return None
         phases = {position.phase for position in self._positions.values()}
-        since, still = time.time() - (now - self._stepped_at), now - self._progressed_at
+        since, idle_seconds = time.time() - (now - self._stepped_at), now - self._progressed_at
         if state.phase.name == "starting" and "recovering" not in phases:
             return None
         is_script = state.engine == events.SCRIPT_ENGINE
         if phases.intersection(LOADING_PHASES) and not is_script:
             return PhaseChanged(name="restarting", since=since)
-        work = next((phase for phase in _WORK if phase in phases), None)
+        work = next((phase for phase in _PHASES_WITHOUT_STEPS if phase in phases), None)
         # A script's libraries may hold the interpreter, and with it the heartbeats, for as long as they work.
         if work and is_script and work != "recovering":
-            return PhaseChanged(name=_WORK[work], since=since)
+            return PhaseChanged(name=_PHASES_WITHOUT_STEPS[work], since=since)
         timeout = heartbeat_timeout(settings.hang_seconds)
         if silent := sorted(rank for rank, heard_at in self._heard_at.items() if now - heard_at > timeout):
             last_heard_at = min(self._heard_at.values())
             return self._describe_stall(silent, now - last_heard_at, settings.hang_seconds)
-        if work and still > settings.hang_seconds:
+        if work and idle_seconds > settings.hang_seconds:
             limit = settings.phase_seconds.model_dump().get(work, settings.hang_seconds)
-            return self._describe_stall(self._find_ranks_behind(), still, limit)
+            return self._describe_stall(self._find_ranks_behind(), idle_seconds, limit)
         if work:
-            return PhaseChanged(name=_WORK[work], since=since)
-        if still > max(timeout, _STEPS_BEFORE_A_STALL * (state.seconds_per_step or 0)):
-            return self._describe_stall(self._find_ranks_behind(), still, settings.hang_seconds)
+            return PhaseChanged(name=_PHASES_WITHOUT_STEPS[work], since=since)
+        if idle_seconds > max(timeout, _STEPS_BEFORE_A_STALL * (state.seconds_per_step or 0)):
+            return self._describe_stall(self._find_ranks_behind(), idle_seconds, settings.hang_seconds)
         return PhaseChanged(name="training", since=since)
 
     def _find_ranks_behind(self) -> list[int]:

@@ -13,6 +13,7 @@ from evenkeel.monitor.common.formatting import counted
 
 JOURNAL_FORMAT = 2
 SCRIPT_ENGINE = "script"
+# A finished run's stored ending is compared with a new one, so other words would have its gates checked again.
 STOPPED_EARLY = "the score stopped improving"
 
 Cause = Literal[
@@ -72,7 +73,7 @@ class Launched(_Event):
     ranks: int
     engine: str
     command_sha256: str | None = None
-    """Of a script's command line, which itself may hold a secret."""
+    """The hash of a script's command line. The line itself is not stored, since it may hold a secret."""
     gates: list[PendingGate] = []
 
 
@@ -134,7 +135,7 @@ class Steps(_Event):
     """What each rank has sent plus what it has received since the last window."""
     thresholds: dict[str, float]
     update_ratios: dict[str, float] = {}
-    """For each layer and table, if they were measured in one of these steps."""
+    """The update ratio of each layer and table, if it was measured in one of these steps."""
     task_losses: dict[str, float] = {}
     """The mean loss of each task that had rows, over all ranks, before the task's weight."""
 
@@ -164,7 +165,7 @@ class Curve(Record):
 class Confusion(Record):
     classes: list[str]
     weights: list[list[float]]
-    """Of the rows, by label and then by predicted class."""
+    """The weight of the rows, by label and then by predicted class."""
 
 
 class Evaluated(_Event):
@@ -175,13 +176,13 @@ class Evaluated(_Event):
     confusions: dict[str, Confusion] = {}
     best: bool = False
     chosen_by: str = ""
-    """The score that picks the best model."""
+    """The metric that picks the best model."""
     epoch: int | None = None
     """The epoch, from 1, if these are the metrics that Keras logged for it."""
 
     @classmethod
     def from_keras_logs(cls, step: int, epoch: int, logs: Mapping[str, Any]) -> "Evaluated":
-        """Take the arguments of `on_epoch_end`. Values that are not single numbers are left out."""
+        """Take the arguments of `on_epoch_end`. Values that are not single numbers are ignored."""
         sets: dict[str, Scores] = {"validation": {}, "train": {}}
         for key in sorted(logs, key=lambda key: key not in ("loss", "val_loss")):
             value, name = logs[key], str(key)
@@ -306,7 +307,7 @@ class Inherited(_Event):
 
 
 class ParentScored(_Event):
-    """The scores of that checkpoint on this run's validation rows."""
+    """The metrics of the parent's checkpoint on this run's validation rows."""
 
     type: Literal["parent_scored"] = "parent_scored"
     metrics: dict[str, Scores]
@@ -315,7 +316,7 @@ class ParentScored(_Event):
 class DataFinding(Record):
     """Something wrong with a job's data that raises no NaN.
 
-    `file` is the first file concerned, spelt as an incident spells a row's file. `files` lists all that are
+    `file` is the first file concerned, named as an incident names a row's file. `files` lists all that are
     concerned, and is empty if every file is. A waived finding is shown, but rejects nothing and raises no alert.
     """
 
@@ -354,7 +355,7 @@ class FileStats(Record):
     rows: int
     label_rate: float | None = None
     drift: dict[str, float] = {}
-    """By feature."""
+    """The drift of each feature in this file."""
 
 
 class DataChecked(_Event):
@@ -366,7 +367,7 @@ class DataChecked(_Event):
     """The run folder that the data was compared with, if any."""
     features: dict[str, FeatureStats] = {}
     files: list[FileStats] = []
-    """In training order, and at most 500 of them."""
+    """At most 500 of the training files, in training order."""
 
 
 class Rewound(_Event):
@@ -387,7 +388,7 @@ class Rewound(_Event):
 
 
 class Gate(Record):
-    """One demand of the job's `accept` section. `value` is null if it is undefined."""
+    """One acceptance gate of the job's `accept` section. `value` is null if it is undefined."""
 
     name: str
     passed: bool

@@ -1,4 +1,4 @@
-"""How much of a run's time went into steps that still stand."""
+"""Goodput: the share of a run's time that went into steps that were not rolled back."""
 
 from evenkeel.monitor.journal.events import Record
 
@@ -6,8 +6,6 @@ _MAX_MARKS = 128
 
 
 class Goodput(Record):
-    """How much of the time that a run was up went into steps that still stand."""
-
     up_seconds: float = 0.0
     up_until: float | None = None
     # (step, seconds of training that led to it). Older marks thin out, since rollbacks are mostly short.

@@ -101,7 +101,7 @@ def _compare_with_popularity(set_name: str, values: Scores) -> Iterator[ModelWar
         (found[1], own, baseline)
         for name, baseline in values.items()
         if (found := _BASELINE.fullmatch(name)) and (own := values.get(found[1])) is not None
-        # Nothing can beat a perfect score, which any ranking gets if K covers the catalogue.
+        # Nothing can beat a perfect value, which any ranking gets if K covers the catalogue.
         if baseline is not None and not math.isclose(min(own, baseline), 1)
     ]
     if lost := [(name, own, baseline) for name, own, baseline in pairs if own <= baseline]:

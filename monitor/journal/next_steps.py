@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal import events
-from evenkeel.monitor.journal.status import RunFacts
+from evenkeel.monitor.journal.run_facts import RunFacts
 
 _NAMED_FILES = 5
 _REPEAT = "repeat the command that launched the run"
@@ -21,28 +21,13 @@ class NextStep(NamedTuple):
     """A command, or flags to add to one, quoted for a POSIX shell."""
 
 
-class RunHistory(RunFacts, Protocol):
-    """The fields of `RunState` from which the next steps follow."""
-
-    folder: str
-    step: int
-    last_good_step: int | None
-    launched_at: float | None
-    training_files: int | None
-    incidents: list[events.Incident]
-    rewinds: list[events.Rewound]
-    data_check: events.DataChecked | None
-    save_failure: events.Checkpoint | None
-    gave_up: events.Incident | events.Ended | None
-
-
-def list_next_steps(run: RunHistory) -> list[NextStep]:
+def list_next_steps(run: RunFacts) -> list[NextStep]:
     """Return the steps in the order in which to take them. A run that needs nobody has none."""
     return list(_Adviser(run).advise())
 
 
 class _Adviser:
-    def __init__(self, run: RunHistory) -> None:
+    def __init__(self, run: RunFacts) -> None:
         self._run, self._folder = run, RunFolder(Path(run.folder))
         self._is_job = run.engine != events.SCRIPT_ENGINE
 
@@ -62,7 +47,7 @@ class _Adviser:
         elif ending.state == "finished":
             if files := self._list_files_to_exclude(self._list_files_with_notices()):
                 yield NextStep("The data has a notice that nothing fixed. Read it before the model ships.")
-                yield self._go_back(0, files)
+                yield self._suggest_rewind(0, files)
         else:
             yield from self._after_failure(ending)
 
@@ -114,17 +99,17 @@ class _Adviser:
             case "divergence" if self._is_job:
                 flag = "--set train.optimizer.learning_rate=RATE"
                 yield NextStep(f"To resume with a lower learning rate, {_REPEAT}, adding:", flag)
-                yield from self._go_back_by_hand()
+                yield from self._suggest_manual_rewind()
             case "divergence":
                 yield NextStep(f"Lower the script's learning rate, and {_REPEAT}.")
             case "data":
                 files = self._list_files_to_exclude([row.file for row in incident.rows])
                 if files:
-                    yield self._go_back(self._run.last_good_step or 0, files)
+                    yield self._suggest_rewind(self._run.last_good_step or 0, files)
                 fix = "Or correct" if files else "Correct"
                 yield NextStep(f"{fix} the rows that incident {incident.number} names, and start a new run.")
                 if not incident.rows:
-                    yield from self._go_back_by_hand()
+                    yield from self._suggest_manual_rewind()
             case "crash" | "hang":
                 if incident.cause == "hang":
                     stacks = self._folder.incident(incident.number) / "stacks.txt"
@@ -138,31 +123,31 @@ class _Adviser:
 
     def _after_rejection(self, ending: events.Ended) -> Iterator[NextStep]:
         run = self._run
-        findings = [one for one in (run.data_check.findings if run.data_check else ()) if not one.waived]
+        findings = [one for one in run.data_findings if not one.waived]
         suspects = [file for finding in findings for file in finding.files]
         if any(gate.name == "accept.data" and not gate.passed for gate in ending.gates):
             if files := self._list_files_to_exclude(suspects):
-                yield self._go_back(0 if run.step else None, files)
+                yield self._suggest_rewind(0 if run.step else None, files)
             fix = "Or correct" if files else "Correct"
             yield NextStep(f"{fix} the data that the findings name, and start a new run.")
             yield NextStep(f"If the data is as intended, waive the findings in accept.waive, and {_REPEAT}.")
             return
         suspects += self._list_files_with_notices()
-        # Rows that recovery left out did not reach the model, and explain no gate but this one.
+        # Rows that recovery quarantined or excluded did not reach the model, and explain no gate but this one.
         if any(gate.name == "accept.max_lost_share" and not gate.passed for gate in ending.gates):
             suspects += [row.file for one in run.incidents if one.cause == "data" for row in one.rows]
         yield NextStep("Do not ship this model.")
         if files := self._list_files_to_exclude(suspects):
-            yield self._go_back(0, files)
+            yield self._suggest_rewind(0, files)
         else:
-            yield from self._go_back_by_hand()
+            yield from self._suggest_manual_rewind()
         yield NextStep(f"If the gate is too strict, change it and {_REPEAT}. Nothing is trained again.")
 
     def _list_files_with_notices(self) -> list[str]:
         notices = [one for one in self._run.incidents if one.action == "notice"]
         return [row.file for one in notices if one.cause in ("data", "shift") for row in one.rows]
 
-    def _go_back_by_hand(self) -> Iterator[NextStep]:
+    def _suggest_manual_rewind(self) -> Iterator[NextStep]:
         if self._is_job:
             text = f"If the page's charts show where bad rows began, {_REPEAT}, adding:"
             yield NextStep(text, "--from-step STEP --exclude FILE")
@@ -177,7 +162,7 @@ class _Adviser:
         available = self._run.training_files
         return files if self._is_job and (available is None or len(files) < available) else []
 
-    def _go_back(self, step: int | None, files: list[str]) -> NextStep:
+    def _suggest_rewind(self, step: int | None, files: list[str]) -> NextStep:
         flags = [] if step is None else ["--from-step", str(step)]
         for file in files[:_NAMED_FILES]:
             flags += ["--exclude", glob.escape(file)]

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple, Protocol, get_args
 
 from evenkeel.monitor.common.errors import Ending
 from evenkeel.monitor.journal import events
+from evenkeel.monitor.journal.run_facts import RunFacts
 
 LiveStatus = Literal["starting", "running", "recovering", "stalled", "restarting"]
 STATUS_NAMES: tuple[str, ...] = (*get_args(LiveStatus), *get_args(Ending))
@@ -23,18 +24,6 @@ class Status(NamedTuple):
     reason: str = ""
     since: float | None = None
     """When the status began, or None while the run trains and all is well."""
-
-
-class RunFacts(Protocol):
-    """The fields of `RunState` from which a status follows."""
-
-    state: Ending | Literal["running"]
-    engine: str
-    hosts: list[str]
-    phase: events.PhaseChanged
-    last_event_at: float | None
-    ending: events.Ended | None
-    open_incidents: list[events.Incident]
 
 
 def find_status(run: RunFacts) -> Status:

@@ -72,7 +72,7 @@ def _charted_metric(history: History) -> str:
 
 
 def probability_curves(evaluation: Evaluated | None) -> dict[str, Curve]:
-    """Return the curves of the sets whose scores are probabilities, which a retrieval model's are not."""
+    """Return the curves of the sets whose outputs are probabilities, which a retrieval model's are not."""
     if evaluation is None:
         return {}
     return {

@@ -16,7 +16,7 @@ from evenkeel.monitor.page.files import build_file_data
 from evenkeel.monitor.page.gates import build_gate_rows
 from evenkeel.monitor.page.history import History
 from evenkeel.monitor.page.ranks import build_rank_rows
-from evenkeel.monitor.page.scores import build_score_rows, build_slice_rows
+from evenkeel.monitor.page.metrics import build_metric_rows, build_slice_rows
 
 ASSETS = Path(__file__).with_name("assets")
 
@@ -73,7 +73,7 @@ def build_view(
         "status": status,
         "rank_rows": build_rank_rows(state),
         "gate_rows": build_gate_rows(state),
-        "score_rows": build_score_rows(state),
+        "metric_rows": build_metric_rows(state),
         "slice_rows": build_slice_rows(state),
         "metric_title": formatting.title(history.score_name),
         "confusions": _confusion_matrices(state.evaluation) if state.evaluation else {},

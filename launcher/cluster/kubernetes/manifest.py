@@ -79,6 +79,6 @@ def build_manifest(submission: Submission, pod_job: PodJob, name: str) -> dict[s
 def object_name(job_name: str, suffix: str = "") -> str:
     name = re.sub(r"[^a-z0-9]+", "-", job_name.lower()).strip("-")
     ending = f"-{suffix}" if suffix else ""
-    return (name if name[:1].isalpha() else f"job-{name}")[: _MAX_NAME_LENGTH - len(ending)].rstrip(
-        "-"
-    ) + ending
+    if not name[:1].isalpha():
+        name = f"job-{name}"
+    return name[: _MAX_NAME_LENGTH - len(ending)].rstrip("-") + ending

@@ -10,8 +10,8 @@ function createElement(tag, properties = {}, ...children) {
 }
 
 const isSameNode = (one, other) => one.nodeName === other.nodeName && one.id === other.id;
-// The reader sets these, and no update takes them back.
-const READERS_ATTRIBUTES = ["open", "aria-current"];
+// An update never removes these attributes, which the user's clicks set.
+const USER_SET_ATTRIBUTES = ["open", "aria-current"];
 
 // Makes the children of `parent` like `wanted`. A node that stays is neither replaced nor moved, so it keeps the
 // keyboard's focus, any selected text and its scroll position. Items of a list that grows need an id for that.
@@ -36,7 +36,7 @@ function updateNode(node, wanted) {
   if (node.isEqualNode(wanted)) return;
   if (node.nodeType !== Node.ELEMENT_NODE) return void (node.nodeValue = wanted.nodeValue);
   for (const name of node.getAttributeNames()) {
-    if (!wanted.hasAttribute(name) && !READERS_ATTRIBUTES.includes(name)) node.removeAttribute(name);
+    if (!wanted.hasAttribute(name) && !USER_SET_ATTRIBUTES.includes(name)) node.removeAttribute(name);
   }
   for (const { name, value } of wanted.attributes) {
     if (node.getAttribute(name) !== value) node.setAttribute(name, value);

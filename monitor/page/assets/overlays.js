@@ -3,7 +3,7 @@
 
 const MAX_TOOLTIP_ROWS = 10;
 const TOUCH_TOOLTIP_MILLISECONDS = 4000;
-const ACTIONS_BY_GRAVITY = ["stop", "restart", "rollback", "quarantine", "retry", "notice"];
+const ACTIONS_BY_SEVERITY = ["stop", "restart", "rollback", "quarantine", "retry", "notice"];
 const CHECKPOINT_STATUS = { saved: "on probation", retired: "discarded", failed: "not written" };
 
 const createSwatch = (color) => createElement("i", { className: "swatch", style: `background: ${color}` });
@@ -61,10 +61,10 @@ function groupIncidents(incidents, pixelOf) {
 function createIncidentMarker({ members, pixel }) {
   const describe = ({ number, step, cause, action }) => `incident ${number}, step ${WHOLE.format(step)}: ${cause}, ${action}`;
   const title = [...members.slice(0, MAX_TOOLTIP_ROWS).map(describe), ...(members.length > MAX_TOOLTIP_ROWS ? ["…"] : [])].join("\n");
-  const gravest = ACTIONS_BY_GRAVITY.find((action) => members.some((incident) => incident.action === action));
+  const mostSevere = ACTIONS_BY_SEVERITY.find((action) => members.some((incident) => incident.action === action));
   const numbers = members.map(({ number }) => number);
   const properties = { id: `marker-${numbers[0]}`, value: numbers.join(" "), title, ariaLabel: title };
-  return createElement("button", { ...properties, className: `number ${gravest}`, style: `left: ${pixel}px` }, markerLabel(members));
+  return createElement("button", { ...properties, className: `number ${mostSevere}`, style: `left: ${pixel}px` }, markerLabel(members));
 }
 
 function drawMarkers(layer, width, { charts, xRange: [from, to] }) {

@@ -22,7 +22,7 @@ from evenkeel.launcher.console.progress import Terminal
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.journal.events import Ended
 from support.cluster import finish, running, stand_in_for, submission
-from support.common import ROOT, small_job, wait_until
+from support.common import ROOT, evenkeel, small_job, wait_until
 
 
 @pytest.mark.parametrize(
@@ -84,6 +84,20 @@ def test_each_node_gets_its_share_of_the_ranks(nodes, extra, by_gpus):
     counts = [host.slots for host in Placement.of(allocated, ranks, is_spread=True).used]
     assert sum(counts) == ranks and len(counts) == len(allocated) and max(counts) - min(counts) <= 1
     assert max(counts) <= nodes if by_gpus else len(counts) == nodes
+
+
+@pytest.mark.parametrize(("nodes", "each"), [(1, "4"), (2, "2"), ("2-4", None)])
+def test_a_number_of_nodes_among_the_options_spreads_the_ranks_too(tmp_path, nodes, each):
+    mine = submission(small_job(tmp_path, cluster={"slurm": {"options": {"nodes": nodes}}}))
+    asked = dict(re.findall(r"#SBATCH --([\w-]+)=(.*)", slurm.render(replace(mine, ranks=4))))
+    assert (asked["nodes"], asked["ntasks"], asked.get("ntasks-per-node")) == (str(nodes), "4", each)
+
+
+def test_a_job_that_is_still_in_the_queue_is_stopped_with_scancel(tmp_path, monkeypatch):
+    stand_in_for("sbatch", "echo 42", tmp_path, monkeypatch)
+    stand_in_for("squeue", "true", tmp_path, monkeypatch)
+    slurm.submit(submission(small_job(tmp_path), tmp_path / "run"), Terminal(sys.stderr), wait=False)
+    assert "`scancel JOB_ID`" in evenkeel("stop", tmp_path / "run", status=2).stderr
 
 
 def test_wait_asks_the_cluster_that_took_the_job(tmp_path, monkeypatch, capsys):

@@ -10,7 +10,7 @@ _BASELINE_PREFIX = "popularity_"
 
 
 @dataclass(frozen=True)
-class ScoreRow:
+class MetricRow:
     metric: str
     own: float | None
     parent: float | None
@@ -46,7 +46,7 @@ class ScoreRow:
         return "better" if merit(self.metric, self.own) > merit(self.metric, self.parent) else "worse"
 
 
-def build_score_rows(state: RunState) -> dict[str, list[ScoreRow]]:
+def build_metric_rows(state: RunState) -> dict[str, list[MetricRow]]:
     """Return the rows of each validation set that the run or its parent has been evaluated on."""
     own_sets, parent_sets = state.evaluation.metrics if state.evaluation else {}, state.parent_metrics or {}
     tables = {}
@@ -54,12 +54,12 @@ def build_score_rows(state: RunState) -> dict[str, list[ScoreRow]]:
         own, parent = own_sets.get(name, {}), parent_sets.get(name, {})
         both = own | parent
         # A task may be called `popularity` too, and its metrics are no baselines.
-        twins = {_BASELINE_PREFIX + metric for metric in both if "_at_" in metric or metric.endswith("mrr")}
-        baselines = {twin: value for twin, value in (parent | own).items() if twin in twins}
+        baseline_names = {_BASELINE_PREFIX + metric for metric in both if "_at_" in metric or metric.endswith("mrr")}
+        baselines = {metric: value for metric, value in (parent | own).items() if metric in baseline_names}
         rows = [
-            ScoreRow(metric, own.get(metric), parent.get(metric), baselines.get(_BASELINE_PREFIX + metric))
+            MetricRow(metric, own.get(metric), parent.get(metric), baselines.get(_BASELINE_PREFIX + metric))
             for metric in both
-            if metric not in twins
+            if metric not in baseline_names
         ]
         tables[name] = [row for row in rows if row.metric != "left_out_rows" or row.own or row.parent]
     return tables
