@@ -38,7 +38,7 @@ class Model:
         exclude_seen: bool | None = None,
         items: Any | Sequence[str | int] | None = None,
     ) -> "pa.Table":
-        """Return the columns of `evenkeel recommend`, with the best `k` items of each user.
+        """Return the columns of `evenkeel recommend`, with the top `k` items of each user.
 
         `users` and `items` are each a table or a list of ids. Without `items`, the run's catalogue is ranked, and its
         vectors are kept for the next call. `exclude_seen` follows the job's `model.exclude_seen` unless it is given.
@@ -51,7 +51,7 @@ def load_model(
 ) -> Model:
     """Load the checkpoint that `evenkeel predict` would use, or with `best` the best model.
 
-    `on_message` gets the remarks and warnings that the commands print, which otherwise go to standard error. A
+    `on_message` gets the notices and warnings that the commands print, which otherwise go to standard error. A
     folder that holds no usable model raises `evenkeel.monitor.InputError`.
     """
     from evenkeel.jobs.inference.in_memory import LoadedRun

@@ -1,4 +1,4 @@
-"""Runs jobs. The names listed here are public; every submodule is private. It never imports TensorFlow or MPI."""
+"""Launches and supervises runs, without importing TensorFlow or MPI. Only the names in `__all__` are public."""
 
 from evenkeel.launcher.api import (
     InvalidJob,

@@ -26,51 +26,83 @@ class Summary(TypedDict):
     """A run's `summary.json`, as a dict. Later releases add keys."""
 
     format: int
+    """The version of the summary's format."""
     name: str
+    """The job's name."""
     state: Ending | Literal["running"]
+    """How the run ended, or `running`."""
     status: str
+    """The run's condition in a word or two, as `evenkeel status` shows it."""
     message: str
+    """The reason for `status`."""
     next_steps: list[dict[str, Any]]
+    """What to do next, if the run needs attention."""
     step: int
+    """The step that the run has reached."""
     last_step: int | None
+    """The step at which the run is planned to end, if that is known."""
     ranks: int
+    """The number of ranks."""
     engine: str
+    """The engine that exchanged the gradients."""
     examples_per_second: float | None
+    """The training throughput of all ranks together."""
     evaluation_step: int | None
+    """The step of the latest evaluation."""
     metrics: dict[str, dict[str, float | None]]
+    """The latest evaluation's metrics, by validation set and then by name."""
     confusion: dict[str, dict[str, Any]]
+    """The latest evaluation's confusion matrices, by validation set."""
     best: dict[str, Any] | None
+    """The `step` and the `metrics` of the best model."""
     warnings: list[dict[str, str]]
+    """Warnings about the quality of the model."""
     rollbacks: int
+    """The number of rollbacks."""
     restarts: int
+    """How often the ranks were restarted after a failure."""
     discarded_steps: int
+    """The number of trained steps that recovery discarded."""
     quarantined_rows: int
+    """The number of quarantined rows."""
     skipped_rows: int
+    """The number of rows in skipped steps, and in files or ranges that recovery excluded."""
     learning_rate: float | None
+    """The latest learning rate."""
     last_good_checkpoint_step: int | None
+    """The step of the last good checkpoint."""
     weights_sha256: str | None
+    """A hash of the final weights."""
     parent: dict[str, Any] | None
+    """The parent run of a warm start, with its metrics."""
     gates: list[dict[str, Any]]
+    """The result of each gate of the job's `accept` section."""
     data_findings: list[dict[str, str | None]]
+    """What the data checks found."""
     waived_data_findings: list[dict[str, str | None]]
+    """The data findings that the job waives."""
     guards: list[dict[str, Any]]
+    """For a script, an entry for each `ModelGuard`."""
     rewinds: list[dict[str, Any]]
+    """Each rewind with `--from-step`."""
     incidents: list[dict[str, Any]]
+    """Each incident, with its step, cause and recovery action."""
 
 
 class InvalidJob(InputError):
     """The job, its data, its model's code or an argument is wrong. `evenkeel run` would exit with status 2."""
 
     summary: Summary | None = None
-    """The run's summary, if it was the ranks that found the mistake."""
+    """The run's summary if the ranks found the mistake, and None if it was found before they started."""
 
 
 class RunError(RunEnded):
     """A run has not finished. `state` says how it ended, and `exit_status` is what `evenkeel run` would exit with."""
 
     summary: Summary | None = None
-    """It is None only if the launcher failed or was stopped before it could end the run."""
+    """The run's summary. It is None only if the launcher failed or was stopped before it could end the run."""
     run_dir: Path | None = None
+    """The run folder, if the launcher got as far as choosing one."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Schedulers pickle exceptions, to pass them between processes.
@@ -104,14 +136,15 @@ def run_job(
     *,
     quiet: bool = False,
 ) -> Summary:
-    """Train as `evenkeel run` does, and return the summary of the finished run. The same `run_dir` again resumes.
+    """Train as `evenkeel run` does, and return the summary of the finished run.
 
+    A second call with the same `run_dir` resumes the run. `run_dir` defaults to `runs/NAME`, and `ranks` to the job's.
     `job` is a job file, or its content as a dict, whose paths are then relative to the working directory.
     `overrides` maps keys such as `train.epochs` to values, or lists them as `KEY=VALUE`. Progress goes to
     `sys.stdout`, unless `quiet` is set.
 
     It raises `InvalidJob` for a mistake in the input, and a `RunError` for a run that does not finish. If the caller
-    is interrupted, as by `KeyboardInterrupt`, the ranks save and stop before that exception goes on.
+    is interrupted, as by `KeyboardInterrupt`, the ranks save and stop before that exception propagates.
     """
     if not isinstance(job, str | os.PathLike | Mapping):
         raise InvalidJob(f"job must be the path of a job file or a dict, not {type(job).__name__}.")
@@ -165,7 +198,7 @@ def _call_launcher(request: str, quiet: bool) -> dict[str, Any]:
     with tempfile.TemporaryFile() as sent, tempfile.TemporaryFile() as received:
         sent.write(request.encode(errors="surrogatepass"))
         sent.seek(0)
-        # In a session of its own, the launcher hears of Ctrl-C once, from here.
+        # In a session of its own, the launcher gets Ctrl-C only once, from this process.
         with subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", "evenkeel.launcher.job_process", str(received.fileno())],
             stdin=sent,

@@ -3,9 +3,11 @@
 import errno
 import io
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from evenkeel.launcher.commands import (
     compare,
@@ -30,35 +32,56 @@ from evenkeel.monitor.common.errors import (
 )
 from evenkeel.monitor.common.formatting import printable
 
+GROUPS: dict[str, list[Callable[..., None]]] = {
+    "Getting started": [examples.demo, examples.examples, data.init, data.check],
+    "Training": [run.run, status.stop],
+    "Inspecting a run": [
+        status.status,
+        page.watch,
+        page.report,
+        compare.compare,
+        incidents.incidents,
+        incidents.replay,
+    ],
+    "Using a model": [
+        inference.evaluate,
+        inference.predict,
+        inference.recommend,
+        inference.generate,
+        inference.export,
+    ],
+    "Clusters and set-up": [submit.submit, rank.rank, doctor.doctor, drill.drill, horovod.install_horovod],
+}
+
+
+class _GroupedCommands(TyperGroup):
+    """Lists the commands by group. Typer does so only with Rich, which is slow to load and draws boxes round errors."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for title in GROUPS:
+            with formatter.section(title):
+                formatter.write_dl(
+                    [
+                        (name.ljust(width), (command.help or "").partition("\n")[0])
+                        for name, command in self.commands.items()
+                        if getattr(command, "rich_help_panel", None) == title
+                    ]
+                )
+
+
 app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    cls=_GroupedCommands,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    epilog="Each command has its own help, with examples: evenkeel COMMAND --help",
 )
 
-for command in (
-    run.run,
-    rank.rank,
-    examples.demo,
-    examples.examples,
-    data.init,
-    data.check,
-    doctor.doctor,
-    submit.submit,
-    status.stop,
-    status.status,
-    compare.compare,
-    incidents.incidents,
-    incidents.replay,
-    page.watch,
-    page.report,
-    inference.evaluate,
-    inference.predict,
-    inference.recommend,
-    inference.generate,
-    inference.export,
-    drill.drill,
-    horovod.install_horovod,
-):
-    app.command()(command)
+for title, commands in GROUPS.items():
+    for command in commands:
+        app.command(rich_help_panel=title)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -75,7 +98,15 @@ def _evenkeel(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Train across MPI ranks, and keep the run numerically healthy."""
+    """Train TensorFlow models across MPI ranks, and keep the run numerically healthy.
+
+    \b
+    Examples:
+      evenkeel demo                 # watch a run recover from a NaN
+      evenkeel init clicks.csv      # draft job.yaml from your data
+      evenkeel run job.yaml -n 2    # train on two ranks
+      evenkeel predict runs/clicks new.csv -o predictions.csv
+    """
 
 
 def main() -> None:

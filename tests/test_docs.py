@@ -11,7 +11,7 @@ from jsonschema import Draft202012Validator
 from jsonschema.exceptions import best_match
 from pydantic import ValidationError
 
-from docs.job_file_page import PAGE, SCHEMA, page, schema
+from docs.generate import SCHEMA
 from evenkeel.jobs.examples.clicks import write_csv
 from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.spec import yaml_parser
@@ -50,8 +50,7 @@ def over_a_job(fragment):
     return job
 
 
-def test_the_job_file_page_and_the_editors_schema_are_current():
-    assert (PAGE.read_text(), SCHEMA.read_text()) == (page(), schema()), "run: python docs/job_file_page.py"
+def test_the_editors_schema_is_a_valid_schema():
     Draft202012Validator.check_schema(EDITOR.schema)
 
 

@@ -10,12 +10,19 @@ from evenkeel.monitor.common.formatting import printable
 
 
 def compare(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="The run folders to compare.")],
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the comparison as JSON, with all metrics.")
     ] = False,
 ) -> None:
-    """Show the metrics of several runs, and the settings in which they differ."""
+    """Compare the metrics and settings of several runs.
+
+    Only the settings in which the runs differ are shown.
+
+    \b
+    Examples:
+      evenkeel compare runs/baseline runs/wider
+    """
     from evenkeel.launcher.compare import compare_runs, format_comparison
 
     comparison = compare_runs(runs)

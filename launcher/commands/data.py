@@ -25,16 +25,28 @@ def init(
     ] = Path("job.yaml"),
     label: Annotated[
         str | None,
-        typer.Option(metavar="COLUMN", help="The column to predict, where the data does not show it."),
+        typer.Option(metavar="COLUMN", help="The column to predict. The default is a guess from the data."),
     ] = None,
     label_by_file: Annotated[
         bool, typer.Option("--label-by-file", help="Each file holds one class, and is named after it.")
     ] = False,
     no_label: Annotated[
-        bool, typer.Option("--no-label", help="Each row is a click or a good pair, and no column is a label.")
+        bool,
+        typer.Option(
+            "--no-label", help="No column is a label: each row is a positive pair, such as a click."
+        ),
     ] = False,
 ) -> None:
-    """Draft a commented job file from data, and check the draft against the data."""
+    """Draft a job file from your data.
+
+    The draft has a model, its features and comments that explain each choice. Read it over before you train. An
+    existing file is never overwritten.
+
+    \b
+    Examples:
+      evenkeel init clicks.csv
+      evenkeel init houses.csv --label price -o houses.yaml
+    """
     from evenkeel.jobs.data.files import find_files
     from evenkeel.jobs.data.inspect.drafting.decisions import Request, draft_job
     from evenkeel.jobs.data.inspect.drafting.draft_yaml import describe_confidence, describe_draft, render_job
@@ -98,7 +110,16 @@ def check(
         bool, typer.Option("--json", help="Print the findings and the profile as JSON.")
     ] = False,
 ) -> None:
-    """Validate a job and its data, and print what a run would train on and what is wrong with it."""
+    """Validate a job and its data without training.
+
+    It prints what a run would train on, the memory that the embedding tables need, and the data findings. The
+    exit status is 5 if a gate on the data would reject the run.
+
+    \b
+    Examples:
+      evenkeel check job.yaml
+      evenkeel check job.yaml --set ranks=8 --json
+    """
     from evenkeel.jobs.data.findings.report import DataReport
     from evenkeel.jobs.data.inspect.overview import count_rows, describe_data
     from evenkeel.jobs.inference.gate_names import check_gate_names

@@ -19,7 +19,16 @@ def doctor(
     run_dir: options.RunDir = None,
     overrides: options.Overrides = None,
 ) -> None:
-    """Test the installation and the hosts, and say how to fix what fails."""
+    """Test the installation and the hosts.
+
+    Each check that fails says how to fix the problem, and the exit status is then 4. With a job file, the
+    checks use that job's hosts and data.
+
+    \b
+    Examples:
+      evenkeel doctor
+      evenkeel doctor job.yaml -H node1:4,node2:4
+    """
     from evenkeel.jobs.job_file import load_job
     from evenkeel.jobs.spec.loading import load_overrides
     from evenkeel.launcher.console.progress import Terminal

@@ -14,20 +14,34 @@ from evenkeel.monitor.common.temporary import temporary_folder
 
 
 def drill(
-    ranks: Annotated[int, typer.Option("-n", "--ranks", min=1, max=64, help="How many processes train.")] = 2,
+    ranks: Annotated[
+        int, typer.Option("-n", "--ranks", min=1, max=64, metavar="RANKS", help="The number of ranks.")
+    ] = 2,
     seed: Annotated[
-        int, typer.Option(min=0, max=2**32 - 1, help="Draws the data, and each fault's step and rank.")
+        int,
+        typer.Option(
+            min=0, max=2**32 - 1, metavar="N", help="The seed of the data, and of each fault's step and rank."
+        ),
     ] = 0,
     rounds: Annotated[
-        int, typer.Option(min=1, help="How often each kind is injected, at another step and rank.")
+        int, typer.Option(min=1, metavar="N", help="How often each kind of fault is injected.")
     ] = 1,
-    only: Annotated[Texts, repeatable("--only", "KIND", "Just this kind.")] = None,
+    only: Annotated[Texts, repeatable("--only", "KIND", "Inject only this kind of fault.")] = None,
     keep: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep the run folders in this new folder.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the score card as JSON.")] = False,
 ) -> None:
-    """Run a matrix of faults as real jobs, and print the score card. Exits 1 if a verdict is wrong."""
+    """Test fault diagnosis by injecting faults into real runs.
+
+    It trains on a generated click log, once for each kind of fault, and prints a score card. The exit status is
+    1 if a verdict is wrong.
+
+    \b
+    Examples:
+      evenkeel drill
+      evenkeel drill -n 4 --rounds 3 --keep drill-runs
+    """
     from evenkeel.launcher.drill import scorecard
     from evenkeel.launcher.drill.cases import KINDS, draw_cases
     from evenkeel.launcher.drill.runner import Runner

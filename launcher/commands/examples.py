@@ -15,13 +15,30 @@ from evenkeel.monitor.common.run_folder import RunFolder
 # The installed package has the layout of the repository, so the paths that the manual gives hold in the copy.
 _PACKAGE = Path(__file__).resolve().parents[2]
 _FOLDERS = ("jobs/examples", "deploy", "docs")
-_LEFT_OUT = ("__pycache__", "__init__.py", "job_file_page.py", "ml-latest-small")
+_NOT_COPIED = ("__pycache__", "__init__.py", "generate", "ml-latest-small")
 _DEFAULT_FOLDER = Path("evenkeel-examples")
 _DEMO_FAULT = "nan-prediction@130:1"
 
 
-def demo(run_dir: options.RunDir = None, overrides: options.Overrides = None) -> None:
-    """Train on a generated click log with two ranks, survive a NaN, and show the diagnosis."""
+def demo(
+    run_dir: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="The run folder. The default is runs/demo, or runs/demo-2 and so on.",
+            callback=options.refuse_url,
+        ),
+    ] = None,
+    overrides: options.Overrides = None,
+) -> None:
+    """Train a small model that recovers from a NaN.
+
+    The demo generates a click log, trains on it with two ranks, injects a NaN and prints the diagnosis.
+
+    \b
+    Examples:
+      evenkeel demo
+    """
     from evenkeel.jobs.debug.injections import Injection
     from evenkeel.jobs.examples.clicks import ClickLog, write_csv
     from evenkeel.jobs.job_file import load_job
@@ -48,7 +65,14 @@ def demo(run_dir: options.RunDir = None, overrides: options.Overrides = None) ->
 def examples(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="A new or empty folder.")] = _DEFAULT_FOLDER,
 ) -> None:
-    """Copy out the example jobs and scripts, the deploy/ files and the manual."""
+    """Copy the example jobs and the manual into a folder.
+
+    The copy also has the example scripts, the files of deploy/, and a generated click log to train on.
+
+    \b
+    Examples:
+      evenkeel examples my-examples
+    """
     from evenkeel.jobs.examples.clicks import ClickLog, write_csv
 
     with writing_to(folder):
@@ -65,5 +89,5 @@ def _copy(source: Path, target: Path) -> None:
     """Copy a tree without its permissions: a shared installation is read-only, and the copy is to be edited."""
     target.mkdir(parents=True, exist_ok=True)
     for path in source.iterdir():
-        if path.name not in _LEFT_OUT:
+        if path.name not in _NOT_COPIED:
             (_copy if path.is_dir() else shutil.copyfile)(path, target / path.name)

@@ -13,11 +13,25 @@ import typer
 def install_horovod(
     jobs: Annotated[
         int | None,
-        typer.Option(min=1, help="Files compiled at once. Else as many as cores and memory allow."),
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="How many files to compile at once. The default suits the cores and memory.",
+        ),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Build again, as after a change of MPI.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Build again, for example after a change of MPI.")
+    ] = False,
 ) -> None:
-    """Build Horovod for the installed TensorFlow and MPI. It takes a few minutes."""
+    """Build Horovod for the installed TensorFlow and MPI.
+
+    The build needs a C++ compiler, and takes a few minutes. Only --engine horovod and scripts that use Horovod
+    need it.
+
+    \b
+    Examples:
+      evenkeel install-horovod
+    """
     from evenkeel.launcher import horovod_build
     from evenkeel.monitor.distributed.engines import horovod_problem
 

@@ -13,7 +13,14 @@ from evenkeel.monitor.common.run_folder import RunFolder
 
 
 def incidents(run: options.Run) -> None:
-    """List a run's incidents, each with its diagnosis."""
+    """List a run's incidents with their diagnoses.
+
+    Each incident has a number, which the replay command takes, and a folder that holds its evidence.
+
+    \b
+    Examples:
+      evenkeel incidents runs/clicks
+    """
     from evenkeel.launcher.console.status_text import format_incident_kind
     from evenkeel.monitor.journal.reader import read_state
 
@@ -38,7 +45,16 @@ def replay(
         ),
     ] = None,
 ) -> None:
-    """Run an incident's failing step again, in this process and without MPI."""
+    """Run the failing step of an incident again.
+
+    The step runs in this process, without MPI, on the batch and the weights that the incident kept. The output
+    says whether the fault is reproduced.
+
+    \b
+    Examples:
+      evenkeel replay runs/clicks 1
+      evenkeel replay runs/clicks 1 --debug
+    """
     from evenkeel.monitor.recovery.incident_store import read_incident
 
     folder = RunFolder.existing(run)

@@ -16,12 +16,13 @@ if TYPE_CHECKING:
     from evenkeel.jobs.data.storage.locations import Location
     from evenkeel.jobs.inference.trained_run import TrainedRun
 
-Best = Annotated[bool, typer.Option("--best", help="Take the best model, not the last good checkpoint.")]
+Best = Annotated[bool, typer.Option("--best", help="Use the best model instead of the last good checkpoint.")]
 ModelFile = Annotated[
     Path | None, typer.Option("--model-file", metavar="FILE", help="A custom model's file, if it has moved.")
 ]
 ReadSettings = Annotated[
-    Texts, repeatable("--read", "KEY=VALUE", "A key of a source, such as sheet=Test, for the input.")
+    Texts,
+    repeatable("--read", "KEY=VALUE", "How to read the input: a key of a data source, such as sheet=Test."),
 ]
 OutputFile = Annotated[
     str | None,
@@ -34,12 +35,14 @@ OutputFile = Annotated[
 ]
 Items = Annotated[
     str | None,
-    typer.Option("--items", metavar="FILE", help="An item on each row. The default is the job's items."),
+    typer.Option(
+        "--items", metavar="FILE", help="A file with one item per row. The default is the run's catalogue."
+    ),
 ]
 Verbatim = Annotated[
     bool,
     typer.Option(
-        "--verbatim", help="In CSV and TSV, keep cells that a spreadsheet would run as formulas as they are."
+        "--verbatim", help="In CSV and TSV, do not escape cells that a spreadsheet would run as formulas."
     ),
 ]
 Index = Annotated[
@@ -53,7 +56,7 @@ Index = Annotated[
 VectorWidth = Annotated[
     int | None,
     typer.Option(
-        min=1, max=1 << 16, metavar="N", help="Fill the vectors with zeros to a width that a quantiser takes."
+        min=1, max=1 << 16, metavar="N", help="Pad the vectors with zeros to this width, to suit a quantiser."
     ),
 ]
 Keep = Annotated[
@@ -66,13 +69,21 @@ Keep = Annotated[
 
 def evaluate(
     run: Run,
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Labelled rows.")],
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Files of labelled rows.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print the metrics as JSON.")] = False,
     best: Best = False,
     read_settings: ReadSettings = None,
     model_file: ModelFile = None,
 ) -> None:
-    """Compute a run's metrics on labelled rows."""
+    """Compute a model's metrics on labelled rows.
+
+    The files need the columns that the model was trained on, including the label.
+
+    \b
+    Examples:
+      evenkeel evaluate runs/clicks test.csv
+      evenkeel evaluate runs/clicks test.csv --best --json
+    """
     from evenkeel.jobs.inference import evaluate
 
     # A user's model may print.
@@ -96,7 +107,15 @@ def predict(
     read_settings: ReadSettings = None,
     model_file: ModelFile = None,
 ) -> None:
-    """Write the model's prediction for each row of a file, in order."""
+    """Write a prediction for each row of a file.
+
+    The output has the order of the input. A row that cannot be used gets empty results, and the reason in the
+    column named problem.
+
+    \b
+    Examples:
+      evenkeel predict runs/clicks new.csv -o predictions.csv --keep user,item
+    """
     from evenkeel.jobs.inference import predict
 
     predict.predict(
@@ -111,19 +130,26 @@ def predict(
 
 def recommend(
     run: Run,
-    ids: Annotated[Texts, repeatable("--user", "ID", "A user.")] = None,
-    queries: Annotated[Texts, repeatable("--query", "TEXT", "The user tower's text.")] = None,
-    features: Annotated[
-        Texts, repeatable("--feature", "NAME=VALUE", "Any feature of the user tower.")
+    ids: Annotated[Texts, repeatable("--user", "ID", "The id of a user.")] = None,
+    queries: Annotated[
+        Texts, repeatable("--query", "TEXT", "A query, for a user tower that takes a text.")
     ] = None,
-    users: Annotated[str | None, typer.Option(metavar="FILE", help="A user on each row.")] = None,
-    all_users: Annotated[bool, typer.Option("--all-users", help="Every user that the run knows.")] = False,
-    k: Annotated[int, typer.Option("-k", min=1, metavar="K", help="How many items for each user.")] = 10,
+    features: Annotated[
+        Texts, repeatable("--feature", "NAME=VALUE", "The value of a feature of the user tower.")
+    ] = None,
+    users: Annotated[str | None, typer.Option(metavar="FILE", help="A file with one user per row.")] = None,
+    all_users: Annotated[
+        bool, typer.Option("--all-users", help="Recommend for every user in the run's catalogue.")
+    ] = False,
+    k: Annotated[int, typer.Option("-k", min=1, metavar="K", help="The number of items for each user.")] = 10,
     exclude_seen: Annotated[
-        bool, typer.Option("--exclude-seen", help="Leave out the items of the user's training rows.")
+        bool, typer.Option("--exclude-seen", help="Do not recommend items from the user's training rows.")
     ] = False,
     include_seen: Annotated[
-        bool, typer.Option("--include-seen", help="Keep them, although the job sets model.exclude_seen.")
+        bool,
+        typer.Option(
+            "--include-seen", help="Recommend seen items too, even if the job sets model.exclude_seen."
+        ),
     ] = False,
     items: Items = None,
     index: Index = None,
@@ -139,7 +165,15 @@ def recommend(
     best: Best = False,
     read_settings: ReadSettings = None,
 ) -> None:
-    """List the best items for users or queries."""
+    """List the top items for users or queries.
+
+    It needs a two-tower model. The search is exact unless you pass --index.
+
+    \b
+    Examples:
+      evenkeel recommend runs/clicks --user 196 -k 5 --exclude-seen
+      evenkeel recommend runs/clicks --all-users -o top.parquet
+    """
     from evenkeel.jobs.inference import recommend
 
     if exclude_seen and include_seen:
@@ -167,12 +201,15 @@ def generate(
         Texts, repeatable("--prompt", "TEXT", "The text to continue, or a seq2seq input.")
     ] = None,
     file: Annotated[
-        str | None, typer.Option("--prompts", metavar="FILE", help="A prompt on each row.")
+        str | None, typer.Option("--prompts", metavar="FILE", help="A file with one prompt per row.")
     ] = None,
     temperature: Annotated[
         float | None,
         typer.Option(
-            min=0, max=1e6, metavar="T", help="0 is greedy decoding. The default is 1, and for seq2seq 0."
+            min=0,
+            max=1e6,
+            metavar="T",
+            help="The sampling temperature. 0 is greedy decoding. The default is 1, or 0 for seq2seq.",
         ),
     ] = None,
     top_k: Annotated[
@@ -185,19 +222,26 @@ def generate(
             min=1,
             max=1_000_000,
             metavar="N",
-            help="Tokens to generate. The default is 200, and for seq2seq all.",
+            help="The number of tokens to generate. The default is 200, or the whole output for seq2seq.",
         ),
     ] = None,
     seed: Annotated[
         int | None,
-        typer.Option(min=0, max=(1 << 31) - 1, metavar="N", help="Makes sampling repeatable."),
+        typer.Option(min=0, max=(1 << 31) - 1, metavar="N", help="A seed that makes sampling repeatable."),
     ] = None,
     output: OutputFile = None,
     verbatim: Verbatim = False,
     best: Best = False,
     read_settings: ReadSettings = None,
 ) -> None:
-    """Generate text with a language model or a seq2seq model."""
+    """Generate text with a language or seq2seq model.
+
+    A language model continues each prompt. A seq2seq model takes each prompt as its input.
+
+    \b
+    Examples:
+      evenkeel generate runs/plays --prompt "ROMEO:" --temperature 0.8
+    """
     from evenkeel.jobs.inference import generate
 
     sampling = generate.Sampling(temperature=temperature, top_k=top_k, length=length, seed=seed)
@@ -226,18 +270,26 @@ def export(
     ] = False,
     items: Items = None,
     no_users: Annotated[
-        bool, typer.Option("--no-users", help="Leave out users' features and seen items.")
+        bool, typer.Option("--no-users", help="Do not export the users' features and seen items.")
     ] = False,
     index: Index = None,
     vector_width: VectorWidth = None,
     allow_partial: Annotated[
-        bool, typer.Option("--allow-partial", help="Export although some items or users are missing.")
+        bool, typer.Option("--allow-partial", help="Export even if some items or users are missing.")
     ] = False,
     best: Best = False,
     read_settings: ReadSettings = None,
     model_file: ModelFile = None,
 ) -> None:
-    """Write a SavedModel that takes raw features, and a two-tower model's items and users."""
+    """Export a model as a TensorFlow SavedModel.
+
+    The SavedModel takes raw features. The export of a two-tower model also holds its items and users.
+
+    \b
+    Examples:
+      evenkeel export runs/clicks -o model
+      evenkeel export runs/clicks -o models/clicks --new-version
+    """
     from evenkeel.jobs.export import catalogue, folder
 
     options = catalogue.CatalogueOptions(

@@ -14,11 +14,11 @@ Texts = list[str] | None
 
 def repeatable(flag: str, metavar: str, help: str) -> Any:
     """Declare an option that may be given several times. Its type is `Texts`."""
-    return typer.Option(flag, metavar=metavar, help=f"{help} May repeat.")
+    return typer.Option(flag, metavar=metavar, help=f"{help} May be repeated.")
 
 
-def _refuse_url(path: Path | None) -> Path | None:
-    """`Path` has made one slash of a URL's two, and would take the rest for a local folder."""
+def refuse_url(path: Path | None) -> Path | None:
+    """Refuse a URL, which `Path` has turned into a local path by merging its two slashes."""
     if path and len(path.parts) > 1 and re.fullmatch(r"[a-z][a-z0-9]+:", path.parts[0]) and not path.exists():
         raise InputError(
             f"Job files and run folders must be local, and cannot be on {path.parts[0]}//. "
@@ -27,17 +27,28 @@ def _refuse_url(path: Path | None) -> Path | None:
     return path
 
 
-JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="The job file.", callback=_refuse_url)]
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", callback=_refuse_url)]
+JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="The job file.", callback=refuse_url)]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", callback=refuse_url)]
 RunDir = Annotated[
     Path | None,
-    typer.Option("--run-dir", metavar="DIR", help="The run folder. Else runs/NAME.", callback=_refuse_url),
+    typer.Option(
+        "--run-dir",
+        metavar="DIR",
+        help="The run folder. The default is runs/NAME, after the job's name.",
+        callback=refuse_url,
+    ),
 ]
-Overrides = Annotated[Texts, repeatable("--set", "KEY=VALUE", "Override a key of the job file.")]
+Overrides = Annotated[
+    Texts, repeatable("--set", "KEY=VALUE", "Override a key of the job file, as in train.epochs=5.")
+]
 Ranks = Annotated[
-    int | None, typer.Option("-n", "--ranks", min=1, metavar="RANKS", help="How many processes train.")
+    int | None,
+    typer.Option("-n", "--ranks", min=1, metavar="RANKS", help="The number of ranks, or training processes."),
 ]
-Engine = Annotated[str | None, typer.Option("--engine", metavar="NAME", help="Either mpi or horovod.")]
+Engine = Annotated[
+    str | None,
+    typer.Option("--engine", metavar="NAME", help="The engine that exchanges gradients: mpi or horovod."),
+]
 Hosts = Annotated[
     Texts, typer.Option("-H", "--hosts", metavar="HOST[:SLOTS],...", help="The hosts that the ranks run on.")
 ]
@@ -51,9 +62,16 @@ _INJECT_HELP = (
 Injections = Annotated[Texts, repeatable("--inject", "KIND@STEP[:RANK]", _INJECT_HELP)]
 FromStep = Annotated[
     int | None,
-    typer.Option("--from-step", min=0, metavar="N", help="Rewind to checkpoint N or 0, deleting later ones."),
+    typer.Option(
+        "--from-step",
+        min=0,
+        metavar="N",
+        help="Rewind to the checkpoint of step N, or to 0. Later ones are deleted.",
+    ),
 ]
-Exclude = Annotated[Texts, repeatable("--exclude", "GLOB", "Leave files out for the rest of the run.")]
+Exclude = Annotated[
+    Texts, repeatable("--exclude", "GLOB", "Exclude these training files for the rest of the run.")
+]
 
 
 def with_flags(overrides: list[str] | None, **flags: object) -> list[str]:
@@ -62,7 +80,7 @@ def with_flags(overrides: list[str] | None, **flags: object) -> list[str]:
 
 
 def with_hosts(overrides: list[str], hosts: list[str] | None, hostfile: Path | None) -> list[str]:
-    """Either flag replaces both keys of the job file."""
+    """Add -H or --hostfile to the overrides. Either flag replaces both `cluster.hosts` and `cluster.hostfile`."""
     if hosts and hostfile:
         raise InputError("Pass -H or --hostfile, not both.")
     if not hosts and not hostfile:

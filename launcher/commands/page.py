@@ -14,10 +14,22 @@ from evenkeel.monitor.common.storage import write_text_atomically
 
 def watch(
     run: options.Run,
-    host: Annotated[str, typer.Option(help="The address to listen on. The page has no login.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The port. 0 takes a free one.")] = 0,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="The address to listen on. The page has no login.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="N", help="The port to listen on. 0 takes a free one.")
+    ] = 0,
 ) -> None:
-    """Serve the page of a run, live or ended, until Ctrl-C."""
+    """Serve a run's live page for a browser.
+
+    It prints the page's address, and serves it until you press Ctrl-C. The run may be live or ended, and is not
+    affected.
+
+    \b
+    Examples:
+      evenkeel watch runs/clicks --port 8080
+    """
     from evenkeel.monitor.exporters.page_server import PageServer
     from evenkeel.monitor.page.document import render_live_page
 
@@ -33,10 +45,19 @@ def report(
     run: options.Run,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="The file.", show_default="RUN-report.html"),
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="The HTML file to write.", show_default="RUN-report.html"
+        ),
     ] = None,
 ) -> None:
-    """Write the page of a run as one HTML file that needs no server and no network."""
+    """Write a run's page as one HTML file.
+
+    The file needs no server and no network.
+
+    \b
+    Examples:
+      evenkeel report runs/clicks -o report.html
+    """
     from evenkeel.launcher.runs.report_path import check_report_path
     from evenkeel.monitor.page.document import render_report
 

@@ -22,7 +22,15 @@ def rank(
     from_step: options.FromStep = None,
     exclude: options.Exclude = None,
 ) -> None:
-    """Be one rank of a job, under your own mpirun or srun."""
+    """Run one rank of a job under your own mpirun or srun.
+
+    No launcher supervises the ranks, so nothing restarts them after a crash or a hang. Rank 0 writes the run
+    folder.
+
+    \b
+    Examples:
+      mpirun -n 4 evenkeel rank job.yaml --run-dir runs/clicks
+    """
     from evenkeel.jobs.debug.injections import Injection
     from evenkeel.jobs.job_file import load_job
     from evenkeel.jobs.rank import Rank, leave

@@ -10,12 +10,15 @@ import typer
 from evenkeel.launcher.commands import options
 from evenkeel.monitor.common.errors import InputError
 
-_USES = {"language_model": "generate {} --prompt TEXT", "seq2seq": "generate {} --prompt TEXT"}
+_NEXT_COMMANDS = {"language_model": "generate {} --prompt TEXT", "seq2seq": "generate {} --prompt TEXT"}
 
 
 def run(
     target: Annotated[
-        list[str], typer.Argument(metavar="JOB.yaml | -- COMMAND...", help="A job file, or any command.")
+        list[str],
+        typer.Argument(
+            metavar="JOB.yaml | -- COMMAND...", help="A job file, or the command that starts a script."
+        ),
     ],
     ranks: options.Ranks = None,
     run_dir: options.RunDir = None,
@@ -30,9 +33,17 @@ def run(
         bool, typer.Option("--dry-run", help="Print the mpirun command, and start nothing.")
     ] = False,
 ) -> None:
-    """Launch a job or a script, and supervise it. The same run folder again resumes.
+    """Train a job or launch a script, and supervise its ranks.
 
-    Keys of the job file have no flags of their own: write --set train.epochs=5.
+    Running the same command again resumes the run from its run folder. Keys of the job file have no flags of
+    their own: change them with --set. To launch a script, put its command after two dashes.
+
+    \b
+    Examples:
+      evenkeel run job.yaml -n 2
+      evenkeel run job.yaml --run-dir runs/longer --set train.epochs=5
+      evenkeel run job.yaml -H node1:4,node2:4
+      evenkeel run -n 2 -- python train.py
     """
     from evenkeel.jobs.debug.injections import Injection
     from evenkeel.jobs.job_file import load_job
@@ -65,7 +76,7 @@ def run(
     terminal = Terminal()
     status = launch(job, folder, injections, terminal, RewindOptions(from_step, exclude or ()))
     if status == 0:
-        use = _USES.get(job.model.kind, "predict {} FILE")
+        use = _NEXT_COMMANDS.get(job.model.kind, "predict {} FILE")
         terminal.say(f"To use the model: evenkeel {use.format(shlex.quote(str(folder.path)))}")
     raise typer.Exit(status)
 

@@ -19,7 +19,15 @@ def status(
     run: options.Run,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
-    """Show where a run stands, live or ended."""
+    """Show a run's state, progress and metrics.
+
+    It works on a live run and on one that has ended. It also lists the run's data findings and incidents.
+
+    \b
+    Examples:
+      evenkeel status runs/clicks
+      evenkeel status runs/clicks --json
+    """
     from evenkeel.launcher.console import status_text
     from evenkeel.monitor.journal.reader import read_state
 
@@ -39,7 +47,14 @@ def stop(
     run: options.Run,
     wait: Annotated[bool, typer.Option("--wait/--no-wait", help="Wait until the run has saved.")] = True,
 ) -> None:
-    """Have a run save at the next step and stop. The command that started it resumes it."""
+    """Ask a run to save a checkpoint and stop.
+
+    The run stops after its next step. To resume it, repeat the command that started it.
+
+    \b
+    Examples:
+      evenkeel stop runs/clicks
+    """
     from evenkeel.launcher.console import status_text
     from evenkeel.monitor.common.stop_requests import stop_file
     from evenkeel.monitor.journal.reader import read_state

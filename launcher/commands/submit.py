@@ -19,7 +19,9 @@ class Scheduler(StrEnum):
 
 def submit(
     job_file: options.JobFile,
-    to: Annotated[Scheduler, typer.Option("--to", help="The scheduler.")],
+    to: Annotated[
+        Scheduler, typer.Option("--to", metavar="SCHEDULER", help="The scheduler: slurm or kubernetes.")
+    ],
     ranks: options.Ranks = None,
     run_dir: options.RunDir = None,
     overrides: options.Overrides = None,
@@ -27,12 +29,23 @@ def submit(
     inject: options.Injections = None,
     from_step: options.FromStep = None,
     exclude: options.Exclude = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Wait for the end, and exit as the run did.")] = False,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Wait until the run ends, and exit with its status.")
+    ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the script or the manifest, and submit nothing.")
     ] = False,
 ) -> None:
-    """Submit a job to Slurm or Kubernetes, and print its id."""
+    """Submit a job to Slurm or Kubernetes.
+
+    The id of the submitted job goes to standard output. The job file's sections cluster.slurm and
+    cluster.kubernetes hold the scheduler's settings.
+
+    \b
+    Examples:
+      evenkeel submit job.yaml --to slurm -n 8 --wait
+      evenkeel submit job.yaml --to kubernetes --dry-run
+    """
     from evenkeel.jobs.debug.injections import Injection
     from evenkeel.jobs.job_file import load_job
     from evenkeel.launcher.cluster.scheduler import Submission

@@ -17,9 +17,9 @@ from support.common import evenkeel, small_job
 )
 def test_a_mistake_is_exit_2_with_nothing_written(tmp_path, arguments, message):
     small_job(tmp_path)
-    message = evenkeel("run", "job.yaml", *arguments, status=2, cwd=tmp_path).stderr
-    assert message in message
-    assert "Traceback" not in message
+    stderr = evenkeel("run", "job.yaml", *arguments, status=2, cwd=tmp_path).stderr
+    assert message in stderr
+    assert "Traceback" not in stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["clicks.csv", "job.yaml"]
 
 
@@ -31,7 +31,7 @@ def test_help_and_status_load_nothing_heavy(tmp_path):
     (tmp_path / "events.jsonl").touch()
     program = (
         "import sys; from evenkeel.launcher.cli import app; app(sys.argv[1:], standalone_mode=False);"
-        "assert not {'tensorflow', 'numpy', 'pyarrow', 'mpi4py'} & set(sys.modules)"
+        "assert not {'tensorflow', 'numpy', 'pyarrow', 'mpi4py', 'rich'} & set(sys.modules)"
     )
     for arguments in (["--help"], ["status", tmp_path]):
         subprocess.run([sys.executable, "-c", program, *arguments], check=True, capture_output=True)

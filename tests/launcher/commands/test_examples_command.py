@@ -11,7 +11,7 @@ def test_the_copy_has_a_job_that_is_ready_and_all_that_the_manual_links_to(tmp_p
         assert (folder / name).read_bytes() == (ROOT / name).read_bytes()
     for target in re.findall(r"\]\((\.\./\.\./deploy[^)#]*)", (folder / "docs/how-to/clusters.md").read_text()):
         assert (folder / "docs/how-to" / target).exists()
-    assert not list(folder.rglob("__*"))
+    assert not list(folder.rglob("__*")) and not (folder / "docs/generate").exists()
 
 
 def test_nothing_is_overwritten(tmp_path):

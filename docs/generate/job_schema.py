@@ -1,93 +1,15 @@
-"""Writes job-file.md and job-file.schema.json from the job's classes: python docs/job_file_page.py"""
+"""The JSON Schema of the job file, for editors."""
 
 import json
-from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
-from pydantic import BaseModel
-from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from evenkeel.jobs.spec.job import Job
 
-PAGE = Path(__file__).parent / "reference/job-file.md"
-SCHEMA = Path(__file__).with_name("job-file.schema.json")
-INTRODUCTION = """# The job file
-
-Every key, made from the schema by `python docs/job_file_page.py`. Only `data` and `model` are required.
-
-- Paths are relative to the job file. On the command line they are relative to the working directory.
-- `--set a.b=VALUE` overrides a key, and `${NAME}` is an environment variable, which must be set.
-- `1e-3` is a number, and `off` is a word. An unknown key is an error, given with its line and the nearest right one.
-- A section that has a `kind`, `files` or `column` can be written as that value alone: `optimizer: sgd`.
-- [job-file.schema.json](../job-file.schema.json) gives an editor the keys and their meanings. With the YAML language
-  server, start the file with `# yaml-language-server: $schema=PATH/job-file.schema.json`. Rules between keys are
-  left to `evenkeel check`.
-"""
 VARIABLE = r"\$\{\w+\}"
 PROBES = ("probe", 0.5, [{"probe": 1}], {"probe": 1})
-
-
-def parts_of(annotation: Any) -> Iterator[Any]:
-    yield annotation
-    if get_origin(annotation) is not Literal:
-        for argument in get_args(annotation):
-            yield from parts_of(argument)
-
-
-def sections_in(field: FieldInfo) -> list[type[BaseModel]]:
-    return [
-        part for part in parts_of(field.annotation) if isinstance(part, type) and issubclass(part, BaseModel)
-    ]
-
-
-def format_row(name: str, field: FieldInfo) -> str:
-    choices = [
-        f"`{c}`" for part in parts_of(field.annotation) if get_origin(part) is Literal for c in get_args(part)
-    ]
-    is_plain = (
-        not field.is_required() and field.default_factory is None and field.default not in (None, [], {})
-    )
-    default = (
-        f"`{json.dumps(field.default).strip(chr(34))}`"
-        if is_plain
-        else "required"
-        if field.is_required()
-        else ""
-    )
-    meaning = " ".join((field.description or "").split())
-    if len(choices) > 1:
-        meaning += f" One of {', '.join(choices)}."
-    return f"| `{name}` | {'' if name == 'name' else default} | {meaning.replace('|', chr(92) + '|')} |"
-
-
-def format_tables(section: type[BaseModel], path: str, seen: dict[type[BaseModel], str]) -> Iterator[str]:
-    kinds = get_args(section.model_fields["kind"].annotation) if "kind" in section.model_fields else ()
-    heading = f"`{path}`{f' of kind `{kinds[0]}`' if len(kinds) == 1 else ''}" if path else "The top level"
-    if section in seen:
-        yield f"## {heading}\n\nAs {seen[section]}.\n"
-        return
-    seen[section] = heading
-    fields = section.model_fields
-    yield "\n".join(
-        [
-            f"## {heading}\n",
-            "| Key | Default | Meaning |",
-            "|---|---|---|",
-            *map(format_row, fields, fields.values()),
-            "",
-        ]
-    )
-    for name, field in fields.items():
-        is_by_name = dict in map(get_origin, parts_of(field.annotation))
-        for inner in sections_in(field):
-            yield from format_tables(inner, f"{path}.{name}{'.NAME' if is_by_name else ''}".lstrip("."), seen)
-
-
-def page() -> str:
-    return "\n".join([INTRODUCTION, *format_tables(Job, "", {})])
 
 
 def find_probe(probe: Any, value: Any) -> list[str | int] | None:
@@ -157,9 +79,9 @@ class AsWritten(GenerateJsonSchema):
         return part["properties"][key] if "properties" in part else part["additionalProperties"]
 
 
-def schema() -> str:
+def render() -> str:
     whole = Job.model_json_schema(schema_generator=AsWritten)
-    # As in `load_job`: the name is the file's, and a key at the top with nothing under it is left out.
+    # As in `load_job`: the name is the file's, and a key at the top with nothing under it is ignored.
     whole["required"].remove("name")
     for name, key in whole["properties"].items():
         if name not in whole["required"]:
@@ -167,8 +89,3 @@ def schema() -> str:
             whole["properties"][name] = {"description": meaning, "anyOf": [key, {"type": "null"}]}
     heading = {"$schema": AsWritten.schema_dialect, "title": "An Evenkeel job"}
     return json.dumps(heading | whole, indent=1) + "\n"
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page())
-    SCHEMA.write_text(schema())
