@@ -169,7 +169,7 @@ class PublicNames:
         """Adds the metrics and routes that an endpoint serves while it receives the newest release's events."""
         manual = "".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))
         # Another test holds the manual's list equal to the metrics, those of rarer events included.
-        for name in re.findall(r"`(evenkeel_[a-z_]+)", (ROOT / "docs/how-to/monitoring.md").read_text()):
+        for name in re.findall(r"`(evenkeel_[a-z_]+)", (ROOT / "docs/reference/prometheus.md").read_text()):
             self._add("metric", name)
         with running(scratch) as run:
             for event, _ in read_events(RELEASED[-1] / "run/events.jsonl"):

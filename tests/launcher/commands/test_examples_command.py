@@ -9,8 +9,11 @@ def test_the_copy_has_a_job_that_is_ready_and_all_that_the_manual_links_to(tmp_p
     assert "is ready to run" in evenkeel("check", folder / "jobs/examples/clicks.yaml").stdout
     for name in ("deploy/prometheus/rules.yml", "docs/examples/loop_guarded.py", "docs/job-file.schema.json"):
         assert (folder / name).read_bytes() == (ROOT / name).read_bytes()
-    for target in re.findall(r"\]\((\.\./\.\./deploy[^)#]*)", (folder / "docs/how-to/clusters.md").read_text()):
-        assert (folder / "docs/how-to" / target).exists()
+    guides = folder / "docs/how-to"
+    for page in ("slurm.md", "kubernetes.md", "monitoring.md"):
+        targets = re.findall(r"\]\((\.\./\.\./deploy[^)#]*)", (guides / page).read_text())
+        assert targets
+        assert all((guides / target).exists() for target in targets)
     assert not list(folder.rglob("__*")) and not (folder / "docs/generate").exists()
 
 

@@ -175,7 +175,7 @@ def test_promtool_reports_no_problems():
 
 def test_the_manual_lists_every_metric_and_the_rules_use_no_others():
     exported = {sample.name for samples in scrape_running_and_ended() for sample in samples.all}
-    manual = (DEPLOY.parent / "docs/how-to/monitoring.md").read_text()
+    manual = (DEPLOY.parent / "docs/reference/prometheus.md").read_text()
     assert set(re.findall(r"`(evenkeel_[a-z_]+)", manual)) == exported
     assert set(re.findall(r"\bevenkeel_[a-z_]+", (DEPLOY / "prometheus/rules.yml").read_text())) <= exported
 
