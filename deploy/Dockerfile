@@ -11,7 +11,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* /etc/ssh/ssh_host_* \
     && mkdir -p /run/sshd
 
-# For MPIJobs that run as root. Those from `evenkeel submit` bring their own user and ssh settings.
+# These settings serve MPIJobs that run as root. `evenkeel submit` sets its own user and ssh settings.
 # The MPI operator mounts each job's own key pair, which serves as the host key too, so the image holds no key.
 RUN printf '%s\n' 'HostKey /root/.ssh/id_rsa' 'StrictModes no' 'PasswordAuthentication no' \
         > /etc/ssh/sshd_config.d/evenkeel.conf \
@@ -38,6 +38,6 @@ RUN python -m venv /opt/evenkeel \
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 ENV PATH=/opt/evenkeel/bin:$PATH
 WORKDIR /data
-# tini passes SIGTERM on to the launcher, and collects the ranks that a killed mpirun leaves.
+# tini passes SIGTERM on to the launcher, and reaps the ranks that a killed mpirun leaves behind.
 ENTRYPOINT ["tini", "--"]
 CMD ["evenkeel", "--help"]

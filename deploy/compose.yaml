@@ -3,8 +3,8 @@
 #   mkdir -p runs/.targets
 #   GRAFANA_PASSWORD=... docker compose -f deploy/compose.yaml up -d
 #
-# For runs elsewhere, set EVENKEEL_TARGETS to the folder in which they list themselves.
-# Runs listen on loopback, so the three share the host's network. They listen only on loopback too.
+# For runs outside runs/, set EVENKEEL_TARGETS to their metrics.targets_directory.
+# Runs listen on loopback, so the services share the host's network. They too listen only on loopback.
 services:
   prometheus:
     image: prom/prometheus:v2.53.4
@@ -27,7 +27,7 @@ services:
       - --config.file=/deploy/alertmanager/alertmanager.yml
       - --storage.path=/alertmanager
       - --web.listen-address=127.0.0.1:9093
-      # Empty turns off clustering, which would listen on every interface.
+      # An empty value turns off clustering, which would listen on every interface.
       - --cluster.listen-address=
     volumes:
       - ./alertmanager:/deploy/alertmanager:ro

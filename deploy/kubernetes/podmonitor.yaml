@@ -14,7 +14,7 @@ spec:
       relabelings:
         - {targetLabel: job, replacement: evenkeel}
         # A resumed run has a new pod. It must keep its series, or the alerts about the old pod would go on firing.
-        # A pod without the annotation goes by the name of its MPIJob.
+        # A pod without the annotation is identified by the name of its MPIJob.
         - sourceLabels: [__meta_kubernetes_namespace, __meta_kubernetes_pod_label_training_kubeflow_org_job_name]
           separator: /
           targetLabel: instance

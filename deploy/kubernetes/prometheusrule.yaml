@@ -4,7 +4,7 @@ kind: PrometheusRule
 metadata:
   name: evenkeel
 spec:
-  # A page needs a person now. A ticket is a notice, or a fault that healed itself or costs only time so far.
+  # A page needs a person now. A ticket is a notice, or a fault that was fixed or has only cost time so far.
   # Rules keep the labels of the series, so metrics.labels of a job can route its alerts.
   groups:
     - name: evenkeel
@@ -92,7 +92,7 @@ spec:
             summary: "{{ $labels.run }} went silent without ending"
             runbook: docs/runbook.md#evenkeelvanished
 
-        # Not increase(), which extrapolates: two rollbacks could pass for three.
+        # This avoids increase(), which extrapolates and could count two rollbacks as three.
         - alert: EvenkeelRollbackLoop
           expr: |
             evenkeel_rollbacks_total - min_over_time(evenkeel_rollbacks_total[120m]) >= 3
@@ -104,7 +104,7 @@ spec:
             summary: "{{ $labels.run }} rolled back {{ $value }} times, and has not got past the fault"
             runbook: docs/runbook.md#evenkeelrollbackloop
 
-        # Twice the limit, so that whatever restarts a hung job gets its turn first.
+        # The rule waits twice the limit, so that the launcher can restart a hung job first.
         - alert: EvenkeelStalled
           expr: |
             evenkeel_updated_timestamp_seconds - evenkeel_last_progress_timestamp_seconds
@@ -124,7 +124,7 @@ spec:
             summary: "Rank {{ $labels.rank }} of {{ $labels.run }}, on {{ $labels.host }}, gives no sign of life"
             runbook: docs/runbook.md#evenkeelrankdown
 
-        # The run itself decides who is a straggler. The range bridges a scrape at which the rank kept up.
+        # The run decides which rank is a straggler. The range covers a scrape at which the rank briefly kept up.
         - alert: EvenkeelStraggler
           expr: |
             avg_over_time(evenkeel_straggler_slowdown_ratio[2m])
@@ -137,7 +137,7 @@ spec:
               as long as the others
             runbook: docs/runbook.md#evenkeelstraggler
 
-        # A resumed run starts with an old checkpoint, and gets as long as any other to write a new one.
+        # A resumed run starts with an old checkpoint, so it gets the full time to write a new one.
         - alert: EvenkeelCheckpointStale
           expr: |
             evenkeel_checkpoint_age_seconds > 3 * evenkeel_checkpoint_interval_seconds + 10 * 60

@@ -1,6 +1,6 @@
 # Paths are relative to this file.
 global:
-  # An ended run waits up to metrics.last_scrape_seconds (20) for one more scrape. Stay under that.
+  # An ended run waits up to metrics.last_scrape_seconds (20) for one more scrape. Keep this below that.
   scrape_interval: 5s
   evaluation_interval: 15s
 
@@ -17,7 +17,7 @@ scrape_configs:
     file_sd_configs:
       # Runs in runs/ list themselves here once the folder exists. A run's own targets.json works too.
       - files: ["../../runs/.targets/*.json"]
-        # Network file systems send no notice of a change.
+        # Network file systems do not report changes, so the folder is polled.
         refresh_interval: 10s
     relabel_configs:
       - source_labels: [__meta_evenkeel_endpoint]
