@@ -300,7 +300,9 @@ class RunCollector:
             "checkpoint_age_seconds", "Time since the latest save.", max(0, self.now - save.time)
         )
         yield self._gauge("checkpoint_duration_seconds", "How long the latest save took.", save.seconds)
-        yield self._gauge("checkpoint_pause_seconds", "How long the latest save paused training.", save.pause_seconds)
+        yield self._gauge(
+            "checkpoint_pause_seconds", "How long the latest save paused training.", save.pause_seconds
+        )
 
     def _gauge(self, name: str, help_text: str, series: Series | float | None) -> Metric:
         return self._family("gauge", name, help_text, series)

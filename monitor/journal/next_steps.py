@@ -4,7 +4,7 @@ import glob
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.common.run_folder import RunFolder

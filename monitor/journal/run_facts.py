@@ -179,4 +179,3 @@ class RunFacts(Record):
         if self.last_step is None or self.seconds_per_step is None or not is_stepping:
             return None
         return max(0, self.last_step - self.step) * self.seconds_per_step
-

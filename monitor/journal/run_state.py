@@ -1,23 +1,16 @@
 """The state of a run, folded from its events. The summary, the progress display and /metrics all read it."""
 
 from itertools import zip_longest
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import Field
-
-from evenkeel.monitor.common.errors import Ending
-from evenkeel.monitor.common.formatting import counted
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.events import SCRIPT_ENGINE as SCRIPT_ENGINE
-from evenkeel.monitor.journal.events import Event, Record
-from evenkeel.monitor.journal.goodput import Goodput
-from evenkeel.monitor.journal.model_warnings import ModelWarning, find_warnings
+from evenkeel.monitor.journal.events import Event
 from evenkeel.monitor.journal.next_steps import NextStep, list_next_steps
 from evenkeel.monitor.journal.run_facts import GUARD_PROGRESS, RunFacts
-from evenkeel.monitor.journal.summary import summarize_run
 from evenkeel.monitor.journal.status import Status, find_status
-from evenkeel.monitor.journal.stragglers import SlowRank, update_slow_ranks
-from evenkeel.monitor.journal.training_aucs import TrainingAucs
+from evenkeel.monitor.journal.stragglers import update_slow_ranks
+from evenkeel.monitor.journal.summary import summarize_run
 
 # The decay of the moving average of the step time.
 _STEP_TIME_DECAY = 0.8

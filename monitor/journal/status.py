@@ -1,6 +1,6 @@
 """A run's status in one word and one sentence. The page, `evenkeel status`, the summary and /metrics all show it."""
 
-from typing import Literal, NamedTuple, Protocol, get_args
+from typing import Literal, NamedTuple, get_args
 
 from evenkeel.monitor.common.errors import Ending
 from evenkeel.monitor.journal import events

@@ -22,6 +22,7 @@ def _summarize_guard(run: RunFacts, number: int) -> dict[str, Any]:
         "weights_sha256": guard.weights_sha256,
     }
 
+
 def summarize_run(run: RunFacts) -> dict[str, Any]:
     status = find_status(run)
     best = run.bests[-1] if run.bests else None

@@ -54,7 +54,9 @@ def build_metric_rows(state: RunState) -> dict[str, list[MetricRow]]:
         own, parent = own_sets.get(name, {}), parent_sets.get(name, {})
         both = own | parent
         # A task may be called `popularity` too, and its metrics are no baselines.
-        baseline_names = {_BASELINE_PREFIX + metric for metric in both if "_at_" in metric or metric.endswith("mrr")}
+        baseline_names = {
+            _BASELINE_PREFIX + metric for metric in both if "_at_" in metric or metric.endswith("mrr")
+        }
         baselines = {metric: value for metric, value in (parent | own).items() if metric in baseline_names}
         rows = [
             MetricRow(metric, own.get(metric), parent.get(metric), baselines.get(_BASELINE_PREFIX + metric))

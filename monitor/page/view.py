@@ -15,8 +15,8 @@ from evenkeel.monitor.page.charts import MAX_INCIDENTS, Json, build_chart_data, 
 from evenkeel.monitor.page.files import build_file_data
 from evenkeel.monitor.page.gates import build_gate_rows
 from evenkeel.monitor.page.history import History
-from evenkeel.monitor.page.ranks import build_rank_rows
 from evenkeel.monitor.page.metrics import build_metric_rows, build_slice_rows
+from evenkeel.monitor.page.ranks import build_rank_rows
 
 ASSETS = Path(__file__).with_name("assets")
 
