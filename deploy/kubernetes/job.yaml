@@ -17,7 +17,7 @@ train: {epochs: 10, batch_size: 8192}
 cluster:
   min_ranks: 4
   kubernetes:
-    image: registry.example.com/evenkeel:0.2.0
+    image: registry.example.com/evenkeel:0.3.0
     volume_claim: training
     ranks_per_pod: 2
     cpu: 16

@@ -49,7 +49,7 @@ spec:
                "cluster": {
                 "min_ranks": 4,
                 "kubernetes": {
-                 "image": "registry.example.com/evenkeel:0.2.0",
+                 "image": "registry.example.com/evenkeel:0.3.0",
                  "volume_claim": "training",
                  "ranks_per_pod": 2,
                  "cpu": 16,
@@ -87,7 +87,7 @@ spec:
               type: RuntimeDefault
           containers:
           - name: launcher
-            image: registry.example.com/evenkeel:0.2.0
+            image: registry.example.com/evenkeel:0.3.0
             workingDir: /data
             securityContext:
               allowPrivilegeEscalation: false
@@ -231,7 +231,7 @@ spec:
               type: RuntimeDefault
           containers:
           - name: worker
-            image: registry.example.com/evenkeel:0.2.0
+            image: registry.example.com/evenkeel:0.3.0
             workingDir: /data
             securityContext:
               allowPrivilegeEscalation: false
