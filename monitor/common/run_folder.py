@@ -48,6 +48,12 @@ class RunFolder:
             hint = (
                 f"Did you mean {inside[0].parent}?" if inside else "`evenkeel run` makes one, as runs/NAME."
             )
+            if not inside and exists(folder.logs):
+                # `evenkeel submit` makes this folder for Slurm's log, before the job starts.
+                hint = (
+                    "If its Slurm job is still pending, `squeue --me` lists it and `scancel JOB_ID` cancels it. "
+                    f"If the job has ended, see {folder.logs}."
+                )
             raise InputError(f"{path} is not a run folder: it has no {folder.events.name}. {hint}")
         return folder
 
