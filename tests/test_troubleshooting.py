@@ -19,7 +19,9 @@ FIELD = "\0"
 
 @cache
 def sources():
-    return [path.read_text() for part in ("launcher", "jobs", "monitor") for path in (ROOT / part).rglob("*.py")]
+    return [
+        path.read_text() for part in ("launcher", "jobs", "monitor") for path in (ROOT / part).rglob("*.py")
+    ]
 
 
 def strings_in(node):
@@ -55,7 +57,11 @@ def test_every_quoted_message_is_in_the_source():
 
 @pytest.mark.parametrize(
     "message",
-    ["RUN is haunted by PROCESS", "There is no mpirun. Install one with: pip install mpirun", "mpirun no is There"],
+    [
+        "RUN is haunted by PROCESS",
+        "There is no mpirun. Install one with: pip install mpirun",
+        "mpirun no is There",
+    ],
 )
 def test_a_made_up_message_is_noticed(message):
     assert not is_printed(message)
