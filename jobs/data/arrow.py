@@ -23,9 +23,8 @@ def string_buffers(texts: pa.Array) -> tuple[Array, Array]:
     _, stored, characters = texts.buffers()
     offsets = np.frombuffer(stored, dtype, len(texts) + 1, dtype.itemsize * texts.offset)
     first, offsets = int(offsets[0]), offsets.astype(np.int64, copy=False)
-    return offsets - first if first else offsets, np.frombuffer(characters or b"", np.uint8)[
-        first : offsets[-1]
-    ]
+    used = np.frombuffer(characters or b"", np.uint8)[first : offsets[-1]]
+    return offsets - first if first else offsets, used
 
 
 def is_list(kind: pa.DataType) -> bool:

@@ -57,7 +57,7 @@ class Dataset:
         cache, specs = Cache(job.data.cache), job.model.inputs()
         self.cache = cache
         """The cache is held so that none of this data's entries is evicted."""
-        self._left_out: list[tuple[str, str]] = []
+        self._exclusions: list[tuple[str, str]] = []
         check_label_keys(job)
         if parent := _load_parent(job, inherit_from):
             check_model_matches(parent, job.model)
@@ -102,6 +102,7 @@ class Dataset:
         self.first_missing: dict[str, str] = self._index["first_missing"]
         self.remarks: list[str] = self._index["remarks"]
         self.invalid_rows: int = self._index["set_aside"]
+        """The number of rows, in all tables, that were quarantined when the files were read."""
         self.row_errors = [RowError(*error) for error in self._index["flaws"]]
 
         own = self.features
@@ -115,7 +116,7 @@ class Dataset:
             own.histories,
         )
         held_out, *others = (
-            RowSet(table, context, RowWeighting(), self._invalid_keys(number))
+            RowSet(table, context, RowWeighting(), self._read_quarantined(number))
             for number, table in enumerate(tables.labelled)
         )
         weighting = RowWeighting(**self._index["weighing"])
@@ -130,8 +131,8 @@ class Dataset:
                 f"Live runs use {size:.3g} GB of the cache, which is over data.cache_gigabytes."
             )
 
-    def leave_out(self, table: Table, keys: Array) -> None:
-        """Mask rows. They keep their positions in the order, but no step or evaluation gets them."""
+    def exclude_rows(self, table: Table, keys: Array) -> None:
+        """Mask these rows. They keep their positions in the order, but no step or evaluation gets them."""
         row_sets = [
             validation.rows
             for name, validation in self.validation.items()
@@ -142,11 +143,11 @@ class Dataset:
         merged = np.union1d(row_sets[0].masked_keys, keys)
         for rows in row_sets:
             rows.masked_keys = merged
-        self._left_out.append((table.name, xxhash.xxh3_128_hexdigest(keys.data)))
+        self._exclusions.append((table.name, xxhash.xxh3_128_hexdigest(keys.data)))
 
     def derived(self, key: object, write: Callable[[Path], dict[str, Any]]) -> Path:
         """Return a cache folder for something computed from these rows, such as a catalogue. `write` fills it once."""
-        return self.cache.entry("derived", [self._folder.name, self._left_out, key], write)[0]
+        return self.cache.entry("derived", [self._folder.name, self._exclusions, key], write)[0]
 
     @property
     def pretrained(self) -> dict[str, tuple[Array, Array]]:
@@ -166,12 +167,12 @@ class Dataset:
         """Keep what a model needs to read new rows: how cells are read, vocabularies and transforms."""
         store_features(self.features, folder, self.tables)
 
-    def _invalid_keys(self, number: int) -> Array:
+    def _read_quarantined(self, number: int) -> Array:
         rows: Array = map_columns(self._folder / f"set-aside-{number}.arrow")[0].to_numpy()
         return rows
 
     def sample_training_rows(self, count: int = 1024) -> Rows:
-        """Return up to `count` evenly spaced training rows, without those that are quarantined."""
+        """Return up to `count` evenly spaced training rows, without the masked ones."""
         split = self.order.split
         positions = np.unique(np.linspace(0, split.kept - 1, count, dtype=np.int64))
         return self.train.read(split.kept_rows(positions)).without(self.train.masked_keys)

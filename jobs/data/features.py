@@ -129,7 +129,7 @@ class Layout:
         self.columns: dict[str, slice] = {}
         """Where each feature's ids or numbers are."""
         self.spans: dict[str, slice] = {}
-        """The same, with the weights of the ids."""
+        """Where each feature's ids or numbers are, together with the weights of its ids."""
         widths = {True: 0, False: 0}
         for feature in features:
             start = widths[feature.has_ids]

@@ -129,7 +129,7 @@ class DistinctIds:
 
     @classmethod
     def collect(cls, blocks: Iterable[tuple[Array, Array]]) -> "DistinctIds":
-        """Take blocks of ids and keys. Each id keeps the first key that comes with it."""
+        """Collect blocks of ids and keys. Each id keeps the first key that comes with it."""
         parts = [cls(np.empty(0, np.uint64), np.empty(0, np.int64), np.empty(0, np.int64))]
         for ids, keys in blocks:
             parts.append(cls(ids, keys, np.ones(len(keys), np.int64)))

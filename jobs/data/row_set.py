@@ -40,6 +40,7 @@ class RowSet:
     ) -> None:
         self.size = table.rows
         self.masked_keys = masked_keys
+        """The sorted keys of the rows that reading has quarantined, and of those in files that the user excluded."""
         self._table = table
         self._tables, self._layout = fitted.tables, fitted.layout
         self._remaps, self._label_encoder = fitted.remaps, fitted.label_encoder
@@ -47,7 +48,7 @@ class RowSet:
         self._weighting, self._history_indexes = weighting, fitted.history_indexes
 
     def read(self, keys: Array) -> Rows:
-        """Read the rows with these keys, including any that are quarantined. `Rows.without` drops those."""
+        """Read the rows with these keys, including masked ones. `Rows.without(masked_keys)` drops those."""
         rows = Rows.blank(self._layout, len(keys))
         rows.keys[:] = keys
         for name, feature in self._layout.features.items():
@@ -190,7 +191,7 @@ def _read_id_lists(part: Part, column: Column, remap: Array, width: int, rows: A
 
 
 def _read_weights(part: Part, column: Column, ids: Array, rows: Array) -> Array:
-    """Return the weights of what `_read_id_lists` has returned. A part whose lists are all empty may have none."""
+    """Return the weight of each of `ids`. A part whose lists are all empty may have no weights."""
     if not part.has(column.item_weights):
         return np.zeros(ids.shape, np.float32)
     offsets, width = part.offsets(column), ids.shape[1]

@@ -24,7 +24,7 @@ def dataset_of_run(job: Job, folder: RunFolder, inherit_from: Path | None = None
 
 
 def _without_eviction(job: Job) -> Job:
-    """The run's own features have had their eviction, and a second one would take ids that the model knows."""
+    """Turn eviction off. It was applied to the run's features, and again it would drop ids that the model knows."""
     sections = {
         key: {
             name: feature.model_copy(update={"evict_after_runs": None}) for name, feature in features.items()

@@ -2,19 +2,16 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from evenkeel.jobs.data.cache.column import Column
-from evenkeel.jobs.data.cache.parts import Part
 from evenkeel.jobs.data.cache.tables import slice_column
 from evenkeel.jobs.data.dataset import ValidationSet
 from evenkeel.jobs.data.features import UNKNOWN_ROW, Layout, Rows
 from evenkeel.jobs.data.parsing import canonicalize_ids
-from evenkeel.jobs.data.row_ids import gather_cells
+from evenkeel.jobs.data.row_ids import read_column
 from evenkeel.jobs.spec.data import Slice
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.formatting import EMPTY_CELL, printable
@@ -33,10 +30,10 @@ class Slices:
         self.names = [f"{state}_{name}" for name in self._unseen for state in ("seen", "unseen")]
         self.absent: list[str] = []
         """The columns that the set's files lack."""
-        positions = np.unique(
-            np.linspace(0, validation.size - 1, min(validation.size, _SAMPLED_ROWS)).round().astype(np.int64)
-        )
-        for column, most in {own.column: own.max_values for own in specs if own.column}.items():
+        max_values = {own.column: own.max_values for own in specs if own.column}
+        sampled = min(validation.size, _SAMPLED_ROWS) if max_values else 0
+        positions = np.unique(np.linspace(0, validation.size - 1, sampled).round().astype(np.int64))
+        for column, most in max_values.items():
             cells = self._read(column, validation.keys(positions))
             if cells is None:
                 self.absent.append(column)
@@ -60,21 +57,15 @@ class Slices:
         return masks
 
     def _read(self, name: str, keys: Array) -> pa.Array | None:
-        """Return the cells as ids are spelt, so that `7` in one file and `7.0` in another are one slice."""
+        """Return the cells as canonical ids, so that `7` in one file and `7.0` in another are one slice."""
         column = slice_column(name)
         for table, table_rows in self._rows.joined_rows(keys):
             if table.parts[0].has(column):
-                cells = (
-                    gather_cells(table, table_rows, partial(_take, column)).fill_null("").dictionary_encode()
-                )
+                cells = read_column(table, column, table_rows).fill_null("").dictionary_encode()
                 names = canonicalize_ids(cells.dictionary, strip_zeros=False, has_usual_words=False)[0]
                 shown = [_shorten(own) if own else EMPTY_CELL for own in names.to_pylist()]
                 return pa.array(shown, pa.string()).take(cells.indices)
         return None
-
-
-def _take(column: Column, part: Part, rows: Array) -> pa.Array:
-    return part.stored(column).take(rows)
 
 
 def _shorten(value: str) -> str:

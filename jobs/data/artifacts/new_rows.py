@@ -55,7 +55,7 @@ class NewRows(RowSet):
         super().__init__(tables.train, context, RowWeighting(), bad.rows)
         errors = {(error.file, error.line): error for error in reversed(bad.row_errors)}
         self.row_errors: dict[int, RowError] = {key: errors[self.place(key)] for key in bad.rows.tolist()}
-        """Why each row of `masked_keys` cannot be used."""
+        """For the key of each row that cannot be used, the reason."""
         self.absent = absent
         """The features that were asked for and have no column. They read as missing."""
         self.notices = notices
@@ -88,7 +88,8 @@ def new_rows(
     and otherwise each label is -1. With `allow_absent`, a feature may lack its column.
     """
     if features is None:
-        features = [name for name in stored.columns if labels or name in job.model.served()]
+        served = job.model.served()
+        features = [name for name in stored.columns if labels or name in served]
     with temporary_folder("rows") as scratch:
         try:
             rows = _Loader(stored, job, Path(scratch), features, labels, keep, allow_absent).load(inputs)

@@ -26,7 +26,7 @@ PROFILE_FILE = "profile.json"
 
 
 class RowError(NamedTuple):
-    """The place of a row that is quarantined, and the reason."""
+    """Where a quarantined row is, and why it cannot be used."""
 
     file: str
     line: int

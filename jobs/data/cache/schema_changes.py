@@ -31,7 +31,7 @@ def refuse_unknown_columns(files: Sequence[CachedFile]) -> None:
 
 
 def added_columns(files: Sequence[CachedFile]) -> dict[str, list[CachedFile]]:
-    """Return the columns that the table has gained, each with the older files. A column that was lost is no such."""
+    """Return the columns that the table has gained, each with the older files. A lost column is not among them."""
     found = {}
     for name, lacking in files_without(files).items():
         having = [file for file in files if file.presence.get(name)]

@@ -46,7 +46,7 @@ class ArrayWriter:
 
 
 class StringWriter:
-    """Does the same for strings, which may be null."""
+    """Collects blocks of strings, which may be null, as `ArrayWriter` does numbers."""
 
     def __init__(self, folder: Path | None) -> None:
         self._offsets = ArrayWriter(folder, np.int64)

@@ -37,7 +37,7 @@ def list_source(source: Files) -> SourceListing:
     """List the source afresh. Raise `InputError` if one of its patterns matches nothing, or if no file is left."""
     listing = SourceListing(source)
     for pattern in source.files:
-        ruled_out, left_out = listing.walk.ruled_out, len(listing.walk.left_out)
+        ruled_out, ignored = listing.walk.ruled_out, len(listing.walk.ignored)
         try:
             files = _Lister(listing).match(to_location(pattern))
             for file in files:
@@ -45,7 +45,7 @@ def list_source(source: Files) -> SourceListing:
         except OSError as error:
             raise InputError(f"{error.filename or pattern} cannot be read: {error.strerror}.") from None
         if not files and listing.walk.ruled_out == ruled_out:
-            raise InputError(_describe_no_match(pattern, listing.walk.left_out[left_out:]))
+            raise InputError(_describe_no_match(pattern, listing.walk.ignored[ignored:]))
         listing.files += (file for file in files if file.name != source.marker)
     patterns = ", ".join(source.files)
     if source.version is not None and not listing.delta_versions:
@@ -121,7 +121,7 @@ class _Lister:
             raise _unreadable_table(table, "a Hudi")
         if log == STREAM_LOG:
             committed = committed_names(table)
-            self._walk.left_out += [file.location for file in files if file.name not in committed]
+            self._walk.ignored += [file.location for file in files if file.name not in committed]
             return [replace(file, table="folder") for file in files if file.name in committed]
         live = {file: file for file in self._live_files(table)}
         return [replace(live[file], is_by_folder=file.is_by_folder) for file in files if file in live]
@@ -171,8 +171,8 @@ def _unreadable_table(table: Location, kind: str) -> InputError:
     )
 
 
-def _describe_no_match(pattern: str, left_out: list[Location]) -> str:
-    if left_out:
-        return f"{pattern} matches no file but unfinished ones, such as {left_out[0]}."
+def _describe_no_match(pattern: str, ignored: list[Location]) -> str:
+    if ignored:
+        return f"{pattern} matches no file but unfinished ones, such as {ignored[0]}."
     exists = is_glob(pattern) or find_entry(to_location(pattern))
     return f"{pattern} {'matches no file' if exists else 'does not exist'}."

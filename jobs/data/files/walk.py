@@ -52,8 +52,8 @@ class Walk:
     """The folders in which files were looked for, also those that have none yet."""
     logs: dict[Location, set[str]] = field(default_factory=dict)
     """For each folder that was listed and has hidden folders, their names. A table's log is among those."""
-    left_out: list[Location] = field(default_factory=list)
-    """What could be taken for data, and is not read."""
+    ignored: list[Location] = field(default_factory=list)
+    """The files and folders that could be taken for data, and are not read."""
     subfolders: list[Location] = field(default_factory=list)
     """The folders that were entered although they are neither partitions nor numbered."""
     ruled_out: int = 0
@@ -125,14 +125,14 @@ class Walk:
         elif not folder.partition:
             self.subfolders += [folder.location / own.name for own in folders if not own.name[-1].isdecimal()]
         if len(files) + len(folders) < len(entries):
-            self.left_out += [folder.location / entry.name for entry in set(entries) - {*files, *folders}]
+            self.ignored += [folder.location / entry.name for entry in set(entries) - {*files, *folders}]
         return files, folders
 
     def _shows(self, folder: Folder, entry: Entry) -> bool:
         if not names.is_hidden(entry.name):
             return True
         if names.is_unfinished(entry.name):
-            self.left_out.append(folder.location / entry.name)
+            self.ignored.append(folder.location / entry.name)
         return False
 
     def _enter(self, folder: Folder, entries: list[Entry]) -> list[Folder]:
@@ -173,7 +173,7 @@ def is_glob(text: str) -> bool:
 
 
 def _unvisited(folders: list[Folder], visited: set[Location]) -> list[Folder]:
-    """A link such as `latest` must not have its folder read twice, and one to a folder above it for ever."""
+    """Drop the folders that links lead to again, so that `latest` is not read twice and a cycle ends."""
     found = []
     for folder in sorted(folders, key=lambda own: (_is_link(own.location), own.location.parts)):
         if (real := folder.location.resolve()) not in visited:

@@ -1,6 +1,6 @@
 """Columns that differ from file to file or from day to day by design: the hour, the weekday, times and counters.
 
-Also columns that were constant, which look the same. Their distributions say nothing, so they have their own checks.
+Constant columns cannot be told from them. Comparing distributions would say nothing, so they have their own checks.
 """
 
 import math

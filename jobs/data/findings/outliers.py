@@ -1,4 +1,4 @@
-"""Finds values that lie absurdly far from all others, and normalisation that a few values have spoiled."""
+"""Finds values that lie extremely far from all others, and normalisation that a few values have spoiled."""
 
 import math
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ class Normalization:
 def normalizations(
     table: ProfiledTable, features: dict[str, Feature], specs: dict[str, FeatureSpec]
 ) -> dict[str, Normalization]:
-    """Return them by column, for the columns that are divided by a fitted number, without a logarithm."""
+    """Return the normalisation by column, for the columns that are divided by a fitted number, without a logarithm."""
     return {
         column: Normalization(specs[name].normalize, center, scale)
         for name, columns in table.features.items()

@@ -121,16 +121,15 @@ class DataReport:
             others = [*others, *outliers.find_unfit_normalization(table, normalizations)]
         known = KnownIds(table, comparison)
         found = check_table(table, comparison, known, {} if self.parent else normalizations, others)
-        is_waived = [self._add(table, own) for own in found]
-        waived, unresolved = (
-            [own for own, w in zip(found, is_waived, strict=True) if w == way] for way in (True, False)
-        )
+        waived, unresolved = list[Found](), list[Found]()
+        for own in found:
+            (waived if self._add(table, own) else unresolved).append(own)
         inherited = comparison.reference if comparison else None
         self._reference.tables[table.name] = make_reference(table, inherited, known, waived, unresolved)
         return unresolved
 
     def _check_validation_rows(self) -> None:
-        """Where training has a finding, validation rows that are as they should be would only repeat it.
+        """Compare validation rows with training rows, without repeating the findings in the training rows.
 
         A finding that lets the run go on must not hide another fault of that column in the validation rows.
         """
@@ -176,8 +175,7 @@ class DataReport:
 
     def _add(self, table: ProfiledTable, found: Found) -> bool:
         """Record a finding, and return whether it is waived."""
-        finding = found.as_finding(table)
-        paths = [path for path, is_found in zip(table.paths, found.files, strict=True) if is_found]
+        finding, paths = found.as_finding(table), found.paths_in(table)
         finding.waived = any(
             waiver.covers(finding.kind, finding.column, paths) for waiver in self.job.accept.waive
         )

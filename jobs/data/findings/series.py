@@ -50,7 +50,7 @@ class Series(Record):
 
 
 def furthest(values: Array | list[float], direction: int) -> float:
-    """Return the highest value (1) or the lowest (-1), or NaN if all are."""
+    """Return the highest value (1) or the lowest (-1), or NaN if all values are NaN."""
     return direction * float(np.fmax.reduce(direction * np.asarray(values, float), initial=np.nan))
 
 
@@ -91,7 +91,7 @@ def find_odd_files(series: Series, limits: dict[int, Limit]) -> tuple[int, Array
 
 
 def _baselines(series: Series) -> Iterator[float]:
-    """Yield the statistic's typical value in the first files, in all, and in the last. Tiny files have no say."""
+    """Yield the statistic's typical value in the first files, in all, and in the last. Tiny files are ignored."""
     if series.is_measured.sum() > 1:
         values = series.values[series.errors <= 3 * np.nanmedian(series.errors)]
         few = _BASELINE_FILES if len(values) > _BASELINE_FILES else 1

@@ -71,7 +71,7 @@ class ProfiledTable:
         self.ranges: dict[str, Array] = {}
         """For each column of numbers, the lowest and the highest value of each file."""
         self.labels_by_file: list[FileLabels | None] = []
-        self.total = merge_profiles(map(self._take_note, range(len(self.files))))
+        self.total = merge_profiles(map(self._load_and_summarize, range(len(self.files))))
         self.rows = np.array([own.rows for own in profiles] if profiles else [own.rows for own in self.files])
         self.roles: dict[str, Role] = dict.fromkeys(self.total.columns, "other")
         times = [tables.split, tables.recency, *(history.time for history in table.histories.values())]
@@ -186,7 +186,7 @@ class ProfiledTable:
     def repeats_of_earlier_files(self) -> Series:
         return self.seen_before({WHOLE_ROWS: None})[WHOLE_ROWS]
 
-    def _take_note(self, number: int) -> Profile:
+    def _load_and_summarize(self, number: int) -> Profile:
         """Return a file's profile, and keep the few numbers of it that several checks need."""
         profile = self.profile(number)
         for name, column in profile.columns.items():

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -34,8 +35,11 @@ class Found:
     def spoiled_columns(self) -> tuple[str, ...]:
         return self.column, *self.also_spoils
 
+    def paths_in(self, table: ProfiledTable) -> list[str]:
+        return list(compress(table.paths, self.files))
+
     def as_finding(self, table: ProfiledTable) -> DataFinding:
-        paths = [path for path, is_found in zip(table.paths, self.files, strict=True) if is_found]
+        paths = self.paths_in(table)
         column = None if self.column == WHOLE_ROWS else self.column
         return DataFinding(
             kind=self.kind,
@@ -146,7 +150,7 @@ def describe_change(
 
 
 def describe_numbers(before: Numbers, after: Numbers, there: str, here: str) -> tuple[FindingKind, str]:
-    """It is a change of scale if the size of the values and their spread have changed alike."""
+    """Return the finding's kind and text. The kind is `scale` if the values and their spread have changed alike."""
     medians = [own.quantile(0.5) for own in (before, after)]
     if before.magnitude and after.magnitude:
         size = math.log(after.magnitude / before.magnitude)

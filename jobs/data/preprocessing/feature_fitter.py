@@ -153,9 +153,10 @@ class FeatureFitter:
             counter.add_column(column, 1, self._sources[by].row_counts)
             evict_after_runs = self._specs[self._specs[by].table or by].evict_after_runs
         inherited = parent.history_indexes[name].users if (parent := self._parent_with(name)) else None
-        return fit_vocabulary(counter.finish(), inherited, self._scratch, evict_after_runs=evict_after_runs)[
-            0
-        ]
+        users, _ = fit_vocabulary(
+            counter.finish(), inherited, self._scratch, evict_after_runs=evict_after_runs
+        )
+        return users
 
     def _write_table(self, owner: str) -> int:
         """Map the ids of all features that share an embedding table to its rows. Return the number of rows for ids."""

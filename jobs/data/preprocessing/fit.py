@@ -46,7 +46,7 @@ def fit(folder: Path, tables: Tables, job: Job, parent: FittedFeatures | None) -
         for name, table in table_of_feature.items()
     }
     encoder = fit_label_encoder(tables, parent.label_encoder if parent else None)
-    task_labels = fit_task_labels(tables, job.model.task_specs())
+    task_labels = fit_task_labels(tables, job.model.task_specs(), encoder)
     if parent:
         check_data_matches(parent, encoder, widths)
     check_binary_corrections(data, encoder.classes)

@@ -19,7 +19,7 @@ from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.formatting import LISTED_ROWS, counted, list_rows
 
 _SAMPLED_LABELS = 1 << 20
-# For a regression's scale, a label is absurd if it lies ten times as far out as 99% of them do.
+# For a regression's scale, a label is an outlier if it lies ten times as far out as 99% of them do.
 _USUAL_SHARE, _FURTHEST = 0.99, 10.0
 # So is a block of consecutive labels that lie 30 times as far out as most blocks do, beyond a gap of 3 times.
 # In a file that is sorted by label, the last blocks lie far out too, but without a gap.
@@ -66,7 +66,7 @@ class TaskLabels:
         return dict(zip(self.tasks, self.read(part, rows).T, strict=True))
 
     def checks(self, part: Part) -> list[RowCheck]:
-        """A label that is not valid does not matter in a row that the task is not learned on."""
+        """Return the checks of the labels. A task with `given` is checked only where that task is positive."""
         checks = []
         labels = self.read_by_task(part)
         for name, task in self.tasks.items():
@@ -81,12 +81,17 @@ class TaskLabels:
         return [name for name, task in self.tasks.items() if task.column.name == column]
 
 
-def fit_task_labels(tables: Tables, specs: Mapping[str, TaskSpec]) -> TaskLabels:
-    """Raise `InputError` if many of a task's labels are invalid. Quarantining their rows would bias every task."""
+def fit_task_labels(tables: Tables, specs: Mapping[str, TaskSpec], main: LabelEncoder) -> TaskLabels:
+    """Raise `InputError` if many of a task's labels are invalid, since quarantining their rows would bias every task.
+
+    `main` is the encoder of the job's main label, which may be that of the first binary task.
+    """
     tasks: dict[str, TaskLabel] = {}
     for name, spec in specs.items():
         column, at_least, negative = tables.labels.tasks[name].column, spec.label.at_least, 0.0
-        if spec.is_binary:
+        if name == main.task:
+            negative = main.negative
+        elif spec.is_binary:
             is_used = partial(_is_positive, TaskLabels(dict(tasks)), spec.given) if spec.given else None
             negative = fit_binary(tables.train, column, at_least, name, is_used).negative
         tasks[name] = TaskLabel(
@@ -136,7 +141,9 @@ def fit_tasks(
 ) -> tuple[list[Task], dict[str, TaskCounts], list[str]]:
     """Return the tasks, their counts and remarks. Raise `InputError` if a task has nothing to learn from."""
     counts = _count_labels(labels, row_counts)
-    samples = _sample_labels(labels, row_counts, counts)
+    samples = _sample_labels(
+        labels, row_counts, {n: counts[n] for n, spec in specs.items() if not spec.is_binary}
+    )
     tasks, remarks = [], []
     for name, spec in specs.items():
         own, column = counts[name], labels.tasks[name].column.name
@@ -149,18 +156,21 @@ def fit_tasks(
                 "missing or NaN. Such a row trains only the other tasks:"
             )
             remarks.append("\n".join([heading, *list_rows(own.first_missing, own.missing)]))
-        if own.total in (0, own.rows) if spec.is_binary else np.ptp(samples[name]) == 0:
+        if spec.is_binary:
+            is_constant = own.total in (0, own.rows)
+            tasks.append(Task(name=name, loss=spec.loss, weight=spec.weight, mean=own.total / own.rows))
+        else:
+            is_constant = np.ptp(samples[name]) == 0
+            tasks.append(_fit_regression(name, spec, samples[name], inherited.get(name)))
+        if is_constant:
             remarks.append(
                 f"The task {name} has the label {own.total / own.rows:g} in all its training rows, so there is "
                 f"little to learn. Check model.tasks.{name}.label."
             )
-        tasks.append(_fit_task(name, spec, own, samples[name], inherited.get(name)))
     return tasks, counts, remarks
 
 
-def _fit_task(name: str, spec: TaskSpec, counts: TaskCounts, sample: Array, inherited: Task | None) -> Task:
-    if spec.is_binary:
-        return Task(name=name, loss=spec.loss, weight=spec.weight, mean=counts.total / counts.rows)
+def _fit_regression(name: str, spec: TaskSpec, sample: Array, inherited: Task | None) -> Task:
     today = _robust_moments(sample)
     # A model's output is in units of these two, so a warm start keeps them, once there is a spread to measure.
     mean, deviation = (inherited.mean, inherited.deviation) if inherited and inherited.deviation else today
@@ -183,25 +193,25 @@ def _spread_of_loss(spec: TaskSpec, mean: float, deviation: float) -> float:
 
 
 def _robust_moments(labels: Array) -> tuple[float, float]:
-    """Return the mean and the standard deviation of labels in file order, without absurd ones.
+    """Return the mean and the standard deviation of labels in file order, without outliers.
 
-    One of those, or one file in another unit, would shrink the loss of all others to nothing, also once the guard
-    has quarantined it.
+    One outlier, or one file in another unit, would shrink the loss of all other rows to nothing, even after
+    recovery has quarantined or excluded it.
     """
     median = np.median(labels)
     distances = np.abs(labels - median)
     if not distances.any():
         return float(median), 0.0
-    is_kept = ~_in_absurd_blocks(distances)
+    is_kept = ~_in_outlier_blocks(distances)
     reach = _FURTHEST * np.quantile(distances[is_kept & (distances > 0)], _USUAL_SHARE, method="lower")
     kept = labels[is_kept & (distances <= reach)]
     mean, deviation = round_statistics(np.array([kept.mean(), kept.std()]))
     return mean, deviation
 
 
-def _in_absurd_blocks(distances: Array) -> Array:
-    """Return which labels lie in or beside such a block. The blocks beside it may hold the ends of the same file."""
-    positions, is_absurd = np.flatnonzero(distances), np.zeros(len(distances), bool)
+def _in_outlier_blocks(distances: Array) -> Array:
+    """Return which labels lie in or beside a block of outliers. A neighbour may hold the end of the same file."""
+    positions, is_outlier = np.flatnonzero(distances), np.zeros(len(distances), bool)
     blocks = np.array_split(positions, min(_BLOCKS, max(1, len(positions) // _MIN_BLOCK_LABELS)))
     levels = np.array([np.median(distances[block]) for block in blocks])
     rising = np.sort(levels)
@@ -210,8 +220,8 @@ def _in_absurd_blocks(distances: Array) -> Array:
     ]
     for number in np.flatnonzero(levels >= beyond.min(initial=np.inf)).tolist():
         near = blocks[max(number - 1, 0) : number + 2]
-        is_absurd[near[0][0] : near[-1][-1] + 1] = True
-    return np.zeros_like(is_absurd) if is_absurd[positions].all() else is_absurd
+        is_outlier[near[0][0] : near[-1][-1] + 1] = True
+    return np.zeros_like(is_outlier) if is_outlier[positions].all() else is_outlier
 
 
 def _count_labels(labels: TaskLabels, row_counts: RowCounts) -> dict[str, TaskCounts]:
@@ -232,12 +242,13 @@ def _count_labels(labels: TaskLabels, row_counts: RowCounts) -> dict[str, TaskCo
 def _sample_labels(
     labels: TaskLabels, row_counts: RowCounts, counts: Mapping[str, TaskCounts]
 ) -> dict[str, Array]:
-    """Return evenly spaced labels of each task, the same ones however the rows are divided into files."""
+    """Return evenly spaced labels of each task in `counts`. They do not depend on how the rows are sharded."""
     samples: dict[str, list[Array]] = {name: [] for name in counts}
     seen = dict.fromkeys(counts, 0)
     for part, is_trained in row_counts() if counts else ():
-        for name, column in labels.read_by_task(part, np.flatnonzero(is_trained)).items():
-            values, stride = column[~np.isnan(column)], 1 + counts[name].rows // _SAMPLED_LABELS
+        columns = labels.read_by_task(part, np.flatnonzero(is_trained))
+        for name, own in counts.items():
+            values, stride = columns[name][~np.isnan(columns[name])], 1 + own.rows // _SAMPLED_LABELS
             samples[name].append(values[-seen[name] % stride :: stride].astype(np.float64))
             seen[name] += len(values)
     return {name: np.concatenate(parts) for name, parts in samples.items()}

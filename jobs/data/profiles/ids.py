@@ -21,12 +21,12 @@ class Ids(Record):
 
     count: int
     frequent: dict[str, int]
-    """The most frequent ids, in falling order. A count leaves out the parts in which its id was not among those."""
+    """The most frequent ids, in falling order. A count omits the parts in which its id was not frequent."""
     sample: HashSample
     returning: float = 0.0
     """Of the distinct ids in the last quarter of a part's rows, the share that its first half has too."""
     returning_rows: float = 0.0
-    """The same as a share of that quarter's rows."""
+    """The share of that quarter's rows whose id the first half has too."""
 
     @classmethod
     def of(cls, codes: Array, names: pa.Array, hashes: Array, *, names_all: bool = False) -> "Ids | None":

@@ -1,4 +1,4 @@
-"""Shared code for the formats that PyArrow reads as record batches of whole columns: ORC and Arrow IPC."""
+"""Shared code for the formats that PyArrow reads as record batches of whole columns: Parquet, ORC and Arrow IPC."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evenkeel.jobs.data.arrow import is_list
-from evenkeel.jobs.data.readers import expansion, nested, parquet
-from evenkeel.jobs.data.readers.chunk import Chunk, find_columns, rows_per_chunk
+from evenkeel.jobs.data.readers import expansion, nested
+from evenkeel.jobs.data.readers.chunk import Chunk, find_columns, has_column, rows_per_chunk
 from evenkeel.jobs.data.readers.readable import Readable
+from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.common.errors import InputError
 
 # Takes the names of the top-level columns to read.
@@ -34,7 +35,36 @@ def open_file(path: Readable, format_name: str) -> Iterator[BinaryIO]:
 
 
 def column_names(schema: pa.Schema, wanted: Sequence[str]) -> list[str]:
-    return [column.name for column in parquet.readable_columns(schema, wanted)]
+    return [column.name for column in _readable_columns(schema, wanted)]
+
+
+def find_nested_columns(
+    path: Readable, schema: pa.Schema, wanted: Sequence[str]
+) -> dict[str, nested.NestedColumn]:
+    readable = _readable_columns(schema, wanted)
+    positions = find_columns(wanted, [column.name for column in readable], path)
+    return {name: readable[position] for name, position in positions.items()}
+
+
+def _readable_columns(schema: pa.Schema, wanted: Sequence[str]) -> list[nested.NestedColumn]:
+    return [own for own in nested.nested_columns(schema) if own.is_listed or has_column(wanted, own.name)]
+
+
+def plain_chunks(path: Readable, cells: dict[str, pa.Array], lines: Array) -> Iterator[Chunk]:
+    """Yield a batch as one chunk, or as several if its sparse vectors would be too large once they are dense."""
+    widths = {name: nested.sparse_width(column) for name, column in cells.items()}
+    for name, width in widths.items():
+        nested.check_vector_size(width, name, str(path))
+    step = rows_per_chunk(sum(widths.values()))
+    for start in range(0, len(lines), step):
+        own_lines, plain, malformed = lines[start : start + step], {}, dict[int, str]()
+        for name, column in cells.items():
+            plain[name], invalid = nested.to_plain(column.slice(start, step))
+            malformed |= dict.fromkeys(own_lines[invalid].tolist(), f"has an invalid vector in column {name}")
+        if malformed:
+            is_valid = ~np.isin(own_lines, list(malformed))
+            own_lines, plain = own_lines[is_valid], {k: v.filter(is_valid) for k, v in plain.items()}
+        yield Chunk(own_lines, plain, malformed)
 
 
 def chunks(
@@ -49,10 +79,8 @@ def chunks(
 def table_chunks(
     path: Readable, schema: pa.Schema, read_tables: TableReader, wanted: Sequence[str]
 ) -> Iterator[Chunk]:
-    """Do the same for tables that are read already. `path` only names them in messages."""
-    readable = parquet.readable_columns(schema, wanted)
-    positions = find_columns(wanted, [column.name for column in readable], path)
-    stored = {name: readable[position].path for name, position in positions.items()}
+    """Yield the wanted columns of tables that are in memory. `path` only names them in messages."""
+    stored = {name: own.path for name, own in find_nested_columns(path, schema, wanted).items()}
     top_level = list(dict.fromkeys(own[0] for own in stored.values())) or schema.names[:1]
     rows_read, step = 0, rows_per_chunk(len(wanted))
     for table in read_tables(top_level, step):
@@ -62,7 +90,7 @@ def table_chunks(
                 name: nested.select_field(rows[own[0]].combine_chunks(), own[1:])
                 for name, own in stored.items()
             }
-            yield from parquet.plain_chunks(path, cells, np.arange(rows_read, rows_read + len(rows)) + 1)
+            yield from plain_chunks(path, cells, np.arange(rows_read, rows_read + len(rows)) + 1)
             rows_read += len(rows)
 
 
@@ -73,7 +101,7 @@ def _join_batches(path: Readable, batches: Iterable[pa.RecordBatch], rows: int) 
     pending: list[pa.RecordBatch] = []
     pending_rows = expanded = 0
     for batch in batches:
-        # Neither format has checksums, and a damaged offset would be followed outside its buffer.
+        # ORC and Arrow IPC have no checksums, and a damaged offset would be followed outside its buffer.
         batch.validate(full=True)
         expanded += sum(map(_decoded_bytes, batch.columns))
         expansion.check_expansion(

@@ -1,4 +1,4 @@
-"""What the retrieval metrics rank: the items that `recommend` would, and the items that it would leave out."""
+"""What the retrieval metrics rank: the items that `recommend` would rank, and the seen items that it filters out."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -18,7 +18,7 @@ class Candidates(Protocol):
     def items(self) -> Entities: ...
 
     def seen(self, validation: ValidationSet) -> SeenItems:
-        """Return the items that are left out for each user of this set."""
+        """Return the items that each user of this set has seen, which are not ranked for that user."""
 
 
 def ranked_items(spec: DssmSpec, items: Entities) -> Entities:
@@ -36,7 +36,7 @@ class TrainingCandidates:
     def __init__(self, spec: ModelSpec, data: Dataset) -> None:
         self._spec, self._data = spec, data
         self.quarantined: Callable[[], Array] = lambda: np.empty(0, np.int64)
-        """Gives the sorted keys of the rows that recovery has left out by now."""
+        """Returns the sorted keys of the rows that recovery has quarantined or excluded so far."""
         self._items: tuple[Array, Entities] | None = None
         self._seen: dict[bool, SeenItems] = {}
 

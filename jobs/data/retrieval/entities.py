@@ -20,20 +20,20 @@ class Entities:
 
     ids: Array
     ages: Array
-    """How many runs before this one a row last held it."""
+    """How many runs ago the user or item last appeared in a row."""
     is_trained: Array
-    """Whether a row that was not held out holds it, in this run or an earlier one."""
+    """Whether the user or item appears in a training row, of this run or an earlier one."""
     positives: Array
-    """The number of this run's positive training rows that hold it."""
+    """The number of this run's positive training rows in which the user or item appears."""
     parts: list[tuple[TowerRows, Array]]
     """Each source of features with the keys of its rows, in the order of `ids`."""
 
     @classmethod
     def of_rows(cls, rows: TowerRows, last: DistinctIds) -> "Entities":
-        """Take what `find_last_rows` has found in rows that do not train, in the order of those rows."""
+        """Wrap what `find_last_rows` has found in rows that do not train, in the order of those rows."""
         order, size = np.argsort(last.keys), len(last.ids)
-        nothing = np.zeros(size, np.uint16), np.zeros(size, bool), np.zeros(size, np.int64)
-        return cls(last.ids[order], *nothing, [(rows, last.keys[order])])
+        zeros = np.zeros(size, np.uint16), np.zeros(size, bool), np.zeros(size, np.int64)
+        return cls(last.ids[order], *zeros, [(rows, last.keys[order])])
 
     @classmethod
     def of_stored(cls, rows: StoredRows, stored: StoredEntities) -> "Entities":
@@ -49,7 +49,7 @@ class Entities:
         return Entities(self.ids[mask], self.ages[mask], self.is_trained[mask], self.positives[mask], parts)
 
     def extended_by(self, others: "Entities") -> "Entities":
-        """Append the others that are not here yet. One that is keeps its features and its age."""
+        """Append those of `others` that are new. An entity that is here already keeps its features and its age."""
         new = others.select(~np.isin(others.ids, self.ids))
         is_trained = self.is_trained | np.isin(self.ids, others.ids[others.is_trained])
         return Entities(
@@ -80,7 +80,7 @@ def find_last_rows(
 ) -> DistinctIds:
     """Return each item or user that `features` name, with its last usable row.
 
-    `among` limits the search to some ids, and `without` leaves out the rows with those keys. Both are sorted.
+    `among` limits the search to some ids, and `without` ignores the rows with those keys. Both are sorted.
     """
 
     def read_blocks() -> Iterable[tuple[Array, Array]]:

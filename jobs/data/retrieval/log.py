@@ -47,7 +47,7 @@ class InteractionLog:
     sets: list[RowSet]
     parent: StoredCatalogue | None
     data: Dataset | None = None
-    """It says which rows are held out, and caches each pass over the rows. A run that has lost files has none."""
+    """The dataset, which knows the held-out rows and caches each pass. It is None if the run has lost files."""
 
     @classmethod
     def of(cls, spec: DssmSpec, data: Dataset) -> "InteractionLog":
@@ -148,7 +148,7 @@ class InteractionLog:
             yield keys
 
     def _inherits(self, tower: str) -> bool:
-        """The parent's ids mean nothing if they were made from other features."""
+        """Return whether the parent has stored this tower, with ids that were made from the same features."""
         parent = self.parent
         return bool(parent and tower in parent.towers and parent.keys[tower] == self._keys[tower])
 
@@ -166,7 +166,7 @@ class InteractionLog:
 
     @cached_property
     def _evicted(self) -> dict[str, Array]:
-        """For each tower, the sorted ids of the parent's whose rows this run's vocabulary has evicted."""
+        """For each tower, the parent's ids whose embedding rows this run's vocabulary has evicted, sorted."""
         evicted = {tower: np.empty(0, np.uint64) for tower in self._keys}
         for tower in filter(self._inherits, self._keys):
             assert self.parent

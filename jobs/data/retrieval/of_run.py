@@ -43,7 +43,7 @@ class LogIsGone(InputError):
 
 
 class RunCatalogue:
-    """Opens what it is asked for on first use. `notify` shows a message."""
+    """A run's catalogue and its log, each opened on first use. `notify` shows a message to the user."""
 
     def __init__(
         self, folder: RunFolder, job: Job, features: StoredFeatures, notify: Callable[[str], None]
@@ -95,7 +95,7 @@ class RunCatalogue:
         return folder
 
     def quarantined(self) -> Array:
-        """Return the keys of the rows of `log` that are left out. Without all files, those would name other rows."""
+        """Return `read_quarantined`, or no keys if files are lost, since the keys would then name other rows."""
         return read_quarantined(self._folder) if self.log.data else np.empty(0, np.int64)
 
     @cached_property
@@ -147,7 +147,7 @@ class RunCatalogue:
 
 
 def read_quarantined(folder: RunFolder) -> Array:
-    """Return the sorted keys of all training rows that recovery has left out."""
+    """Return the sorted keys of all training rows that recovery has quarantined or excluded."""
     return LeftOutRows(RecoveryState.load(folder.recovery_state)).at(1 << 61)
 
 
@@ -157,14 +157,14 @@ def store_catalogue(folder: RunFolder, spec: DssmSpec, data: Dataset) -> None:
 
 
 def discard_catalogue(folder: RunFolder) -> None:
-    """Remove the catalogue of a run that trains again, since recovery may leave out other rows."""
+    """Remove the catalogue of a run that trains again, since recovery may quarantine other rows."""
     (folder.features / RECORD).unlink(missing_ok=True)
     for path in folder.features.glob("catalogue-*"):
         path.unlink()
 
 
 def _store(log: InteractionLog, quarantined: Array, features: Path) -> None:
-    """The files appear one by one, and the record last. The caller holds the run folder's lock."""
+    """Write the catalogue's files one by one, and its record last. The caller holds the run folder's lock."""
     scratch = features / ".catalogue.partial"
     with writing_to(features):
         shutil.rmtree(scratch, ignore_errors=True)

@@ -21,7 +21,7 @@ class Pairs(NamedTuple):
     users: Array
     items: Array
     ages: Array
-    """How many runs before this one a row last held the pair."""
+    """How many runs ago the pair last appeared in a row."""
 
 
 class SeenItems:
@@ -34,27 +34,21 @@ class SeenItems:
 
     def of(self, users: Array) -> tuple[Array, Array]:
         """Return all pairs of these users, in their order: the user's position in `users`, and the item's id."""
-        starts, counts = self._spans(users)
+        found = find_positions(self._users, users)
+        starts, ends = np.zeros((2, len(users)), np.int64)
+        starts[found > 0], ends[found >= 0] = self._ends[found[found > 0] - 1], self._ends[found[found >= 0]]
+        counts = ends - starts
         owners = np.repeat(np.arange(len(users)), counts)
         return owners, self._items[np.arange(len(owners)) + (starts - np.cumsum(counts) + counts)[owners]]
-
-    def count(self, users: Array) -> Array:
-        return self._spans(users)[1]
 
     def blocks(self) -> Iterator[Pairs]:
         for span in blocks(len(self)):
             owners = np.searchsorted(self._ends, np.arange(span.start, span.stop), "right")
             yield Pairs(self._users[owners], self._items[span], self._ages[span])
 
-    def _spans(self, users: Array) -> tuple[Array, Array]:
-        found = find_positions(self._users, users)
-        starts, ends = np.zeros((2, len(users)), np.int64)
-        starts[found > 0], ends[found >= 0] = self._ends[found[found > 0] - 1], self._ends[found[found >= 0]]
-        return starts, ends - starts
-
 
 def write_seen(folder: Path, pairs: Iterable[Pairs], at_most: int) -> None:
-    """Store each distinct pair with its least age. Memory does not grow with their number, which is `at_most`."""
+    """Store each distinct pair with its least age. `at_most` bounds the number of pairs. Memory stays flat."""
     users, ends = ArrayWriter(folder, np.uint64), ArrayWriter(folder, np.int64)
     items, ages = ArrayWriter(folder, np.uint64), ArrayWriter(folder, np.uint16)
     for path in _partition_by_user(folder, pairs, 1 + at_most // _PAIRS_PER_SORT):

@@ -1,6 +1,6 @@
 """Reads one tower's features for users or items: from rows of files, or from what a run has stored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Protocol
 
@@ -52,13 +52,8 @@ class FileRows:
         verbatim: VerbatimReader,
         stored: StoredEntities | None = None,
     ) -> None:
-        self.rows, self._features, self._tower, self._verbatim, self._stored = (
-            rows,
-            features,
-            tower,
-            verbatim,
-            stored,
-        )
+        self.rows, self._features, self._tower = rows, features, tower
+        self._verbatim, self._stored = verbatim, stored
         self._absent = rows.absent if isinstance(rows, NewRows) else []
 
     def read(self, keys: Array) -> Rows:
@@ -170,13 +165,11 @@ class InheritedRows(StoredRows):
     @cached_property
     def _joins(self) -> Sequence[tuple[Table, str, IdIndex, list[str]]]:
         """Each side table that supplies the tower, with its key's column, an index of its keys, and those features."""
-
-        def find() -> Iterator[tuple[Table, str, IdIndex, list[str]]]:
-            for side, key in zip(self._tables.side_tables, self._tables.keys, strict=True):
-                if names := [name for name in self._tower.features if name in side.columns]:
-                    yield side, key.name, IdIndex(read_column(side, key, np.arange(side.rows))), names
-
-        return list(find())
+        return [
+            (side, key.name, IdIndex(read_column(side, key, np.arange(side.rows))), names)
+            for side, key in zip(self._tables.side_tables, self._tables.keys, strict=True)
+            if (names := [name for name in self._tower.features if name in side.columns])
+        ]
 
 
 def _choose(takes_first: Array, first: pa.Array, second: pa.Array) -> pa.Array:

@@ -33,13 +33,13 @@ def resolve_patterns(job: Job) -> dict[str, dict[str, FeatureSpec]]:
     def select_columns(patterns: list[str], feature: FeatureSpec) -> list[str]:
         excluded = [name for pattern in feature.exclude or () for name in _match_columns(pattern, names)]
         excluded += [field for name in excluded if name not in names for field in struct_fields(name, names)]
-        left_out = set(map(normalize_name, excluded))
-        skipped = left_out | set(map(normalize_name, taken))
+        excluded_names = set(map(normalize_name, excluded))
+        skipped = excluded_names | set(map(normalize_name, taken))
         found = [
             name
             for pattern in patterns
             for name in _match_columns(pattern, names)
-            if normalize_name(name) not in (left_out if name == pattern else skipped)
+            if normalize_name(name) not in (excluded_names if name == pattern else skipped)
         ]
         if not found:
             raise InputError(

@@ -1,4 +1,4 @@
-"""Checks a source's `marker` and `min_files`, so that a missing hour is an error, and says what was left out."""
+"""Checks a source's `marker` and `min_files`, so that a missing hour is an error, and says what is not read."""
 
 from functools import cache
 
@@ -25,11 +25,11 @@ def refuse_incomplete(listing: SourceListing) -> None:
 
 
 def describe_listing(listing: SourceListing) -> list[str]:
-    """Return notices of what a user may not expect: a table's version, files left out, and subfolders entered."""
+    """Return notices of what a user may not expect: a table's version, ignored files, and subfolders entered."""
     notices = [f"{table} is read at version {version}." for table, version in listing.delta_versions.items()]
-    if left_out := sorted(set(map(str, listing.walk.left_out))):
+    if ignored := sorted(set(map(str, listing.walk.ignored))):
         heading = "These are unfinished, or lie beside a table's own files, so they are not read:"
-        notices.append("\n".join([heading, *list_rows(left_out)]))
+        notices.append("\n".join([heading, *list_rows(ignored)]))
     if len(subfolders := sorted(map(str, listing.walk.subfolders))) > 1:
         notices.append(
             "\n".join(["The files of all these folders are read as one table:", *list_rows(subfolders)])

@@ -41,4 +41,4 @@ class Exclusions:
     def apply_to(self, data: Dataset) -> None:
         for table in data.tables.labelled:
             if self.masked.get(table.name):
-                data.leave_out(table, self.rows_of(table))
+                data.exclude_rows(table, self.rows_of(table))

@@ -58,11 +58,11 @@ def unrecorded(listing: Listing, record: FileRecord) -> dict[str, set[DataFile]]
     return found
 
 
-def with_listed_files(job: Job, listing: Listing, is_left_out: Callable[[str, DataFile], bool]) -> Job:
+def with_listed_files(job: Job, listing: Listing, is_dropped: Callable[[str, DataFile], bool]) -> Job:
     """Return the job with every file listed. A source with no file left is dropped; each table must keep one."""
 
     def sources(table: str) -> list[Files]:
-        kept = ((own.source, [f for f in own.files if not is_left_out(table, f)]) for own in listing[table])
+        kept = ((own.source, [f for f in own.files if not is_dropped(table, f)]) for own in listing[table])
         return [source.with_files(files) for source, files in kept if files]
 
     data = job.data

@@ -31,12 +31,12 @@ def test_a_waived_change_that_lasts_becomes_the_usual(chain):
     assert named(chain.next(day(4))) == [("scale", "price", "00")]
 
 
-def test_a_waived_file_does_not(chain):
+def test_a_waived_file_does_not_become_the_usual(chain):
     assert chain.next(day(2, CENTS, [2]), accept=WAIVE).findings
     assert named(chain.next(day(3, CENTS, [2]))) == [("scale", "price", "02")]
 
 
-def test_a_bad_file_of_a_first_run_does_not_either(tmp_path):
+def test_a_bad_file_of_a_first_run_does_not_become_the_usual(tmp_path):
     chain = Chain(tmp_path)
     assert (
         named(chain.next(day(1, CENTS, [2])))
