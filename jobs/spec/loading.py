@@ -140,13 +140,13 @@ def _is_path(keys: list[str]) -> bool:
     if named[:1] == ["model"]:
         return named == ["model", "file"] or (len(named) > 2 and named[-1] == "pretrained")
     if named[:1] != ["data"]:
-        return named == ["train", "init_from"]
+        return named in (["train", "init_from"], ["cluster", "hostfile"])
     return named[-1] in ("train", "join", "validation", "cache", "files", "sets") or named[-2:-1] == ["sets"]
 
 
 def _resolve_nested_paths(value: Any, keys: list[str]) -> Any:
     """Resolve the paths inside a whole section or feature, as in `--set train={init_from: runs/a}`."""
-    if not isinstance(value, dict) or keys[0] not in ("model", "train"):
+    if not isinstance(value, dict) or keys[0] not in ("model", "train", "cluster"):
         return value
     return {
         key: _resolve_paths(item)

@@ -101,6 +101,15 @@ def test_overrides_reach_inside_shorthands(load, tmp_path, monkeypatch):
     assert load(JOB, "data.validation={share: 0.1, by_group: user}").data.validation.by_group == "user"
 
 
+@pytest.mark.parametrize("override", ["cluster.hostfile=hosts", "cluster={hostfile: hosts}"])
+def test_a_hostfile_on_the_command_line_is_relative_to_the_working_directory(
+    load, tmp_path, monkeypatch, override
+):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    assert load(JOB, override).cluster.hostfile == str(tmp_path / "here/hosts")
+
+
 @pytest.mark.parametrize(
     ("override", "expected"),
     [
