@@ -6,7 +6,7 @@ from typing import Annotated, Any, get_args
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, field_validator, model_validator
 
-from evenkeel.jobs.spec.data import ShorthandSection, as_list
+from evenkeel.jobs.spec.shorthands import ShorthandSection, as_list
 from evenkeel.monitor.common.settings import Section
 from evenkeel.monitor.journal.events import DataFinding, FindingKind
 

@@ -113,7 +113,7 @@ class ClusterSpec(Section):
     max_host_faults: int = Field(3, ge=1)
     """The number of transient faults after which the host that caused them is dropped."""
     mpirun: _Line | None = None
-    """The `mpirun` to use: a name on the PATH, or an absolute path. The default is the one in Evenkeel's environment."""
+    """The name or absolute path of the `mpirun` to use. The default is Evenkeel's own, or else the one on the PATH."""
     mpirun_args: Annotated[list[str], BeforeValidator(_split_like_a_shell)] = []
     """More arguments for `mpirun`."""
     interface: _Interface | None = None

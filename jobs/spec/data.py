@@ -8,11 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import chain
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from evenkeel.jobs.spec.paths import DataPath, JobPath
+from evenkeel.jobs.spec.shorthands import Names, ShorthandSection, as_list
 from evenkeel.jobs.spec.where import MAX_WHERE_CHARACTERS, parse_where
 from evenkeel.monitor.common.settings import Section
 from evenkeel.monitor.common.text_decoding import LEGACY_ENCODING
@@ -23,10 +24,6 @@ def is_share_as_text(value: Any) -> bool:
     return isinstance(value, str) and bool(re.fullmatch(r"\s*(0|0?\.\d+)\s*", value))
 
 
-def as_list(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
-
-
 def _check_date_format(pattern: str) -> str:
     moment = datetime(2001, 2, 3, tzinfo=UTC)
     with suppress(ValueError, re.error):
@@ -35,7 +32,6 @@ def _check_date_format(pattern: str) -> str:
     raise ValueError("write it in the codes of strptime, with the year and the month, such as '%d/%m/%Y'")
 
 
-Names = Annotated[list[str], BeforeValidator(as_list)]
 Format = Literal[
     "csv",
     "tsv",
@@ -67,18 +63,6 @@ class FrozenListing:
     is_legacy: bool = False
     """Whether the run began before folders were read as tables."""
     delta_versions: Mapping[str, int] = field(default_factory=dict)
-
-
-class ShorthandSection(Section):
-    # A section of this class may be written as the value of this key alone, as in `optimizer: adam`.
-    shorthand_key: ClassVar[str] = "kind"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expand_shorthand(cls, value: Any) -> Any:
-        # A column may be named by a number.
-        is_shorthand = isinstance(value, str) or (cls.shorthand_key == "column" and isinstance(value, int))
-        return {cls.shorthand_key: value} if is_shorthand else value
 
 
 class Files(ShorthandSection):
@@ -333,8 +317,7 @@ class DataSpec(Section):
     balance: bool = False
     """Whether to use balanced class weights, so that each class has the same total weight in training."""
     leading_zeros: Literal["keep", "ignore"] | None = None
-    """Whether leading zeros count in ids, as in `007` and `7`. By default they do, and files that disagree are
-    refused."""
+    """Whether leading zeros count in ids, as in `007`. By default they do, and files must agree on them."""
     order: Literal["shuffled", "files"] = "shuffled"
     """Whether the rows are shuffled anew in each epoch, or read in the order of the files."""
     shuffle_window: int | None = Field(None, ge=1, le=1 << 40)

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from evenkeel.jobs.spec.data import Names, ShorthandSection
 from evenkeel.jobs.spec.paths import DataPath
+from evenkeel.jobs.spec.shorthands import Names, ShorthandSection
 from evenkeel.monitor.common.settings import Section
 
 FeatureKind = Literal["id", "ids", "number", "numbers", "text"]

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, model_validator
 
-from evenkeel.jobs.spec.data import Label, Names, ShorthandSection
+from evenkeel.jobs.spec.data import Label
+from evenkeel.jobs.spec.shorthands import Names, ShorthandSection
 
 TaskLoss = Literal["logistic", "mse", "huber", "poisson"]
 

@@ -5,8 +5,8 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from evenkeel.jobs.spec.data import ShorthandSection
 from evenkeel.jobs.spec.paths import JobPath
+from evenkeel.jobs.spec.shorthands import ShorthandSection
 from evenkeel.monitor.common.settings import Section
 
 _SLOT_COUNTS = {"adam": 2, "adagrad": 1, "rowwise_adagrad": 1, "sgd": 0}

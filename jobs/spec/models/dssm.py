@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from evenkeel.jobs.spec.data import as_list
 from evenkeel.jobs.spec.features import MAX_UNSEEN_RUNS, Features, FeatureSpec
 from evenkeel.jobs.spec.models.base import Labels, MultiTaskSection, require_pooling
+from evenkeel.jobs.spec.shorthands import as_list
 from evenkeel.monitor.common.settings import Section
 
 _DEFAULT_TOP_K = [10, 100]

@@ -4,9 +4,9 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt
 
-from evenkeel.jobs.spec.data import ShorthandSection
 from evenkeel.jobs.spec.features import FeatureSpec
 from evenkeel.jobs.spec.models.base import Labels, ModelSection
+from evenkeel.jobs.spec.shorthands import ShorthandSection
 from evenkeel.monitor.common.settings import Section
 
 TEXT, INPUT, TARGET = "text", "input", "target"
