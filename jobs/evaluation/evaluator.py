@@ -12,7 +12,7 @@ from evenkeel.jobs.data.order import share_of
 from evenkeel.jobs.data.retrieval.candidates import Candidates
 from evenkeel.jobs.data.slices import Slices
 from evenkeel.jobs.evaluation.predictor import Predictor
-from evenkeel.jobs.metrics.metric import EvaluationContext, Metric, MetricResult, Predictions, merge_results
+from evenkeel.jobs.metrics.metric import EvaluationContext, MetricGroup, MetricResult, Predictions
 from evenkeel.jobs.spec.data import Slice
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.distributed.communicator import Communicator
@@ -32,35 +32,18 @@ _slices: WeakKeyDictionary[ValidationSet, Slices] = WeakKeyDictionary()
 class _Counts:
     rows: int = 0
     out_of_range: int = 0
-    left_out: int = 0
-    left_out_keys: list[int] = field(default_factory=list)
+    nonfinite: int = 0
+    nonfinite_keys: list[int] = field(default_factory=list)
 
 
 @dataclass
 class Report(MetricResult):
     """The result of an evaluation, which is equal on all ranks."""
 
-    left_out_keys: list[int] = field(default_factory=list)
-    """The first of the rows whose prediction or loss is not finite."""
+    nonfinite_keys: list[int] = field(default_factory=list)
+    """The keys of the first rows whose prediction or loss is not finite."""
     fault: Fault | None = None
     slices: dict[str, Scores] = field(default_factory=dict)
-
-
-class _Part:
-    """The metrics of a whole set, or of one of its slices."""
-
-    def __init__(self, metrics: list[Metric]) -> None:
-        self._metrics, self._rows = metrics, 0
-
-    def update(self, rows: Rows, predictions: Predictions) -> None:
-        self._rows += len(rows)
-        for metric in self._metrics if len(rows) else ():
-            metric.update(rows, predictions)
-
-    def result(self, comm: Communicator) -> MetricResult:
-        merged = merge_results([metric.result(comm) for metric in self._metrics])
-        merged.values["rows"] = sum(comm.all_gather_object(self._rows))
-        return merged
 
 
 def slices_of(specs: Sequence[Slice], layout: Layout, validation: ValidationSet) -> Slices:
@@ -84,14 +67,16 @@ def evaluate(
     """Return the metrics of a validation set. Only retrieval metrics use `candidates`. Collective."""
     layout, counts = predict.layout, _Counts()
     context = EvaluationContext(layout, validation, predict, candidates)
-    whole = _Part(predict.bundle.metrics(context))
-    parts = {name: _Part(predict.bundle.metrics(context)) for name in slice_names(slices, layout, validation)}
+    whole = MetricGroup(predict.bundle.metrics(context))
+    parts = {
+        name: MetricGroup(predict.bundle.metrics(context)) for name in slice_names(slices, layout, validation)
+    }
     for batch in _batches(validation, predict.rows, comm):
         rows, predictions = _predict_finite_rows(predict, batch)
         counts.rows += len(rows)
-        counts.left_out += len(batch) - len(rows)
-        if len(rows) < len(batch) and len(counts.left_out_keys) < _MAX_KEYS_A_RANK:
-            counts.left_out_keys += np.setdiff1d(batch.keys, rows.keys).tolist()
+        counts.nonfinite += len(batch) - len(rows)
+        if len(rows) < len(batch) and len(counts.nonfinite_keys) < _MAX_KEYS_A_RANK:
+            counts.nonfinite_keys += np.setdiff1d(batch.keys, rows.keys).tolist()
         if predict.bundle.output == "probability":
             counts.out_of_range += int(((predictions["output"] < 0) | (predictions["output"] > 1)).sum())
         if len(rows) and not counts.out_of_range:
@@ -104,13 +89,13 @@ def evaluate(
     all_counts = comm.all_gather_object(counts)
     report = Report(
         **vars(whole.result(comm)),
-        left_out_keys=[key for own in all_counts for key in own.left_out_keys],
+        nonfinite_keys=[key for own in all_counts for key in own.nonfinite_keys],
         fault=_fault(all_counts),
         slices={name: part.result(comm).values for name, part in parts.items()},
     )
-    report.values["left_out_rows"] = sum(own.left_out for own in all_counts)
+    report.values["left_out_rows"] = sum(own.nonfinite for own in all_counts)
     if served := report.slices.get(AS_SERVED):
-        served["left_out_rows"] = sum(own.rows + own.left_out for own in all_counts) - (served["rows"] or 0)
+        served["left_out_rows"] = sum(own.rows + own.nonfinite for own in all_counts) - (served["rows"] or 0)
     return report
 
 
@@ -130,15 +115,15 @@ def _predict_finite_rows(predict: Predictor, rows: Rows) -> tuple[Rows, Predicti
     predictions, is_finite = attempt(rows)
     if is_finite.all():
         return rows, predictions
-    # Once more, so that a transient fault costs no rows.
+    # A retry keeps a transient fault from removing rows from the metrics.
     predictions, is_finite = attempt(rows)
     if not is_finite.any():
-        # In a model that mixes its rows, one can spoil them all.
-        sorting = bisect_rows(
+        # In a model that mixes its rows, one bad row can make every output NaN.
+        bisection = bisect_rows(
             len(rows), lambda some, filler: not attempt(rows[np.append(some, filler)])[1].all()
         )
-        if len(sorting.healthy) and sorting.is_complete:
-            rows = rows[sorting.healthy]
+        if len(bisection.healthy) and bisection.is_complete:
+            rows = rows[bisection.healthy]
             predictions, is_finite = attempt(rows)
     return rows[is_finite], {name: values[is_finite] for name, values in predictions.items()}
 
@@ -147,8 +132,8 @@ def _fault(counts: list[_Counts]) -> Fault | None:
     if ranks := tuple(rank for rank, own in enumerate(counts) if own.out_of_range):
         what = "produced probabilities outside 0 to 1 in the evaluation"
         return Fault(kind="out_of_range", tensor="predictions", what=what, ranks=ranks)
-    if sum(own.left_out - own.rows for own in counts) > 0:
-        ranks = tuple(rank for rank, own in enumerate(counts) if own.left_out)
+    if sum(own.nonfinite - own.rows for own in counts) > 0:
+        ranks = tuple(rank for rank, own in enumerate(counts) if own.nonfinite)
         what = "produced NaN or infinity for most rows of the evaluation"
         return Fault(kind="nonfinite", tensor="predictions", what=what, ranks=ranks)
     return None

@@ -34,16 +34,16 @@ _REPEATS, _NOISE_MARGIN = 3, 3.0
 class ReferenceOutputs:
     rows: Rows
     outputs: Array
-    """A column for each task. Those that are not finite are not compared."""
+    """The outputs, with a column for each task. Values that are not finite are not compared."""
     noise: Array
     """For each column, the root mean square of the change from one call to the next. It is zero for most models."""
     tolerance: float
     batch_size: int
-    """A model that mixes its rows depends on it."""
+    """The batch size that gave the outputs. It matters for a model that mixes its rows."""
 
     @classmethod
     def measure(cls, predictor: Predictor, rows: Rows, embedded: Array) -> "ReferenceOutputs | None":
-        """Compute the outputs of the rows, or of a part if a bad row spoils the others. None means that none works."""
+        """Compute the outputs of the rows, or of a subset if a bad row breaks the batch. Return None if all fail."""
         for size in (len(rows), len(rows) // 4, 1):
             for start in range(0, len(rows), size)[:4] if size else ():
                 part = slice(start, start + size)
@@ -75,7 +75,7 @@ class ReferenceOutputs:
         allowed = max(self.tolerance, _find_tolerance(predictor)) * sizes + _ABSOLUTE_TOLERANCE
         is_noise = _root_mean_square(gaps, is_known) <= _NOISE_MARGIN * self.noise
         is_wrong = (gaps > allowed) & ~is_noise
-        # The jitter would take random outputs for rounding, and these were not random in training.
+        # Only deterministic outputs are jittered. Otherwise new randomness would be mistaken for rounding.
         if is_wrong.any() and np.isfinite(found).all() and np.array_equal(compute(), found):
             dense, random = weights.dense.copy(), np.random.default_rng(0)
             try:
@@ -101,7 +101,7 @@ class ReferenceOutputs:
             old, new = self.rows.cells(before, name), rows.cells(now, name)
             width = min(old.shape[1], new.shape[1])
             new[:, :width] = old[:, :width]
-        # A model without tasks lives on as the first task.
+        # The output of a parent without tasks becomes the first task.
         columns = [list(now.tasks).index(name) for name in before.tasks] or [0]
         noise = np.zeros(max(1, len(now.tasks)))
         outputs = np.full((len(rows), len(noise)), np.nan, np.float32)

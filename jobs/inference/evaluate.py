@@ -40,7 +40,9 @@ def evaluate(run: TrainedRun, files: Sequence[Location], settings: Sequence[str]
             details = [*describe_row_errors(list(rows.row_errors.values())[:5], unusable), reading.READ_HINT]
             if unusable == rows.size:
                 raise InputError("\n".join(["No row can be used:", *details]))
-            run.notify("\n".join([f"The metrics leave out {counted(unusable, 'unusable row')}:", *details]))
+            run.notify(
+                "\n".join([f"The metrics do not count {counted(unusable, 'unusable row')}:", *details])
+            )
         findings = reading.report_findings(run, rows)
         predictor = run.model.predictor
         # TensorFlow must not be imported before the run has loaded it quietly.
@@ -55,10 +57,10 @@ def evaluate(run: TrainedRun, files: Sequence[Location], settings: Sequence[str]
             run.notify(f"The input has no column {name}, so there are no slices by it.")
         if report.fault:
             raise InputError(f"The model {report.fault.what}.")
-        if left_out := int(report.values["left_out_rows"] or 0):
-            places = ["{}, line {}".format(*rows.place(key)) for key in report.left_out_keys[:5]]
-            heading = f"The metrics leave out {counted(left_out, 'row')} whose prediction is not finite:"
-            run.notify("\n".join([heading, *list_rows(places, left_out)]))
+        if nonfinite := int(report.values["left_out_rows"] or 0):
+            places = ["{}, line {}".format(*rows.place(key)) for key in report.nonfinite_keys[:5]]
+            heading = f"The metrics do not count {counted(nonfinite, 'row')} whose prediction is not finite:"
+            run.notify("\n".join([heading, *list_rows(places, nonfinite)]))
     warnings = compare_with_baselines({"the input": report.values})
     for warning in warnings:
         run.notify(str(warning))

@@ -20,7 +20,7 @@ def to_probabilities(outputs: Array, are_logits: bool = True) -> Array:
 
 
 class Auc(Metric):
-    """The ROC AUC and the PR AUC. With `is_optional`, they are left out if all rows are positive."""
+    """The ROC AUC and the PR AUC. With `is_optional`, neither is reported if all rows are positive."""
 
     def __init__(self, are_logits: bool = True, *, is_optional: bool = False) -> None:
         self._are_logits, self._is_optional = are_logits, is_optional

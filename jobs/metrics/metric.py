@@ -41,7 +41,7 @@ class MetricResult:
     """Further values, which are listed after all `values` and yield to a user's metric of the same name."""
 
 
-def merge_results(results: Sequence[MetricResult]) -> MetricResult:
+def _merge_results(results: Sequence[MetricResult]) -> MetricResult:
     """Join the results of several metrics. If two give a value of the same name, the first counts."""
     merged = MetricResult()
     for values in (*(own.values for own in results), *(own.details for own in results)):
@@ -61,6 +61,24 @@ class Metric:
     def result(self, comm: Communicator) -> MetricResult:
         """Return the same values on all ranks, with None for one that no row defines. Collective."""
         raise NotImplementedError
+
+
+class MetricGroup(Metric):
+    """Updates several metrics with the same rows. The result merges theirs, and counts those rows as `rows`."""
+
+    def __init__(self, metrics: Sequence[Metric]) -> None:
+        self._metrics, self._rows = metrics, 0
+
+    def update(self, rows: Rows, predictions: Predictions) -> None:
+        if len(rows):
+            self._rows += len(rows)
+            for metric in self._metrics:
+                metric.update(rows, predictions)
+
+    def result(self, comm: Communicator) -> MetricResult:
+        merged = _merge_results([metric.result(comm) for metric in self._metrics])
+        merged.values["rows"] = sum(comm.all_gather_object(self._rows))
+        return merged
 
 
 class SumMetric(Metric):

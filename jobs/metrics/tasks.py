@@ -10,37 +10,33 @@ from evenkeel.jobs.metrics.metric import (
     EvaluationContext,
     MeanLoss,
     Metric,
+    MetricGroup,
     MetricResult,
     Predictions,
-    merge_results,
 )
 from evenkeel.jobs.metrics.regression import RegressionErrors
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.distributed.communicator import Communicator
 
 
-class OfTask(Metric):
-    """Gives metrics one task's labels and outputs, and puts the task's name before theirs."""
+class OfTask(MetricGroup):
+    """Computes metrics on one task's labels and outputs, and prefixes their names with the task's name."""
 
     def __init__(self, layout: Layout, task: str, *metrics: Metric) -> None:
-        self._task, self._metrics, self._rows = task, metrics, 0
-        self._number = list(layout.tasks).index(task)
+        super().__init__(metrics)
+        self._task, self._number = task, list(layout.tasks).index(task)
         self._column = layout.task_labels.start + self._number
 
     def update(self, rows: Rows, predictions: Predictions) -> None:
         labels = rows.numbers[:, self._column]
         has_label = ~np.isnan(labels)
-        if has_label.any():
-            labelled = replace(rows, labels=labels)[has_label]
-            self._rows += len(labelled)
-            for metric in self._metrics:
-                metric.update(labelled, {"output": predictions["tasks"][has_label, self._number]})
+        outputs = predictions["tasks"][has_label, self._number]
+        super().update(replace(rows, labels=labels)[has_label], {"output": outputs})
 
     def result(self, comm: Communicator) -> MetricResult:
-        found = merge_results([metric.result(comm) for metric in self._metrics])
-        values = found.values | {"rows": sum(comm.all_gather_object(self._rows))}
+        found = super().result(comm)
         return MetricResult(
-            {f"{self._task}_{name}": value for name, value in values.items()},
+            {f"{self._task}_{name}": value for name, value in found.values.items()},
             task_curves={self._task: found.curve} if found.curve else {},
         )
 

@@ -20,7 +20,7 @@ _TRAINING_AUC_POINTS = 2048
 
 
 class Validator:
-    """All methods are collective."""
+    """Evaluates the validation sets and publishes their metrics. All methods are collective."""
 
     def __init__(self, trainer: Trainer, guard: Guard, status: RankStatus) -> None:
         self._trainer, self._guard, self._status = trainer, guard, status
@@ -87,7 +87,7 @@ class Validator:
         self._trainer.reset(new_ids_are_unknown=True)
         reports = self._reports()
         metrics = _metrics_by_set(reports)
-        # Of two tasks whose names begin alike, a metric is of the longer.
+        # If one task's name is a prefix of another's, a metric belongs to the longer name that matches.
         tasks = sorted(self._trainer.tasks, key=len, reverse=True)
         for set_name, values in metrics.items():
             has_failed = reports[
@@ -111,7 +111,7 @@ class Validator:
         if fault and fault.kind == "out_of_range":
             guard.recover(fault)
             return False
-        new = guard.unreported(name, report.left_out_keys)
+        new = guard.unreported(name, report.nonfinite_keys)
         if not new:
             return True
         # One broken row of a table looks just like a few bad rows of data.
@@ -121,7 +121,7 @@ class Validator:
         if fault and (failed.innocent > len(failed.bad_rows) or not failed.is_training_healthy):
             guard.recover(replace(fault, evidence=failed.evidence))
             return False
-        total = int(report.values["left_out_rows"] or 0) - len(report.left_out_keys) + len(new)
+        total = int(report.values["left_out_rows"] or 0) - len(report.nonfinite_keys) + len(new)
         for incident in failed.incidents(step, total):
             guard.report_left_out(name, new, incident)
         return True
