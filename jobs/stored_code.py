@@ -16,7 +16,7 @@ _CONTENTS = "evenkeel.json"
 
 
 class StoredCode:
-    """Only rank 0 writes. A run of an earlier release has no copy."""
+    """Stores and loads the copies in a run folder. Only rank 0 writes. A run of an earlier release has no copy."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder.model_code
@@ -88,7 +88,7 @@ def with_trained_code(job: Job, folder: RunFolder, digest: str | None, model_fil
 
 
 def describe_unused_changes(job: Job) -> str | None:
-    """Say so if the user's files differ from the run's copy, which the job uses."""
+    """Return a notice if the user's files differ from the run's copy, which the job uses."""
     if not isinstance(job.model, CustomSpec):
         return None
     code = job.model.code()

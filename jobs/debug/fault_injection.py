@@ -54,7 +54,7 @@ class FaultInjectingTrainer(Trainer):
         self._slow_steps = 0
         self._is_wrong = False
 
-    def compute(self, step: int, rows: Rows, left_out: Array = NO_KEYS) -> Health:
+    def compute(self, step: int, rows: Rows, quarantined: Array = NO_KEYS) -> Health:
         for injection in self._take_due(step, len(rows)):
             if injection.kind == "lr-surge":
                 self._surge = range(step, step + _SURGE_STEPS)
@@ -63,7 +63,7 @@ class FaultInjectingTrainer(Trainer):
         if self._slow_steps:
             self._slow_steps -= 1
             time.sleep(_SLOW_SECONDS)
-        return super().compute(step, rows, left_out)
+        return super().compute(step, rows, quarantined)
 
     def forward_backward(self, step: int, batch: Batch, rank: int | None = None) -> PassResult:
         result = super().forward_backward(step, batch, rank)

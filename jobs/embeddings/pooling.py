@@ -26,7 +26,7 @@ class TableLayout:
 
 
 class Pooling:
-    """No method is collective, and none keeps any state."""
+    """Looks up and pools the embeddings of a layout's features. It keeps no state, and no method is collective."""
 
     def __init__(self, layout: Layout) -> None:
         columns = layout.embedded
@@ -50,7 +50,7 @@ class Pooling:
         return embedded
 
     def fetch_and_look_up(self, ids: Array, read_rows: Callable[[str, Array], Array]) -> Array:
-        """Do the same without whole tables: `read_rows` gets a table's name and distinct rows, and returns them."""
+        """Look up without whole tables: `read_rows` gets a table's name and distinct rows, and returns them."""
         numbered, matrices = ids.copy(), {}
         for table in self.tables:
             rows = distinct_rows(table, ids, numbered)

@@ -59,7 +59,7 @@ def set_up_devices(
         # They would run other code than the rest, and a comparison of ranks could blame them for wrong numbers.
         raise InputError(
             f"TensorFlow finds no GPU for ranks on {_list_hosts(on_cpu)}, while other ranks have one. "
-            f"Leave those hosts out, or fix them. {_CUDA_ADVICE}"
+            f"Fix those hosts, or remove them from the job. {_CUDA_ADVICE}"
         )
     return _describe_idle_gpus(ranks)
 

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-# What tf.debugging.enable_check_numerics stands on. That stops at the first infinity, even one a mask removes.
+# tf.debugging.enable_check_numerics uses this too, but it stops at the first infinity, even one that a mask removes.
 from tensorflow.python.framework import op_callbacks
 
 from evenkeel.jobs.execution.network import Network, PassResult
@@ -74,7 +74,7 @@ def first_nonfinite(network: Network, embedded: Array, batch: Batch, seed: int) 
     arguments = [tf.constant(array) for array in network.arguments(embedded, batch, seed)]
     op_callbacks.add_op_callback(tracer)
     try:
-        # The results of tasks are left out, since they hold NaN for each missing label.
+        # The results of tasks are ignored, since they hold NaN for each missing label.
         results = PassResult(*network.forward_backward(*arguments))[:-1]
     except Exception as error:
         _log.warning("The failing batch could not be run op by op: %s", error)

@@ -47,35 +47,35 @@ class ExportedCatalogue:
     def __init__(self, towers: Towers, options: CatalogueOptions, stack: ExitStack) -> None:
         if options.index:
             import_faiss()
-        self._towers, self._options, self._left_out = towers, options, list[str]()
+        self._towers, self._options, self._problems = towers, options, list[str]()
         self.contents: list[str] = []
         """What `write` has written, in words."""
         inputs = towers.find_inputs("item", options.items, options.settings)
         self._has_users = bool(options.with_users and towers.spec.user_id_feature)
         has_items = True
         try:
-            self._left_out += towers.catalogue.differences if self._has_users or not inputs else ()
+            self._problems += towers.catalogue.differences if self._has_users or not inputs else ()
         except LogIsGone as error:
             lost = (
                 "The users come from it."
                 if inputs
                 else "The items come from it: restore it, or pass --items FILE."
             )
-            self._left_out.append(f"{error} {lost}")
+            self._problems.append(f"{error} {lost}")
             self._has_users, has_items = False, bool(inputs)
         # With --items, a run of an earlier release has never needed its training files.
-        self._refuse_partial(() if inputs else self._left_out)
+        self._refuse_partial(() if inputs else self._problems)
         self._items = load_items(towers, inputs, stack) if has_items else None
         if self._items:
-            self._refuse_partial(self._items.left_out)
-            self._left_out += self._items.left_out
+            self._refuse_partial(self._items.problems)
+            self._problems += self._items.problems
             self._width = check_width(options.vector_width, self._items.vectors)
-        if self._left_out:
-            towers.run.notify("\n".join(["The export is partial:", *self._left_out]))
+        if self._problems:
+            towers.run.notify("\n".join(["The export is partial:", *self._problems]))
 
     def write(self, folder: Path, raw: "RawFeatures") -> dict[str, Any]:
         """Write the files, and return their keys of the export's description."""
-        described: dict[str, Any] = {"left_out": self._left_out}
+        described: dict[str, Any] = {"left_out": self._problems}
         if not (items := self._items):
             return described
         inputs = SignatureInputs(self._towers.run.features, raw.names, raw.weight_names, items.entities)
@@ -99,10 +99,10 @@ class ExportedCatalogue:
             self.contents.append("a Faiss index")
         return described
 
-    def _refuse_partial(self, left_out: Sequence[str]) -> None:
-        if left_out and not self._options.allow_partial:
+    def _refuse_partial(self, problems: Sequence[str]) -> None:
+        if problems and not self._options.allow_partial:
             ending = "Nothing was written. To export what there is, pass --allow-partial."
-            raise InputError("\n".join(["The export would not be whole:", *left_out, ending]))
+            raise InputError("\n".join(["The export would not be whole:", *problems, ending]))
 
     def _item_tables(self, items: Items, inputs: SignatureInputs) -> Iterator[pa.Table]:
         for span, rows, keys in items.entities.blocks(rows_at_once(self._towers.run)):

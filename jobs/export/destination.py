@@ -55,7 +55,7 @@ class Destination:
         elif self._new_version:
             with writing_to(to):
                 to.mkdir(parents=True, exist_ok=True)
-                # A server takes only numbers for versions.
+                # TensorFlow Serving ignores this folder, because its name is not a number.
                 with TemporaryDirectory(prefix=".export.", suffix=".partial", dir=to) as scratch:
                     (folder := Path(scratch) / "export").mkdir()
                     yield folder
@@ -87,7 +87,7 @@ def _next_version(base: Location) -> str:
 
 
 def _upload(folder: Path, to: RemotePath) -> None:
-    """A store cannot rename a folder. Without its graph a folder is no model, so that goes first and comes last."""
+    """An object store has no atomic rename. Servers look for the graph, so delete it first and upload it last."""
     paths = sorted(filter(Path.is_file, folder.rglob("*")), key=lambda path: _UPLOAD_ORDER.get(path.name, 1))
     files = {to / path.relative_to(folder).as_posix(): path for path in paths}
     stale = [path for path in _remote_files(to) if path not in files]
@@ -117,12 +117,12 @@ def _check_replaceable(to: Location) -> None:
         # An upload that was interrupted leaves files under hidden names.
         names = {name[1:].rsplit(".", 2)[0] if name.endswith(".partial") else name for name in names}
     if names and all(name.isdigit() for name in names):
-        advice = "To add a version to those, pass --new-version."
+        advice = "To add another version, pass --new-version."
     if names and DESCRIPTION not in names:
         raise InputError(f"{to} is not an export, and holds {min(names)}. {advice}")
     if others := names - _EXPORT_FILES:
         raise InputError(
-            f"{to} holds {min(others)}, which is no part of an export and would be lost. {advice}"
+            f"{to} holds {min(others)}, which is not part of an export and would be lost. {advice}"
         )
     if isinstance(to, Path) and Path.cwd().is_relative_to(to.resolve()):
         raise InputError(

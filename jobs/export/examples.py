@@ -82,15 +82,15 @@ def _read_strings(keys: Any, values: Any, names: Any) -> tuple[Any, Any]:
     """
     (texts, floats, integers), is_present, lengths = _read_lists(keys, values, names)
     is_whole = (floats == tf.round(floats)) & (tf.abs(floats) < 2.0**62)
-    spelt = tf.where(
+    as_text = tf.where(
         is_whole, tf.strings.as_string(tf.cast(floats, tf.int64)), tf.strings.as_string(floats, shortest=True)
     )
-    spelt = tf.where(is_present[1] & ~tf.math.is_nan(floats), spelt, texts)
-    return tf.where(is_present[2], tf.strings.as_string(integers), spelt), lengths
+    as_text = tf.where(is_present[1] & ~tf.math.is_nan(floats), as_text, texts)
+    return tf.where(is_present[2], tf.strings.as_string(integers), as_text), lengths
 
 
 def _read_numbers(keys: Any, values: Any, names: Any) -> tuple[Any, Any]:
-    """Do the same for numbers. Bytes that spell no number fail the call."""
+    """Return what `_read_strings` does, as numbers. Bytes that are not a number fail the call."""
     (texts, floats, integers), is_present, lengths = _read_lists(keys, values, names)
     numbers = tf.where(is_present[1], floats, tf.strings.to_number(tf.where(texts == "", "nan", texts)))
     return tf.where(is_present[2], tf.cast(integers, tf.float32), numbers), lengths

@@ -62,7 +62,7 @@ class SignatureInputs:
         return to_lists(ids.drop_null(), np.bincount(users[to_mask(ids.is_valid())], minlength=len(owners)))
 
     def _ids_of_rows(self, table: str) -> pa.Array:
-        """Return an id for each row of a table. A hashed one keeps none, so any item's id of that bucket serves."""
+        """Return an id for each row of a table. A hashed table stores no ids, so use any item's id in the bucket."""
         features, owner = self._features, self._features.layout.features[table]
         if not owner.is_hashed:
             return features.vocabulary(table)

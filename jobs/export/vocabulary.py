@@ -19,7 +19,7 @@ from evenkeel.monitor.common.arrays import Array
 
 
 class ExportedVocabulary(tf.Module):  # type: ignore[misc]
-    """It is made of variables, which are saved beside the graph. Constants would count towards protobuf's 2 GB.
+    """A vocabulary in variables, which are saved beside the graph. Constants would count towards protobuf's 2 GB.
 
     An id's bucket is the upper bits of its hash. `positions` lists the ids bucket by bucket, in the order of
     `IdIndex`, and `bucket_starts` says where each bucket begins there.
@@ -44,7 +44,7 @@ class ExportedVocabulary(tf.Module):  # type: ignore[misc]
 
     def look_up(self, ids: Any) -> Any:
         """Return the embedding row of each id in a vector of strings."""
-        # The variables are read, which copies nothing. Had one been gathered from, each read would copy all of it.
+        # Reading a variable copies nothing. Once an op gathers from the variable itself, every read copies all of it.
         variables = self.bucket_starts, self.positions, self.offsets, self.characters
         return _look_up(ids, self._bucket_bits, *map(tf.convert_to_tensor, variables))
 

@@ -25,7 +25,7 @@ class Documents:
 
 
 def find_documents(folder: Location) -> list[DataFile]:
-    """List a folder's files at any depth by name, without tables, hidden files and what Spark leaves in a table."""
+    """List a folder's files recursively, sorted by name. Tables, hidden files and Spark's metadata are ignored."""
     if not (entry := find_entry(folder)) or not entry.is_folder:
         return []
     found = []

@@ -38,7 +38,7 @@ class FaissSearch:
     """An item's id in the index is its position. `factory` is `auto`, or a string for Faiss' `index_factory`."""
 
     def __init__(self, vectors: Array, factory: str, users: Array, k: int, width: int | None = None) -> None:
-        """Half of `users` tune the search for the top `k`, and the others measure it. Zeros fill up to `width`."""
+        """Build the index of vectors padded to `width`. Half of `users` tune it, and the rest measure recall@k."""
         self._faiss, self._vectors, self._exact = import_faiss(), vectors, ExactSearch(vectors)
         self._width, self.k = width or vectors.shape[1], min(k, len(vectors))
         self.factory = _choose_factory(len(vectors), self._width) if factory == AUTO else factory
@@ -93,7 +93,7 @@ class FaissSearch:
         return index
 
     def _tune(self, users: Array) -> dict[str, int]:
-        """Choose how many results are scored again, with all of the index searched, and then how much is searched."""
+        """Tune the re-ranking factor under an exhaustive search, and then `nprobe` or `efSearch`."""
         ranges = {}
         if isinstance(self._index, self._faiss.IndexRefine):
             ranges["k_factor_rf"] = 1, _MAX_K_FACTOR, (1 + TARGET_RECALL) / 2
@@ -109,7 +109,7 @@ class FaissSearch:
     def _raise_until(
         self, name: str, value: int, most: int, target: float, users: Array, exact: Array
     ) -> int:
-        """Set a parameter to the least value that reaches the target, or else about the best recall that any does."""
+        """Set a parameter to the lowest value that reaches the target recall, or else nearly the best recall."""
         recalls: dict[int, float] = {}
         while most not in recalls and max(recalls.values(), default=0) < target:
             self._set(name, value)
@@ -125,7 +125,7 @@ class FaissSearch:
         self._faiss.ParameterSpace().set_index_parameter(self._index, name, value)
 
     def _measure(self, users: Array, exact_scores: Array) -> float:
-        """An item that ties with the last exact one is as good as that one."""
+        """Return the recall@k. An item that ties with the k-th exact result counts as found."""
         margins = 1e-5 * np.abs(exact_scores).max(axis=1, keepdims=True)
         return float(np.mean(self._search(users, self.k)[1] >= exact_scores[:, -1:] - margins))
 
@@ -164,7 +164,7 @@ def check_width(asked: int | None, vectors: Array) -> int:
 
 
 def _choose_factory(items: int, width: int) -> str:
-    """Lists of whole vectors are slower to scan than the exact search's matrix products, and 4-bit codes are not."""
+    """Choose the index for `auto`. IVF beats the exact search's matrix products only with 4-bit PQ codes."""
     if items < _LEAST_ITEMS_FOR_LISTS:
         return "Flat"
     lists, parts = 2 ** round(math.log2(2 * math.sqrt(items))), width if width % 2 else width // 2

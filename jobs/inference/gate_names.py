@@ -1,4 +1,4 @@
-"""What `evenkeel check` builds the model for: only the model knows the names of its metrics."""
+"""Checks the metric names of a job for `evenkeel check`. It builds the model, since only the model knows them."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from evenkeel.monitor.distributed.communicator import SingleProcess
 
 
 def check_gate_names(job: Job, data: Dataset) -> None:
-    """Raise `InputError` where a run would, for a gate or `train.best_by`. A job that names no metric costs nothing."""
+    """Raise `InputError` if a gate or `train.best_by` names a metric that the model does not report."""
     if not (data.validation and job.names_metrics):
         return
     import_tensorflow_quietly()

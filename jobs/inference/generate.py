@@ -46,7 +46,7 @@ def generate(
     *,
     verbatim: bool = False,
 ) -> None:
-    """Prompts on the command line give plain text, unless there is a file to write."""
+    """Generate text. For prompts from the command line, print plain text unless `to` names a file."""
     if not (generation := run.model.bundle.generation):
         raise InputError(
             f"Only a language_model or a seq2seq model generates text, and this is a {run.job.model.kind} model. "
@@ -131,7 +131,7 @@ class _Generator:
         return [self._append_to_prompt(prompt, row) for prompt, row in zip(prompts, generated, strict=True)]
 
     def _append_to_prompt(self, prompt: str, row: Any) -> str:
-        """The prompt stays as it was typed. After a word, the usual spacing follows it."""
+        """Return the prompt as it was typed, then a space if the tokenizer would put one, then the generated text."""
         tokenizer = self._run.features.columns[self._target].tokenizer
         new = self._run.features.decode(self._target, row)
         if tokenizer.tokens == "characters" or not prompt[-1:].strip():

@@ -49,27 +49,27 @@ class LoadedRun:
         with _without_read_hint(), ExitStack() as stack:
             given = GivenUsers(self._towers, [rows], stack)
             seen = find_seen(self._towers, given, exclude_seen)
-            ranker = (
-                self._of_catalogue
+            recommender = (
+                self._catalogue_recommender
                 if items is None
-                else self._rank([self._to_tower_input("item", items)], stack)
+                else self._build_recommender([self._to_tower_input("item", items)], stack)
             )
-            return pa.concat_tables(ranker.rank(given, int(k), seen))
+            return pa.concat_tables(recommender.rank(given, int(k), seen))
 
     @cached_property
     def _towers(self) -> Towers:
         return Towers(self.run)
 
     @cached_property
-    def _of_catalogue(self) -> Recommender:
-        return self._rank([], ExitStack())
+    def _catalogue_recommender(self) -> Recommender:
+        return self._build_recommender([], ExitStack())
 
-    def _rank(self, inputs: list[Input], stack: ExitStack) -> Recommender:
+    def _build_recommender(self, inputs: list[Input], stack: ExitStack) -> Recommender:
         items = load_items(self._towers, inputs, stack)
         return Recommender(self.run, items, ExactSearch(items.vectors), {})
 
     def _to_tower_input(self, tower: str, rows: Any) -> Input:
-        """One value, or a list of values that are no rows, is taken for ids."""
+        """Convert users or items to an input. A single value, or a flat list of values, is read as ids."""
         rows = [rows] if isinstance(rows, str | bytes | Integral) else rows
         is_list = isinstance(rows, list | tuple | range) and not any(
             isinstance(own, dict) for own in rows[:1]
@@ -90,7 +90,7 @@ def _to_input(rows: Any, argument: str) -> Input:
 
 @contextmanager
 def _without_read_hint() -> Iterator[None]:
-    """The hint is about the options of files."""
+    """Remove the hint about `--read` from errors, since a table in memory has no read options."""
     try:
         yield
     except InputError as error:

@@ -31,9 +31,9 @@ class Items:
     entities: Entities
     names: pa.LargeStringArray
     vectors: Array
-    """They are as large as an embedding table, so they lie in a mapped temporary file, as the names do."""
-    left_out: list[str] = field(default_factory=list)
-    """A message for each kind of item that had to be left out."""
+    """The vectors are as large as an embedding table, so they and the names are in memory-mapped temporary files."""
+    problems: list[str] = field(default_factory=list)
+    """A message for each reason why some items cannot be recommended."""
 
     def __len__(self) -> int:
         return len(self.entities)
@@ -57,10 +57,10 @@ class Items:
 def load_items(towers: Towers, inputs: Sequence[Input], stack: ExitStack, keep: Sequence[str] = ()) -> Items:
     """Return the items of `inputs`, which stay open until `stack` closes, or else the run's catalogue.
 
-    Items whose row cannot be used, or whose vector is not finite, are left out.
+    Items whose row cannot be used, or whose vector is not finite, are dropped and described in `problems`.
     """
-    run, left_out = towers.run, list[str]()
-    entities = _open_items(towers, inputs, keep, stack, left_out) if inputs else _stored_items(towers)
+    run, problems = towers.run, list[str]()
+    entities = _open_items(towers, inputs, keep, stack, problems) if inputs else _stored_items(towers)
     if not len(entities):
         raise InputError(f"No usable row names an item by its {towers.spec.item_key_feature}.")
     blocks = (
@@ -72,8 +72,8 @@ def load_items(towers: Towers, inputs: Sequence[Input], stack: ExitStack, keep: 
         raise InputError("The model gives NaN or infinity for every item.")
     if broken := int((~is_usable).sum()):
         heading = f"The model gives NaN or infinity for {counted(broken, 'item')}:"
-        left_out.append("\n".join([heading, *list_rows(examples, broken)]))
-    return Items(entities.select(is_usable), names, vectors, left_out)
+        problems.append("\n".join([heading, *list_rows(examples, broken)]))
+    return Items(entities.select(is_usable), names, vectors, problems)
 
 
 def _stored_items(towers: Towers) -> Entities:
@@ -84,14 +84,14 @@ def _stored_items(towers: Towers) -> Entities:
     ranked = ranked_items(towers.spec, items)
     if new := len(items) - len(ranked):
         towers.run.notify(
-            f"The ranking goes without {counted(new, 'item')} that only validation rows hold. To rank such items, "
+            f"The ranking does not include {counted(new, 'item')} that only validation rows hold. To rank such items, "
             "pass --items FILE."
         )
     return ranked
 
 
 def _open_items(
-    towers: Towers, inputs: Sequence[Input], keep: Sequence[str], stack: ExitStack, left_out: list[str]
+    towers: Towers, inputs: Sequence[Input], keep: Sequence[str], stack: ExitStack, problems: list[str]
 ) -> Entities:
     run, feature = towers.run, towers.spec.item_key_feature
     rows = stack.enter_context(towers.open_rows("item", inputs, keep))
@@ -100,12 +100,12 @@ def _open_items(
         raise InputError(f"{inputs[0].path} has no column {column}, which names the items.")
     if errors := list(rows.row_errors.values()):
         heading = f"{counted(len(errors), 'row')} of the items cannot be used:"
-        left_out.append("\n".join([heading, *describe_row_errors(errors[:5], len(errors))]))
+        problems.append("\n".join([heading, *describe_row_errors(errors[:5], len(errors))]))
     return Entities.of_rows(towers.complete("item", rows), find_last_rows(rows, run.layout, [feature]))
 
 
 def _store_usable(blocks: Iterable[tuple[Array, pa.Array]]) -> tuple[Array, pa.Array, Array, list[str]]:
-    """Return the usable vectors and their names, memory-mapped, which of all those are, and the first other names."""
+    """Return the usable vectors and their names (memory-mapped), the mask of usable items, and some unusable names."""
     with writing_to(Path(gettempdir())):
         vectors, names, masks, examples = ArrayWriter(None, np.float32), StringWriter(None), [], list[str]()
         for block, own_names in blocks:

@@ -29,7 +29,7 @@ def mapped_tensor(
 
 
 def mapped_tables(weights: StoredWeights, scratch: Path | None) -> dict[str, Any]:
-    """Return each embedding table as such a tensor."""
+    """Return each embedding table as a memory-mapped tensor."""
     tensors = {}
     for name, table in weights.tables.items():
         spans = blocks(table.rows, _VALUES_A_BLOCK // table.dim)

@@ -84,7 +84,7 @@ def rows_at_once(run: TrainedRun) -> int:
 
 @contextmanager
 def _with_read_hint() -> Iterator[None]:
-    """The readers' errors advise keys of the job file, which the command line sets in another way."""
+    """Add the hint about `--read` to errors, since the readers' messages name keys of the job file."""
     try:
         yield
     except InputError as error:

@@ -1,6 +1,5 @@
 """`evenkeel recommend`: each user's top items. Memory does not grow with the number of users."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -83,7 +82,7 @@ def recommend(run: TrainedRun, request: Request, to: Location | None, *, verbati
 
 
 def find_seen(towers: Towers, users: AllUsers | GivenUsers, exclude_seen: bool | None) -> SeenItems | None:
-    """Return the items to leave out, if any. Users without an id have seen none, unless the caller insists."""
+    """Return the seen items to filter out, if any. If users have no id, only an explicit request is an error."""
     if not (exclude_seen or (exclude_seen is None and towers.spec.exclude_seen and users.have_ids)):
         return None
     if not users.have_ids:
@@ -102,35 +101,35 @@ class Recommender:
     def __init__(self, run: TrainedRun, items: Items, search: Search, kept: Mapping[str, pa.Array]) -> None:
         """`kept` has further columns to show, with a cell for each item."""
         self._run, self._items, self._search, self._kept = run, items, search, kept
-        for message in items.left_out:
-            run.notify(f"{message}\nThey are left out.")
+        for message in items.problems:
+            run.notify(f"{message}\nThese items are not recommended.")
 
     def rank(self, users: AllUsers | GivenUsers, k: int, seen: SeenItems | None) -> Iterator[pa.Table]:
         """Yield at least one table of results, and then tell the user what the column `note` holds."""
-        k, notes, unknown = min(k, len(self._items)), Counter[str](), list[str]()
+        k = min(k, len(self._items))
         size = max(1, min(_USERS_AT_ONCE, _RESULTS_AT_ONCE // k, rows_at_once(self._run)))
-        is_empty, others = True, 0
+        is_empty, unknown, noted, first_unknown, first_notes = True, 0, 0, list[str](), list[str]()
         for block in users.blocks(size):
             is_empty = False
             yield self._rank_block(block, k, seen)
             is_unknown = block.notes == UNKNOWN_USER
-            unknown += block.names.filter(is_unknown)[: _EXAMPLES - len(unknown)].to_pylist()
-            notes[UNKNOWN_USER] += int(is_unknown.sum())
-            others += len(remarks := block.notes[block.notes.astype(bool) & ~is_unknown])
-            notes.update(remarks.tolist() if len(notes) <= _EXAMPLES else ())
+            notes = block.notes[block.notes.astype(bool) & ~is_unknown]
+            unknown, noted = unknown + int(is_unknown.sum()), noted + len(notes)
+            first_unknown += block.names.filter(is_unknown)[: _EXAMPLES - len(first_unknown)].to_pylist()
+            first_notes = list(dict.fromkeys([*first_notes, *notes]))[:_EXAMPLES]
         if is_empty:
             yield COLUMNS.empty_table()
-        if count := notes.pop(UNKNOWN_USER, 0):
+        if unknown:
             heading = (
-                f"The model does not know {counted(count, 'user')}, and ranks for them as for a new user:"
+                f"The model does not know {counted(unknown, 'user')}, and ranks for them as for a new user:"
             )
-            self._run.notify("\n".join([heading, *list_rows(unknown, count)]))
-        if others:
-            heading = f"The column `note` has a remark on {counted(others, 'user')}:"
-            self._run.notify("\n".join([heading, *list_rows(list(notes)[:_EXAMPLES])]))
+            self._run.notify("\n".join([heading, *list_rows(first_unknown, unknown)]))
+        if noted:
+            heading = f"The column `note` has a remark on {counted(noted, 'user')}:"
+            self._run.notify("\n".join([heading, *list_rows(first_notes)]))
 
     def _rank_block(self, users: UserBlock, k: int, seen: SeenItems | None) -> pa.Table:
-        """Return a row for each result, or one without an item for a user who has none. It adds to the notes."""
+        """Return a row for each result. A user without results gets one empty row, and the reason in `users.notes`."""
         vectors = self._run.model.vectors("user", users.rows)
         is_finite = is_usable_vector(vectors)
         usable = np.flatnonzero(is_finite & ~users.has_error)

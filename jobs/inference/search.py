@@ -9,7 +9,7 @@ from evenkeel.jobs.metrics.ranking_kernels import keep_best
 from evenkeel.monitor.common.arrays import Array
 
 NO_ITEM = -1
-# The scores of so many stay in the processor's cache.
+# A block of scores of this size stays in the processor's cache.
 _USERS_AT_ONCE, _ITEMS_AT_ONCE = 256, 1024
 
 
@@ -20,7 +20,7 @@ class Excluded(NamedTuple):
     items: Array
 
     def of(self, users: Array) -> "Excluded":
-        """Return the pairs of some users, whose positions are sorted, numbered among those."""
+        """Return the pairs of these sorted users, with each user renumbered by its position in `users`."""
         is_kept = np.isin(self.users, users)
         return Excluded(np.searchsorted(users, self.users[is_kept]), self.items[is_kept])
 

@@ -12,7 +12,7 @@ from evenkeel.monitor.common.retries import exists
 
 
 class StoredWeights:
-    """They stay readable if a run that is training prunes the checkpoint. Damage raises `InputError`."""
+    """Pins the checkpoint, so that it stays readable if the run prunes it. Damage raises `InputError`."""
 
     def __init__(self, choice: SelectedCheckpoint) -> None:
         self.choice = choice

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class TrainedRun:
-    """Changes none of the run's files, so the run may still be training. `notify` shows a message."""
+    """A read-only view of a run, which may still be training. `notify` shows a message to the user."""
 
     def __init__(
         self, path: Path, notify: Callable[[str], None], *, best: bool = False, model_file: Path | None = None
@@ -60,7 +60,7 @@ class TrainedRun:
 
     @property
     def prediction_features(self) -> list[str]:
-        """What a prediction needs. A model without labels gives the probability of its target, so that too."""
+        """The features that `predict` reads. A text model gives its target's probability, so it needs the target."""
         return list(self.layout.features) if self.job.model.labels() == "none" else self.input_features
 
     @cached_property
@@ -77,7 +77,7 @@ def _open_weights(folder: RunFolder, *, best: bool) -> StoredWeights:
         try:
             return StoredWeights(choice)
         except InputError:
-            # Otherwise a run that is training has just pruned it, and has a newer one.
+            # If the choice has changed, a run that is training has just pruned the checkpoint, so try the newer one.
             if choose_checkpoint(folder, best=best) == choice:
                 raise
 

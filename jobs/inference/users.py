@@ -99,7 +99,7 @@ class GivenUsers:
 
 
 def sample_queries(towers: Towers, item_vectors: Array) -> Array:
-    """Return vectors to tune an index with: of some of the run's users, or if it knows none, items' as queries."""
+    """Return query vectors to tune an index with: a sample of the run's users, or of its items if it has no users."""
     rng = np.random.default_rng(0)
     if towers.spec.user_id_feature and towers.stored("user"):
         ((rows, keys),) = towers.stored_entities("user").parts

@@ -66,7 +66,7 @@ class Tower:
 
     features: list[str]
     vectors: Callable[[Tensors], Any]
-    """Whether the key is an id, and not just all the features together."""
+    """Computes the tower's vectors from the model's inputs."""
 
 
 @dataclass(frozen=True)

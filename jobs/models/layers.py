@@ -186,7 +186,7 @@ def dropout_layer(rate: float) -> Any:
 
 
 def only_layers(*parts: Any) -> list[Any]:
-    """Leave out the optional parts of a model that its settings have turned off."""
+    """Return the parts that are layers, without the optional ones that the model's settings have turned off."""
     return [part for part in parts if isinstance(part, keras.layers.Layer)]
 
 

@@ -61,9 +61,9 @@ class Optimizers:
     def begin(self, step: int, learning_rate: float, weight: float, squares: Iterable[float]) -> None:
         """Set up one step's updates of both.
 
-        `learning_rate` is that of the dense weights. The tables' rate keeps its ratio to it, so the warm-up,
-        the schedule and recovery's cuts apply to both. The gradients are sums over rows of total `weight`.
-        `squares` holds the sum of squares of each part of the gradient, and is read only for clipping.
+        `learning_rate` is that of the dense weights. The tables' learning rate keeps its ratio to it, so the
+        warm-up, the schedule and recovery's cuts apply to both. The gradients are sums over rows of total
+        `weight`. `squares` holds the sum of squares of each part of the gradient, and is read only for clipping.
         """
         scale = 1 / weight
         if self._clip_norm:

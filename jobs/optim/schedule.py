@@ -13,7 +13,7 @@ EVALUATIONS_KEY = "scoreboard"
 
 @dataclass
 class EvaluationHistory:
-    """It is saved in checkpoints. Metrics are signed so that higher is better."""
+    """The progress of the tracked metric, which checkpoints store. Metrics are signed so that higher is better."""
 
     evaluated_step: int = 0
     best: float | None = None

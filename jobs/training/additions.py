@@ -14,7 +14,7 @@ _TOLERANCE = 1e-4
 
 
 def check_additions(trainer: Trainer, warm_start: WarmStart) -> None:
-    """Raise `InputError` if they do not. The trainer then needs a reset or restore. Collective."""
+    """Raise `InputError` if the predictions change. The trainer then needs a reset or restore. Collective."""
     if not (warm_start.new_features or warm_start.new_tasks):
         return
     trainer.reset()

@@ -38,8 +38,8 @@ def describe_shift(data: Dataset, step: int) -> DataShift:
         key = min(
             (int(rows.keys[own]) for own in file_starts), key=lambda own: abs(own - onset), default=onset
         )
-        told = f"From {_place(data, key)} on, each column looks as before, but the same inputs have other labels."
-        return _shift_at(data, key, None, told)
+        change = f"From {_place(data, key)} on, each column looks as before, but the same inputs have other labels."
+        return _shift_at(data, key, None, change)
 
     strength = np.append(0, strengths[name])
     near = [own for own in file_starts if strength[own] >= _NEAR_THE_BEST * strength.max()]
@@ -52,8 +52,8 @@ def describe_shift(data: Dataset, step: int) -> DataShift:
     if task := data.layout.task_of_label.get(name):
         sides = np.split(rows.cells(data.layout, name)[:, 0], [position])
         old, new = map(_describe_labels, sides)
-        told = f"The labels of the task {task} change at {_place(data, key)}: from {old} to {new}."
-        return _shift_at(data, key, column, told)
+        change = f"The labels of the task {task} change at {_place(data, key)}: from {old} to {new}."
+        return _shift_at(data, key, column, change)
     before, after = (
         ", ".join(data.train.cell(int(own), name)[1] for own in side)
         for side in (rows.keys[:position][-3:], rows.keys[position:][:3])

@@ -12,7 +12,7 @@ from evenkeel.monitor import Guard, Seconds
 
 
 class Loop:
-    """rows -> forward and backward -> exchange -> verdict -> update, AUC, checkpoints"""
+    """Each step reads rows, computes and exchanges gradients, and applies them only if the guard finds no fault."""
 
     def __init__(self, trainer: Trainer, feed: Feed, guard: Guard, validator: Validator) -> None:
         self._trainer, self._feed, self._guard = trainer, feed, guard
@@ -48,18 +48,18 @@ class Loop:
         """Measure a step on all ranks without changing anything. Return its rows, or None after a fault."""
         trainer, guard = self._trainer, self._guard
         started = perf_counter()
-        rows, left_out = self._feed.rows(step), guard.quarantined(step)
-        rows = rows[:0] if guard.skips(step) else rows.without(left_out)
+        rows, quarantined = self._feed.rows(step), guard.quarantined(step)
+        rows = rows[:0] if guard.skips(step) else rows.without(quarantined)
         fed = perf_counter()
         waited_before = trainer.waited_seconds
-        health = trainer.compute(step, rows, left_out)
+        health = trainer.compute(step, rows, quarantined)
         computed = perf_counter()
         # Otherwise a rank that waits for a straggler's rows would look as slow as the straggler.
         waited = trainer.waited_seconds - waited_before
         seconds = Seconds(fed - started, computed - fed - waited + self._updated, self._waited + waited)
         slots = trainer.exchange_gradients(guard.slot(health, seconds))
         self._waited = perf_counter() - computed
-        attempt = TrainingStep(trainer, step, rows, left_out, split=trainer.last_split_batch)
+        attempt = TrainingStep(trainer, step, rows, quarantined, split=trainer.last_split_batch)
         return rows if guard.clears(slots, attempt, is_last_step_again=step < guard.step) else None
 
     def _is_over(self) -> bool:
@@ -73,8 +73,8 @@ class Loop:
         last = self._guard.step - 1
         if self._checked_rows(last) is None:
             return False
-        is_unscored = self._trainer.data.validation and self._trainer.evaluations.evaluated_step != last
-        if is_unscored and not self._validator.evaluate(last, may_be_best=False):
+        needs_evaluation = self._trainer.data.validation and self._trainer.evaluations.evaluated_step != last
+        if needs_evaluation and not self._validator.evaluate(last, may_be_best=False):
             return False
         check_serving_values(self._trainer)
         return self._guard.finish()

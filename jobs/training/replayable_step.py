@@ -27,7 +27,7 @@ class TrainingStep:
     trainer: Trainer
     step: int
     own: Rows
-    left_out: Array
+    quarantined: Array
     reads_other_rows: bool = True
     """False for rows that were picked for an experiment, and are no step of the run."""
     split: SplitBatch | None = None
@@ -42,7 +42,7 @@ class TrainingStep:
         """The rank's own rows, and those that the step takes negatives from, since they can be bad too."""
         rank, own = self.trainer.comm.rank, self.own
         return (
-            concat_rows(own, self.trainer.batcher.extra_rows(self.step, own, self.left_out, rank))
+            concat_rows(own, self.trainer.batcher.extra_rows(self.step, own, self.quarantined, rank))
             if len(own) and self.reads_other_rows
             else own
         )
@@ -55,7 +55,7 @@ class TrainingStep:
         return self._health(self._batch(), len(self.own)) if len(self.own) else Health()
 
     def rerun_divided(self) -> Health:
-        split = self.trainer.split_batch(self.step, self.own, self.left_out)
+        split = self.trainer.split_batch(self.step, self.own, self.quarantined)
         if split:
             return self._health(split, len(self.own))
         self.trainer.run_without_rows(self.own, split)
@@ -124,7 +124,7 @@ class TrainingStep:
         return mixed
 
     def _batch(self) -> Batch:
-        return self.trainer.batcher.batch(self.step, self.own, self.left_out)
+        return self.trainer.batcher.batch(self.step, self.own, self.quarantined)
 
     def _health(self, batch: Batch, live: int) -> Health:
         return self.trainer.measure_health(self.trainer.forward_backward(self.step, batch), batch, live)[0]

@@ -104,21 +104,21 @@ class Trainer:
         self._waited_for_messages = 0.0
         self._sparse: list[SparseGradient] = []
         self._used_rows: list[Array] = [np.empty(0, np.int32) for _ in self.embeddings.tables]
-        self._broken_values = self._expected_digest = 0
+        self._nonfinite_weights = self._expected_digest = 0
 
-    def compute(self, step: int, rows: Rows, left_out: Array = NO_KEYS) -> Health:
+    def compute(self, step: int, rows: Rows, quarantined: Array = NO_KEYS) -> Health:
         """Run forward and backward for a step, and leave the gradients ready for `exchange_gradients`.
 
-        `left_out` holds the keys of quarantined rows, which must not come back as negatives.
+        `quarantined` holds the keys of quarantined rows, which must not come back as negatives.
         """
-        return self.compute_trial(step, rows, left_out)
+        return self.compute_trial(step, rows, quarantined)
 
-    def compute_trial(self, step: int, rows: Rows, left_out: Array) -> Health:
-        """Do the same for a trial step, which is not part of the run."""
+    def compute_trial(self, step: int, rows: Rows, quarantined: Array) -> Health:
+        """Run `compute` for a trial step, which is not part of the run, so fault injection does not override it."""
         exchange = self._exchange
-        split = self.last_split_batch = self.split_batch(step, rows, left_out)
+        split = self.last_split_batch = self.split_batch(step, rows, quarantined)
         if len(rows):
-            batch = split or self.batcher.batch(step, rows, left_out)
+            batch = split or self.batcher.batch(step, rows, quarantined)
             result = self.last_result = self.forward_backward(step, batch)
             health, sparse = self.measure_health(result, batch, len(rows))
             self.outputs = result.outputs[: len(rows)]
@@ -135,7 +135,7 @@ class Trainer:
         self._sparse = self.embeddings.send_to_owners(sparse)
         digest = self._digest()
         return health._replace(
-            nonfinite_weights=self._broken_values,
+            nonfinite_weights=self._nonfinite_weights,
             weights_altered=digest != self._expected_digest or self.embeddings.has_altered_rows(self._sparse),
             weights_digest=digest,
         )
@@ -145,9 +145,11 @@ class Trainer:
         """The time so far that `compute` has spent in collectives."""
         return self.embeddings.waited_seconds + self._waited_for_messages
 
-    def split_batch(self, step: int, rows: Rows, left_out: Array) -> SplitBatch | None:
+    def split_batch(self, step: int, rows: Rows, quarantined: Array) -> SplitBatch | None:
         """Return this rank's part of the step, if the ranks can divide its work. Collective."""
-        return self.batcher.split_batch(step, rows, left_out, self.comm) if self.network.uses_numpy else None
+        return (
+            self.batcher.split_batch(step, rows, quarantined, self.comm) if self.network.uses_numpy else None
+        )
 
     def run_without_rows(self, no_rows: Rows, split: SplitBatch | None) -> Array:
         """Take part in the collectives of the other ranks' passes, and return the embeddings of no rows."""
@@ -196,9 +198,9 @@ class Trainer:
         sums = [exchange.dense, *(gradient.sums for gradient in replicated)]
         squares = chain(_squares(sums), exchange.shard_squares.tolist())
         self._optimizers.begin(self.parent_updates + step, learning_rate, weight, squares)
-        self._broken_values = self.embeddings.update(replicated, self.embeddings.split(self._sparse)[1])
+        self._nonfinite_weights = self.embeddings.update(replicated, self.embeddings.split(self._sparse)[1])
         for name, (weights, gradients) in self._groups.items():
-            self._broken_values += self._optimizers.dense.update(
+            self._nonfinite_weights += self._optimizers.dense.update(
                 weights, self._slots[name], gradients, decays=name == "matrices"
             )
         if len(exchange.moves):
@@ -288,7 +290,7 @@ class Trainer:
 
     def _start_from(self, evaluations: EvaluationHistory) -> None:
         self.evaluations = evaluations
-        self._broken_values, self._expected_digest = 0, self._digest()
+        self._nonfinite_weights, self._expected_digest = 0, self._digest()
 
     def _digest(self) -> int:
         """Hash the dense weights. The tables are too large to hash each step, so their rows have checksums."""

@@ -24,11 +24,11 @@ class TrialRun:
         self._trainer, self._feed, self._data = trainer, feed, trainer.data
         self.steps_per_epoch, self.is_shuffled = self._data.order.steps_per_epoch, self._data.order.shuffled
 
-    def step(self, step: int, left_out: Array) -> TrainingStep:
-        return TrainingStep(self._trainer, step, self._feed.rows(step).without(left_out), left_out)
+    def step(self, step: int, quarantined: Array) -> TrainingStep:
+        return TrainingStep(self._trainer, step, self._feed.rows(step).without(quarantined), quarantined)
 
-    def measure(self, step: int, left_out: Array) -> Array:
-        health = self._trainer.compute_trial(step, self._feed.rows(step).without(left_out), left_out)
+    def measure(self, step: int, quarantined: Array) -> Array:
+        health = self._trainer.compute_trial(step, self._feed.rows(step).without(quarantined), quarantined)
         return self._trainer.exchange_gradients(pack_slot(health, self._trainer.tasks))
 
     def apply(self, step: int, learning_rate: float) -> None:

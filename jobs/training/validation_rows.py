@@ -24,20 +24,20 @@ class FailedRows:
 
     set_name: str
     bad_rows: list[BadRow]
-    """Those that are at fault themselves."""
+    """The rows that are at fault themselves."""
     innocent: int
-    """How many fail only on the present weights."""
+    """The number of rows that fail only on the present weights."""
     is_training_healthy: bool
     evidence: tuple[str, ...]
     tasks: list[str]
     """The tasks whose predictions are not finite."""
 
     def incidents(self, step: int, total: int) -> list[Incident]:
-        """Report the rows, of `total` that the evaluation left out."""
+        """Return an incident for each cause. `total` counts all new failing rows, also those that were not examined."""
         found = []
         ending = [
             *list_evidence(self.evidence),
-            "Such rows are left out of the metrics, and counted there as left_out_rows.",
+            "Such rows do not count in the metrics. Their number is reported as left_out_rows.",
         ]
         common = {"step": step, "tensor": "predictions", "evidence": list(self.evidence)}
         common["task"] = self.tasks[0] if len(self.tasks) == 1 else None
@@ -51,7 +51,7 @@ class FailedRows:
                     f"{heading}:",
                     *list_rows(list(map(place_of, self.bad_rows)), count),
                     *ending,
-                    "Training is left alone.",
+                    "Training is not affected.",
                 ]
                 rows = [Row(file=row.file, line=row.line, column=row.column) for row in self.bad_rows]
                 found.append(

@@ -45,7 +45,7 @@ class WarmStart:
         self.new_features = [name for name in layout.features if name not in before.features]
         self.new_tasks = [name for name in layout.tasks if name not in before.tasks]
         if not before.tasks and features.label_encoder.task:
-            # The parent's one output lives on as the first task.
+            # The parent's one output becomes the first task.
             self.new_tasks = self.new_tasks[1:]
         self.new_weights: list[str] = []
         """The dense weights that the parent lacks, once they have been loaded."""
@@ -137,7 +137,7 @@ class WarmStart:
                 yield f"{name.split('/', 2)[-1]} is {there} there and {here} here"
 
     def _copy_table(self, table: Table, inherited: int, new_ids_are_unknown: bool) -> None:
-        """Copy the parent's `inherited` rows, but for those whose ids it had and this run has evicted."""
+        """Copy the parent's first `inherited` rows, except those whose ids this run has evicted."""
         placement, evicted = table.placement, self._features.fresh_rows(table.name)
         evicted = placement.to_local(evicted[placement.owner(evicted) == placement.rank])
         size = block_rows(table.width)

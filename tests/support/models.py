@@ -45,13 +45,13 @@ def _add_up(parts):
     return loss, weight, dense, tables
 
 
-def summed_over(trainer, ranks, step=1, left_out=NO_KEYS):
+def summed_over(trainer, ranks, step=1, quarantined=NO_KEYS):
     """A step's loss, weight, dense gradient and table gradients, from batches that need no other rank."""
 
     def parts():
         for rank in range(ranks):
-            if len(rows := rows_of_step(trainer, step, rank, ranks).without(left_out)):
-                batch = trainer.batcher.batch(step, rows, left_out)
+            if len(rows := rows_of_step(trainer, step, rank, ranks).without(quarantined)):
+                batch = trainer.batcher.batch(step, rows, quarantined)
                 result = trainer.forward_backward(step, batch)
                 health, sparse = trainer.measure_health(result, batch, len(rows))
                 yield health, result.dense_grads, sparse
@@ -59,12 +59,12 @@ def summed_over(trainer, ranks, step=1, left_out=NO_KEYS):
     return _add_up(parts())
 
 
-def summed_step(job_file, overrides, ranks, step, left_out):
+def summed_step(job_file, overrides, ranks, step, quarantined):
     """The same, from ranks that run the step together as in training."""
 
     def work(trainer):
-        rows = rows_of_step(trainer, step, trainer.comm.rank, ranks).without(left_out)
-        return trainer.compute(step, rows, left_out), trainer._exchange.dense, trainer._sparse
+        rows = rows_of_step(trainer, step, trainer.comm.rank, ranks).without(quarantined)
+        return trainer.compute(step, rows, quarantined), trainer._exchange.dense, trainer._sparse
 
     return _add_up(on_trainers(job_file, overrides, ranks, work))
 

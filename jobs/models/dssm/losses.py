@@ -52,7 +52,7 @@ class DssmObjective:
         logits = tf.where(tf.math.is_finite(tf.reduce_sum(items[:rows] ** 2, axis=1)), logits, math.nan)
         if not self.tasks:
             return logits, losses
-        # Negative rows keep their weight for the tasks, so a ranking loss must leave them out here.
+        # Negative rows keep their weight for the tasks, so a ranking loss must mask them here.
         is_ranked = (labels > 0) | (self.spec.loss == "logistic")
         retrieval = TaskResults(
             logits, tf.where(is_ranked, losses, 0.0), tf.where(is_ranked, labels, math.nan)

@@ -17,7 +17,7 @@ _SAMPLING_STREAM, _FILE_STREAM = 11, 12
 
 
 class NegativeSampler:
-    """No method is collective. `quarantined` holds the sorted keys of rows that must not be read."""
+    """Draws negatives, with no collective call. `quarantined` holds the sorted keys of rows that must not be read."""
 
     def __init__(self, spec: DssmSpec, data: Dataset) -> None:
         assert spec.negative_sampling

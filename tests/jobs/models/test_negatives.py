@@ -94,8 +94,8 @@ def test_negatives_from_the_file_are_the_same_users_negative_training_rows_and_n
     batcher = batcher_of(job, "model.negatives={file: 3}")
     data, rows = batcher.data, rows_of_step(batcher, 1)
 
-    def drawn(left_out):
-        batch = batcher.batch(1, rows, left_out)
+    def drawn(quarantined):
+        batch = batcher.batch(1, rows, quarantined)
         present = np.flatnonzero(batch.context[128:, ITEM] != ABSENT)
         return rows[present // 3], data.train.read(batch.keys[128 + present])
 
@@ -106,8 +106,8 @@ def test_negatives_from_the_file_are_the_same_users_negative_training_rows_and_n
         hash_features(positives, data.layout, ["user"]) == hash_features(negatives, data.layout, ["user"])
     ).all()
     assert not np.isin(negatives.keys, data.order.split.held_rows(np.arange(1200))).any()
-    left_out = np.unique(negatives.keys)[::2]
-    assert set(drawn(left_out)[1].keys) == set(negatives.keys) - set(left_out)
+    quarantined = np.unique(negatives.keys)[::2]
+    assert set(drawn(quarantined)[1].keys) == set(negatives.keys) - set(quarantined)
 
 
 def test_a_step_is_the_same_on_one_rank_and_on_three(job):

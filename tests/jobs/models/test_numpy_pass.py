@@ -23,6 +23,8 @@ from support.models import (
     summed_step,
 )
 
+pytestmark = pytest.mark.usefixtures("without_gpu")
+
 STACKS = {
     "dense": lambda: [keras.layers.Dense(5)],
     "dense and ReLU": lambda: [keras.layers.Dense(70), keras.layers.ReLU()],
@@ -42,12 +44,6 @@ STACKS = {
     "dropout": lambda: [keras.layers.Dropout(0.3)],
     "ReLU and dropout": lambda: [keras.layers.Dense(9), keras.layers.ReLU(), keras.layers.Dropout(0.5)],
 }
-
-
-@pytest.fixture(autouse=True)
-def without_gpu(monkeypatch):
-    # With a GPU, training would use the Keras model, which would be compared with itself.
-    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: [])
 
 
 @pytest.fixture(scope="module")
@@ -183,14 +179,14 @@ def test_an_lstm_runs_on_tensorflow_and_the_run_says_why(job):
 def test_ranks_that_divide_a_step_get_the_gradients_of_one_rank_that_does_it_all(job, negatives, empty_rank):
     settings = ["model.loss=softmax", f"model.negatives={negatives}", "model.dropout=0.2"]
     alone = fresh_trainer(job, *settings)
-    left_out = rows_of_step(alone, 2).keys[::9]
+    quarantined = rows_of_step(alone, 2).keys[::9]
     if empty_rank is not None:
-        left_out = np.append(left_out, rows_of_step(alone, 2, empty_rank, 3).keys)
-    left_out = np.unique(left_out)
-    whole = summed_over(alone, 1, 2, left_out)
-    assert_same_step(whole, summed_step(job, settings, 3, 2, left_out))
-    assert_same_step(whole, summed_step(job, settings, 1, 2, left_out))
-    assert_same_step(whole, summed_over(fresh_trainer(job, *settings, ranks=3), 3, 2, left_out))
+        quarantined = np.append(quarantined, rows_of_step(alone, 2, empty_rank, 3).keys)
+    quarantined = np.unique(quarantined)
+    whole = summed_over(alone, 1, 2, quarantined)
+    assert_same_step(whole, summed_step(job, settings, 3, 2, quarantined))
+    assert_same_step(whole, summed_step(job, settings, 1, 2, quarantined))
+    assert_same_step(whole, summed_over(fresh_trainer(job, *settings, ranks=3), 3, 2, quarantined))
 
 
 def test_an_item_passes_its_tower_once_a_step_in_the_whole_job(job):

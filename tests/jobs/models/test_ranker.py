@@ -11,6 +11,8 @@ from support.common import brief
 from support.models import assert_same_step, fresh_trainer, rows_of_step, summed_over, train_on_threads
 from support.tasks import task_job
 
+pytestmark = pytest.mark.usefixtures("without_gpu")
+
 MODELS = [
     [],
     ["model.experts=1", "model.cross_layers=3", "model.task_layers=[5]", "model.tasks.watch.loss=huber"],
@@ -18,11 +20,6 @@ MODELS = [
     ["model.experts=1", "model.cross_layers=0", "model.layers=[]"],
     ["model.tasks=null", "data.label=clicked"],
 ]
-
-
-@pytest.fixture(autouse=True)
-def without_gpu(monkeypatch):
-    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: [])
 
 
 @pytest.fixture(scope="module")
