@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evenkeel.jobs import kernels
+from evenkeel.jobs.embeddings import kernels
 from evenkeel.jobs.embeddings.pooling import empty_index
 from evenkeel.monitor.common.arrays import Array, aligned
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evenkeel.jobs import kernels
 from evenkeel.jobs.data.features import Feature, Layout
+from evenkeel.jobs.embeddings import kernels
 from evenkeel.monitor.common.arrays import Array
 
 

@@ -8,7 +8,8 @@ row for each table, unless a kernel gets those of one table.
 
 import numpy as np
 
-from evenkeel.jobs.kernels import AHEAD, SUM, accumulate, kernel, prefetch_row
+from evenkeel.jobs.embeddings.kernels import SUM, accumulate
+from evenkeel.jobs.kernels import AHEAD, kernel, prefetch_row
 from evenkeel.monitor.common.arrays import Array
 
 

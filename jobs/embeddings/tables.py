@@ -5,9 +5,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from evenkeel.jobs import kernels
 from evenkeel.jobs.data.features import Layout
-from evenkeel.jobs.embeddings import shard_kernels
+from evenkeel.jobs.embeddings import kernels, shard_kernels
 from evenkeel.jobs.embeddings.blocks import gather_weights
 from evenkeel.jobs.embeddings.gradients import GradientAccumulator, SparseGradient
 from evenkeel.jobs.embeddings.initial_values import initialize

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from evenkeel.jobs import kernels
+from evenkeel.jobs.optim import kernels
 from evenkeel.jobs.spec.train import TrainSpec, UpdateRuleSpec
 from evenkeel.monitor.common.arrays import Array, aligned
 

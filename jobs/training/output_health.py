@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from evenkeel.jobs import kernels
 from evenkeel.jobs.models.batches import Batch
 from evenkeel.jobs.models.bundle import TaskOutput
+from evenkeel.jobs.training.output_kernels import expected_log_loss, output_stats
 from evenkeel.monitor import Health
 from evenkeel.monitor.common.arrays import Array
 from evenkeel.monitor.health.collapse import MIN_SPREAD
@@ -18,13 +18,13 @@ def measure_outputs(
     kind: TaskOutput, outputs: Array, labels: Array, weights: Array, batch: Batch, live: int
 ) -> Health:
     """Return the health numbers that follow from the outputs. The batch's first `live` rows are no padding."""
-    nonfinite, outside, spread, weight, positives = kernels.output_stats(outputs, labels, weights)
+    nonfinite, outside, spread, weight, positives = output_stats(outputs, labels, weights)
     are_logits, spread = kind.output != "probability", spread / kind.unit
     # Equal rows must get equal outputs, as the windows of a text that repeats do.
     has_spread = live >= MIN_ROWS_FOR_SPREAD and (spread >= MIN_SPREAD or not batch.rows_are_alike(live))
     expected = weight if kind.is_normalized else math.nan
     if kind.is_log_loss:
-        expected = kernels.expected_log_loss(outputs, weights, are_logits)
+        expected = expected_log_loss(outputs, weights, are_logits)
     return Health(
         weight=weight,
         rows=live,

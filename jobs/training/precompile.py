@@ -2,24 +2,25 @@
 
 import numpy as np
 
-from evenkeel.jobs import kernels
 from evenkeel.jobs.data.features import Feature, Layout, Rows
 from evenkeel.jobs.embeddings.tables import Embeddings
 from evenkeel.jobs.metrics import ranking_kernels
 from evenkeel.jobs.models.numpy_layers import kernels as layer_kernels
 from evenkeel.jobs.models.numpy_layers import loss_kernels
+from evenkeel.jobs.optim.kernels import sum_of_squares
 from evenkeel.jobs.optim.optimizer import RULES, Optimizer
 from evenkeel.jobs.spec.train import UpdateRuleSpec
+from evenkeel.jobs.training.output_kernels import expected_log_loss, output_stats
 
 
 def precompile() -> None:
     layout = Layout([Feature(name="id", kind="id", table="id", vocabulary_size=4, dim=2)])
     rows = Rows.blank(layout, 2)
-    kernels.output_stats(rows.labels, rows.labels, rows.weights)
-    kernels.expected_log_loss(rows.labels, rows.weights, True)
+    output_stats(rows.labels, rows.labels, rows.weights)
+    expected_log_loss(rows.labels, rows.weights, True)
     _precompile_numpy_pass()
     _precompile_ranking()
-    kernels.sum_of_squares(np.zeros(2, np.float32))
+    sum_of_squares(np.zeros(2, np.float32))
     for kind in RULES:
         for sharded in ((), ("id",)):
             embeddings = Embeddings(layout, Optimizer(UpdateRuleSpec(kind=kind)), sharded=sharded)

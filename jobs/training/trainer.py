@@ -11,7 +11,6 @@ import keras
 import numpy as np
 import xxhash
 
-from evenkeel.jobs import kernels
 from evenkeel.jobs.data.dataset import Dataset, ValidationSet
 from evenkeel.jobs.data.features import Rows
 from evenkeel.jobs.data.retrieval.candidates import TrainingCandidates
@@ -26,6 +25,7 @@ from evenkeel.jobs.models.batches import NO_KEYS, Batch, SplitBatch, with_dummy_
 from evenkeel.jobs.models.bundle import TaskOutput
 from evenkeel.jobs.models.penalty import EmbeddingPenalty
 from evenkeel.jobs.models.unknown_ids import UnknownIdBatcher
+from evenkeel.jobs.optim.kernels import sum_of_squares
 from evenkeel.jobs.optim.optimizer import Optimizers
 from evenkeel.jobs.optim.schedule import EVALUATIONS_KEY, EvaluationHistory, scheduled_learning_rate
 from evenkeel.jobs.spec.job import Job
@@ -298,4 +298,4 @@ class Trainer:
 
 
 def _squares(parts: Iterable[Array]) -> Iterator[float]:
-    return (kernels.sum_of_squares(part.reshape(-1)) for part in parts)
+    return (sum_of_squares(part.reshape(-1)) for part in parts)

@@ -6,11 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from evenkeel.jobs import kernels
 from evenkeel.jobs.data.features import Feature, Layout
 from evenkeel.jobs.embeddings.tables import Embeddings
+from evenkeel.jobs.optim.kernels import sum_of_squares
 from evenkeel.jobs.optim.optimizer import Optimizer, Optimizers
 from evenkeel.jobs.spec.train import OptimizerSpec, TrainSpec
+from evenkeel.jobs.training.output_kernels import output_stats
 
 KERAS = {
     "sgd": keras.optimizers.SGD,
@@ -28,7 +29,7 @@ def stepper(weights, **settings):
     optimizer.reset(slots)
 
     def step(number, rows, sums, weight=1.0):
-        optimizers.begin(number, 0.1, weight, [kernels.sum_of_squares(sums.reshape(-1))])
+        optimizers.begin(number, 0.1, weight, [sum_of_squares(sums.reshape(-1))])
         return optimizer.update(weights, slots, sums, np.array(rows, np.int32), decays=True)
 
     return step, slots
@@ -71,11 +72,11 @@ def test_an_update_counts_the_weights_and_slots_that_it_breaks(kind, gradient):
 @given(st.integers(1, 200), st.data(), st.sampled_from([np.nan, np.inf, -np.inf]))
 def test_no_check_loses_a_value_that_is_not_finite(size, data, bad):
     values = np.ones(size, np.float32)
-    assert kernels.sum_of_squares(values) == size
+    assert sum_of_squares(values) == size
     ones = values.copy()
     values[data.draw(st.integers(0, size - 1))] = bad
-    assert not np.isfinite(kernels.sum_of_squares(values))
-    assert kernels.output_stats(values, ones, ones)[0] == 1
+    assert not np.isfinite(sum_of_squares(values))
+    assert output_stats(values, ones, ones)[0] == 1
 
 
 @given(arrays(np.int32, (5, 4), elements=st.integers(0, 6)), st.sampled_from(["mean", "sum", "none"]))
