@@ -18,9 +18,14 @@ def dataset_of_run(job: Job, folder: RunFolder, inherit_from: Path | None = None
     elif inherit_from is None and job.train.init_from:
         inherit_from = ParentFiles(folder).features
     data = Dataset(as_recorded(job, recorded_files(folder)), inherit_from=inherit_from)
+    attach_to_run(data, job, folder)
+    return data
+
+
+def attach_to_run(data: Dataset, job: Job, folder: RunFolder) -> None:
+    """Give the dataset the run's copy of its parent's features, and mask the files that the run has excluded."""
     data.parent_features = ParentFiles(folder).features if job.train.init_from else None
     Exclusions.load(folder).apply_to(data)
-    return data
 
 
 def _without_eviction(job: Job) -> Job:

@@ -62,7 +62,7 @@ def stop(
     folder = RunFolder.existing(run)
     request = stop_file(folder)
     if read_state(folder).state != "running":
-        print(printable(f"{run} is not running."))
+        print(printable(f"{run} is not running. If a Slurm job for it is pending, `scancel` cancels that."))
     while read_state(folder).state == "running":
         with writing_to(request):
             # The request is repeated, since a launcher that is just starting clears old requests away.

@@ -8,7 +8,7 @@ from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.retrieval.of_run import RunCatalogue, store_catalogue
 from evenkeel.jobs.data.retrieval.stored import StoredCatalogue
 from evenkeel.jobs.data.retrieval.towers import tower_features
-from evenkeel.jobs.data.sources.exclusions import Exclusions
+from evenkeel.jobs.data.run_dataset import attach_to_run
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import load_stored_job
 from evenkeel.jobs.spec.models import DssmSpec
@@ -22,8 +22,7 @@ def store_final_catalogue(job: Job, data: Dataset, folder: RunFolder, say: Calla
     if not (isinstance(job.model, DssmSpec) and job.model.store_catalogue):
         return
     try:
-        Exclusions.load(folder).apply_to(data)
-        data.parent_features = ParentFiles(folder).features
+        attach_to_run(data, job, folder)
         store_catalogue(folder, job.model, data)
     except (InputError, OSError) as error:
         say(
