@@ -4,7 +4,7 @@ import re
 import shlex
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictBool, model_validator
 
 from evenkeel.jobs.spec.paths import JobPath
 from evenkeel.monitor.common.settings import Section
@@ -70,7 +70,8 @@ class SlurmSpec(Section):
     """The memory of each node, such as `64G`."""
     save_seconds: int = Field(120, ge=1, le=65535)
     """How many seconds before the time limit the run is told to save a checkpoint."""
-    options: dict[_SlurmOption, bool | _Line] = {}
+    # Strict, or `nodes: 1` would become a flag without a value, and `mem: 0` would be dropped.
+    options: dict[_SlurmOption, StrictBool | _Line] = {}
     """More options of `sbatch`, such as `{qos: high, exclusive: true}`."""
     setup: list[str] = []
     """Shell commands that run before training, such as `module load openmpi`."""
