@@ -245,10 +245,11 @@ def test_recommendations_are_the_best_predictions_among_unseen_items(runs, tmp_p
 
     (tmp_path / "users.txt").write_text("16\n5.0\n")
     unseen = [item for item in ranked if not any((r["userId"], r["item"]) == ("5", item) for r in log)]
-    rows = command("recommend", run, "--users", tmp_path / "users.txt", "--exclude-seen", "-k", 99).rows
+    done = command("recommend", run, "--users", tmp_path / "users.txt", "--exclude-seen", "-k", 99)
     assert 0 < len(unseen) < 12
-    assert [row["item"] for row in rows] == ["", *unseen]
-    assert rows[0]["note"] == "the user has seen every item"
+    assert [row["item"] for row in done.rows] == ["", *unseen]
+    assert done.rows[0]["note"] == "the user has seen every item"
+    assert "a remark on 1 user:" in done.err and done.rows[0]["note"] in done.err
 
 
 def test_features_that_are_not_given_come_from_the_last_rows_of_the_log(runs, tmp_path):
@@ -349,4 +350,4 @@ def test_an_export_replaces_only_an_export_and_only_whole(runs, moved, tmp_path,
     command("export", runs["retrieval"], "-o", to)
     assert (to / "items.parquet").exists() and list(to.parent.iterdir()) == [to]
     (to / "notes.txt").touch()
-    assert "notes.txt, which is no part" in command("export", runs["retrieval"], "-o", to, status=2).err
+    assert "notes.txt, which is not part" in command("export", runs["retrieval"], "-o", to, status=2).err
