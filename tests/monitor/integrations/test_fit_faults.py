@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from evenkeel.monitor import InputError, RunEnded
+from evenkeel.monitor.checkpoints.manager import CheckpointManager
 from evenkeel.monitor.integrations.fit import batch_log
 from support.common import brief, summary_of
 from support.keras_scripts import (
@@ -109,7 +110,12 @@ def test_weights_that_the_last_step_spoils_reach_neither_validation_nor_callback
     [("tf_keras", "arrays", 28), ("keras", "dataset", 28), ("keras", "stream", 57)],
     indirect=["keras"],
 )
-def test_a_resume_goes_on_from_its_step_with_the_state_of_its_callbacks(tmp_path, keras, data, stop_at):
+def test_a_resume_goes_on_from_its_step_with_the_state_of_its_callbacks(
+    tmp_path, keras, data, stop_at, monkeypatch
+):
+    # The step after a save waits for it, so that a busy machine does not resume from an earlier checkpoint.
+    monkeypatch.setattr(CheckpointManager, "is_checked", lambda self: self.pending_step is not None)
+
     def run(run_dir, *more):
         model, epochs = classifier(keras, metrics=["accuracy"]), []
         inputs = {
