@@ -81,7 +81,14 @@ class RunCatalogue:
     def _build(self) -> Path:
         log, quarantined = self.log, self.quarantined()
         if log.data:
-            keys = [self.spec.user_key_features, self.spec.item_key_feature, self.spec.max_age_runs]
+            spec = self.spec
+            keys = [
+                [*spec.user],
+                [*spec.item],
+                spec.user_key_features,
+                spec.item_key_feature,
+                spec.max_age_runs,
+            ]
             key = [
                 "catalogue",
                 *keys,

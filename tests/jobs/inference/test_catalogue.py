@@ -128,6 +128,16 @@ def test_a_run_without_a_stored_catalogue_makes_the_same_one_from_its_files(chai
     assert exported(run) == exported(chain)
 
 
+def test_jobs_that_differ_only_in_the_tower_of_a_feature_share_no_catalogue(tmp_path):
+    user, item = {"user": "id"}, {"item": "id"}
+    first = train_day(tmp_path, 0, name="first", model={"user": user | {"age": "number"}, "item": item})
+    second = train_day(tmp_path, 0, name="second", model={"user": user, "item": {"age": "number"} | item})
+    for run in (first, second):
+        (run / "features" / "catalogue.json").unlink()
+    assert "age" in exported(first)[1]["u4"]["features"]
+    assert exported(second)[0]["i4"]["features"]["age"] in range(20)
+
+
 def test_the_age_limit_applies_to_items_users_seen_items_and_histories(chain, tmp_path):
     run = train_day(tmp_path, 2, "model.max_age_runs=2", parent=chain)
     items, users = exported(run)
