@@ -58,7 +58,7 @@ class Network:
     def describe_path(self) -> ModelBuilt:
         """Say what runs the model, and why."""
         if self._numpy_pass:
-            message = "The model runs on the NumPy pass, which covers all of it and is the fastest on a CPU."
+            message = "The model runs on the NumPy pass, which is faster than TensorFlow on a CPU."
             return ModelBuilt(path="numpy", message=message)
         if not self._compiled.uses_xla:
             message = "XLA cannot compile the model, so it runs as a graph. The rank logs say why."

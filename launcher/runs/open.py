@@ -98,7 +98,8 @@ class JobRunOpener(RunOpener):
         # Waivers decide what the next run takes for usual, also where no gate depends on them.
         if self._job.accept.waive and self._data_report.findings != previous.data_findings:
             return True
-        return self._finalize_ending(previous.ending, previous) != previous.ending
+        rechecked = self._finalize_ending(previous.ending, previous)
+        return (rechecked.state, rechecked.gates) != (previous.ending.state, previous.ending.gates)
 
     def _before_launch(self, previous: RunState) -> list[str]:
         folder, plan = self.folder, self._plan
@@ -144,9 +145,8 @@ class JobRunOpener(RunOpener):
     @cached_property
     def _data_report(self) -> DataReport:
         """The data checks, without the files that are excluded. A rewind must have been applied before."""
-        return DataReport(
-            self._job, self._data, self._plan.inherits_from, Exclusions.load(self.folder).masked
-        )
+        plan, masked = self._plan, Exclusions.load(self.folder).masked
+        return DataReport(self._job, self._data, plan.inherits_from, masked, plan.unread_by_table)
 
     def _list_gates(self) -> list[PendingGate]:
         return list_gates(self._job.accept)

@@ -14,7 +14,7 @@ from evenkeel.monitor.common.formatting import counted
 JOURNAL_FORMAT = 2
 SCRIPT_ENGINE = "script"
 # A finished run's stored ending is compared with a new one, so other words would have its gates checked again.
-STOPPED_EARLY = "the score stopped improving"
+STOPPED_EARLY = "the validation metric stopped improving"
 
 Cause = Literal[
     "transient", "data", "corruption", "divergence", "model", "crash", "hang", "hardware", "shift"
