@@ -56,6 +56,8 @@ class Plan:
     from_step: int | None = None
     unread: list[str] = field(default_factory=list)
     """The files that were excluded before the run began, and are never read."""
+    unread_by_table: dict[str, int] = field(default_factory=dict)
+    """How many of those files belong to each table."""
     to_mask: set[DataFile] = field(default_factory=set)
     """The files that `--exclude` matches in a run that has begun. They are read, and their rows are masked."""
     new_files: list[DataFile] = field(default_factory=list)
@@ -99,6 +101,7 @@ def plan_run(job: Job, folder: RunFolder | None, rewind: RewindOptions | None = 
         inherits_from=Path(parent[0].run) if parent else None,
         parent=parent,
         unread=sorted(map(str, excluded)),
+        unread_by_table=_count_by_table(listing, excluded),
         delta_versions=delta_versions(listing),
         notices=list(dict.fromkeys(notices)),
     )
@@ -109,6 +112,10 @@ def refuse_empty_tables(files: dict[str, list[DataFile]], excluded: set[DataFile
         if excluded.issuperset(paths):
             what = "to train on" if table == "train" else f"in the {table}"
             raise InputError(f"--exclude leaves no file {what}.")
+
+
+def _count_by_table(listing: Listing, files: set[DataFile]) -> dict[str, int]:
+    return {table: len(files.intersection(paths_in(listing, table))) for table in listing}
 
 
 def _warn_of_parent(parent: Parent) -> list[str]:
@@ -134,6 +141,7 @@ def _plan_resume(
         inherits_from=folder.inherited.absolute() if job.train.init_from else None,
         from_step=from_step,
         unread=unread,
+        unread_by_table=_count_by_table(listing, _as_files(unread)),
         to_mask=matched,
         new_files=new_files + _find_later_commits(listing),
         delta_versions=delta_versions(listing),

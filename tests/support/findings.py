@@ -53,7 +53,7 @@ class Chain:
     def __init__(self, folder, features=FEATURES):
         self.folder, self.features, self.runs = folder, features, []
 
-    def check(self, files, parent=None, accept=None, **data):
+    def check(self, files, parent=None, accept=None, excluded=0, **data):
         """Check the files as a run from `parent`, and return the report. The run is `self.runs[-1]`."""
         self.runs.append(self.folder / f"run-{len(self.runs)}")
         train = write_files(self.folder / f"logs-{len(self.runs)}", files)
@@ -63,7 +63,7 @@ class Chain:
             "train": {"batch_size": 128},
             "accept": accept or {},
         }
-        return check_day(job, self.runs[-1], parent)
+        return check_day(job, self.runs[-1], parent, excluded)
 
     def next(self, files, **options):
         return self.check(files, self.runs[-1] if self.runs else None, **options)

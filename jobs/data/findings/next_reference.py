@@ -72,7 +72,7 @@ def make_reference(
     sizes = list(inherited.sizes) if inherited else []
     old_rows = list(inherited.old_rows_by_run) if inherited else []
     if not sizes or all(found.column != WHOLE_ROWS for found in unresolved):
-        sizes.append((int(table.rows.sum()), int(np.count_nonzero(table.rows))))
+        sizes.append(rows.delivered_size(table, inherited))
         if inherited:
             shares = rows.measure_old_rows(table, inherited)[usual_files.get(WHOLE_ROWS, has_rows)]
             if np.isfinite(shares).any():

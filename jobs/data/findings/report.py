@@ -36,6 +36,8 @@ class DataReport:
     parent: Path | None = None
     masked: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """For each table, the numbers of the files that the user has excluded from a run that had begun."""
+    unread_files: Mapping[str, int] = field(default_factory=dict)
+    """For each table, how many files the user excluded before the run began."""
 
     def __post_init__(self) -> None:
         self.findings: list[DataFinding] = []
@@ -89,7 +91,9 @@ class DataReport:
     def _open(self, table: Table) -> ProfiledTable:
         masked = set(self.masked.get(table.name, ()))
         files = [file for number, file in enumerate(table.files) if number not in masked]
-        return ProfiledTable(table, self.data.tables, self.data.features.label_encoder, files)
+        excluded = len(masked) + self.unread_files.get(table.name, 0)
+        encoder = self.data.features.label_encoder
+        return ProfiledTable(table, self.data.tables, encoder, files, excluded_files=excluded)
 
     def _comparison(self, table: ProfiledTable) -> Comparison | None:
         reference = self._inherited.tables.get(table.name) if self._inherited else None

@@ -21,16 +21,29 @@ _SORTED = 20
 _STALE, _MAX_USUAL_OLD_ROWS, _MIN_COMPARED_ROWS = 0.95, 0.3, 20
 
 
+def delivered_size(table: ProfiledTable, reference: TableReference | None) -> tuple[int, int]:
+    """Return the numbers of rows and of files with rows, as if the user had excluded none of the usual files.
+
+    The user knows that an excluded file is absent, so it is no finding. It counts with the mean size of the others.
+    """
+    rows, files = int(table.rows.sum()), int(np.count_nonzero(table.rows))
+    if not (files and reference and reference.sizes):
+        return rows, files
+    delivered = max(files, min(files + table.excluded_files, reference.sizes[-1][1]))
+    return rows * delivered // files, delivered
+
+
 def find_row_count(table: ProfiledTable, comparison: Comparison) -> Iterator[Found]:
     """Compare the number of rows with the latest runs', and a stretch of files with the parent's same files."""
     reference, rows = comparison.reference, int(table.rows.sum())
     if not reference.sizes:
         return
     totals, file_counts = zip(*reference.sizes, strict=True)
-    is_low, is_high = _ROW_FACTOR * rows < min(totals), rows > _ROW_FACTOR * max(totals)
+    delivered_rows, delivered_files = delivered_size(table, reference)
+    is_low, is_high = _ROW_FACTOR * delivered_rows < min(totals), rows > _ROW_FACTOR * max(totals)
     has_fixed_files = len(file_counts) > 1 and len(set(file_counts)) == 1
-    if has_fixed_files and np.count_nonzero(table.rows) <= _MIN_FILE_SHARE * file_counts[0]:
-        is_low |= rows <= _MIN_FILE_SHARE * totals[-1]
+    if has_fixed_files and delivered_files <= _MIN_FILE_SHARE * file_counts[0]:
+        is_low |= delivered_rows <= _MIN_FILE_SHARE * totals[-1]
     if comparison.is_aligned(table) and sum(reference.rows) == totals[-1]:
         ratios = table.rows / np.maximum(reference.rows, 1)
         # A tiny file of the parent does not say how many rows to expect.

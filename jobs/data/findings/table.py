@@ -55,10 +55,14 @@ class ProfiledTable:
         encoder: LabelEncoder,
         files: Sequence[CachedFile] | None = None,
         profiles: Sequence[Profile] | None = None,
+        *,
+        excluded_files: int = 0,
     ) -> None:
         """`files` chooses some of the table's files, and `profiles` stands in for those that the cache has."""
         self.name = table.name
         self.files = list(table.files if files is None else files)
+        self.excluded_files = excluded_files
+        """The number of further files that the user has excluded from the run."""
         self.paths = [str(file.path) for file in self.files]
         self.label = tables.label.name if tables.label and table not in tables.side_tables else None
         self.classes = encoder.classes

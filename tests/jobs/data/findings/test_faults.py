@@ -170,6 +170,13 @@ def test_too_few_rows(tmp_path, parent, files, first):
     assert named(Chain(tmp_path).check(files, parent)) == [("row_count", None, first)]
 
 
+def test_a_file_that_the_user_excluded_is_not_missing_and_others_still_are(tmp_path):
+    chain = Chain(tmp_path)
+    for number, size, excluded in ((1, 4, 0), (2, 4, 0), (3, 3, 1), (4, 4, 20)):
+        assert named(chain.next(day(number, size=size), excluded=excluded)) == []
+    assert named(chain.next(day(5, size=2), excluded=1)) == [("row_count", None, "00")]
+
+
 def test_a_tiny_file_of_the_parent_does_not_split_a_stretch_of_short_files(tmp_path):
     chain = Chain(tmp_path)
     chain.next(day(1, taken(lambda _: slice(2)), [3], size=8, rows=200))
