@@ -1,6 +1,9 @@
 """Stores tiny runs of the installed Evenkeel, which every later release must resume and predict from.
 
-    python tests/compatibility/make_run_folders.py
+    python tests/compatibility/make_run_folders.py [KIND...]
+
+It stores the run with faults, and each kind that no release has stored yet. Name a kind to store it again, if its
+files have changed in a way that no other folder of this release shows. test_kept_formats.py says which formats lack one.
 
 It trains and predicts through the command line, and never replaces a folder that exists. In the stored
 files, `{{FOLDER}}` stands for the path of the folder that holds them.
@@ -13,13 +16,13 @@ files, `{{FOLDER}}` stands for the path of the folder that holds them.
     new_rows.csv           rows to predict on, some with unknown ids and empty cells
     predictions.json       their probabilities by the last checkpoint of run/, and by its best model
 
-`released_kinds/VERSION/KIND/` is one run for each entry of `KINDS`:
+`released_kinds/VERSION/KIND/` is one run of an entry of `KINDS`:
 
     job.yaml or train.py   the job or the script, beside its generated data
-    run/                   10 steps on one rank
+    run/                   10 steps on one rank, or on two with sharded tables
     resumed.safetensors    the weights and slots after a resume to 20 steps
     commands.json          the commands that use the model, each with the table that it wrote from run/
-    predictions.json       for the script, in place of those: what it predicted as soon as it had resumed
+    predictions.json       for a script, in place of those: what it predicted as soon as it had resumed
 """
 
 import json
@@ -134,6 +137,41 @@ with ModelGuard(model, optimizer, run_dir="run", steps=20, **settings) as guard:
             signal.raise_signal(signal.SIGUSR1)
     guard.score(labels[0], model(features[0]))
 """
+FIT_SCRIPT = """\
+import json
+import signal
+from pathlib import Path
+
+import keras
+import numpy as np
+
+from evenkeel.monitor import ModelGuard
+
+features = np.sin(np.arange(32 * 3) ** 2).reshape(32, 3).astype("float32")
+labels = (features[:, :1] > features[:, 1:2]).astype("float32")
+base = keras.layers.Dense(3, "tanh", trainable=False)
+model = keras.Sequential([keras.Input((3,)), base, keras.layers.Dense(1, "sigmoid")])
+
+
+def stop_on_request(epoch, logs):
+    # The guard takes one more step after a request to stop.
+    if epoch == 2 and Path("stop-early").exists():
+        signal.raise_signal(signal.SIGUSR1)
+
+
+def fit(guard, **options):
+    model.compile(keras.optimizers.Adam(0.02, epsilon=1e-3), "binary_crossentropy", jit_compile=False)
+    guard.fit(features, labels, batch_size=16, shuffle=False, verbose=0, **options)
+
+
+settings = {"checkpoint": {"every_steps": 10, "keep": 1}, "metrics": {"tensorboard": False}}
+with ModelGuard(model, run_dir="run", **settings) as guard:
+    fit(guard, epochs=2)
+    Path("predictions.json").write_text(json.dumps(model(features[:16]).numpy().ravel().tolist()) + "\\n")
+    base.trainable = True
+    early_stopping = keras.callbacks.EarlyStopping("loss", patience=8, restore_best_weights=True)
+    fit(guard, epochs=8, callbacks=[early_stopping, keras.callbacks.LambdaCallback(None, stop_on_request)])
+"""
 
 # The snapshot and the history count the journal's bytes, so a path in these files must keep its length.
 JOURNAL_FILES = ("events.jsonl", "snapshot.json", "history.json", "summary.json")
@@ -142,8 +180,9 @@ RECOMMEND = ["recommend", "run", "--user", "u1", "--user", "stranger", "-k", "3"
 GENERATE = ["generate", "run", "--prompts", "prompts.txt", "--temperature", "0", "--length", "4"]
 
 
-def evenkeel(folder, *arguments):
-    subprocess.run([sys.executable, "-m", "evenkeel.launcher", *arguments], cwd=folder, check=True)
+def evenkeel(folder, *arguments, status=0):
+    done = subprocess.run([sys.executable, "-m", "evenkeel.launcher", *arguments], cwd=folder)
+    assert done.returncode == status, f"evenkeel {' '.join(arguments)} exited with {done.returncode}"
 
 
 def write_files(folder, files):
@@ -261,8 +300,75 @@ def script(folder):
     return []
 
 
+def sharded(folder):
+    """Trains a parent, and writes a two-tower warm start with sharded tables, increments and row-wise Adagrad.
+
+    It evicts two of its parent's items, gives one of their rows to a new item, and inherits the catalogue.
+    """
+    model = [
+        "kind: dssm",
+        "user: {user: id, liked: {kind: ids, max_length: 3, history: {of: item, by: user, time: time}}}",
+        # A checkpoint is an increment only if most rows are unchanged, and the hashed table sees to that.
+        "item: {item: {kind: id, evict_after_runs: 1}, site: {kind: id, hash_buckets: 300}}",
+        "embedding_dim: 2",
+        "layers: [3]",
+        "top_k: [2]",
+    ]
+    write_table_job(folder, "clicked", model)
+    job = (folder / "job.yaml").read_text().replace("every_steps: 10", "every_steps: 5, incremental: true")
+    tables = "tables: sharded\n  embedding_optimizer: {kind: rowwise_adagrad, learning_rate: 0.1}"
+    job = job.replace("\ntrain:\n", f"\ntrain:\n  {tables}\n")
+    write_files(folder, {"job.yaml": job, "log.csv": click_log(110, items=8)})
+    evenkeel(folder, "run", "job.yaml", "--run-dir", "../parent")
+    (folder / "accepted").symlink_to("../parent")
+    job = job.replace("\ntrain:\n", "\ntrain:\n  init_from: accepted\n")
+    write_files(folder, {"job.yaml": job, "log.csv": click_log(110, seed=2, items=7).replace("i6", "i9")})
+    return [PREDICT, RECOMMEND]
+
+
+def ranker(folder):
+    """Writes a ranker with experts, three tasks, slices and a serving value. The run excludes one of its two files."""
+    model = [
+        "kind: ranker",
+        "features: {user: id, item: id, words: text, size: {kind: id, serving_value: small}}",
+        "embedding_dim: 2",
+        "cross_layers: 1",
+        "experts: 2",
+        "layers: [3]",
+        "task_layers: [2]",
+        "tasks:",
+        "  click: {label: clicked}",
+        "  spend: {label: price, given: click, loss: huber}",
+        "  visits: {label: time, loss: poisson}",
+    ]
+    data = "train: [log.csv, wrong.csv], validation: held_out.csv, slices: [site, {unseen: item}]"
+    files = {"log.csv": click_log(110), "wrong.csv": click_log(20, seed=2), "new_rows.csv": NEW_ROWS}
+    held_out = click_log(30, seed=1, items=7)
+    write_files(folder, files | {"held_out.csv": held_out, "job.yaml": job_file(data, model)})
+    return [PREDICT]
+
+
+def stored_code(folder):
+    """Writes a custom model whose file imports a module beside it. The run keeps a copy of both."""
+    features = "features: {user: id, item: {kind: id, dim: 2}, price: {kind: number, normalize: none}}"
+    write_table_job(folder, "clicked", ["kind: custom", "file: model.py", features])
+    main = 'from network import build, loss, metrics\n\n__all__ = ["build", "loss", "metrics"]\n'
+    write_files(folder, {"model.py": main, "network.py": CUSTOM_MODEL})
+    return [PREDICT]
+
+
+def fit_stages(folder):
+    """Writes a script that calls `fit` twice, and is stopped in the second stage, which has early stopping."""
+    write_files(folder, {"train.py": FIT_SCRIPT})
+    return []
+
+
 # Each writes its inputs into a folder, and returns the commands that use its model.
 KINDS = [classifier, adversary, custom, retrieval, warm_start, language_model, seq2seq, script]
+KINDS += [sharded, ranker, stored_code, fit_stages]
+FIRST_RUN_FLAGS = {sharded: ["-n", "2"], ranker: ["--exclude", "wrong.csv"]}
+# These put all of the resumed weights into state.safetensors.
+RESUME_FLAGS = {sharded: ["-n", "2", "--set=train.tables=replicated", "--set=checkpoint.incremental=false"]}
 
 
 def table_from(folder, arguments):
@@ -279,7 +385,8 @@ def store_resumed_weights(folder, *arguments):
     """Resumes a copy of the run with these arguments of `evenkeel run`, and keeps its last weights."""
     shutil.copytree(folder / "run", folder / "../resumed")
     evenkeel(folder, "run", "--run-dir", "../resumed", *arguments)
-    newest = max((folder / "../resumed/checkpoints").glob("step-*"))
+    resumed = folder / "../resumed"
+    newest = max([*resumed.glob("stage-*/checkpoints/step-*")] or resumed.glob("checkpoints/step-*"))
     shutil.copyfile(newest / "state.safetensors", folder / "resumed.safetensors")
 
 
@@ -300,9 +407,14 @@ def make_run_of_kind(kind, folder):
         stopped = subprocess.run([sys.executable, "train.py", "--stop"], cwd=folder)
         assert stopped.returncode == 75
         store_resumed_weights(folder, "--", "python", "train.py")
+    elif kind is fit_stages:
+        (folder / "stop-early").touch()
+        evenkeel(folder, "run", "--run-dir", "run", "--", "python", "train.py", status=75)
+        (folder / "stop-early").unlink()
+        store_resumed_weights(folder, "--", "python", "train.py")
     else:
-        evenkeel(folder, "run", "job.yaml", "--run-dir", "run")
-        store_resumed_weights(folder, "job.yaml", "--set", "train.max_steps=20")
+        evenkeel(folder, "run", "job.yaml", "--run-dir", "run", *FIRST_RUN_FLAGS.get(kind, ()))
+        store_resumed_weights(folder, "job.yaml", "--set", "train.max_steps=20", *RESUME_FLAGS.get(kind, ()))
         tables = [{"arguments": arguments, "table": table_from(folder, arguments)} for arguments in commands]
         write_json(folder / "commands.json", tables)
     # No release reads the first two, and a warm start must do without its parent.
@@ -342,16 +454,19 @@ def store(make, target):
         shutil.copytree(folder, target)
 
 
-def main():
-    here, release = Path(__file__).parent, version("evenkeel")
+def main(here, release, again):
+    """Stores the folders of a release under `here`. `again` names kinds to store although an earlier release has."""
+    if unknown := set(again) - {kind.__name__ for kind in KINDS}:
+        sys.exit(f"These are not in KINDS: {', '.join(sorted(unknown))}")
     with tempfile.TemporaryDirectory() as site:
         # The journal records each rank's host, and cannot be edited afterwards.
         Path(site, "sitecustomize.py").write_text('import socket\nsocket.gethostname = lambda: "localhost"\n')
         os.environ["PYTHONPATH"] = site
         store(make_run_with_faults, here / "released" / release)
         for kind in KINDS:
-            store(partial(make_run_of_kind, kind), here / "released_kinds" / release / kind.__name__)
+            if kind.__name__ in again or not any(here.glob(f"released_kinds/*/{kind.__name__}")):
+                store(partial(make_run_of_kind, kind), here / "released_kinds" / release / kind.__name__)
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(__file__).parent, version("evenkeel"), sys.argv[1:])

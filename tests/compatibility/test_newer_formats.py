@@ -119,7 +119,8 @@ def test_the_snapshot_and_the_history_rise_with_the_journal():
     assert min(SNAPSHOT_FORMAT, HISTORY_FORMAT) >= JOURNAL_FORMAT
 
 
-def test_a_resume_marks_a_released_run_with_the_present_versions(folder):
+def test_a_resume_marks_a_released_run_with_the_present_versions(tmp_path):
+    folder = unpacked(RELEASED[0], tmp_path)
     train_here(folder / "job.yaml", folder / "run", "train.max_steps=40")
     lines = map(json.loads, (folder / "run/events.jsonl").read_text().splitlines())
     versions = [event["format"] for event in lines if event["type"] == "launched"]

@@ -8,25 +8,26 @@ import runpy
 import sys
 
 import numpy as np
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
-from support.common import evenkeel, summary_of, train_here
+from evenkeel.jobs import load_model
+from support.common import evenkeel, events_of, summary_of, train_here
 from support.compatibility import RELEASED_KINDS, ROUNDING, assert_resumed_weights, json_names, unpacked
 from support.inference import command
 
-JOBS = [stored for stored in RELEASED_KINDS if stored.name != "script"]
-SCRIPTS = [stored for stored in RELEASED_KINDS if stored.name == "script"]
+SCRIPTS = [stored for stored in RELEASED_KINDS if (stored / "train.py").exists()]
+JOBS = [stored for stored in RELEASED_KINDS if stored not in SCRIPTS]
 
 
 def cases(folders):
-    """Parametrizes a test by stored folder. Those of older releases than the newest are marked `long`."""
-    newest = RELEASED_KINDS[-1].parent
+    """Parametrizes a test by stored folder. Those of 0.2.0 have each kind of model, and the others are marked `long`."""
     parameters = [
         pytest.param(
             stored,
             id=f"{stored.parent.name}-{stored.name}",
-            marks=[pytest.mark.long] if stored.parent != newest else [],
+            marks=[pytest.mark.long] if stored.parent.name != "0.2.0" else [],
         )
         for stored in folders
     ]
@@ -62,18 +63,41 @@ def signature_names(export):
     return names
 
 
+def assert_table(found, expected):
+    for column, cells in expected.items():
+        close = [
+            pytest.approx(cell, rel=ROUNDING, abs=1e-6) if isinstance(cell, float) else cell for cell in cells
+        ]
+        assert found[column].to_pylist() == close, column
+
+
+@cases(RELEASED_KINDS)
+def test_it_opens(folder):
+    stored = summary_of(folder / "run")
+    # Without these two, the whole journal is read.
+    (folder / "run/snapshot.json").unlink()
+    (folder / "run/history.json").unlink()
+    found = json.loads(command("status", "run", "--json").out)
+    for key in ("state", "step", "metrics", "weights_sha256"):
+        assert found[key] == stored[key]
+
+
 @cases(JOBS)
 def test_it_predicts_what_its_release_did(stored, folder, check_names):
+    if (folder / "run/model_code").exists():
+        for source in folder.glob("*.py"):
+            source.unlink()
     for released in json.loads((folder / "commands.json").read_text()):
         command(*released["arguments"], "-o", "table.parquet")
         check_names(f"{released['arguments'][0]}, {stored.name}", column_names("table.parquet"))
-        found = pq.read_table("table.parquet").to_pydict()
-        for column, expected in released["table"].items():
-            close = [
-                pytest.approx(cell, rel=ROUNDING, abs=1e-6) if isinstance(cell, float) else cell
-                for cell in expected
-            ]
-            assert found[column] == close, column
+        assert_table(pq.read_table("table.parquet"), released["table"])
+        if stored.name in ("sharded", "ranker"):
+            model, is_predict = load_model("run"), released["arguments"][0] == "predict"
+            rows = pyarrow.csv.read_csv("new_rows.csv")
+            assert_table(
+                model.predict(rows) if is_predict else model.recommend(["u1", "stranger"], 3),
+                released["table"],
+            )
 
 
 @cases(JOBS)
@@ -99,13 +123,17 @@ def test_evaluate_prints_the_released_keys(stored, folder, check_names):
 
 @cases(JOBS)
 def test_its_export_has_the_released_signatures(stored, folder, check_names):
-    command("export", "run", "-o", "export")
+    command("export", "run", "-o", "export", *(["--index", "auto"] if stored.name == "sharded" else []))
     export = folder / "export"
     description = json.loads((export / "evenkeel.json").read_text())
     check_names(f"export's signatures, {stored.name}", signature_names(export))
     check_names(
         f"export's evenkeel.json, {stored.name}", json_names(description, words={"kind", "dtype", "items"})
     )
+    if description["index"]:
+        check_names(
+            f"export's files, {stored.name}", {f"{path.name}: file" for path in export.glob("items.*")}
+        )
     if description["items"]:
         check_names(f"export's items.parquet, {stored.name}", column_names(export / "items.parquet"))
     if description["users"]:
@@ -113,14 +141,14 @@ def test_its_export_has_the_released_signatures(stored, folder, check_names):
 
 
 @cases(SCRIPTS)
-def test_a_script_resumes_and_predicts_as_its_release_did(folder, monkeypatch, check_names):
+def test_a_script_resumes_and_predicts_as_its_release_did(stored, folder, monkeypatch, check_names):
     expected = json.loads((folder / "predictions.json").read_text())
     (folder / "predictions.json").unlink()
     monkeypatch.setattr(sys, "argv", ["train.py"])
     runpy.run_path("train.py")
     np.testing.assert_allclose(json.loads((folder / "predictions.json").read_text()), expected, atol=1e-6)
     assert_resumed_weights(folder, 20)
-    check_names("summary, script", json_names({"metrics": summary_of(folder / "run")["metrics"]}))
+    check_names(f"summary, {stored.name}", json_names({"metrics": summary_of(folder / "run")["metrics"]}))
 
 
 @pytest.mark.long
@@ -129,5 +157,8 @@ def test_the_launcher_resumes_it(stored, folder):
     if stored in SCRIPTS:
         evenkeel("run", "--run-dir", "run", "--", "python", "train.py")
     else:
-        evenkeel("run", "job.yaml", "--run-dir", "run", "--set", "train.max_steps=20")
+        # The sharded run was saved on two ranks.
+        ranks = 3 if stored.name == "sharded" else 1
+        evenkeel("run", "job.yaml", "--run-dir", "run", "-n", ranks, "--set", "train.max_steps=20")
+        assert events_of(folder / "run", "training")[-1].step == 10
     assert_resumed_weights(folder, 20)

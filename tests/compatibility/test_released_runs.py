@@ -7,11 +7,22 @@ import pytest
 from safetensors.numpy import load_file
 
 from support.common import brief, evenkeel, train_here
-from support.compatibility import RELEASED, RELEASED_KINDS, ROUNDING, assert_resumed_weights, unpacked
+from support.compatibility import (
+    RELEASED,
+    RELEASED_KINDS,
+    ROUNDING,
+    assert_resumed_weights,
+    newest_weights,
+    unpacked,
+)
 
 
-@pytest.fixture(params=RELEASED, ids=lambda release: release.name)
+@pytest.fixture(
+    params=[*(pytest.param(release, marks=pytest.mark.long) for release in RELEASED[:-2]), *RELEASED[-2:]],
+    ids=lambda release: release.name,
+)
 def folder(request, tmp_path):
+    """Holds the run of one release. The tests of all but the two newest are marked `long`."""
     return unpacked(request.param, tmp_path)
 
 
@@ -49,7 +60,7 @@ def test_it_resumes_to_the_weights_that_its_own_version_reached(folder):
     "stored", RELEASED + RELEASED_KINDS, ids=lambda path: f"{path.parent.name}-{path.name}"
 )
 def test_a_resume_moves_the_weights_far_beyond_the_tolerance(stored):
-    before = load_file(max(stored.glob("run/checkpoints/step-*/state.safetensors")))
+    before = newest_weights(stored / "run")
     after = load_file(stored / "resumed.safetensors")
     weights = [name for name in after if after[name].dtype.kind == "f"]
     assert max(np.abs(after[name] - before[name]).max(initial=0) for name in weights) > 100 * ROUNDING

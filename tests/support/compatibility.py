@@ -22,6 +22,7 @@ import evenkeel.monitor
 from evenkeel.jobs.debug.injections import KINDS
 from evenkeel.jobs.spec.job import Job
 from evenkeel.launcher.cli import app
+from evenkeel.monitor.checkpoints.stored import StoredCheckpoint
 from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS
 from evenkeel.monitor.journal.events import Action, Cause
 from evenkeel.monitor.journal.reader import read_events
@@ -45,11 +46,23 @@ def unpacked(release, folder):
     return folder
 
 
+def newest_weights(run):
+    """Returns the arrays of a run's newest checkpoint, which for a script is in its last stage."""
+    checkpoint = max([*run.glob("stage-*/checkpoints/step-*")] or run.glob("checkpoints/step-*"))
+    stored, arrays = StoredCheckpoint(checkpoint), load_file(checkpoint / "state.safetensors")
+    in_shards = {
+        name: np.empty(shape, np.float32) for name, shape in stored.shapes.items() if name not in arrays
+    }
+    if in_shards:
+        stored.read_into(arrays := {name: array.copy() for name, array in arrays.items()} | in_shards)
+    return arrays
+
+
 def assert_resumed_weights(folder, last_step):
     """Fails unless the run in `folder` finished at `last_step`, with the weights that its release reached."""
     summary = summary_of(folder / "run")
     assert (summary["state"], summary["step"]) == ("finished", last_step)
-    found = load_file(folder / f"run/checkpoints/step-{last_step:08d}/state.safetensors")
+    found = newest_weights(folder / "run")
     expected = load_file(folder / "resumed.safetensors")
     for name in expected:
         np.testing.assert_allclose(found[name], expected[name], rtol=0, atol=ROUNDING, err_msg=name)
@@ -166,13 +179,15 @@ class PublicNames:
             self._keys(f"{path}.{key}", inner, definitions)
 
     def _endpoint(self, scratch):
-        """Adds the metrics and routes that an endpoint serves while it receives the newest release's events."""
+        """Adds the metrics and routes that an endpoint serves while it receives the events of stored runs."""
         manual = "".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))
         # Another test holds the manual's list equal to the metrics, those of rarer events included.
         for name in re.findall(r"`(evenkeel_[a-z_]+)", (ROOT / "docs/reference/prometheus.md").read_text()):
             self._add("metric", name)
         with running(scratch) as run:
-            for event, _ in read_events(RELEASED[-1] / "run/events.jsonl"):
+            # Only a ranker's events have tasks.
+            stored = [RELEASED[-1], *(own for own in RELEASED_KINDS if own.name == "ranker")]
+            for event, _ in (pair for own in stored for pair in read_events(own / "run/events.jsonl")):
                 run.publish(event)
                 for sample in run.scrape().all:
                     self._add(f"metric {sample.name}", f"labels {', '.join(sorted(sample.labels))}")

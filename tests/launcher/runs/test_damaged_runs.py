@@ -55,7 +55,7 @@ def test_a_cut_file_is_restored(finished, run, name):
 
 
 def test_a_resume_makes_the_copies_that_an_earlier_release_did_not(tmp_path):
-    run = unpacked(RELEASED[-1], tmp_path) / "run"
+    run = unpacked(RELEASED[0], tmp_path) / "run"
     train_here(tmp_path / "job.yaml", run, "train.max_steps=32")
     for name in ("recovery.json", "features/features.json"):
         assert copy_path(run / name).read_bytes() == (run / name).read_bytes()
