@@ -3,7 +3,7 @@
     python tests/compatibility/make_run_folders.py [KIND...]
 
 It stores the run with faults, and each kind that no release has stored yet. Name a kind to store it again, if its
-files have changed in a way that no other folder of this release shows. test_kept_formats.py says which formats lack one.
+files have changed in a way that no other folder of this release shows. test_kept_formats.py names missing formats.
 
 It trains and predicts through the command line, and never replaces a folder that exists. In the stored
 files, `{{FOLDER}}` stands for the path of the folder that holds them.
@@ -424,7 +424,7 @@ def make_run_of_kind(kind, folder):
 
 def scrub(folder):
     """Removes caches and logs, and replaces the paths of this machine. Fails if a path or its host name is left."""
-    for name in ("cache", "run/logs", "__pycache__"):
+    for name in ("cache", "run/logs", "run/tensorboard", "__pycache__"):
         shutil.rmtree(folder / name, ignore_errors=True)
     scratch = bytes(folder.parent)
     private = [scratch, os.fsencode(sys.prefix)]

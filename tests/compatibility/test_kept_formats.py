@@ -7,8 +7,6 @@ import json
 import re
 from importlib.metadata import version
 
-import yaml
-
 from support.common import ROOT
 from support.compatibility import RELEASED, RELEASED_KINDS
 
@@ -42,7 +40,7 @@ NOT_KEPT = {
 def version_of(path):
     text = path.read_text()
     if path.suffix == ".yaml":
-        return yaml.safe_load(text).get("format", 1)
+        return int(re.search(r"(?m)^format: (\d+)$", text)[1])
     return json.loads(text.splitlines()[0] if path.suffix == ".jsonl" else text)["format"]
 
 

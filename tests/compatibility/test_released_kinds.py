@@ -22,7 +22,7 @@ JOBS = [stored for stored in RELEASED_KINDS if stored not in SCRIPTS]
 
 
 def cases(folders):
-    """Parametrizes a test by stored folder. Those of 0.2.0 have each kind of model, and the others are marked `long`."""
+    """Parametrizes a test by stored folder. Those of 0.2.0 cover the basic kinds, and later ones are `long`."""
     parameters = [
         pytest.param(
             stored,
