@@ -18,7 +18,7 @@ lists the keys that `--set` takes."""
 VARIABLES = {
     "EVENKEEL_CACHE": "The folder for prepared data, unless the job sets `data.cache`.",
     "XDG_CACHE_HOME": "Without `EVENKEEL_CACHE`, the cache is `evenkeel/` in this folder. The default is `~/.cache`.",
-    "EVENKEEL_STORAGE_RETRY_SECONDS": "How long a failing file system or object store is retried. See [storage](storage.md).",
+    "EVENKEEL_STORAGE_RETRY_SECONDS": "How long a failed operation on [storage](storage.md) is retried.",
     "AWS_ENDPOINT_URL_S3, AWS_ENDPOINT_URL": "The address of an S3-compatible store, for `s3://` URLs.",
     "AWS_REGION, AWS_DEFAULT_REGION": "The region of S3 buckets.",
     "CUDA_VISIBLE_DEVICES": "The GPUs that the ranks of a host may use.",
