@@ -44,7 +44,7 @@ def share_of_cores(cores: list[int], index: int, ranks: int) -> list[int]:
 def use_threads(threads: int) -> None:
     """Size the thread pools of TensorFlow, OpenMP and `matmul`, except where the user has set a variable."""
     for name in ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
-        os.environ.setdefault(name, str(threads))
+        os.environ[name] = os.environ.get(name) or str(threads)
     os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     matmul.set_threads(int(os.environ["OPENBLAS_NUM_THREADS"]))

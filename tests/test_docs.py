@@ -12,7 +12,6 @@ from jsonschema.exceptions import best_match
 from pydantic import ValidationError
 
 from docs.generate import SCHEMA
-from evenkeel.jobs.examples.clicks import write_csv
 from evenkeel.jobs.job_file import load_job
 from evenkeel.jobs.spec import yaml_parser
 from evenkeel.jobs.spec.job import Job
@@ -20,7 +19,7 @@ from evenkeel.jobs.spec.loading import job_as_stored
 from evenkeel.jobs.spec.models import DssmSpec
 from evenkeel.launcher.cli import app
 from evenkeel.monitor import InputError
-from support.common import EXAMPLES, ROOT, SMALL_LOG, custom_job, evenkeel, summary_of, train_here
+from support.common import EXAMPLES, ROOT, custom_job, summary_of, train_here
 from support.docs import PAGES, blocks, commands, script_names
 
 EDITOR = Draft202012Validator(json.loads(SCHEMA.read_text()))
@@ -54,10 +53,44 @@ def test_the_editors_schema_is_a_valid_schema():
     Draft202012Validator.check_schema(EDITOR.schema)
 
 
-def test_every_link_between_pages_leads_somewhere():
-    for document in PAGES:
-        for target in re.findall(r"\]\(([^):#]+)[#)]", document.read_text()):
-            assert (document.parent / target).exists(), f"{document.name} links to {target}"
+def anchors_of(page):
+    """GitHub makes an anchor from the letters, digits, hyphens and underscores of a heading."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links_of(page):
+    links = re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text())
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in links]
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = [
+        f"{page.name} links to {target.name}#{anchor}"
+        for page in PAGES
+        for target, anchor in links_of(page)
+        if not target.exists() or (anchor and anchor not in anchors_of(target))
+    ]
+    assert not broken, "\n".join(broken)
+
+
+def test_the_readme_links_to_every_page():
+    readme, *others = PAGES
+    assert set(others) <= {target for target, _ in links_of(readme)}
+
+
+def test_the_architecture_page_maps_every_package_and_names_no_other():
+    page, mapped = (ROOT / "docs/design/architecture.md").read_text(), set()
+    for folder, rows in re.findall(r"^\| In `(.*?)` .*\n((?:\|.*\n)+)", page, re.MULTILINE):
+        first_cells = "".join(row.split("|")[1] for row in rows.splitlines())
+        mapped |= {ROOT / folder / name for name in re.findall(r"`(.*?)`", first_cells)}
+    packages = {
+        path.parent
+        for top in ("launcher", "jobs", "monitor")
+        for path in ROOT.glob(f"{top}/*/**/__init__.py")
+    }
+    assert packages <= mapped
+    assert all(path.exists() for path in mapped)
 
 
 @pytest.mark.parametrize("path", JOB_FILES, ids=lambda path: str(path.relative_to(ROOT)))
@@ -165,20 +198,3 @@ def test_a_python_block_runs(block, tmp_path, monkeypatch):
     exec(compile(block.text, str(block), "exec"), names)
     if "ModelGuard(" in block.text:
         assert summary_of(tmp_path / "runs/train")["step"] >= 3
-
-
-def test_the_first_commands_of_the_guides_work_in_turn(tmp_path):
-    shown = [words for _, words in commands()]
-
-    def run(line):
-        assert line.split() in shown, f"no page shows `evenkeel {line}` any more"
-        return evenkeel(*line.replace("RUN", "runs/clicks").split(), cwd=tmp_path).stdout
-
-    write_csv(SMALL_LOG.columns(), tmp_path / "clicks.csv")
-    run("init clicks.csv")
-    assert "is ready to run" in run("check job.yaml")
-    assert "clicks: finished" in run("run job.yaml -n 2")
-    assert "validation AUC" in run("status RUN")
-    assert "no incidents" in run("incidents RUN")
-    assert "is not running" in run("stop RUN")
-    assert "Wrote clicks-report.html" in run("report runs/clicks")

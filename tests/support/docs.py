@@ -28,12 +28,13 @@ class Shown:
 
 def _shown():
     for page in PAGES:
+        name = str(page.relative_to(ROOT))
         for token in MarkdownIt().enable("table").parse(page.read_text()):
             if token.type in ("fence", "code_block"):
-                yield Shown(page.name, token.map[0] + 1, token.info.strip(), token.content)
+                yield Shown(name, token.map[0] + 1, token.info.strip(), token.content)
             for span in token.children or ():
                 if span.type == "code_inline":
-                    yield Shown(page.name, token.map[0] + 1, "inline", span.content)
+                    yield Shown(name, token.map[0] + 1, "inline", span.content)
 
 
 SHOWN = list(_shown())
