@@ -1,0 +1,3 @@
+from network import build, loss, metrics
+
+__all__ = ["build", "loss", "metrics"]
