@@ -84,7 +84,7 @@ class Summary(TypedDict):
     guards: list[dict[str, Any]]
     """For a script, an entry for each `ModelGuard`."""
     rewinds: list[dict[str, Any]]
-    """Each rewind with `--from-step`."""
+    """Each use of `--from-step` or `--exclude`."""
     incidents: list[dict[str, Any]]
     """Each incident, with its step, cause and recovery action."""
 

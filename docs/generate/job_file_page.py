@@ -18,6 +18,7 @@ This page lists every key of a job file, with its default. Only `data` and `mode
 - `--set a.b=VALUE` overrides a key, and `${NAME}` is an environment variable, which must be set.
 - `1e-3` is a number, and `off` is a word. An unknown key is an error, which gives its line and the nearest valid key.
 - A section that has a `kind`, `files` or `column` can be written as that value alone: `optimizer: sgd`.
+  So `--set data.train=FILE` replaces the whole source, and `--set data.train.files=FILE` keeps its other keys.
 - [job-file.schema.json](../job-file.schema.json) gives an editor the keys and their meanings. With the YAML language
   server, start the file with `# yaml-language-server: $schema=PATH/job-file.schema.json`. Rules between keys are
   left to `evenkeel check`."""

@@ -47,6 +47,7 @@ def run(
     """
     from evenkeel.jobs.debug.injections import Injection
     from evenkeel.jobs.job_file import load_job
+    from evenkeel.jobs.spec.models import DssmSpec
     from evenkeel.launcher.console.progress import Terminal
     from evenkeel.launcher.launch import find_cluster, launch, rank_program
     from evenkeel.launcher.runs.open import choose_run_folder
@@ -77,6 +78,8 @@ def run(
     status = launch(job, folder, injections, terminal, RewindOptions(from_step, exclude or ()))
     if status == 0:
         use = _NEXT_COMMANDS.get(job.model.kind, "predict {} FILE")
+        if isinstance(job.model, DssmSpec) and job.model.loss != "logistic":
+            use = "recommend {} --users FILE"
         terminal.say(f"To use the model: evenkeel {use.format(shlex.quote(str(folder.path)))}")
     raise typer.Exit(status)
 

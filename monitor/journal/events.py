@@ -13,7 +13,6 @@ from evenkeel.monitor.common.formatting import counted
 
 JOURNAL_FORMAT = 2
 SCRIPT_ENGINE = "script"
-# A finished run's stored ending is compared with a new one, so other words would have its gates checked again.
 STOPPED_EARLY = "the validation metric stopped improving"
 
 Cause = Literal[
@@ -384,7 +383,9 @@ class Rewound(_Event):
 
     def describe(self) -> str:
         without = f", without {counted(len(self.excluded), 'file')} (--exclude)" if self.excluded else ""
-        return f"rewound to step {self.step}{without or ' (--from-step)'}"
+        # A run that excludes files from its first launch on has this event too.
+        where = "started from step 0" if self.excluded and not self.step else f"rewound to step {self.step}"
+        return f"{where}{without or ' (--from-step)'}"
 
 
 class Gate(Record):

@@ -24,13 +24,17 @@ _STALE, _MAX_USUAL_OLD_ROWS, _MIN_COMPARED_ROWS = 0.95, 0.3, 20
 def delivered_size(table: ProfiledTable, reference: TableReference | None) -> tuple[int, int]:
     """Return the numbers of rows and of files with rows, as if the user had excluded none of the usual files.
 
-    The user knows that an excluded file is absent, so it is no finding. It counts with the mean size of the others.
+    The user knows that an excluded file is absent, so it is no finding. It may not have been read, and then
+    its size is unknown, so the excluded files count as the parent's largest, up to the usual number of rows.
     """
     rows, files = int(table.rows.sum()), int(np.count_nonzero(table.rows))
     if not (files and reference and reference.sizes):
         return rows, files
-    delivered = max(files, min(files + table.excluded_files, reference.sizes[-1][1]))
-    return rows * delivered // files, delivered
+    usual_rows, usual_files = reference.sizes[-1]
+    excluded = max(0, min(table.excluded_files, usual_files - files))
+    # The parent may have run without some files too.
+    sizes = sorted([*reference.rows, usual_rows - sum(reference.rows)], reverse=True)
+    return max(rows, min(rows + sum(sizes[:excluded]), usual_rows)), files + excluded
 
 
 def find_row_count(table: ProfiledTable, comparison: Comparison) -> Iterator[Found]:

@@ -65,8 +65,11 @@ class KnownIds:
                 text = (
                     f"{format_share(unknown_share(after.sample, before.sample) or 0)} of the ids "
                     f"{describe_files(self._table, files)} are new, where up to {format_share(1 - usual[first])} "
-                    f"is usual: {format_id(after.mode)}, against {format_id(before.mode)} {there}"
+                    "is usual"
                 )
+                # The most frequent ids show a changed spelling, such as a new prefix.
+                if after.mode != before.mode:
+                    text += f": {format_id(after.mode)}, against {format_id(before.mode)} {there}"
                 yield Found("unknown_ids", name, files, text)
 
     def references(self, unresolved: set[str]) -> dict[str, IdReference]:

@@ -177,6 +177,15 @@ def test_a_file_that_the_user_excluded_is_not_missing_and_others_still_are(tmp_p
     assert named(chain.next(day(5, size=2), excluded=1)) == [("row_count", None, "00")]
 
 
+def test_an_excluded_file_may_have_held_most_of_the_rows(tmp_path):
+    chain = Chain(tmp_path)
+    chain.next(day(1, taken(lambda _: slice(100)), [1], size=2))
+    for number in (2, 3):
+        report = chain.next(day(number, size=1, rows=100), excluded=1)
+        assert "row_count" not in [kind for kind, *_ in named(report)]
+    assert ("row_count", None, "00") in named(chain.next(day(4, size=1, rows=100)))
+
+
 def test_a_tiny_file_of_the_parent_does_not_split_a_stretch_of_short_files(tmp_path):
     chain = Chain(tmp_path)
     chain.next(day(1, taken(lambda _: slice(2)), [3], size=8, rows=200))
