@@ -60,7 +60,7 @@ def anchors_of(page):
 
 
 def links_of(page):
-    links = re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text())
+    links = re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text())
     return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in links]
 
 

@@ -50,6 +50,7 @@ def is_printed(message):
     return any(pattern.search(string) for source in likely for string in strings_of(source))
 
 
+@pytest.mark.long
 def test_every_quoted_message_is_in_the_source():
     assert len(MESSAGES) >= 40
     assert [message for message in MESSAGES if not is_printed(message)] == []

@@ -122,6 +122,7 @@ def test_evaluate_prints_the_released_keys(stored, folder, check_names):
 
 
 @cases(JOBS)
+@pytest.mark.long
 def test_its_export_has_the_released_signatures(stored, folder, check_names):
     command("export", "run", "-o", "export", *(["--index", "auto"] if stored.name == "sharded" else []))
     export = folder / "export"

@@ -33,6 +33,7 @@ def undisturbed(job):
     return summary_of(job.parent / "undisturbed")
 
 
+@pytest.mark.long
 def test_one_two_and_three_ranks_learn_alike_and_see_each_row_once(job, undisturbed, tmp_path):
     one = train_here(job, tmp_path / "one", LONGER)
     evenkeel("run", job, "-n", 3, "--run-dir", tmp_path / "three", "--set", LONGER)

@@ -32,6 +32,7 @@ def logits_of(trainer, rows, embedded=None):
     return trainer.network.bundle.model(inputs).numpy()
 
 
+@pytest.mark.long
 def test_the_loss_is_the_sum_over_tokens_and_one_end_on_any_number_of_ranks(pairs, trainer):
     rows = rows_of_step(trainer, 1)
     targets, logits = rows.cells(trainer.data.layout, "target"), logits_of(trainer, rows)
@@ -71,6 +72,7 @@ def test_the_guard_can_see_a_collapse_and_a_nan(trainer):
     trainer.reset()
 
 
+@pytest.mark.long
 def test_a_language_model_over_words_learns_a_refrain_through_a_rollback(tmp_path):
     (tmp_path / "song.txt").write_text("the keel is even , the sea is not\n" * 300)
     job = {

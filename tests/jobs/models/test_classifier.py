@@ -56,6 +56,7 @@ def test_the_strength_follows_its_schedule(schedule, strengths):
     assert [reversal_strength(spec, step, 1000) for step in (1, 6, 500)] == pytest.approx(strengths, abs=1e-4)
 
 
+@pytest.mark.long
 def test_reversal_hides_a_planted_domain_and_the_task_carries_over_to_it(tmp_path):
     generated.shifted(tmp_path, rows=4000)
     job = tmp_path / "job.yaml"

@@ -37,6 +37,7 @@ def build(features):
 """
 
 
+@pytest.mark.long
 def test_stock_layers_with_own_loss_and_metrics_roll_back_and_resume_exactly(tmp_path):
     features = {"user": "id", "item": {"kind": "id", "dim": 4}, **PRICE}
     features["history"] = {"kind": "ids", "table": "item", "pooling": "none"}

@@ -134,6 +134,7 @@ def clicks_only(folder):
         ["model.negatives={sampled: 20}", "model.user.history.encoder=lstm"],
     ],
 )
+@pytest.mark.long
 def test_a_log_of_clicks_alone_learns_to_rank_and_survives_a_nan(tmp_path, settings):
     settings += ["train.max_steps=200", "train.evaluate_every_steps=100"]
     summary = train_here(

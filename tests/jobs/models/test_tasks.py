@@ -135,6 +135,7 @@ def test_gates_and_best_by_take_a_task_and_a_slice(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["id", "number"])
+@pytest.mark.long
 def test_a_feature_of_training_alone_has_its_serving_value_wherever_the_model_is_used(tmp_path, kind):
     job = task_job(tmp_path, features=FEATURES | {"position": {"kind": kind, "serving_value": 1}})
     metrics, run = train_here(job, tmp_path / "run")["metrics"], tmp_path / "run"

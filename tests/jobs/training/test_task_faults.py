@@ -68,6 +68,7 @@ def test_a_file_of_labels_in_another_unit_is_left_out_and_spoils_no_task(tmp_pat
     assert found["watch_rmse"] < 45 and found["click_auc"] > 0.78
 
 
+@pytest.mark.long
 def test_a_nan_in_one_head_on_a_validation_row_is_named_with_its_task(tmp_path):
     source = CUSTOM_MODEL.replace(
         "return keras", 'outputs["likes"] += Bonus()(inputs["price"])\n    return keras'

@@ -34,6 +34,7 @@ def places(run):
 
 
 @pytest.mark.parametrize("mpirun", ["mpirun.openmpi", "mpirun.mpich"])
+@pytest.mark.long
 def test_a_sites_own_mpi_reaches_other_hosts(hosts, tmp_path, mpirun):
     run, settings = (
         tmp_path / "run",
@@ -73,6 +74,7 @@ def test_a_host_with_hardware_faults_stays_if_the_run_needs_it(hosts, tmp_path):
     assert places(run) == [["alpha", "beta"]] * 3
 
 
+@pytest.mark.long
 def test_no_host_is_dropped_below_the_minimum(hosts, tmp_path):
     run, settings = tmp_path / "run", across(hosts, "alpha,beta", min_ranks=2)
     with stand_ins(run, "wait@7:0", recovery={"hang_seconds": 3}, **settings) as launcher:
@@ -121,6 +123,7 @@ def test_a_name_that_stays_unknown_ends_the_run_rather_than_shrink_it(hosts, tmp
     assert not places(run)
 
 
+@pytest.mark.long
 def test_a_network_that_leads_nowhere_ends_in_a_hint(hosts, tmp_path):
     # Docker gives every host the same address on its bridge.
     for name in ("alpha", "beta"):

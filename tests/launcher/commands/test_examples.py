@@ -8,6 +8,7 @@ import subprocess
 from contextlib import suppress
 from urllib.request import urlopen
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.common import (
@@ -39,6 +40,7 @@ def on_a_terminal(*arguments, cwd):
     return shown.decode()
 
 
+@pytest.mark.long
 def test_the_demo_on_a_terminal(tmp_path):
     shown = on_a_terminal("demo", cwd=tmp_path)
     summary = summary_of(tmp_path / "runs" / "demo")

@@ -29,6 +29,7 @@ def copy(finished, tmp_path):
     return tmp_path / "copy/job.yaml", tmp_path / "copy/run"
 
 
+@pytest.mark.long
 def test_an_inverted_hour_is_not_accepted_and_the_run_without_it_is(tmp_path):
     hours = dict.fromkeys(range(6)) | {4: hour(4, inverted=True)}
     yesterday = hourly_job(tmp_path / "yesterday", range(6, 12))

@@ -23,6 +23,7 @@ def ranks(request, tmp_path_factory):
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(RANKS)]
 
 
+@pytest.mark.long
 def test_ranks_meet_and_claim_their_cores_before_tensorflow_is_imported(ranks):
     for rank, got in enumerate(ranks):
         assert (got["rank"], got["size"], got["imported_tensorflow_early"]) == (rank, RANKS, False)

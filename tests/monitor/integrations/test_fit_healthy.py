@@ -53,6 +53,7 @@ def compare(keras, run_dir, make_model, make_options, tolerance=0.0):
 
 
 @both_versions
+@pytest.mark.long
 def test_shuffled_arrays_with_dropout_batch_norm_weights_and_a_split(tmp_path, keras):
     layers = keras.layers.BatchNormalization, lambda: keras.layers.Dropout(0.2)
     compare(

@@ -85,6 +85,7 @@ def test_a_bad_batch_just_past_the_announced_steps_is_skipped_once(tmp_path):
     assert brief(fit(regressor(), tmp_path, x, X[:1280, :1], steps=30)) == [(31, "data", "quarantine")]
 
 
+@pytest.mark.long
 def test_a_callback_that_sets_the_learning_rate_does_not_undo_a_cut(tmp_path):
     model = regressor(optimizer=keras.optimizers.SGD(3.0))
     schedule = keras.callbacks.LearningRateScheduler(lambda epoch: 3.0)

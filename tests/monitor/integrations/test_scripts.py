@@ -75,6 +75,7 @@ def test_on_the_users_horovod_and_ranks_with_unequal_batches_are_told_so(tmp_pat
     assert (incident["step"], incident["rank"], incident["rows"][0]["line"]) == (7, 1, 5)
 
 
+@pytest.mark.long
 def test_a_guard_on_one_rank_alone_says_so_and_does_not_hang(tmp_path):
     guard = "contextlib.nullcontext() if rank else ModelGuard(model, optimizer, recovery={'hang_seconds': 1})"
     done = tiny(tmp_path, guard=guard)

@@ -123,7 +123,8 @@ def test_a_report_replaces_nothing_that_a_run_or_its_data_needs(project):
 
 
 def test_a_report_replaces_only_pages_if_the_runs_data_is_unknown(project):
-    (project / "run/identity.json").write_text("{")
+    for name in ("identity.json", ".identity.json.copy"):
+        (project / "run" / name).write_text("{")
     with pytest.raises(InputError, match=r"may be the run's data.*identity.json"):
         report(project / "run", project / "more/day-1")
     report(project / "run", project / "new")
