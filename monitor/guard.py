@@ -34,11 +34,14 @@ _MISMATCH = Fault(kind="mismatch", tensor="gradients", what="gave a wrong result
 
 
 class Seconds(NamedTuple):
-    """The seconds that a rank spent reading data, computing, and waiting for other ranks since its last step."""
+    """How a rank spent its time since its last step."""
 
     data: float = 0.0
+    """The seconds spent reading data."""
     compute: float = 0.0
+    """The seconds spent computing."""
     wait: float = 0.0
+    """The seconds spent waiting for other ranks."""
 
 
 class Guard:
@@ -61,7 +64,6 @@ class Guard:
     """
 
     slot_width = SLOT_WIDTH
-    """How many numbers `slot` returns."""
 
     def __init__(
         self,
@@ -85,6 +87,7 @@ class Guard:
         """
         self._describe_model = describe_model
         self.slot_width = slot_width(tasks)
+        """How many numbers `slot` returns. The attribute of the class is that for a model without tasks."""
         self._status = status or RankStatus()
         self._status.step = 1
         self._train_state = train_state

@@ -24,6 +24,25 @@ _EARLY_SECONDS = 60
 _RESERVED_OPTIONS = ("signal", "requeue", "no-requeue", "ntasks", "wait", "wrap", "array")
 # With one of these, the user has chosen where the tasks go.
 _LAYOUT_OPTIONS = {"ntasks-per-node", "ntasks-per-gpu", "distribution"}
+# These options need no value, so 1 and 0 turn them on and off.
+_SWITCHES = (
+    "contiguous",
+    "exclusive",
+    "get-user-env",
+    "hold",
+    "ignore-pbs",
+    "no-kill",
+    "overcommit",
+    "oversubscribe",
+    "parsable",
+    "propagate",
+    "quiet",
+    "reboot",
+    "spread-job",
+    "test-only",
+    "use-min-nodes",
+    "verbose",
+)
 
 _BODY = """\
 newest_checkpoint() {{ ls {checkpoints} 2>/dev/null | tail -n 1; }}
@@ -72,7 +91,7 @@ def render(submission: Submission) -> str:
         # Without B: the warning goes to job steps only, and never reaches this script.
         "signal": f"B:USR1@{spec.save_seconds}",
         "requeue": True,
-        **spec.options,
+        **{name: _as_switch(name, value) for name, value in spec.options.items()},
     }
     command = [sys.executable, "-P", "-m", "evenkeel.launcher", "run", str(submission.job_file.absolute())]
     command += ["--run-dir", str(folder.path.absolute()), "-n", str(ranks), *flags]
@@ -125,6 +144,10 @@ def limit_seconds(time: str) -> int:
 
 def _log_pattern(folder: RunFolder) -> str:
     return f"{str(folder.logs.absolute()).replace('%', '%%')}/slurm-%j.log"
+
+
+def _as_switch(name: str, value: str | bool) -> str | bool:
+    return value == "1" if name in _SWITCHES and value in ("0", "1") else value
 
 
 def _task_layout(spec: SlurmSpec, ranks: int) -> dict[str, int]:

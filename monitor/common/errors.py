@@ -53,17 +53,16 @@ class InputError(Exception):
 
 
 class RunEnded(Exception):
-    """Training cannot or should not go on. Every rank raises it in the same step.
-
-    `state` is `diverged`, `failed`, `rejected` or `stopped`, and `exit_status` is 3, 4, 5 or 75 accordingly.
-    `step` is the last step that the checkpoints hold if the run was stopped, and may otherwise be `None`.
-    """
+    """Training cannot or should not go on. Every rank raises it in the same step."""
 
     def __init__(self, state: Ending, message: str, step: int | None = None) -> None:
         super().__init__(message)
         self.state = state
+        """How the run ended: `diverged`, `failed`, `rejected` or `stopped`."""
         self.step = step
+        """The last step that the checkpoints hold if the run was stopped. Otherwise it may be `None`."""
         self.exit_status = EXIT_STATUS[state]
+        """The exit status of that state: 3, 4, 5 or 75."""
 
 
 class StorageError(OSError):

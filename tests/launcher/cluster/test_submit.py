@@ -93,6 +93,13 @@ def test_a_number_of_nodes_among_the_options_spreads_the_ranks_too(tmp_path, nod
     assert (asked["nodes"], asked["ntasks"], asked.get("ntasks-per-node")) == (str(nodes), "4", each)
 
 
+def test_0_and_1_are_values_unless_the_option_is_a_switch(tmp_path):
+    options = {"exclusive": 1, "hold": 0, "mem": 0, "threads-per-core": 1}
+    script = slurm.render(submission(small_job(tmp_path, cluster={"slurm": {"options": options}})))
+    asked = set(re.findall(r"#SBATCH --(.*)", script))
+    assert {"exclusive", "mem=0", "threads-per-core=1"} <= asked and "--hold" not in script
+
+
 def test_a_job_that_is_still_in_the_queue_is_stopped_with_scancel(tmp_path, monkeypatch):
     stand_in_for("sbatch", "echo 42", tmp_path, monkeypatch)
     stand_in_for("squeue", "true", tmp_path, monkeypatch)
