@@ -43,7 +43,7 @@ def main() -> None:
     arguments = _arguments()
     programs = arguments.programs
     if problem := horovod_problem():
-        print(f"{problem}, so what needs it is left out. `evenkeel install-horovod` builds it.\n")
+        print(f"{problem}, so what needs it is skipped. `evenkeel install-horovod` builds it.\n")
         programs = [name for name in programs if name not in throughput.ON_HOROVOD]
     options = Options(Workload().scaled(arguments.scale), arguments.repeats, arguments.seconds, programs)
     found: dict[str, Table] = {}

@@ -1,4 +1,4 @@
-"""Findings on clean days, and faults that are named rightly. docs/reference/data-checks.md has the method.
+"""Findings on clean days, and faults that are named rightly. docs/design/accuracy.md has the method.
 
 python -m benchmarks.data_checks.days [--first-seed 1000] [--sites 10] [--days 10]
 """

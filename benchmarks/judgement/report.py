@@ -12,11 +12,14 @@ _HEALTHY_COLUMNS = {
     "Worse than off": lambda outcome: outcome.is_worse,
     "Lost": lambda outcome: outcome.is_lost,
     "Only a notice": lambda outcome: outcome.has_only_notices,
+    "A notice in training": lambda outcome: bool(outcome.guarded["incidents"]),
+    "A data finding": lambda outcome: bool(outcome.guarded.get("data_findings")),
 }
 _FAULTY_COLUMNS = {
     "Right cause": lambda outcome: outcome.has_right_cause,
     "Silent, harmless": lambda outcome: outcome.is_silent_and_harmless,
     "Silent, damaged": lambda outcome: outcome.is_silently_damaged,
+    "Finished, damaged": lambda outcome: outcome.is_damaged,
     "Innocent rows named": lambda outcome: bool(outcome.innocent_rows),
     "Stopped": lambda outcome: outcome.is_lost,
     "Harmful with detectors off": lambda outcome: (

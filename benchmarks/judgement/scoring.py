@@ -94,8 +94,13 @@ class Outcome:
         return not self.incidents and not self.is_lost and not self.is_worse
 
     @property
+    def is_damaged(self) -> bool:
+        """The run finished, with a model that is clearly worse than its clean twin's."""
+        return not self.is_lost and self.gap < -DAMAGE
+
+    @property
     def is_silently_damaged(self) -> bool:
-        return not self.incidents and not self.is_lost and self.gap < -DAMAGE
+        return self.is_damaged and not self.incidents
 
     @property
     def innocent_rows(self) -> list[str]:

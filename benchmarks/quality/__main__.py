@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.quality import drafts, others, ranking, recommenders, sparse_logs
+from benchmarks.quality import ablations, drafts, others, ranking, recommenders, sparse_logs
 
 PARTS = {
     "liked": (recommenders.liked, ["ML100K"]),
@@ -14,6 +14,9 @@ PARTS = {
     "sparse": (sparse_logs.sparse_ratings, ["MOVIELENS"]),
     "by_time": (sparse_logs.by_time, ["ML100K"]),
     "amazon": (sparse_logs.amazon, ["DATA"]),
+    "regularization": (ablations.regularization, ["MOVIELENS"]),
+    "cold_start": (ablations.cold_start, ["ML100K"]),
+    "warm_start": (ablations.warm_start, ["MOVIELENS"]),
     "tasks": (ranking.tasks, ["ML100K"]),
     "crosses": (ranking.crosses, []),
     "questions": (recommenders.questions, ["TRECQA"]),
@@ -27,7 +30,7 @@ if unknown := set(sys.argv[1:]) - set(PARTS):
 for name in sys.argv[1:] or PARTS:
     measure, variables = PARTS[name]
     if unset := [variable for variable in variables if variable not in os.environ]:
-        print(f"{name} is left out: set {', '.join(unset)}.\n")
+        print(f"{name} is skipped: set {', '.join(unset)}.\n")
         continue
     with tempfile.TemporaryDirectory() as scratch:
         print(measure(Path(scratch)).markdown(statistics.fmean, "Mean"), flush=True)

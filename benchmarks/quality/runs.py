@@ -12,15 +12,19 @@ EXAMPLES = Path(__file__).parents[2] / "jobs" / "examples"
 SEEDS = (0, 1, 2)
 
 
-def run(job: Path, *settings: str) -> dict[str, Any]:
-    """The summary, and the command's `seconds`. A clean run has no incident, so one is an error."""
-    with tempfile.TemporaryDirectory() as folder:
+def run(job: Path, *settings: str, run_dir: Path | None = None) -> dict[str, Any]:
+    """Train the job, and return its summary with the command's `seconds`.
+
+    The run folder is kept only if `run_dir` is given. A clean run has no incident, so one is an error.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = run_dir or Path(scratch)
         command = [Path(sysconfig.get_path("scripts")) / "evenkeel", "run", job, "--run-dir", folder]
         started_at = time.monotonic()
         done = subprocess.run([*command, *(f"--set={s}" for s in settings)], capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(f"{job.name} ended with status {done.returncode}:\n{done.stdout}{done.stderr}")
-        summary = json.loads((Path(folder) / "summary.json").read_text())
+        summary = json.loads((folder / "summary.json").read_text())
     if summary["incidents"]:
         raise SystemExit(f"{job.name} had an incident:\n{done.stdout}")
     return summary | {"seconds": time.monotonic() - started_at}
