@@ -119,5 +119,5 @@ def test_a_draft_trains_into_the_folder_that_the_readme_names(tmp_path, monkeypa
     write_csv(Path("clicks.csv"), {name: cells.tolist() for name, cells in PURCHASES.items()})
     init("clicks.csv")
     last = evenkeel("run", "job.yaml", "--set", "train.max_steps=2").stdout.splitlines()[-1]
-    assert last == "To use the model: evenkeel predict runs/clicks FILE"
+    assert last == "To use the model: evenkeel recommend runs/clicks --users FILE"
     assert "evenkeel predict runs/clicks " in (ROOT / "README.md").read_text()
