@@ -19,9 +19,9 @@ from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.common.storage import add_missing_copy, copy_path, repair_from_copies
 from evenkeel.monitor.exporters.observers import observed
-from evenkeel.monitor.journal.events import CarriedOver, Ended, Launched, Notice, PendingGate
+from evenkeel.monitor.journal.events import SCRIPT_ENGINE, CarriedOver, Ended, Launched, Notice, PendingGate
 from evenkeel.monitor.journal.reader import read_events, read_snapshot
-from evenkeel.monitor.journal.run_state import SCRIPT_ENGINE, RunState
+from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.journal.writer import Journal
 from evenkeel.monitor.recovery.state import RecoveryState
 

@@ -13,6 +13,14 @@ _SCORE = "{:.3f}"
 _PERIODS = 5
 
 
+def _measure_variants(example: str, metric: str, variants: dict[str, tuple[str, ...]]) -> list[Figure]:
+    """Train the example with each variant's settings, and return the metric at the last step."""
+    return [
+        Figure(name, [run(EXAMPLES / example, *settings)["metrics"]["validation"][metric]], _SCORE)
+        for name, settings in variants.items()
+    ]
+
+
 def regularization(scratch: Path) -> Table:
     """Measure the AUC at the last step of `movielens_liked`, without each of its regularizers."""
     no_per_id, no_decay = "train.optimizer.embedding_l2_per_id=0", "train.optimizer.weight_decay=0"
@@ -22,10 +30,7 @@ def regularization(scratch: Path) -> Table:
         "Without embedding_l2_per_id": (no_per_id,),
         "Without any regularization": (no_per_id, no_decay, "train.optimizer.embedding_l2=0"),
     }
-    figures = []
-    for name, settings in variants.items():
-        summary = run(EXAMPLES / "movielens_liked.yaml", *settings)
-        figures.append(Figure(name, [summary["metrics"]["validation"]["auc"]], _SCORE))
+    figures = _measure_variants("movielens_liked.yaml", "auc", variants)
     return Table("MovieLens latest small: AUC by regularization", figures)
 
 
@@ -37,10 +42,7 @@ def cold_start(scratch: Path) -> Table:
         "Without recency": (no_recency,),
         "Without recency and unknown_rate": (no_recency, "model.user.user.unknown_rate=0"),
     }
-    figures = []
-    for name, settings in variants.items():
-        summary = run(EXAMPLES / "ml100k_by_time.yaml", *settings)
-        figures.append(Figure(name, [summary["metrics"]["validation"]["recall_at_100"]], _SCORE))
+    figures = _measure_variants("ml100k_by_time.yaml", "recall_at_100", variants)
     return Table("MovieLens 100k: recall@100 by cold-start setting", figures)
 
 

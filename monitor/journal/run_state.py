@@ -4,8 +4,7 @@ from itertools import zip_longest
 from typing import Any
 
 from evenkeel.monitor.journal import events
-from evenkeel.monitor.journal.events import SCRIPT_ENGINE as SCRIPT_ENGINE
-from evenkeel.monitor.journal.events import Event
+from evenkeel.monitor.journal.events import SCRIPT_ENGINE, Event
 from evenkeel.monitor.journal.next_steps import NextStep, list_next_steps
 from evenkeel.monitor.journal.run_facts import GUARD_PROGRESS, RunFacts
 from evenkeel.monitor.journal.status import Status, find_status
