@@ -46,7 +46,7 @@ class AcceptSpec(Section):
     max_auc_dip: float | None = Field(None, ge=0, le=1)
     """How far the training AUC may fall below its best value so far. It catches an hour of wrong labels."""
     max_lost_share: float | None = Field(None, ge=0, le=1)
-    """The largest fraction of the rows that may be quarantined or skipped."""
+    """The largest fraction of the rows that may be quarantined, skipped or excluded by recovery."""
 
     @property
     def metrics(self) -> list[str]:

@@ -323,7 +323,8 @@ class DataSpec(Section):
     shuffle_window: int | None = Field(None, ge=1, le=1 << 40)
     """With `order: files`, the number of consecutive rows that are shuffled together. By default, none are."""
     cache: JobPath | None = None
-    """The folder that caches prepared data. The default is `$EVENKEEL_CACHE`, or else `~/.cache/evenkeel`."""
+    """The folder that caches prepared data. The default is `$EVENKEEL_CACHE`, or else `evenkeel` in
+    `$XDG_CACHE_HOME` or `~/.cache`."""
     cache_gigabytes: float | None = Field(None, gt=0)
     """The size limit of the cache. It evicts the least recently used entries, but none that a running job uses."""
 

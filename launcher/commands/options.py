@@ -70,7 +70,7 @@ FromStep = Annotated[
     ),
 ]
 Exclude = Annotated[
-    Texts, repeatable("--exclude", "GLOB", "Exclude these training files for the rest of the run.")
+    Texts, repeatable("--exclude", "GLOB", "Exclude these data files for the rest of the run.")
 ]
 
 
