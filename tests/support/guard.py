@@ -46,6 +46,7 @@ class ThreadRanks:
 
 
 def on_ranks(size, work):
+    """Each rank is a thread, so `work` must build its own model: layers reuse their buffers between calls."""
     barrier, board = threading.Barrier(size), [None] * size
 
     def run(rank):

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from sklearn import metrics as sk
 
 from evenkeel.jobs.data.features import Feature, Layout, Rows
-from evenkeel.jobs.evaluation.evaluator import evaluate
 from evenkeel.jobs.metrics import per_user, ranks, retrieval
 from evenkeel.jobs.metrics.binary import Auc, BinaryAccuracy, LogLoss
 from evenkeel.jobs.metrics.multiclass import DomainAuc, LabelledRowsOnly, MulticlassAccuracy
@@ -18,7 +17,7 @@ from evenkeel.jobs.metrics.tokens import Perplexity
 from evenkeel.monitor.common.metric_names import display_name, headline, merit
 from support.common import SMALL_LOG, small_job
 from support.guard import on_ranks
-from support.models import fresh_trainer
+from support.models import fresh_trainer, on_trainers
 
 LAYOUT = Layout([Feature(name="user", kind="id", table="user", vocabulary_size=50)])
 SIZE = 600
@@ -145,13 +144,13 @@ def test_retrieval_metrics_rank_each_distinct_item_id_including_those_that_train
     later["item"][:3], later["category"][:3], later["price"][:3] = ["a", "b", "c"], "new", [1.5, 1.5, 3.5]
     later["clicked"][:3] = 1
     small_job(tmp_path / "later", later)
-    trainer = fresh_trainer(
-        job,
+    overrides = [
         "model.loss=softmax",
         "model.top_k=[3, 10]",
         "model.rank_new_items=true",
         f"data.validation={tmp_path}/later/clicks.csv",
-    )
+    ]
+    trainer = fresh_trainer(job, *overrides)
     validation = trainer.data.validation["validation"]
     rows = validation.rows.read(np.arange(500))
     found = trainer.predict(rows)
@@ -174,7 +173,7 @@ def test_retrieval_metrics_rank_each_distinct_item_id_including_those_that_train
     monkeypatch.setattr(retrieval, "MAX_HELD_ITEMS", 42)
     monkeypatch.setattr(retrieval, "_ITEMS_AT_ONCE", 5)
     monkeypatch.setattr(ranks, "_PAIRS_AT_ONCE", 1000)
-    for report in on_ranks(3, lambda comm: evaluate(trainer.predict, validation, comm, trainer.candidates)):
+    for report in on_trainers(job, overrides, 3, lambda own: own.evaluate(own.data.validation["validation"])):
         assert {name: report.values[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
     monkeypatch.setattr(retrieval, "MAX_PAIRS", 43 * 250)
