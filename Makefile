@@ -25,7 +25,8 @@ test: install
 
 # These freeze and kill ranks, and a busy machine would look like a hang. The others run side by side.
 LONG_ALONE := tests/launcher/supervision tests/launcher/cluster tests/launcher/test_script.py \
-	tests/monitor/checkpoints/test_on_real_ranks.py
+	tests/monitor/checkpoints/test_on_real_ranks.py tests/monitor/page/test_on_call.py \
+	tests/compatibility/test_summary_and_webhook.py
 
 test-long: install
 	$(BIN)/pytest -m long -n $(WORKERS) --dist loadfile $(addprefix --ignore=,$(LONG_ALONE)) $(PYTEST_FLAGS)

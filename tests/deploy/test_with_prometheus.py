@@ -17,7 +17,6 @@ from support.monitoring import (
     alertmanager,
     data_checked,
     ended,
-    eventually,
     finding,
     get,
     notified,
@@ -29,6 +28,7 @@ from support.monitoring import (
     tool,
     window,
 )
+from support.processes import wait_until
 
 
 @dataclass
@@ -75,13 +75,13 @@ def test_the_dashboard_has_data_and_an_ending_between_two_scrapes_pages(stack):
             events.TrainingAuc(step=10, auc=0.7),
         )
         # These faults came before the first scrape, so no counter ever rises.
-        eventually(lambda: notified(stack.inbox, "firing", run="doomed", alertname="EvenkeelDiverged"))
-        eventually(lambda: query(stack.prometheus, 'count_over_time(evenkeel_step{run="doomed"}[1m]) > 2'))
+        wait_until(lambda: notified(stack.inbox, "firing", run="doomed", alertname="EvenkeelDiverged"))
+        wait_until(lambda: query(stack.prometheus, 'count_over_time(evenkeel_step{run="doomed"}[1m]) > 2'))
         span = {"start": time.time() - 10, "end": time.time(), "step": 0.25}
         assert [one for one in dashboard_queries("doomed") if not query(stack.prometheus, one, **span)] == []
         run.publish(ended("diverged"))
 
-    [page, *_] = eventually(lambda: notified(stack.inbox, "firing", run="doomed", alertname="EvenkeelGaveUp"))
+    [page, *_] = wait_until(lambda: notified(stack.inbox, "firing", run="doomed", alertname="EvenkeelGaveUp"))
     assert page["receiver"] == "pages"
     assert page["labels"]["team"] == "ads"
     assert page["labels"]["instance"] == str(stack.runs / "doomed")
@@ -93,8 +93,8 @@ def test_the_dashboard_has_data_and_an_ending_between_two_scrapes_pages(stack):
 def test_a_run_that_is_rejected_before_its_first_step_waits_to_be_discovered_and_alerts(stack):
     with running(stack.runs / "cents", "cents", step=None, metrics={"last_scrape_seconds": 60}) as run:
         run.publish(data_checked(finding(), finding("leak", waived=True)), rejected_on_data())
-    pages = eventually(lambda: notified(stack.inbox, "firing", run="cents", alertname="EvenkeelRejected"))
-    tickets = eventually(
+    pages = wait_until(lambda: notified(stack.inbox, "firing", run="cents", alertname="EvenkeelRejected"))
+    tickets = wait_until(
         lambda: notified(stack.inbox, "firing", run="cents", alertname="EvenkeelDataFinding")
     )
     assert {(page["receiver"], page["labels"]["gate"]) for page in pages} == {("pages", "accept.data")}
@@ -116,14 +116,14 @@ def test_a_surge_on_two_ranks_goes_through_the_rule_to_a_receiver_and_resolves(s
     with Inbox() as webhook:
         job = small_job(tmp_path, name="surge", alerts={"webhook": f"{webhook.url}/s3cret"}, **ENDLESS)
         with started("run", job, "-n", 2, "--run-dir", folder, "--inject", "lr-surge@220") as launcher:
-            [fired, *_] = eventually(lambda: notified(stack.inbox, "firing", **ticket), timeout=120)
+            [fired, *_] = wait_until(lambda: notified(stack.inbox, "firing", **ticket))
             assert fired["receiver"] == "tickets"
-            eventually(lambda: len(query(stack.prometheus, 'evenkeel_rank_loss{run="surge"}')) == 2)
-            eventually(lambda: any(body["status"] == "resolved" for body in webhook.bodies))
+            wait_until(lambda: len(query(stack.prometheus, 'evenkeel_rank_loss{run="surge"}')) == 2)
+            wait_until(lambda: any(body["status"] == "resolved" for body in webhook.bodies))
             launcher.terminate()
             output, _ = launcher.communicate(timeout=60)
     assert launcher.returncode == 75, output
-    eventually(lambda: notified(stack.inbox, "resolved", **ticket))
+    wait_until(lambda: notified(stack.inbox, "resolved", **ticket))
 
     step, cause, action = brief(summary_of(folder))[0]
     assert 220 <= step < 320 and (cause, action) == ("divergence", "rollback")
@@ -149,9 +149,13 @@ def test_under_a_plain_mpirun_rank_zero_serves_every_ranks_metrics(tmp_path):
 
     with subprocess.Popen(command) as mpirun:
         try:
-            samples = eventually(after_the_fault, timeout=120)
+            samples = wait_until(after_the_fault)
         finally:
             mpirun.terminate()
+            try:
+                mpirun.wait(60)
+            finally:
+                mpirun.kill()
     assert samples.values("nonfinite_total") == [0, 1]
     assert samples.values("rank_up") == [1, 1]
     assert len(set(samples.values("rank_loss"))) == 2

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import pytest
 
-from support.cluster import finish, running
 from support.common import ROOT, summary_of
 from support.install import run_pip, tracked_files
 from support.monitoring import get
+from support.processes import finish, running
 
 pytestmark = pytest.mark.long
 

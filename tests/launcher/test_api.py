@@ -16,7 +16,8 @@ from evenkeel.jobs.job_file import load_job_from_dict
 from evenkeel.launcher import InvalidJob, RunRejected, Summary, run_job
 from evenkeel.monitor import InputError
 from evenkeel.monitor.journal.run_state import RunState
-from support.common import SMALL_JOB, events_of, is_gone, small_job, summary_of, wait_until
+from support.common import SMALL_JOB, events_of, small_job, summary_of
+from support.processes import is_gone, wait_until
 
 
 def process_state():

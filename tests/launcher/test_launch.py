@@ -5,17 +5,8 @@ import signal
 
 import pytest
 
-from support.common import (
-    SMALL_LOG,
-    brief,
-    evenkeel,
-    events_of,
-    small_job,
-    started,
-    summary_of,
-    train_here,
-    wait_until,
-)
+from support.common import SMALL_LOG, brief, evenkeel, events_of, small_job, started, summary_of, train_here
+from support.processes import wait_until
 
 LONGER = "train.max_steps=400"
 

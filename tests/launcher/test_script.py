@@ -7,8 +7,8 @@ import pytest
 
 from evenkeel.jobs import gpus
 from evenkeel.launcher.script import Script, ScriptSpec
-from support.cluster import finish, while_alive
 from support.common import evenkeel, events_of, started, summary_of
+from support.processes import finish, while_alive
 
 LONG = pytest.mark.long
 SHORT_LIMITS = ("--set", "recovery={hang_seconds: 1, phase_seconds: {connecting: 0.1, preparing: 0.1}}")

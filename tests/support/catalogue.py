@@ -25,9 +25,9 @@ MODEL = {
 }
 
 
-def day_rows(day, count=300):
+def day_rows(day):
     """Day N has the users from 5N to 5N + 19 and the items from 10N to 10N + 29, whose prices change."""
-    random = np.random.default_rng(day)
+    random, count = np.random.default_rng(day), 300
     users, items = (
         5 * day + random.integers(20, size=count),
         10 * day + (30 * random.random(count) ** 2).astype(int),

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,38 +15,17 @@ import pytest
 from evenkeel.jobs.job_file import load_job
 from evenkeel.launcher.cluster.scheduler import Submission
 from evenkeel.launcher.runs.open import choose_run_folder
-from support.common import evenkeel, events_of, is_gone, small_job, summary_of, wait_until
+from support.common import evenkeel, events_of, small_job, summary_of
+from support.processes import finish, is_gone, program, running, wait_until
 
 STAND_IN = Path(__file__).parent / "stand_in.py"
 INTERFACE = "cluster0"
 ROLLBACK = ("--set", "recovery.mode=rollback")
 
 
-def program(name):
-    found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
-    return found or pytest.skip(f"{name} is not installed")
-
-
 def need_root():
     if os.geteuid() != 0:
         pytest.skip("hosts made of namespaces, and Slurm, need root")
-
-
-@contextmanager
-def running(command, **options):
-    """In the background, with both streams in `.stdout`."""
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
-    with subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def finish(process, status=0):
-    output = process.communicate(timeout=300)[0]
-    assert process.returncode == status, f"exit {process.returncode}\n{output}"
-    return output
 
 
 def submission(job_file, run=None, *overrides):
@@ -212,12 +190,6 @@ def has_fired(run, injection):
     with suppress(FileNotFoundError):
         return injection in (run / "injected.json").read_text()
     return False
-
-
-def while_alive(process, condition):
-    """Waits for the condition, and fails with the process's output if that ends first."""
-    wait_until(lambda: condition() or process.poll() is not None, seconds=300)
-    assert condition(), process.communicate()[0]
 
 
 def blamed(run):

@@ -5,11 +5,8 @@ import json
 import os
 import subprocess
 import sysconfig
-import time
-from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import pytest
 import yaml
 
@@ -23,6 +20,7 @@ from evenkeel.launcher.runs.plan import RewindOptions, plan_run
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.distributed.communicator import SingleProcess
 from evenkeel.monitor.journal.reader import read_events, read_state
+from support.processes import running
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "jobs" / "examples"
@@ -74,32 +72,9 @@ def evenkeel(*arguments, status=0, under=(), **options):
     return done
 
 
-@contextmanager
 def started(*arguments, **options):
     """The real command in the background. Its output, both streams, is in `.stdout`."""
-    command = [EVENKEEL, *map(str, arguments)]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
-    return result
-
-
-def is_gone(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+    return running([EVENKEEL, *arguments], **options)
 
 
 def train_here(job_file, run_dir, *overrides, inject=(), from_step=None, exclude=()):

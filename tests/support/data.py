@@ -57,13 +57,13 @@ def classifier(features, **options):
     return {"kind": "classifier", "features": features, **options}
 
 
-def stored_run(folder, *arguments, to="run", **options):
+def stored_run(folder, *arguments, **options):
     """The job, its data, and its features as a run folder keeps them."""
     job = load_job(job_file(folder, *arguments, **options))
     data = Dataset(job)
-    (folder / to).mkdir()
-    data.store_features(folder / to / "features")
-    return job, data, StoredFeatures(folder / to / "features")
+    (folder / "run").mkdir()
+    data.store_features(folder / "run" / "features")
+    return job, data, StoredFeatures(folder / "run" / "features")
 
 
 def decoded(data, name, rows=None):

@@ -1,4 +1,4 @@
-"""What every engine must do, as one rank under mpirun: `engines.py ENGINE FOLDER` writes what it got."""
+"""What every engine must do, as one rank under mpirun: `-m support.engines ENGINE FOLDER` writes what it got."""
 
 import pickle
 import sys
@@ -11,6 +11,7 @@ import pytest
 
 from evenkeel.jobs.process import claim_cores
 from evenkeel.monitor.distributed.engines import horovod_problem, start_engine
+from support.processes import wait_until
 
 # As float32: zero, denormal numbers, a signalling and a quiet NaN with payloads, and negative zero.
 AWKWARD_BITS = [0, 1, 12345, 0x7F800001, 0x7FC12345, 0x80000000]
@@ -62,11 +63,24 @@ def exercise(engine):
         engine.broadcast(array)
     got["calls"] = engine.calls - before
 
-    time.sleep(0.5 if rank == 0 else 0)
-    with mock.patch("time.sleep", wraps=time.sleep) as sleep:
-        engine.all_reduce(np.zeros(1, np.float32))
-    got["slept"] = sleep.called
+    got["slept"] = sleeps_while_rank_zero_is_late(engine)
     return got
+
+
+def sleeps_while_rank_zero_is_late(engine):
+    signs, sleep = [Path(sys.argv[2]) / f"{rank}.slept" for rank in range(engine.world_size)], time.sleep
+
+    def sleep_with_a_sign(seconds):
+        signs[engine.rank].touch()
+        sleep(seconds)
+
+    if engine.rank == 0 and sys.argv[1] == "mpi":
+        wait_until(lambda: all(sign.exists() for sign in signs[1:]), seconds=60)
+    elif engine.rank == 0:
+        sleep(0.5)
+    with mock.patch("time.sleep", sleep_with_a_sign):
+        engine.all_reduce(np.zeros(1, np.float32))
+    return signs[engine.rank].exists()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """A guarded loop without TensorFlow or MPI: logistic regression in NumPy, with threads for ranks."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,52 +12,9 @@ from evenkeel.monitor.journal.run_state import RunState
 from evenkeel.monitor.recovery.policy import RunSize
 from evenkeel.monitor.recovery.protocols import BadRow, Fingerprint
 from evenkeel.monitor.recovery.spot_checks import fingerprint_of
+from support.thread_ranks import on_ranks
 
 ROWS, BATCH = 4096, 64
-
-
-class ThreadRanks:
-    calls = exchanged_bytes = 0
-
-    def __init__(self, rank, size, barrier, board):
-        self.rank, self.world_size, self._barrier, self._board = rank, size, barrier, board
-
-    def all_gather_object(self, mine):
-        self._board[self.rank] = mine
-        self._barrier.wait(120)
-        gathered = list(self._board)
-        self._barrier.wait(120)
-        return gathered
-
-    def all_reduce(self, values):
-        values[...] = sum(self.all_gather_object(values.copy()))
-
-    def broadcast(self, values):
-        values[...] = self.all_gather_object(values.copy())[0]
-
-    def all_gather(self, mine, lengths):
-        return np.concatenate(self.all_gather_object(mine.copy()))
-
-    def all_to_all(self, mine, lengths, incoming=None):
-        parts = [own[self.rank] for own in self.all_gather_object(np.split(mine.copy(), np.cumsum(lengths)))]
-        return np.concatenate(parts), list(map(len, parts))
-
-
-def on_ranks(size, work):
-    """Each rank is a thread, so `work` must build its own model: layers reuse their buffers between calls."""
-    barrier, board = threading.Barrier(size), [None] * size
-
-    def run(rank):
-        try:
-            return work(ThreadRanks(rank, size, barrier, board))
-        except threading.BrokenBarrierError:
-            return None
-        except BaseException:
-            barrier.abort()
-            raise
-
-    with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(run, range(size)))
 
 
 def toy_data():

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from evenkeel.monitor.common import leases, processes
 
-RENEW_SECONDS, EXPIRY_SECONDS = 0.05, 0.6
+# Two and a half missed renewals can count as death, and a busy machine must not stall a process for that long.
+RENEW_SECONDS, EXPIRY_SECONDS = 0.6, 2.5
 
 
 def no_flock(descriptor, kind):

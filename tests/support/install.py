@@ -5,8 +5,8 @@ import subprocess
 import sys
 import tomllib
 
-from support.cluster import running
 from support.common import ROOT
+from support.processes import running
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 

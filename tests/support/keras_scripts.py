@@ -24,7 +24,7 @@ def classifier(keras, optimizer=None, *middle, **compile_options):
     return model
 
 
-def gan(keras, rate=0.01, **compile_options):
+def gan(keras, **compile_options):
     """The generator trains against the discriminator that the same step has just updated."""
 
     class Gan(keras.Model):
@@ -52,7 +52,7 @@ def gan(keras, rate=0.01, **compile_options):
     keras.utils.set_random_seed(0)
     model = Gan()
     model.compile(**compile_options)
-    model.first, model.second = keras.optimizers.Adam(rate), keras.optimizers.SGD(rate)
+    model.first, model.second = keras.optimizers.Adam(0.01), keras.optimizers.SGD(0.01)
     return model
 
 

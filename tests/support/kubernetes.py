@@ -4,38 +4,17 @@ There is no operator and no kubelet. `Namespace` does their part, as far as the 
 """
 
 import json
-import os
 import secrets
-import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from pathlib import Path
 
-import pytest
-
-from support.cluster import program, running
-from support.common import ROOT, wait_until
+from support.data import public_data
+from support.processes import free_ports, program, running, wait_until, wait_until_ready
 
 _CONTROLLERS = (
     "job-controller,resourcequota-controller,serviceaccount-controller,garbage-collector-controller"
 )
-
-
-def _definition():
-    data = Path(os.environ.get("EVENKEEL_TEST_DATA") or ROOT.parent / "shared" / "data")
-    if not (path := data / "mpi-operator" / "crd.yaml").exists():
-        pytest.skip(
-            "EVENKEEL_TEST_DATA has no mpi-operator/crd.yaml, the MPI operator's definition of an MPIJob"
-        )
-    return path
-
-
-def _free_ports(count):
-    with ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
 
 
 def kubectl(config, *arguments, given=None, check=True):
@@ -48,7 +27,8 @@ def kubectl(config, *arguments, given=None, check=True):
 @contextmanager
 def api_server(folder):
     """Yields the path of its kubeconfig."""
-    definition, (client, peer, port), token = _definition(), _free_ports(3), secrets.token_hex()
+    definition = public_data("mpi-operator") / "crd.yaml"
+    (client, peer, port), token = free_ports(3), secrets.token_hex()
     key, config, etcd_url = folder / "accounts.key", folder / "kubeconfig", f"http://127.0.0.1:{client}"
     subprocess.run([program("openssl"), "genrsa", "-out", key, "2048"], check=True, capture_output=True)
     (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
@@ -81,9 +61,12 @@ def api_server(folder):
     manager += ["--leader-elect=false", "--secure-port=0"]
     with ExitStack() as stack:
         log = stack.enter_context((folder / "servers.log").open("w"))
-        for command in (etcd, api):
-            stack.enter_context(running(command, stdout=log))
-        wait_until(lambda: kubectl(config, "get", "--raw", "/readyz", check=False).stdout == "ok")
+        servers = [stack.enter_context(running(command, stdout=log)) for command in (etcd, api)]
+        wait_until_ready(
+            lambda: kubectl(config, "get", "--raw", "/readyz", check=False).stdout == "ok",
+            folder / "servers.log",
+            *servers,
+        )
         kubectl(config, "create", "--filename", definition)
         wait_until(
             lambda: (

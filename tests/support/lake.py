@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
@@ -12,9 +11,8 @@ import pyarrow as pa
 import pyarrow.fs
 import pyarrow.parquet
 
-from support.cluster import program, running
-from support.common import wait_until
 from support.data import classifier, prepared, training_rows
+from support.processes import free_ports, program, running, wait_until_ready
 
 FEATURES = {"row": {"kind": "number", "normalize": "none"}, "dt": "id", "hour": "id"}
 ACCESS_KEY, SECRET_KEY = "test-access-key", "test-secret-7f3a9c"
@@ -70,9 +68,7 @@ class S3Server:
 
     def __init__(self, folder, under=(), address="127.0.0.1"):
         self._folder, self._under, self._stack = folder, list(under), ExitStack()
-        with ExitStack() as stack:
-            sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(8)]
-            ports = [own.getsockname()[1] for own in sockets]
+        ports = free_ports(8)
         folder.mkdir(parents=True, exist_ok=True)
         keys = {"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}
         user = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
@@ -100,7 +96,7 @@ class S3Server:
         log = self._stack.enter_context((self._folder / "log").open("a"))
         command = [*self._under, *self._command]
         self.process = self._stack.enter_context(running(command, stdout=log, cwd=self._folder))
-        wait_until(lambda: self._run("ready").returncode == 0)
+        wait_until_ready(lambda: self._run("ready").returncode == 0, self._folder / "log", self.process)
 
     def stop(self):
         self._stack.close()

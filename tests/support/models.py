@@ -19,7 +19,7 @@ from evenkeel.launcher.runs.open import JobRunOpener
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.distributed.communicator import SingleProcess
 from evenkeel.monitor.journal.reader import read_state
-from support.guard import on_ranks
+from support.thread_ranks import on_ranks
 
 
 def fresh_trainer(job_file, *overrides, ranks=1):

@@ -2,21 +2,17 @@
 
 import json
 import re
-import shutil
-import socket
 import subprocess
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlencode
 from urllib.request import Request, urlopen
 
-import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -25,20 +21,10 @@ from evenkeel.monitor.common.settings import MonitorSettings
 from evenkeel.monitor.exporters.observers import observed
 from evenkeel.monitor.journal import events
 from evenkeel.monitor.journal.writer import Journal
-
-T = TypeVar("T")
+from support.processes import free_port, program, wait_until_ready
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 AWKWARD_NAME = 'a/b "c" \\n <!channel> & é\n{x}+'
-
-
-def eventually(find: Callable[[], T], timeout: float = 60) -> T:
-    """Poll `find` and return its first true result. The timeout only keeps a failing test from hanging."""
-    deadline = time.monotonic() + timeout
-    while not (found := find()):
-        assert time.monotonic() < deadline, "the condition was not met in time"
-        time.sleep(0.02)
-    return found
 
 
 def window(first: int, last: int, ranks: int = 2, **fields: Any) -> events.Steps:
@@ -204,21 +190,16 @@ class _InboxHandler(BaseHTTPRequestHandler):
         pass
 
 
-def program(name: str) -> str:
-    """Debian puts `prometheus-` before the names of new_events."""
-    return shutil.which(name) or shutil.which(f"prometheus-{name}") or pytest.skip(f"{name} is not installed")
+def _prometheus_program(name: str) -> str:
+    """Debian puts `prometheus-` before the names of Alertmanager and the Pushgateway."""
+    return program(name, f"prometheus-{name}")
 
 
 def tool(name: str, *arguments: object, text: str | None = None) -> str:
-    command = [program(name), *map(str, arguments)]
+    command = [_prometheus_program(name), *map(str, arguments)]
     done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextmanager
@@ -226,18 +207,17 @@ def service(name: str, home: Path, *flags: str) -> Iterator[str]:
     """Yields the program's URL once it is ready."""
     address, log = f"127.0.0.1:{free_port()}", home / f"{name}.log"
     with log.open("w") as output:
-        command = [program(name), f"--web.listen-address={address}", *flags]
+        command = [_prometheus_program(name), f"--web.listen-address={address}", *flags]
         process = subprocess.Popen(command, cwd=home, stdout=output, stderr=output)
 
     def is_ready() -> bool:
-        assert process.poll() is None, log.read_text()
         with suppress(OSError):
             get(f"http://{address}/-/ready")
             return True
         return False
 
     try:
-        eventually(is_ready)
+        wait_until_ready(is_ready, log, process)
         yield f"http://{address}"
     finally:
         process.kill()

@@ -6,8 +6,7 @@ import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from support.cluster import program, running
-from support.common import wait_until
+from support.processes import program, running, wait_until
 
 _SLURM_CONF = """\
 ClusterName=test

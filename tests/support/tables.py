@@ -17,7 +17,8 @@ from evenkeel.monitor.distributed.engines import start_engine
 from evenkeel.monitor.distributed.placement import Placement
 from evenkeel.monitor.distributed.table import Table, row_checksums, slots_name, weights_name
 from evenkeel.monitor.recovery.policy import RunSize
-from support.guard import ROWS, Toy, ToyRun, on_ranks, once, step_once, toy_data
+from support.guard import ROWS, Toy, ToyRun, once, step_once, toy_data
+from support.thread_ranks import on_ranks
 
 # Rows, dim, slots and their width: as Adam, row-wise Adagrad and SGD have them. The last has empty shards.
 SHAPES = {"users": (331, 3, 2, 3), "items": (150, 4, 1, 1), "days": (7, 2, 0, 2)}

@@ -16,7 +16,7 @@ from evenkeel.jobs.spec.train import UpdateRuleSpec
 from evenkeel.monitor.distributed.table import row_checksums
 from evenkeel.monitor.health.state_check import check_state
 from evenkeel.monitor.health.table_check import check_table
-from support.guard import on_ranks
+from support.thread_ranks import on_ranks
 
 SIZES = {"item": (211, 3), "user": (97, 4), "flag": (3, 1)}
 

@@ -10,7 +10,7 @@ from evenkeel.jobs.host.memory import HostMemory, TablePlan
 from evenkeel.jobs.spec.job import Job
 from evenkeel.monitor.common.errors import InputError
 from support.common import SMALL_JOB
-from support.guard import on_ranks
+from support.thread_ranks import on_ranks
 
 GB = 10**9
 

@@ -16,8 +16,8 @@ from evenkeel.jobs.metrics.multiclass import DomainAuc, LabelledRowsOnly, Multic
 from evenkeel.jobs.metrics.tokens import Perplexity
 from evenkeel.monitor.common.metric_names import display_name, headline, merit
 from support.common import SMALL_LOG, small_job
-from support.guard import on_ranks
 from support.models import fresh_trainer, on_trainers
+from support.thread_ranks import on_ranks
 
 LAYOUT = Layout([Feature(name="user", kind="id", table="user", vocabulary_size=50)])
 SIZE = 600

@@ -12,8 +12,9 @@ from evenkeel.jobs.stored_code import StoredCode
 from evenkeel.monitor.checkpoints.format import MODEL_KEY, read_manifest, replace_notes
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
-from support.common import SMALL_LOG, custom_job, events_of, started, summary_of, train_here, wait_until
+from support.common import SMALL_LOG, custom_job, events_of, started, summary_of, train_here
 from support.inference import command
+from support.processes import wait_until
 
 MODEL = """
 import os, pathlib

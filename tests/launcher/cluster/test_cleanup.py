@@ -12,6 +12,7 @@ import pytest
 
 from evenkeel.launcher.cluster import cleanup, processes
 from support.common import MPIRUN
+from support.processes import wait_until
 
 
 def leave_a_killed_mpiruns_folder(*ignored):
@@ -77,8 +78,7 @@ def test_the_next_launch_removes_what_a_killed_one_left_but_not_a_live_ones_or_a
                     for process in everyone:
                         with suppress(psutil.NoSuchProcess):
                             act(process)
-        while any(cleanup._is_alive(process.pid) for process in everyone):
-            time.sleep(0.01)
+        wait_until(lambda: not any(cleanup._is_alive(process.pid) for process in everyone))
         with monkeypatch.context() as another_user:
             another_user.setattr(os, "geteuid", lambda: 4242)
             cleanup.clean_up_after_killed_launchers()

@@ -4,10 +4,11 @@ import os
 
 import pytest
 
-from support.cluster import INTERFACE, finish, hosts_named, running, while_alive
+from support.cluster import INTERFACE, hosts_named
 from support.common import EVENKEEL, evenkeel, summary_of
 from support.data import classifier, job_file
 from support.lake import SECRET_KEY, click_log, s3_server, write_partitioned
+from support.processes import finish, running, while_alive
 
 pytestmark = pytest.mark.long
 

@@ -15,9 +15,10 @@ from evenkeel.launcher.cluster.kubernetes import job_status
 from evenkeel.launcher.cluster.kubernetes.kubectl import Kubectl
 from evenkeel.launcher.console.progress import Terminal
 from evenkeel.monitor.common.errors import InputError
-from support.cluster import finish, running, submission
-from support.common import EVENKEEL, ROOT, wait_until
+from support.cluster import submission
+from support.common import EVENKEEL, ROOT
 from support.kubernetes import Namespace, api_server
+from support.processes import finish, running, wait_until
 
 pytestmark = pytest.mark.long
 

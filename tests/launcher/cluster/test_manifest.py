@@ -24,8 +24,9 @@ from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.events import Launched
 from evenkeel.monitor.journal.writer import Journal
-from support.cluster import finish, hosts_named, program, running, stand_in_for, submission
-from support.common import EVENKEEL, ROOT, events_of, small_job, summary_of, wait_until
+from support.cluster import hosts_named, stand_in_for, submission
+from support.common import EVENKEEL, ROOT, events_of, small_job, summary_of
+from support.processes import finish, program, running, wait_until
 
 PODS = {"image": "evenkeel:1", "volume_claim": "data"}
 EXAMPLE = ROOT / "deploy/kubernetes/job.yaml"

@@ -4,18 +4,9 @@ import subprocess
 
 import pytest
 
-from support.cluster import (
-    INTERFACE,
-    blamed,
-    finish,
-    hosts_named,
-    processes_of,
-    program,
-    stand_ins,
-    supervised,
-    while_alive,
-)
-from support.common import evenkeel, events_of, small_job, summary_of, wait_until
+from support.cluster import INTERFACE, blamed, hosts_named, processes_of, stand_ins, supervised
+from support.common import evenkeel, events_of, small_job, summary_of
+from support.processes import finish, program, wait_until, while_alive
 
 
 @pytest.fixture

@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from support.cluster import finish, has_fired, hosts_named, running, undisturbed, while_alive
-from support.common import EVENKEEL, ROOT, brief, evenkeel, events_of, small_job, summary_of, wait_until
+from support.cluster import has_fired, hosts_named, undisturbed
+from support.common import EVENKEEL, ROOT, brief, evenkeel, events_of, small_job, summary_of
+from support.processes import finish, running, wait_until, while_alive
 from support.slurm import slurm, slurm_on
 
 

@@ -21,8 +21,9 @@ from evenkeel.launcher.cluster.secret_urls import hide_in_flags
 from evenkeel.launcher.console.progress import Terminal
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.journal.events import Ended
-from support.cluster import finish, running, stand_in_for, submission
-from support.common import ROOT, evenkeel, small_job, wait_until
+from support.cluster import stand_in_for, submission
+from support.common import ROOT, evenkeel, small_job
+from support.processes import finish, running, wait_until
 
 
 @pytest.mark.parametrize(

@@ -11,17 +11,8 @@ from urllib.request import urlopen
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.common import (
-    EVENKEEL,
-    EXAMPLES,
-    brief,
-    evenkeel,
-    movielens,
-    started,
-    summary_of,
-    train_here,
-    wait_until,
-)
+from support.common import EVENKEEL, EXAMPLES, brief, evenkeel, movielens, started, summary_of, train_here
+from support.processes import wait_until
 
 
 def on_a_terminal(*arguments, cwd):

@@ -5,8 +5,9 @@ import signal
 
 import pytest
 
-from support.cluster import finish, has_fired, processes_of, while_alive
+from support.cluster import has_fired, processes_of
 from support.common import evenkeel, events_of, small_job, started, summary_of, train_here
+from support.processes import finish, while_alive
 
 ENDLESS = ("--set", "train.max_steps=1000000")
 

@@ -12,15 +12,11 @@ from support.cluster import (
     INTERFACE,
     ROLLBACK,
     blamed,
-    finish,
     has_fired,
     hosts_named,
     processes_of,
-    program,
     rank_process,
-    running,
     undisturbed,
-    while_alive,
 )
 from support.common import (
     EVENKEEL,
@@ -29,14 +25,13 @@ from support.common import (
     brief,
     evenkeel,
     events_of,
-    is_gone,
     movielens,
     small_job,
     started,
     summary_of,
-    wait_until,
 )
 from support.monitoring import Inbox
+from support.processes import finish, is_gone, program, running, wait_until, while_alive
 
 
 @pytest.fixture

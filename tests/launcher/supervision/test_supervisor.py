@@ -6,17 +6,9 @@ import signal
 import psutil
 import pytest
 
-from support.cluster import (
-    blamed,
-    finish,
-    processes_of,
-    program,
-    rank_process,
-    stand_ins,
-    supervised,
-    while_alive,
-)
-from support.common import evenkeel, events_of, is_gone, summary_of, wait_until
+from support.cluster import blamed, processes_of, rank_process, stand_ins, supervised
+from support.common import evenkeel, events_of, summary_of
+from support.processes import finish, is_gone, program, wait_until, while_alive
 
 QUICK = {"hang_seconds": 3}
 
@@ -73,6 +65,7 @@ def test_the_budget_ends_a_run_that_gets_nowhere(run):
     assert "exited with status 7" in output and "1 restart led to no newer checkpoint" in output
 
 
+@pytest.mark.long
 def test_the_rank_that_hangs_is_named_and_not_those_that_wait(run):
     output = supervised(run, "hang@7:2", "spin@12:1", ranks=3, recovery=QUICK)
     assert blamed(run) == [("hang", 2, "restart"), ("hang", 1, "restart")]

@@ -12,14 +12,13 @@ from support.monitoring import (
     Inbox,
     alertmanager,
     ended,
-    eventually,
-    free_port,
     get,
     notified,
     rollback,
     running,
     window,
 )
+from support.processes import free_port, wait_until
 
 
 @pytest.fixture
@@ -37,7 +36,7 @@ def test_the_webhook_gets_the_diagnosis_and_then_the_resolution(tmp_path, inbox)
     fault = rollback(21, 10, number=1, rank=1, cause="data", tensor="predictions", rows=[row])
     with running(tmp_path, alerts={"webhook": inbox.url}, metrics={"labels": {"team": "ads"}}) as run:
         run.publish(window(1, 20), fault, window(11, 20))
-        eventually(lambda: inbox.posts)
+        wait_until(lambda: inbox.posts)
         healthy = window(21, 30)
         run.publish(healthy, ended())
     fired, resolved = inbox.bodies
@@ -162,9 +161,9 @@ def test_a_receiver_that_hangs_holds_up_neither_the_run_nor_the_others(tmp_path,
             tmp_path, alerts={"slack": hanging.url, "webhook": inbox.url, "flush_seconds": 0.1}
         ) as run:
             run.publish(rollback(21, 10))
-            eventually(lambda: hanging.posts)
+            wait_until(lambda: hanging.posts)
             run.publish(window(11, 30), ended())
-            eventually(lambda: len(inbox.posts) == 2)
+            wait_until(lambda: len(inbox.posts) == 2)
         assert len(hanging.posts) == 1
     assert "alerts.slack: messages left undelivered: 2" in caplog.text
 
@@ -180,7 +179,7 @@ def test_urls_reach_neither_the_log_nor_the_run_folder(tmp_path, caplog):
         metrics = {"pushgateway": urls["slack"]}
         with running(tmp_path, alerts=urls | {"flush_seconds": 0}, metrics=metrics) as run:
             run.publish(rollback(21, 10))
-            eventually(lambda: all(f"alerts.{kind} did not take" in caplog.text for kind in urls))
+            wait_until(lambda: all(f"alerts.{kind} did not take" in caplog.text for kind in urls))
             shown = run.scrape().text + get(f"{run.url}/view.json")
             run.publish(ended())
     stored = [path.read_text() for path in tmp_path.rglob("*") if path.is_file()]
@@ -208,14 +207,14 @@ def test_alertmanager_gets_resends_so_that_one_alert_lasts_until_the_run_is_heal
         alerts = {"alertmanager": url, "resend_seconds": 0.05, "hold_seconds": 0}
         with running(tmp_path / "run", AWKWARD_NAME, alerts=alerts) as run:
             run.publish(rollback(21, 10), rollback(25, 10))
-            eventually(lambda: [alert["annotations"]["step"] for alert in active(url)] == ["25"])
+            wait_until(lambda: [alert["annotations"]["step"] for alert in active(url)] == ["25"])
             [first] = active(url)
-            eventually(lambda: active(url)[0]["endsAt"] > first["endsAt"])
-            [notification] = eventually(lambda: notified(inbox, "firing", run=AWKWARD_NAME))
+            wait_until(lambda: active(url)[0]["endsAt"] > first["endsAt"])
+            [notification] = wait_until(lambda: notified(inbox, "firing", run=AWKWARD_NAME))
             assert notification["receiver"] == "tickets"
             assert notification["annotations"]["description"] == "The loss jumped."
             run.publish(window(11, 30))
-            eventually(lambda: notified(inbox, "resolved", alertname="EvenkeelDiverged"))
+            wait_until(lambda: notified(inbox, "resolved", alertname="EvenkeelDiverged"))
             assert active(url) == []
 
 
@@ -223,16 +222,16 @@ def test_alertmanager_passes_on_a_fault_that_resolved_within_its_group_wait(tmp_
     with alertmanager(tmp_path, inbox) as url:
         with running(tmp_path / "run", alerts={"alertmanager": f"{url}/api/v2/alerts"}) as run:
             run.publish(rollback(21, 10), window(11, 30), ended())
-        eventually(lambda: notified(inbox, "firing", alertname="EvenkeelDiverged"))
+        wait_until(lambda: notified(inbox, "firing", alertname="EvenkeelDiverged"))
 
 
 def test_a_page_outlives_its_sender_in_alertmanager_until_a_healthy_resume(tmp_path, inbox):
     with alertmanager(tmp_path, inbox, resolve_timeout="1ms") as url:
         with running(tmp_path / "run", alerts={"alertmanager": url}) as run:
             run.publish(ended("failed"))
-        [page] = eventually(lambda: notified(inbox, "firing", alertname="EvenkeelGaveUp"))
+        [page] = wait_until(lambda: notified(inbox, "firing", alertname="EvenkeelGaveUp"))
         assert page["receiver"] == "pages"
         assert len(active(url)) == 1
         with running(tmp_path / "run", alerts={"alertmanager": url}) as run:
             run.publish(window(1, 10))
-        eventually(lambda: notified(inbox, "resolved", alertname="EvenkeelGaveUp"))
+        wait_until(lambda: notified(inbox, "resolved", alertname="EvenkeelGaveUp"))

@@ -14,8 +14,8 @@ from evenkeel.monitor.checkpoints.table_save import TableSave
 from evenkeel.monitor.common import storage
 from evenkeel.monitor.distributed import table
 from evenkeel.monitor.recovery.weight_loader import WeightLoader
-from support.guard import on_ranks
 from support.tables import SHAPES, TableToy, assert_stored, manager_for, save
+from support.thread_ranks import on_ranks
 
 ACTIONS = ("checkpoint", "checkpoint", "checkpoint", "best", "both", "failed", "rollback", "experiment")
 LAUNCHES = st.fixed_dictionaries(

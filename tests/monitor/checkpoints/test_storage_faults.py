@@ -28,8 +28,9 @@ from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.distributed.communicator import SingleProcess
 from support import tables
 from support.file_faults import FileFaults, contents, once_at
-from support.guard import on_ranks, once, run_toy
+from support.guard import once, run_toy
 from support.tables import TableToy, assert_stored, manager_for, run_tables, save
+from support.thread_ranks import on_ranks
 
 after_steps = cache(tables.after_steps)
 

@@ -16,6 +16,7 @@ from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.reader import read_state
 from support.hosts import pretend, process_on
+from support.processes import wait_until
 
 WRITER = """
 from pathlib import Path
@@ -52,10 +53,7 @@ def test_the_clocks_of_the_hosts_need_not_agree(tmp_path, monkeypatch, skew):
     monkeypatch.setattr(leases.time, "time", lambda: now() + skew)
     with process_on("node-b", "local", WRITER, tmp_path):
         assert folder.has_writer()
-    deadline = time.monotonic() + 30
-    while folder.has_writer():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    wait_until(lambda: not folder.has_writer())
 
 
 def test_a_writer_that_was_suspended_and_replaced_ends_when_it_wakes(tmp_path, monkeypatch):
@@ -132,13 +130,11 @@ def test_of_many_that_start_at_once_only_one_writes_at_a_time(tmp_path, monkeypa
 
 def test_a_copy_of_a_live_run_has_no_writer_and_a_removed_lease_comes_back(tmp_path, monkeypatch):
     pretend(monkeypatch.setattr, "missing")
-    folder, deadline = RunFolder(tmp_path / "run"), time.monotonic() + 30
+    folder = RunFolder(tmp_path / "run")
     with folder.held():
         assert not RunFolder(shutil.copytree(folder.path, tmp_path / "copy")).has_writer()
         next(folder.path.glob("*.writer")).unlink()
-        while not folder.has_writer():
-            assert time.monotonic() < deadline
-            time.sleep(0.02)
+        wait_until(folder.has_writer)
 
 
 STOPPABLE = """

@@ -7,8 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from support import engines
-from support.common import MPIRUN
+from support.common import MPIRUN, ROOT
 from support.engines import AWKWARD_BITS, LONG, drawn, needs_horovod
 
 RANKS = 3
@@ -17,8 +16,9 @@ RANKS = 3
 @pytest.fixture(scope="module", params=["mpi", pytest.param("horovod", marks=needs_horovod)])
 def ranks(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    program = [sys.executable, engines.__file__, request.param, folder]
-    done = subprocess.run([*MPIRUN, "-n", str(RANKS), *program], capture_output=True, text=True, timeout=300)
+    program = [sys.executable, "-m", "support.engines", request.param, folder]
+    command = [*MPIRUN, "-n", str(RANKS), *program]
+    done = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(RANKS)]
 

@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from evenkeel.monitor.exporters.scrapes import ScrapeTracker
-from support.monitoring import Samples, ended, eventually, get, running, window
+from support.monitoring import Samples, ended, get, running, window
+from support.processes import wait_until
 
 AS_PROMETHEUS = {"X-Prometheus-Scrape-Timeout-Seconds": "10"}
 # If a wait of this length were taken, the test would not end.
@@ -46,7 +47,7 @@ def test_a_scrape_shows_the_latest_event_and_ages_go_on_between_events(tmp_path)
             run.publish(window(step, step))
             assert run.scrape().values("step") == [step]
         first = run.scrape().values("rank_heartbeat_age_seconds")
-        eventually(lambda: run.scrape().values("rank_heartbeat_age_seconds") > first)
+        wait_until(lambda: run.scrape().values("rank_heartbeat_age_seconds") > first)
 
 
 def test_a_taken_port_falls_back_to_a_free_one(tmp_path, caplog):
@@ -105,11 +106,11 @@ def test_an_ended_run_waits_for_the_final_scrape_of_prometheus(tmp_path):
 
     thread = threading.Thread(target=launcher, daemon=True)
     thread.start()
-    [run] = eventually(lambda: runs)
+    [run] = wait_until(lambda: runs)
     get(f"{run.url}/metrics", AS_PROMETHEUS)
     scraped.set()
     # The last text file is written just before the wait.
-    eventually(lambda: run.journal.state.ending and "last_success" in (tmp_path / "metrics.prom").read_text())
+    wait_until(lambda: run.journal.state.ending and "last_success" in (tmp_path / "metrics.prom").read_text())
     assert run.scrape().values("state", state="finished") == [1]
     thread.join(0.5)
     assert thread.is_alive()

@@ -9,7 +9,8 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.util.tensor_util import make_ndarray
 
 from evenkeel.monitor.journal import events
-from support.monitoring import ended, eventually, rollback, running, window
+from support.monitoring import ended, rollback, running, window
+from support.processes import wait_until
 
 ON = {"tensorboard": True}
 
@@ -57,7 +58,7 @@ def test_steps_that_a_rollback_or_a_resume_discarded_are_gone(tmp_path):
 def test_scalars_can_be_read_while_the_run_goes_on_and_are_finite(tmp_path):
     with running(tmp_path, metrics=ON) as run:
         run.publish(evaluated(0, math.nan), window(1, 10, loss_mean=[None, 2.0]))
-        found = eventually(lambda: (tmp_path / "tensorboard").exists() and read_curves(tmp_path))
+        found = wait_until(lambda: (tmp_path / "tensorboard").exists() and read_curves(tmp_path))
     assert found["train/loss"] == found["loss_by_rank/1"] == [(10, 2)]
     assert not {"validation/auc", "loss_by_rank/0"} & found.keys()
 

@@ -8,7 +8,6 @@ from support.monitoring import (
     Inbox,
     Samples,
     ended,
-    eventually,
     get,
     rollback,
     running,
@@ -16,6 +15,7 @@ from support.monitoring import (
     tool,
     window,
 )
+from support.processes import wait_until
 
 
 def test_a_run_that_nobody_scraped_leaves_its_last_state_in_a_text_file(tmp_path):
@@ -34,9 +34,9 @@ def test_each_name_has_one_file_for_node_exporter_which_remembers_the_last_succe
         "metrics": {"textfile_directory": str(collector), "push_seconds": 0.02},
     }
     with running(tmp_path / "monday", **options) as run:
-        [file] = eventually(lambda: list(collector.glob("*.prom")))
+        [file] = wait_until(lambda: list(collector.glob("*.prom")))
         run.publish(window(1, 10))
-        eventually(lambda: Samples(file.read_text()).values("step") == [10])
+        wait_until(lambda: Samples(file.read_text()).values("step") == [10])
         run.publish(ended(time=1234.5))
     with running(tmp_path / "tuesday", **options) as run:
         run.publish(ended("failed"))
@@ -48,7 +48,7 @@ def test_each_name_has_one_file_for_node_exporter_which_remembers_the_last_succe
 
 def test_a_missing_folder_is_reported_once(tmp_path, caplog):
     with running(tmp_path, metrics={"textfile_directory": str(tmp_path / "no"), "push_seconds": 0.01}) as run:
-        eventually(lambda: caplog.records)
+        wait_until(lambda: caplog.records)
         run.publish(window(1, 10), ended())
     [warning] = caplog.messages
     assert warning.startswith("Could not write to metrics.textfile_directory")
@@ -63,9 +63,9 @@ def test_a_real_pushgateway_holds_the_current_series_and_the_last_success(tmp_pa
         metrics = {"pushgateway": url, "push_seconds": 0.05, "labels": {"team": "ads", "empty": ""}}
         with running(tmp_path / "monday", AWKWARD_NAME, metrics=metrics) as run:
             run.publish(window(1, 10))
-            eventually(lambda: held("rank_loss", team="ads") == [0.5, 1.5])
+            wait_until(lambda: held("rank_loss", team="ads") == [0.5, 1.5])
             run.publish(events.Crashed(rank=1, message="boom"))
-            eventually(lambda: held("rank_loss") == [0.5])
+            wait_until(lambda: held("rank_loss") == [0.5])
             run.publish(ended(time=1234.5))
         assert held("state", state="finished") == [1]
         with running(tmp_path / "tuesday", AWKWARD_NAME, metrics=metrics) as run:
@@ -93,7 +93,7 @@ def test_a_real_pushgateway_takes_a_job_whose_label_is_named_like_a_metrics_own(
 def test_the_last_push_is_tried_again_unless_the_gateway_never_worked(tmp_path, caplog, statuses, pushes):
     with Inbox(*statuses) as gateway:
         with running(tmp_path, metrics={"pushgateway": gateway.url.replace("//", "//me:s3cret@")}) as run:
-            eventually(lambda: gateway.posts)
+            wait_until(lambda: gateway.posts)
             run.publish(ended("stopped"))
         assert len(gateway.posts) == pushes
     assert f"Could not push to metrics.pushgateway: it answered with status {statuses[1]}" in caplog.text

@@ -6,7 +6,7 @@ from sklearn.calibration import calibration_curve
 from sklearn.metrics import roc_auc_score
 
 from evenkeel.monitor.health.auc import AucSketch
-from support.guard import on_ranks
+from support.thread_ranks import on_ranks
 
 
 def auc_over(shares):

@@ -4,8 +4,7 @@ import importlib.util
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from threading import Barrier
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from hypothesis import strategies as st
 
 from evenkeel.monitor.integrations.gradient_exchange import GradientExchange
 from support.common import MPIRUN, ROOT
+from support.thread_ranks import on_ranks
 
 
 def run_checks(folder, *checks):
@@ -44,29 +44,6 @@ def test_a_horovod_script_runs_on_keras_3(tmp_path):
     run_checks(tmp_path, "horovods_optimizer_and_callbacks_run_on_keras_3")
 
 
-class ThreadCommunicator:
-    """One of several threads that stand for ranks. It counts the values that it sends."""
-
-    def __init__(self, rank, board, barrier):
-        self.rank, self.world_size, self.sent = rank, len(board), 0
-        self._board, self._barrier = board, barrier
-
-    def _gather(self, mine):
-        self._board[self.rank], self.sent = mine.copy(), self.sent + mine.size
-        self._barrier.wait()
-        found = list(self._board)
-        self._barrier.wait()
-        return found
-
-    def all_reduce(self, values):
-        values[:] = sum(self._gather(values))
-
-    def all_gather(self, mine, lengths):
-        found = self._gather(mine)
-        assert list(map(len, found)) == lengths
-        return np.concatenate(found)
-
-
 @settings(max_examples=20, deadline=None, derandomize=True)
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=2, max_size=3))
 def test_sparse_gradients_are_averaged_and_only_their_rows_travel(rows_by_rank):
@@ -85,17 +62,16 @@ def test_sparse_gradients_are_averaged_and_only_their_rows_travel(rows_by_rank):
         ]
         for first, second in rows_by_rank
     ]
-    board, barrier = [None] * len(by_rank), Barrier(len(by_rank), timeout=60)
 
-    def exchange_on(rank):
-        comm = ThreadCommunicator(rank, board, barrier)
-        exchange = GradientExchange(by_rank[rank], [np.empty(shape) for shape in shapes], comm)
-        return exchange.unpack(exchange.average(exchange.pack(by_rank[rank]))), comm.sent
+    def exchange_on(comm):
+        own = by_rank[comm.rank]
+        exchange = GradientExchange(own, [np.empty(shape) for shape in shapes], comm)
+        with mock.patch.object(comm, "all_gather_object", wraps=comm.all_gather_object) as gather:
+            means = exchange.unpack(exchange.average(exchange.pack(own)))
+        return means, sum(call.args[0].size for call in gather.call_args_list)
 
-    with ThreadPoolExecutor(len(by_rank)) as pool:
-        results = list(pool.map(exchange_on, range(len(by_rank))))
-    for means, sent in results:
-        assert means[2] is None and isinstance(means[1], tf.IndexedSlices) and sent < 60
+    for means, sent in on_ranks(len(by_rank), exchange_on):
+        assert means[2] is None and isinstance(means[1], tf.IndexedSlices) and 0 < sent < 60
         for place in (0, 1, 3):
             expected = np.mean([tf.convert_to_tensor(own[place]) for own in by_rank], axis=0)
             np.testing.assert_allclose(tf.convert_to_tensor(means[place]), expected, atol=1e-6)

@@ -14,9 +14,10 @@ from evenkeel.monitor.journal import events
 from evenkeel.monitor.page.app import PageApp
 from evenkeel.monitor.page.journal_follower import JournalFollower
 from support.cluster import processes_of
-from support.common import small_job, started, summary_of, wait_until
-from support.monitoring import Samples, ended, free_port, get, running
+from support.common import small_job, started, summary_of
+from support.monitoring import Samples, ended, get, running
 from support.page import journal_at, rollback, served, start, window, write_journal
+from support.processes import free_port, wait_until
 
 pytestmark = pytest.mark.long
 

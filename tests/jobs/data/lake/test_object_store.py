@@ -16,11 +16,11 @@ from evenkeel.jobs.data.files import find_files
 from evenkeel.jobs.data.storage import remote
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
-from support.cluster import program
-from support.common import evenkeel, train_here, wait_until
+from support.common import evenkeel, train_here
 from support.data import WRITERS, contents, job_file, prepared, table, write_csv
 from support.inference import command
 from support.lake import SECRET_KEY, click_log, opened, row_numbers, s3_server, write_part, write_partitioned
+from support.processes import program, wait_until
 
 pytestmark = pytest.mark.long
 
