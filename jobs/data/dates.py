@@ -23,6 +23,7 @@ _OTHER_DATES = [
     (re.compile(r"(\d\d?)[ -]([A-Za-z]{3})[a-z]*[ -](\d{4})"), (3, 2, 1)),
 ]
 _EITHER_ORDER = re.compile(r"^\s*(?P<first>[0-9]{1,2})[/-](?P<second>[0-9]{1,2})[/-](?P<year>[0-9]{4})")
+_ISO_DAY_LENGTH = len("2024-01-31")
 _CLOCK = re.compile(r",? +(\d\d?)(:[\d:.]+)\s*([AP]M)?", re.IGNORECASE)
 
 
@@ -32,6 +33,8 @@ class DateFormat:
     """The source's `date_format`, for `strptime`."""
     month_first: bool | None = False
     """How 01/02/2024 is read. With None, neither it nor 13/03/2024 is a date."""
+    is_legacy: bool = False
+    """The source's `legacy_types`, under which a time of day must be in ISO 8601."""
 
 
 def parse_times(cells: pa.Array, notation: NumberFormat, dates: DateFormat) -> ParsedNumbers:
@@ -87,11 +90,13 @@ def _parse_date(text: str, dates: DateFormat) -> float:
             first, second, year = map(int, found.groups())
             is_month_first = second > 12 or (dates.month_first and first <= 12)
             month, day = (first, second) if is_month_first else (second, first)
-            text = f"{year:04}-{month:02}-{day:02}{_to_iso_clock(text[found.end() :])}"
+            text = f"{year:04}-{month:02}-{day:02}{text[found.end() :]}"
         for pattern, order in _OTHER_DATES:
             if found := pattern.match(text):
                 parts = [found[group] for group in order]
                 text = f"{parts[0]}-{_MONTHS.get(parts[1].lower(), parts[1]):0>2}-{parts[2]:0>2}{text[found.end() :]}"
+        if not dates.is_legacy:
+            text = text[:_ISO_DAY_LENGTH] + _to_iso_clock(text[_ISO_DAY_LENGTH:])
         moment = datetime.fromisoformat(text.removesuffix(" UTC"))
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     except (ValueError, OverflowError):

@@ -1,5 +1,6 @@
 """Parses ids and numbers in the many ways that people and programs write them."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _SPACES = r" '\x{a0}\x{202f}\x{2009}\x{2019}"
 _GROUPED = r"^[-+]?[1-9]\d{0,2}([%s]\d{3})+([%s]\d*)?$"
 _AMBIGUOUS_NUMBER = r"^[-+]?[1-9]\d{0,2}[%s]\d{3}$"
+_PLAIN_DECIMAL = re.compile(r"-?(0\.\d+|\d+\.(\d{1,2}|\d{4,}))")
+_FIRST_CELLS = 32
 _ROUNDED_ID = r"^-?\d(\.\d+[eE]\+|E\+)\d\d$"
 
 
@@ -125,6 +128,34 @@ def parse_numbers(
     return ParsedNumbers(parsed.values[codes], parsed.is_bad[codes], parsed.is_ambiguous[codes])
 
 
+def find_decimal_marks(cells: pa.Array) -> dict[str, int]:
+    """Return a row whose number needs a decimal `point`, and one that needs a decimal `comma`, where there are such.
+
+    If there is neither, return a row such as 1.234 as `ambiguous`. A point among the first rows ends the search.
+    """
+    if not pa.types.is_string(cells.type):
+        return {}
+    for row, cell in enumerate(cells[:_FIRST_CELLS].to_pylist()):
+        if _PLAIN_DECIMAL.fullmatch(cell or ""):
+            return {"point": row}
+    characters = bytes(cells.buffers()[2] or b"")
+    if b"." not in characters and b"," not in characters:
+        return {}
+    # The first rows mostly decide, and parsing is slow.
+    for some in (cells[:_FIRST_CELLS], cells):
+        text = _tidy_numbers(some, ())
+        fits_point, fits_comma = (~np.isnan(_parse_with_marks(text, *marks)) for marks in (".,", ",."))
+        masks = {"point": fits_point & ~fits_comma, "comma": fits_comma & ~fits_point}
+        if found := {mark: int(mask.argmax()) for mark, mask in masks.items() if mask.any()}:
+            return found
+    is_ambiguous = to_mask(pc.match_substring_regex(text, _AMBIGUOUS_NUMBER % "."))
+    return {"ambiguous": int(is_ambiguous.argmax())} if is_ambiguous.any() else {}
+
+
+def _tidy_numbers(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
+    return pc.replace_substring(_null_if_missing(cells, [*MISSING_WORDS, *missing]), "\N{MINUS SIGN}", "-")
+
+
 def _to_floats(cells: pa.Array) -> Array:
     return np.asarray(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
@@ -132,7 +163,7 @@ def _to_floats(cells: pa.Array) -> Array:
 def _parse_formatted(
     cells: pa.Array, notation: NumberFormat, missing: Sequence[str], is_label: bool
 ) -> ParsedNumbers:
-    text = pc.replace_substring(_null_if_missing(cells, [*MISSING_WORDS, *missing]), "\N{MINUS SIGN}", "-")
+    text = _tidy_numbers(cells, missing)
     words = _LABEL_WORDS if is_label else _BOOLEANS
     written = pa.array(list(words.values())).take(pc.index_in(pc.ascii_lower(text), pa.array(list(words))))
     text = pc.coalesce(written, text)

@@ -19,6 +19,9 @@ import pytest
 import yaml
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
+from evenkeel.jobs.data.artifacts.inputs import file_inputs
+from evenkeel.jobs.data.artifacts.new_rows import model_columns, new_rows
+from evenkeel.jobs.data.artifacts.read_options import ReadOptions
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.readers import reader_for
 from evenkeel.jobs.job_file import load_job
@@ -64,6 +67,10 @@ def stored_run(folder, *arguments, **options):
     (folder / "run").mkdir()
     data.store_features(folder / "run" / "features")
     return job, data, StoredFeatures(folder / "run" / "features")
+
+
+def open_new(job, stored, path):
+    return new_rows(stored, job, file_inputs(path, ReadOptions(job, model_columns(stored, job), {})))
 
 
 def decoded(data, name, rows=None):

@@ -13,6 +13,7 @@ from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.data.artifacts.inputs import Input, header_of
 from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.date_order import read_with_date_order
+from evenkeel.jobs.data.cache.decimal_marks import check_decimal_marks
 from evenkeel.jobs.data.cache.label_columns import LabelColumns
 from evenkeel.jobs.data.cache.parts import CachedFile, RowError
 from evenkeel.jobs.data.cache.tables import (
@@ -205,6 +206,7 @@ class _Loader:
         needed += [rule.column for rule in labels.tasks.values()]
         tasks = [partial(self._parse, file, needed, direct, labels) for file in inputs]
         files = read_with_date_order(tasks, stored.spelling.date_orders)
+        check_decimal_marks(files, stored.spelling.comma_columns)
         tables = Tables(
             train=build_table("input", files, direct, histories),
             sets={},

@@ -41,4 +41,5 @@ def cell_rules(
 ) -> CellRules:
     missing = overrides.missing.get(column) or missing_strings(file, options, column, is_typed=is_typed)
     month_first = None if options.legacy_types else column in overrides.month_first
-    return CellRules(missing, DateFormat(options.date_format, month_first), options.legacy_types)
+    dates = DateFormat(options.date_format, month_first, options.legacy_types)
+    return CellRules(missing, dates, options.legacy_types)

@@ -27,7 +27,7 @@ from evenkeel.jobs.data.cache.rows import read_chunks
 from evenkeel.jobs.data.cache.store import Cache, digest, write_columns
 from evenkeel.jobs.data.dates import classify_order
 from evenkeel.jobs.data.files import DataFile, file_key
-from evenkeel.jobs.data.parsing import NumberFormat
+from evenkeel.jobs.data.parsing import NumberFormat, find_decimal_marks
 from evenkeel.jobs.data.profiles.profile import Profile, ProfileMerger
 from evenkeel.jobs.data.readers.chunk import Chunk, has_column
 from evenkeel.jobs.spec.data import Files
@@ -37,7 +37,8 @@ from evenkeel.monitor.common.errors import InputError
 _CONVERTING_THREADS = 2
 
 _LineError = tuple[int, str | None, str]
-_DateExamples = dict[str, dict[str, tuple[int, str]]]
+_Examples = dict[str, dict[str, tuple[int, str]]]
+"""For each column, the line and the cell of an example of each way to write its values."""
 
 
 def cache_file(
@@ -97,12 +98,13 @@ def store_chunks(
     rows: list[int] = []
     errors: list[_LineError] = []
     malformed, profiles, presence = 0, ProfileMerger(), dict[str, bool]()
-    pending: deque[Future[tuple[list[_LineError], Profile, _DateExamples]]] = deque()
-    is_typed, binary, dates = False, set[str](), _DateExamples()
+    pending: deque[Future[tuple[list[_LineError], Profile, _Examples, _Examples]]] = deque()
+    is_typed, binary, dates, marks = False, set[str](), _Examples(), _Examples()
 
     def collect() -> None:
-        chunk_errors, profile, examples = pending.popleft().result()
-        dates.update({name: found | dates.get(name, {}) for name, found in examples.items()})
+        chunk_errors, profile, chunk_dates, chunk_marks = pending.popleft().result()
+        for known, new in ((dates, chunk_dates), (marks, chunk_marks)):
+            known.update({name: found | known.get(name, {}) for name, found in new.items()})
         errors.extend(chunk_errors[: max_errors - len(errors)])
         profiles.add(profile)
 
@@ -123,7 +125,7 @@ def store_chunks(
         while pending:
             collect()
     (folder / PROFILE_FILE).write_text(profiles.result().model_dump_json(), encoding="utf-8")
-    spelling = {"is_typed": is_typed, "binary": sorted(binary), "dates": dates}
+    spelling = {"is_typed": is_typed, "binary": sorted(binary), "dates": dates, "marks": marks}
     return {"rows": rows, "flaws": errors, "malformed": malformed, "presence": presence, **spelling}
 
 
@@ -135,11 +137,14 @@ def _store_chunk(
     label: LabelRule | None,
     target: Path,
     max_errors: int,
-) -> tuple[list[_LineError], Profile, _DateExamples]:
-    """Write the chunk as a part, unless it has no rows. Return its first row errors, its profile and its dates."""
+) -> tuple[list[_LineError], Profile, _Examples, _Examples]:
+    """Write the chunk as a part, unless it has no rows.
+
+    Return its first row errors, its profile, and examples of its dates and of its decimal marks.
+    """
     errors: list[_LineError] = [(line, None, problem_text) for line, problem_text in chunk.malformed.items()]
     if not len(chunk.lines):
-        return errors, Profile(), {}
+        return errors, Profile(), {}, {}
     is_bad, stored = np.isin(chunk.lines, list(chunk.malformed)), {}
     notation = NumberFormat(options.decimal, chunk.decimal_comma)
     for column, rules in columns.items():
@@ -170,11 +175,12 @@ def _store_chunk(
     by_key = {column.key: array for column, array in stored.items()}
     write_columns(target, {LINE_COLUMN: pa.array(chunk.lines), IS_BAD_COLUMN: pa.array(is_bad), **by_key})
     errors.sort(key=lambda row_error: row_error[0])
-    return errors, profile_part(stored, chunk.lines, label), _find_date_examples(chunk, columns)
+    examples = _find_date_examples(chunk, columns), _find_mark_examples(chunk, list(columns), options)
+    return errors, profile_part(stored, chunk.lines, label), *examples
 
 
-def _find_date_examples(chunk: Chunk, columns: Mapping[Column, CellRules]) -> _DateExamples:
-    examples: _DateExamples = {}
+def _find_date_examples(chunk: Chunk, columns: Mapping[Column, CellRules]) -> _Examples:
+    examples: _Examples = {}
     for column, rules in columns.items():
         if column.kind == "time" and not (rules.dates.pattern or rules.is_legacy):
             texts = cells.single_values(chunk.columns[column.name], column, rules)
@@ -184,6 +190,20 @@ def _find_date_examples(chunk: Chunk, columns: Mapping[Column, CellRules]) -> _D
                         int(chunk.lines[row]),
                         texts[row].as_py()[:60],
                     )
+    return examples
+
+
+def _find_mark_examples(chunk: Chunk, columns: Sequence[Column], options: Files) -> _Examples:
+    if options.decimal or options.legacy_types or chunk.is_typed:
+        return {}
+    names = [own.name for own in columns if own.kind in ("number", "label") and not own.positive]
+    names += [name for own in columns if own.kind == "numbers" for name in own.gathered]
+    examples: _Examples = {}
+    for name in names:
+        for mark, row in find_decimal_marks(texts := chunk.columns[name]).items():
+            # Where the reader has seen a decimal comma, an ambiguous number is quarantined.
+            if not (mark == "ambiguous" and chunk.decimal_comma):
+                examples.setdefault(name, {})[mark] = int(chunk.lines[row]), texts[row].as_py()[:60]
     return examples
 
 

@@ -138,6 +138,11 @@ class CachedFile:
         """For each column of times, the line and the cell of the first date of each class of `classify_order`."""
         return dict(self.index.get("dates", {}))
 
+    @property
+    def mark_examples(self) -> dict[str, dict[str, tuple[int, str]]]:
+        """For each column of numbers in text, the line and the cell of each result of `find_decimal_marks`."""
+        return dict(self.index.get("marks", {}))
+
     def parts(self) -> list[Part]:
         return [Part(self.folder / f"{n}.arrow", rows, self) for n, rows in enumerate(self.index["rows"])]
 

@@ -23,7 +23,7 @@ from evenkeel.monitor.common.errors import InputError, as_storage_error
 from evenkeel.monitor.common.retries import MISSING, exists, repeat, with_retries
 
 # Part of every key: a new format never reads an old entry.
-CACHE_FORMAT = 5
+CACHE_FORMAT = 6
 _INDEX = "index.json"
 
 

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.date_order import find_date_orders
+from evenkeel.jobs.data.cache.decimal_marks import find_comma_columns
 from evenkeel.jobs.data.cache.tables import Table, Tables
 from evenkeel.jobs.data.parsing import MISSING_WORDS, MissingStrings
 
@@ -22,6 +23,8 @@ class Spelling:
     binary: list[str] = field(default_factory=list)
     """The columns that hold their ids as bytes."""
     date_orders: dict[str, str] = field(default_factory=dict)
+    comma_columns: list[str] = field(default_factory=list)
+    """The columns whose cells show a decimal comma, in sources that set no `decimal`."""
 
     def missing_in(self, column: Column) -> MissingStrings:
         return self.missing.get(column.name, MissingStrings())
@@ -35,7 +38,9 @@ class Spelling:
             name: MissingStrings(own["has_usual_words"], tuple(own["listed"]))
             for name, own in record.get("missing", {}).items()
         }
-        return cls(missing, record.get("binary", []), record.get("date_orders", {}))
+        return cls(
+            missing, record.get("binary", []), record.get("date_orders", {}), record.get("comma_columns", [])
+        )
 
 
 def find_spelling(tables: Tables) -> Spelling:
@@ -47,7 +52,8 @@ def find_spelling(tables: Tables) -> Spelling:
             missing[column.name] = MissingStrings.common_to(list({f.missing_strings(column) for f in files}))
         if not all(file.options.legacy_types for file in table.files):
             binary |= {name for file in table.files for name in file.binary_columns}
-    return Spelling(missing, sorted(binary), find_date_orders(tables.train.files))
+    files = tables.train.files
+    return Spelling(missing, sorted(binary), find_date_orders(files), find_comma_columns(files))
 
 
 def describe_new_ids(tables: Tables, spelling: Spelling, parent: Spelling) -> list[str]:

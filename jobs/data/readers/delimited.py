@@ -87,7 +87,7 @@ def read(path: Readable, options: Files, wanted: Sequence[str]) -> Iterator[Chun
             if escape == BACKSLASH:
                 block = _with_doubled_quotes(block, header, lines)
             rows = _read_regular(block, range(first, lines.lines_read + 1), header, positions)
-            rows = rows or _read_irregular(block, first, header, positions, lines)
+            rows = rows or _read_irregular(block, first, header, positions, lines, options.legacy_types)
             yield replace(rows, decimal_comma=decimal_comma)
 
 
@@ -200,7 +200,12 @@ def _needs_strict_quoting(block: str, last_line: str, header: Header) -> bool:
 
 
 def _read_irregular(
-    block: str, first: int, header: Header, positions: dict[str, int], rest: text_file.LineReader
+    block: str,
+    first: int,
+    header: Header,
+    positions: dict[str, int],
+    rest: text_file.LineReader,
+    is_legacy: bool,
 ) -> Chunk:
     width = len(header.names)
     starts: list[int] = []
@@ -216,12 +221,14 @@ def _read_irregular(
             continue
         starts.append(line)
         rows.append(fields)
-    is_short = starts and starts[-1] == line and len(fields) <= max(positions.values())
-    if is_short and not block.endswith("\n"):
-        raise InputError(
-            f"{rest.path} looks cut off: it ends in line {line} after {len(fields)} of {width} fields. "
-            "If that row is whole, end it with a line break."
-        )
+    if starts and starts[-1] == line and not block.endswith("\n"):
+        # Columns that are not read show a truncation too, unless other rows omit them as well.
+        is_shortest = any(header.names[len(fields) :]) and all(len(row) > len(fields) for row in rows[:-1])
+        if len(fields) <= max(positions.values()) or (is_shortest and not is_legacy):
+            raise InputError(
+                f"{rest.path} looks cut off: it ends in line {line} after {len(fields)} of {width} fields. "
+                "If that row is whole, end it with a line break."
+            )
     # Some programs leave off a row's trailing empty fields.
     found = {
         name: pa.array([row[at] if at < len(row) else "" for row in rows], pa.string())

@@ -184,6 +184,21 @@ def test_a_cut_off_file_is_named(tmp_path, name):
     assert "cut off" in message
 
 
+def test_a_cut_in_the_last_column_that_is_read_is_found(tmp_path):
+    (tmp_path / "rows.csv").write_text("label,x,note\n0,1000,a\n1,20")
+    assert "looks cut off: it ends in line 3 after 2 of 3 fields" in refusal(tmp_path, RAW)
+    assert list(cells(prepared(tmp_path, RAW, {"files": "rows.csv", "legacy_types": True}), "x")) == [
+        1000,
+        20,
+    ]
+
+
+@pytest.mark.parametrize("text", ["label,x,note\n0,1000\n1,20", "label,x,\n0,1000,\n1,20"])
+def test_a_last_row_may_omit_what_other_rows_omit_or_the_header_does_not_name(tmp_path, text):
+    (tmp_path / "rows.csv").write_text(text)
+    assert list(cells(prepared(tmp_path, RAW), "x")) == [1000, 20]
+
+
 def test_a_flipped_bit_in_a_tfrecord_is_found(tmp_path):
     write_tfrecord(tmp_path / "rows.tfrecord", TABLE)
     whole = (tmp_path / "rows.tfrecord").read_bytes()

@@ -12,9 +12,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from evenkeel.jobs.data.artifacts.inputs import file_inputs
-from evenkeel.jobs.data.artifacts.new_rows import model_columns, new_rows
-from evenkeel.jobs.data.artifacts.read_options import ReadOptions
 from evenkeel.jobs.data.dataset import Dataset
 from evenkeel.jobs.data.readers import parquet, parquet_sizes, reader_for
 from evenkeel.jobs.job_file import load_job
@@ -23,7 +20,7 @@ from evenkeel.jobs.spec.loading import job_as_stored, load_stored_job
 from evenkeel.launcher.runs.fingerprint import compute_fingerprint, diff_fingerprints, read_fingerprint
 from evenkeel.monitor.common.errors import InputError
 from evenkeel.monitor.common.run_folder import RunFolder
-from support.data import WRITERS, classifier, job_file, prepared, refusal, stored_run, write_csv
+from support.data import WRITERS, classifier, job_file, open_new, prepared, refusal, stored_run, write_csv
 
 NESTING = ["rows.parquet", "rows.jsonl"]
 VECTOR = pa.struct(
@@ -49,10 +46,6 @@ def parsed(data, name):
 def listed(path):
     options = Files(files=[str(path)])
     return reader_for(path, options).columns(path, options, [])
-
-
-def open_new(job, stored, path):
-    return new_rows(stored, job, file_inputs(path, ReadOptions(job, model_columns(stored, job), {})))
 
 
 @pytest.mark.parametrize("name", NESTING)
@@ -269,6 +262,17 @@ def test_one_date_of_any_file_settles_the_order_of_all(tmp_path, pattern):
     with pytest.raises(InputError, match=r"0\.csv, line \d+, column day: .* two ways.*`date_format`"):
         read_times(tmp_path, "[01].csv")
     assert read_times(tmp_path, {"files": "[01].csv", "date_format": pattern[:8]}) == times[:20]
+
+
+@pytest.mark.parametrize("day", ["2024-01-31", "2024/01/31", "31.01.2024", "31 Jan 2024", "31/01/2024"])
+def test_each_form_of_date_takes_a_time_of_day_as_spreadsheets_write_it(tmp_path, day):
+    clocks = {" 9:05": 9, " 9:05 PM": 21, " 12:05:00 am": 0, " 09:05:00+02:00": 7, " 9:05 UTC": 9}
+    write(tmp_path, "a.csv", x=["a"] * len(clocks), day=[day + clock for clock in clocks])
+    assert read_times(tmp_path, "a.csv") == [
+        datetime.fromisoformat(f"2024-01-31 {hour:02}:05") for hour in clocks.values()
+    ]
+    with pytest.raises(InputError, match="9:05' is neither a number nor a date"):
+        read_times(tmp_path, {"files": "a.csv", "legacy_types": True})
 
 
 def test_dates_in_both_orders_are_refused(tmp_path):
