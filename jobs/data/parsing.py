@@ -1,6 +1,5 @@
 """Parses ids and numbers in the many ways that people and programs write them."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,8 +19,6 @@ _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _SPACES = r" '\x{a0}\x{202f}\x{2009}\x{2019}"
 _GROUPED = r"^[-+]?[1-9]\d{0,2}([%s]\d{3})+([%s]\d*)?$"
 _AMBIGUOUS_NUMBER = r"^[-+]?[1-9]\d{0,2}[%s]\d{3}$"
-_PLAIN_DECIMAL = re.compile(r"-?(0\.\d+|\d+\.(\d{1,2}|\d{4,}))")
-_FIRST_CELLS = 32
 _ROUNDED_ID = r"^-?\d(\.\d+[eE]\+|E\+)\d\d$"
 
 
@@ -128,28 +125,12 @@ def parse_numbers(
     return ParsedNumbers(parsed.values[codes], parsed.is_bad[codes], parsed.is_ambiguous[codes])
 
 
-def find_decimal_marks(cells: pa.Array) -> dict[str, int]:
-    """Return a row whose number needs a decimal `point`, and one that needs a decimal `comma`, where there are such.
-
-    If there is neither, return a row such as 1.234 as `ambiguous`. A point among the first rows ends the search.
-    """
-    if not pa.types.is_string(cells.type):
-        return {}
-    for row, cell in enumerate(cells[:_FIRST_CELLS].to_pylist()):
-        if _PLAIN_DECIMAL.fullmatch(cell or ""):
-            return {"point": row}
-    characters = bytes(cells.buffers()[2] or b"")
-    if b"." not in characters and b"," not in characters:
-        return {}
-    # The first rows mostly decide, and parsing is slow.
-    for some in (cells[:_FIRST_CELLS], cells):
-        text = _tidy_numbers(some, ())
-        fits_point, fits_comma = (~np.isnan(_parse_with_marks(text, *marks)) for marks in (".,", ",."))
-        masks = {"point": fits_point & ~fits_comma, "comma": fits_comma & ~fits_point}
-        if found := {mark: int(mask.argmax()) for mark, mask in masks.items() if mask.any()}:
-            return found
+def classify_decimal_marks(cells: pa.Array) -> tuple[Array, Array, Array]:
+    """Return which texts are numbers only with a decimal point, which only with a comma, and which are like 1.234."""
+    text = _tidy_numbers(cells, ())
+    fits_point, fits_comma = (~np.isnan(_parse_with_marks(text, *marks)) for marks in (".,", ",."))
     is_ambiguous = to_mask(pc.match_substring_regex(text, _AMBIGUOUS_NUMBER % "."))
-    return {"ambiguous": int(is_ambiguous.argmax())} if is_ambiguous.any() else {}
+    return fits_point & ~fits_comma, fits_comma & ~fits_point, is_ambiguous
 
 
 def _tidy_numbers(cells: pa.Array, missing: Sequence[str]) -> pa.Array:

@@ -113,5 +113,4 @@ def _with_malformed_lines(chunk: Chunk) -> Chunk:
         return chunk
     lines = np.concatenate([chunk.lines, list(chunk.malformed)]).astype(np.int64)
     order = np.argsort(lines)
-    rows = pa.array(order, mask=order >= len(chunk.lines))
-    return replace(chunk, lines=lines[order], columns={k: v.take(rows) for k, v in chunk.columns.items()})
+    return chunk.take(pa.array(order, mask=order >= len(chunk.lines)), lines[order])

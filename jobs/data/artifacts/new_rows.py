@@ -206,7 +206,9 @@ class _Loader:
         needed += [rule.column for rule in labels.tasks.values()]
         tasks = [partial(self._parse, file, needed, direct, labels) for file in inputs]
         files = read_with_date_order(tasks, stored.spelling.date_orders)
-        check_decimal_marks(files, stored.spelling.comma_columns)
+        # A value from the command line or from Python has a decimal point, whatever the files have.
+        from_files = [file for file, given in zip(files, inputs, strict=True) if given.cells is None]
+        check_decimal_marks(from_files, stored.spelling.comma_columns)
         tables = Tables(
             train=build_table("input", files, direct, histories),
             sets={},

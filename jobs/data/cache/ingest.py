@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +14,14 @@ from evenkeel.jobs.data.cache import cells
 from evenkeel.jobs.data.cache.cell_rules import CellRules, ColumnOverrides, cell_rules
 from evenkeel.jobs.data.cache.cell_types import UnreadableColumn, is_binary
 from evenkeel.jobs.data.cache.column import Column
+from evenkeel.jobs.data.cache.decimal_marks import find_mark_examples
 from evenkeel.jobs.data.cache.parts import (
     IS_BAD_COLUMN,
     LINE_COLUMN,
     MAX_LISTED_ERRORS,
     PROFILE_FILE,
     CachedFile,
+    Examples,
     hash_file,
 )
 from evenkeel.jobs.data.cache.profiling import LabelRule, profile_part
@@ -27,7 +29,7 @@ from evenkeel.jobs.data.cache.rows import read_chunks
 from evenkeel.jobs.data.cache.store import Cache, digest, write_columns
 from evenkeel.jobs.data.dates import classify_order
 from evenkeel.jobs.data.files import DataFile, file_key
-from evenkeel.jobs.data.parsing import NumberFormat, find_decimal_marks
+from evenkeel.jobs.data.parsing import NumberFormat
 from evenkeel.jobs.data.profiles.profile import Profile, ProfileMerger
 from evenkeel.jobs.data.readers.chunk import Chunk, has_column
 from evenkeel.jobs.spec.data import Files
@@ -37,8 +39,14 @@ from evenkeel.monitor.common.errors import InputError
 _CONVERTING_THREADS = 2
 
 _LineError = tuple[int, str | None, str]
-_Examples = dict[str, dict[str, tuple[int, str]]]
-"""For each column, the line and the cell of an example of each way to write its values."""
+
+
+class _StoredChunk(NamedTuple):
+    errors: list[_LineError]
+    """The chunk's first row errors."""
+    profile: Profile
+    dates: Examples
+    marks: Examples
 
 
 def cache_file(
@@ -98,15 +106,15 @@ def store_chunks(
     rows: list[int] = []
     errors: list[_LineError] = []
     malformed, profiles, presence = 0, ProfileMerger(), dict[str, bool]()
-    pending: deque[Future[tuple[list[_LineError], Profile, _Examples, _Examples]]] = deque()
-    is_typed, binary, dates, marks = False, set[str](), _Examples(), _Examples()
+    pending: deque[Future[_StoredChunk]] = deque()
+    is_typed, binary, dates, marks = False, set[str](), Examples(), Examples()
 
     def collect() -> None:
-        chunk_errors, profile, chunk_dates, chunk_marks = pending.popleft().result()
-        for known, new in ((dates, chunk_dates), (marks, chunk_marks)):
+        stored = pending.popleft().result()
+        for known, new in ((dates, stored.dates), (marks, stored.marks)):
             known.update({name: found | known.get(name, {}) for name, found in new.items()})
-        errors.extend(chunk_errors[: max_errors - len(errors)])
-        profiles.add(profile)
+        errors.extend(stored.errors[: max_errors - len(errors)])
+        profiles.add(stored.profile)
 
     with ThreadPoolExecutor(_CONVERTING_THREADS, "evenkeel-prepare") as pool:
         for chunk in chunks:
@@ -137,14 +145,11 @@ def _store_chunk(
     label: LabelRule | None,
     target: Path,
     max_errors: int,
-) -> tuple[list[_LineError], Profile, _Examples, _Examples]:
-    """Write the chunk as a part, unless it has no rows.
-
-    Return its first row errors, its profile, and examples of its dates and of its decimal marks.
-    """
+) -> _StoredChunk:
+    """Write the chunk as a part, unless it has no rows."""
     errors: list[_LineError] = [(line, None, problem_text) for line, problem_text in chunk.malformed.items()]
     if not len(chunk.lines):
-        return errors, Profile(), {}, {}
+        return _StoredChunk(errors, Profile(), {}, {})
     is_bad, stored = np.isin(chunk.lines, list(chunk.malformed)), {}
     notation = NumberFormat(options.decimal, chunk.decimal_comma)
     for column, rules in columns.items():
@@ -175,12 +180,12 @@ def _store_chunk(
     by_key = {column.key: array for column, array in stored.items()}
     write_columns(target, {LINE_COLUMN: pa.array(chunk.lines), IS_BAD_COLUMN: pa.array(is_bad), **by_key})
     errors.sort(key=lambda row_error: row_error[0])
-    examples = _find_date_examples(chunk, columns), _find_mark_examples(chunk, list(columns), options)
-    return errors, profile_part(stored, chunk.lines, label), *examples
+    dates, marks = _find_date_examples(chunk, columns), find_mark_examples(chunk, list(columns), options)
+    return _StoredChunk(errors, profile_part(stored, chunk.lines, label), dates, marks)
 
 
-def _find_date_examples(chunk: Chunk, columns: Mapping[Column, CellRules]) -> _Examples:
-    examples: _Examples = {}
+def _find_date_examples(chunk: Chunk, columns: Mapping[Column, CellRules]) -> Examples:
+    examples: Examples = {}
     for column, rules in columns.items():
         if column.kind == "time" and not (rules.dates.pattern or rules.is_legacy):
             texts = cells.single_values(chunk.columns[column.name], column, rules)
@@ -190,20 +195,6 @@ def _find_date_examples(chunk: Chunk, columns: Mapping[Column, CellRules]) -> _E
                         int(chunk.lines[row]),
                         texts[row].as_py()[:60],
                     )
-    return examples
-
-
-def _find_mark_examples(chunk: Chunk, columns: Sequence[Column], options: Files) -> _Examples:
-    if options.decimal or options.legacy_types or chunk.is_typed:
-        return {}
-    names = [own.name for own in columns if own.kind in ("number", "label") and not own.positive]
-    names += [name for own in columns if own.kind == "numbers" for name in own.gathered]
-    examples: _Examples = {}
-    for name in names:
-        for mark, row in find_decimal_marks(texts := chunk.columns[name]).items():
-            # Where the reader has seen a decimal comma, an ambiguous number is quarantined.
-            if not (mark == "ambiguous" and chunk.decimal_comma):
-                examples.setdefault(name, {})[mark] = int(chunk.lines[row]), texts[row].as_py()[:60]
     return examples
 
 

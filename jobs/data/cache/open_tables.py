@@ -5,7 +5,7 @@ from functools import partial
 
 from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.date_order import find_date_orders, read_with_date_order
-from evenkeel.jobs.data.cache.decimal_marks import check_decimal_marks, find_comma_columns
+from evenkeel.jobs.data.cache.decimal_marks import check_decimal_marks
 from evenkeel.jobs.data.cache.headers import read_column_names, read_table_names
 from evenkeel.jobs.data.cache.ingest import cache_file
 from evenkeel.jobs.data.cache.label_columns import find_label_columns
@@ -84,7 +84,6 @@ def open_tables(
     own, *joined = assigned
 
     date_orders: dict[str, str] = {}
-    comma_columns: list[str] = []
 
     def prepare(
         path: DataFile,
@@ -110,14 +109,12 @@ def open_tables(
             needed, constants = [column for column in wanted if column], constant_columns(source, supplied)
             tasks += [partial(prepare, path, source, needed, constants) for path in find_files(source)]
         files = read_with_date_order(tasks, date_orders)
-        check_decimal_marks(files, comma_columns)
         if name == "train":
             date_orders.update(find_date_orders(files))
-            comma_columns.extend(find_comma_columns(files))
         return build_table(name, files, supplied, built)
 
     shared = [*keys, *of_tasks, *slices[0].values()]
-    return Tables(
+    tables = Tables(
         train=table("train", data.train, own, [*shared, *reweighted, *filter(None, (split, recency))]),
         sets={
             name: table(f"set {name}", sources, own, shared) for name, sources in data.validation.sets.items()
@@ -134,6 +131,9 @@ def open_tables(
         reweighted=reweighted,
         recency=recency,
     )
+    every_table = tables.train, *tables.sets.values(), *tables.side_tables
+    check_decimal_marks([file for own in every_table for file in own.files])
+    return tables
 
 
 def _add_later_columns(

@@ -24,6 +24,9 @@ MAX_INVALID_SHARE = 0.01
 LINE_COLUMN, IS_BAD_COLUMN = "line", "is bad"
 PROFILE_FILE = "profile.json"
 
+Examples = dict[str, dict[str, tuple[int, str]]]
+"""For each column and each way to write its values, the line and the cell of an example."""
+
 
 class RowError(NamedTuple):
     """Where a quarantined row is, and why it cannot be used."""
@@ -134,14 +137,15 @@ class CachedFile:
         return list(self.index.get("binary", ()))
 
     @property
-    def date_examples(self) -> dict[str, dict[str, tuple[int, str]]]:
+    def date_examples(self) -> Examples:
         """For each column of times, the line and the cell of the first date of each class of `classify_order`."""
         return dict(self.index.get("dates", {}))
 
     @property
-    def mark_examples(self) -> dict[str, dict[str, tuple[int, str]]]:
-        """For each column of numbers in text, the line and the cell of each result of `find_decimal_marks`."""
-        return dict(self.index.get("marks", {}))
+    def mark_examples(self) -> Examples:
+        """What `find_mark_examples` has found in the file's chunks."""
+        examples: Examples = self.index.get("marks", {})
+        return examples
 
     def parts(self) -> list[Part]:
         return [Part(self.folder / f"{n}.arrow", rows, self) for n, rows in enumerate(self.index["rows"])]

@@ -84,9 +84,12 @@ def read_chunks(
     reader = reader_for(file, options)
     as_text = [own for own in columns if own.kind not in ("number", "numbers", "label") or own.positive]
     text_names = {name for column in as_text for name in column.gathered or [column.name]} & set(read)
+    number_names = {name for own in set(columns) - set(as_text) for name in own.sources}
     for chunk in reader.read(file, options, list(stored_as.values())):
         if reader is tfrecord:
             chunk = tfrecord.with_floats_as_text(chunk, text_names)
+        if options.decimal == "," and not options.legacy_types:
+            chunk = _with_decimal_commas(chunk, number_names | (set(read) - text_names))
         found = {name: chunk.columns[stored] for name, stored in stored_as.items()}
         chunk = _fill(
             replace(chunk, columns=found, presence=presence, is_typed=reader.FORMAT.is_typed), filled
@@ -114,6 +117,16 @@ def _fill(chunk: Chunk, values: Mapping[str, str | None]) -> Chunk:
     return replace(chunk, columns=chunk.columns | filled)
 
 
+def _with_decimal_commas(chunk: Chunk, names: set[str]) -> Chunk:
+    """Write the number cells of a workbook as its text cells are, since 1.125 would be read as 1125."""
+    rewritten = {
+        name: pc.if_else(is_number, pc.replace_substring(chunk.columns[name], ".", ","), chunk.columns[name])
+        for name, is_number in chunk.number_cells.items()
+        if name in names
+    }
+    return replace(chunk, columns=chunk.columns | rewritten)
+
+
 def _is_live(kept_rows: bytes, lines: Array) -> Array:
     bits, rows = np.frombuffer(kept_rows, np.uint8), lines - 1
     is_set = bits[np.minimum(rows >> 3, len(bits) - 1)] >> (7 - (rows & 7)) & 1
@@ -121,11 +134,7 @@ def _is_live(kept_rows: bytes, lines: Array) -> Array:
 
 
 def _keep(chunk: Chunk, is_kept: Array) -> Chunk:
-    if is_kept.all():
-        return chunk
-    mask = pa.array(is_kept)
-    kept = {name: column.filter(mask) for name, column in chunk.columns.items()}
-    return replace(chunk, lines=chunk.lines[is_kept], columns=kept)
+    return chunk if is_kept.all() else chunk.take(pa.array(np.flatnonzero(is_kept)), chunk.lines[is_kept])
 
 
 def _apply_where(file: DataFile, options: Files, where: Condition, chunk: Chunk) -> Chunk:

@@ -24,7 +24,7 @@ class Spelling:
     """The columns that hold their ids as bytes."""
     date_orders: dict[str, str] = field(default_factory=dict)
     comma_columns: list[str] = field(default_factory=list)
-    """The columns whose cells show a decimal comma, in sources that set no `decimal`."""
+    """The columns that a training file or a side table has with a decimal comma."""
 
     def missing_in(self, column: Column) -> MissingStrings:
         return self.missing.get(column.name, MissingStrings())
@@ -52,8 +52,10 @@ def find_spelling(tables: Tables) -> Spelling:
             missing[column.name] = MissingStrings.common_to(list({f.missing_strings(column) for f in files}))
         if not all(file.options.legacy_types for file in table.files):
             binary |= {name for file in table.files for name in file.binary_columns}
-    files = tables.train.files
-    return Spelling(missing, sorted(binary), find_date_orders(files), find_comma_columns(files))
+    commas = find_comma_columns(
+        [file for table in (tables.train, *tables.side_tables) for file in table.files]
+    )
+    return Spelling(missing, sorted(binary), find_date_orders(tables.train.files), commas)
 
 
 def describe_new_ids(tables: Tables, spelling: Spelling, parent: Spelling) -> list[str]:

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import pyarrow as pa
@@ -42,6 +42,16 @@ class Chunk:
     """For a file of a table, whether it has each of the columns. Readers leave this empty."""
     is_typed: bool = False
     """Whether the cells are of a typed format. A reader need not set it: it is copied from the `FileFormat`."""
+    number_cells: dict[str, pa.Array] = field(default_factory=dict)
+    """For each column of a workbook, which cells it stores as numbers. Their text has a decimal point."""
+
+    def take(self, rows: pa.Array, lines: Array) -> "Chunk":
+        """Return the given rows, which begin on `lines`. A null gives a row of missing cells."""
+        columns, number_cells = (
+            {name: cells.take(rows) for name, cells in own.items()}
+            for own in (self.columns, self.number_cells)
+        )
+        return replace(self, lines=lines, columns=columns, number_cells=number_cells)
 
 
 class UnreadableType(InputError):

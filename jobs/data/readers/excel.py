@@ -44,13 +44,10 @@ def read(path: Readable, options: Files, wanted: Sequence[str]) -> Iterator[Chun
     for start in range(0, len(filled), step):
         numbers = filled[start : start + step]
         rows = [sheet.rows[number] for number in numbers]
-        found = {
-            name: pa.array(
-                [_cell_to_text(row[position]) if position < len(row) else "" for row in rows], pa.string()
-            )
-            for name, position in positions.items()
-        }
-        yield Chunk(np.array(numbers, np.int64) + 1, found)
+        cells = {name: [row[at] if at < len(row) else "" for row in rows] for name, at in positions.items()}
+        found = {name: pa.array(map(_cell_to_text, own), pa.string()) for name, own in cells.items()}
+        number_cells = {name: pa.array(map(_is_number, own), pa.bool_()) for name, own in cells.items()}
+        yield Chunk(np.array(numbers, np.int64) + 1, found, number_cells=number_cells)
 
 
 def _choose_sheet(path: Readable, options: Files, wanted: Sequence[str]) -> _Sheet:
@@ -105,7 +102,11 @@ def _open_checked(path: Readable, sheet: str | None) -> Iterator[BinaryIO]:
         yield file
 
 
+def _is_number(cell: Any) -> bool:
+    return isinstance(cell, int | float) and not isinstance(cell, bool)
+
+
 def _cell_to_text(cell: Any) -> str:
-    if isinstance(cell, bool) or not isinstance(cell, int | float):
+    if not _is_number(cell):
         return str(cell)
     return f"{cell:.16e}" if abs(cell) >= _MIN_ROUNDED else repr(cell).removesuffix(".0")

@@ -5,9 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evenkeel.jobs.data.artifacts.inputs import memory_input
+from evenkeel.jobs.data.artifacts.new_rows import new_rows
 from evenkeel.jobs.data.readers import delimited
 from evenkeel.monitor.common.errors import InputError
-from support.data import cells, classifier, csv_text, open_new, prepared, refusal, stored_run
+from support.data import cells, classifier, csv_text, open_new, prepared, refusal, stored_run, write_excel
 
 RAW = {"x": {"kind": "number", "normalize": "none"}}
 GROUPED, COMMAS = ["2.500", "700"], ["1.234,5", "0,5"]
@@ -24,16 +26,51 @@ def test_in_two_chunks_of_a_file(tmp_path, monkeypatch, values):
     write(tmp_path / "rows.tsv", values)
     message = refusal(tmp_path, RAW, "rows.tsv")
     assert "column x: '2.500' can be read in two ways" in message
-    assert f"line {2 + values.index('1.234,5')} of {tmp_path / 'rows.tsv'} has '1.234,5'" in message
+    assert f"'1.234,5' in line {2 + values.index('1.234,5')} of {tmp_path / 'rows.tsv'} is read" in message
     data = prepared(tmp_path, RAW, {"files": "rows.tsv", "decimal": ","})
     assert set(cells(data, "x")) == {2500, 700, 1234.5, 0.5}
 
 
-def test_in_two_files_and_in_a_validation_set(tmp_path):
-    write(tmp_path / "a.tsv", COMMAS)
+@pytest.mark.parametrize(
+    ("values", "options"), [(COMMAS, {}), (["0.5", *COMMAS], {}), (GROUPED, {"decimal": ","})]
+)
+def test_in_two_files_of_any_sets(tmp_path, values, options):
+    write(tmp_path / "a.tsv", values)
     write(tmp_path / "b.tsv", GROUPED)
-    assert "b.tsv, line 2, column x: '2.500' can be read in two ways" in refusal(tmp_path, RAW, "*.tsv")
-    assert "the training files have decimal commas" in refusal(tmp_path, RAW, "a.tsv", validation="b.tsv")
+    first = {"files": "a.tsv", **options}
+    for train, validation in (([first, "b.tsv"], 0), (first, "b.tsv"), ("b.tsv", first)):
+        message = refusal(tmp_path, RAW, train, validation=validation)
+        assert "b.tsv, line 2, column x: '2.500' can be read in two ways" in message
+
+
+def test_in_another_column_of_the_file(tmp_path):
+    (tmp_path / "rows.tsv").write_text(csv_text({"x": GROUPED, "y": COMMAS, "label": [0, 1]}, delimiter="\t"))
+    assert "column x: '2.500' can be read in two ways" in refusal(tmp_path, RAW | {"y": "number"}, "rows.tsv")
+
+
+def test_a_side_tables_commas_count_for_new_rows(tmp_path):
+    (tmp_path / "rows.csv").write_text("item,label\na,0\nb,1\n")
+    (tmp_path / "items.tsv").write_text(csv_text({"item": ["a", "b"], "x": COMMAS}, delimiter="\t"))
+    write(tmp_path / "new.tsv", GROUPED)
+    job, _, stored = stored_run(tmp_path, model=classifier(RAW), join=[{"files": "items.tsv", "key": "item"}])
+    with pytest.raises(InputError, match="have decimal commas"), open_new(job, stored, tmp_path / "new.tsv"):
+        pass
+    with new_rows(stored, job, [memory_input({"x": ["2.500"]})]) as rows:
+        assert rows.read(np.arange(1)).cells(stored.layout, "x").tolist() == [[2.5]]
+
+
+@pytest.mark.parametrize("options", [{}, {"decimal": ","}, {"decimal": ",", "where": "x < 1000"}])
+def test_a_workbooks_number_cells_keep_their_values(tmp_path, options):
+    write(tmp_path / "a.tsv", COMMAS)
+    write_excel(tmp_path / "b.xlsx", {"x": [1.125, 700, "n/a", 2000], "label": [0, 1, 0, 1]})
+    data = prepared(tmp_path, RAW, ["a.tsv", {"files": "b.xlsx", **options}])
+    assert list(cells(data, "x")[:4]) == [1234.5, 0.5, 1.125, 700]
+
+
+def test_a_workbook_may_mix_number_cells_with_text(tmp_path):
+    write_excel(tmp_path / "rows.xlsx", {"x": [1.125, "2.500", 1.5, "0,5"], "label": [0, 1, 0, 1]})
+    data = prepared(tmp_path, RAW, {"files": "rows.xlsx", "decimal": ","})
+    assert list(cells(data, "x")) == [1.125, 2500, 1.5, 0.5]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Guesses what kind of feature each column is, or why it is none."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -11,6 +11,7 @@ import pyarrow as pa
 from evenkeel.jobs.data.arrow import is_list
 from evenkeel.jobs.data.inspect.drafting import names
 from evenkeel.jobs.data.inspect.drafting.sample import MAX_CLASSES, ColumnSample, TableSample
+from evenkeel.jobs.data.parsing import NumberFormat
 from evenkeel.jobs.data.text.tokenizer import Tokenizer
 from evenkeel.jobs.spec.features import MAX_LIST_WIDTH, FeatureSpec
 from evenkeel.monitor.common.arrays import Array
@@ -24,6 +25,7 @@ _EPOCH_RANGE = (6e8, 2.2e9)
 _MONTH_AND_DAY = r"(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
 _COMPACT_DATE = re.compile(rf"(19|20)\d\d{_MONTH_AND_DAY}(\d\d){{0,3}}|\d\d{_MONTH_AND_DAY}([01]\d|2[0-3])")
 _WRITTEN_TIME = re.compile(r"\d\d?[/-]\d\d?[/-]\d\d(\d\d)?( .*)?|(.* )?\d\d?:\d\d(:\d\d\b.*| ?[AP]M)?")
+_DIGITS_AND_MARKS = re.compile(r"[-+]?[\d.,]+")
 _NUMERIC_PLACEHOLDERS = (-9999, -999, -99, -9, -1, 999, 9999, 99999)
 
 
@@ -69,6 +71,8 @@ def guess_column(column: ColumnSample, table: TableSample) -> Guess:
         return _guess_number(column, {})
     if column.numbers is None and (word := _word_among_numbers(column)):
         return _guess_number(column, {"missing": word})
+    if column.numbers is None and _needs_decimal_mark(column):
+        return Guess({}, "numbers that can be read in two ways: set the source's `decimal`")
     if _is_prose(column):
         return Guess({"kind": "text"}, f"texts of up to {max(map(len, ids)):,} characters")
     if _holds_lists(column):
@@ -158,6 +162,12 @@ def _word_among_numbers(column: ColumnSample) -> str | None:
     if len(words) != 1 or len(column.ids) < 5 or names.mentions(column.name, names.KEYS):
         return None
     return words[0] if column.read_numbers("number", missing=(words[0],)) is not None else None
+
+
+def _needs_decimal_mark(column: ColumnSample) -> bool:
+    return _all_match(_DIGITS_AND_MARKS, column) and any(
+        replace(column, number_format=NumberFormat(mark)).numbers is not None for mark in ".,"
+    )
 
 
 def _guess_number(column: ColumnSample, options: dict[str, Any]) -> Guess:

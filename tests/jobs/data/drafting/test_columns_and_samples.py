@@ -53,6 +53,13 @@ def test_times_row_ids_and_leaks_are_not_used_with_the_reason(tmp_path):
     )
 
 
+def test_numbers_that_can_be_read_in_two_ways_are_not_taken_for_lists(tmp_path):
+    amounts = np.where(COIN, np.char.mod("%d,5", USER), np.char.mod("%d.250", USER + 1))
+    job, text = draft_table(tmp_path, {"amount": amounts, "x": X, "label": Y}, "\t")
+    assert kinds(job) == {"x": "number"}
+    assert "can be read in two ways" in unused_columns(text)["amount"]
+
+
 def test_a_column_that_names_each_of_many_classes_is_a_leak(tmp_path):
     classes = Y + COIN
     columns = {"x": X, "is_first": classes == 0, "name": np.array(["a", "b", "c"])[classes], "label": classes}
