@@ -1,4 +1,4 @@
-"""Ranks as threads, for what needs several ranks and no MPI."""
+"""Trainers in this process, alone or on threads that stand for ranks."""
 
 import io
 import threading

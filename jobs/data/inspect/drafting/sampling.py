@@ -97,7 +97,7 @@ def _draw(
                 share = _thin(pieces, share)
     if not rows:
         raise InputError(f"{files[0]} has no rows.")
-    columns, number_format = {}, NumberFormat(options.decimal, decimal_comma)
+    columns, number_format = {}, NumberFormat(suggests_comma=decimal_comma)
     rules = CellRules(MissingStrings(has_usual_words=not is_typed))
     for name in names:
         try:
