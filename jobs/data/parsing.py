@@ -125,16 +125,26 @@ def parse_numbers(
     return ParsedNumbers(parsed.values[codes], parsed.is_bad[codes], parsed.is_ambiguous[codes])
 
 
-def classify_decimal_marks(cells: pa.Array) -> tuple[Array, Array, Array]:
-    """Return which texts are numbers only with a decimal point, which only with a comma, and which are like 1.234."""
-    text = _tidy_numbers(cells, ())
-    fits_point, fits_comma = (~np.isnan(_parse_with_marks(text, *marks)) for marks in (".,", ",."))
-    is_ambiguous = to_mask(pc.match_substring_regex(text, _AMBIGUOUS_NUMBER % "."))
-    return fits_point & ~fits_comma, fits_comma & ~fits_point, is_ambiguous
+class NumberReadings:
+    """Texts as numbers under each decimal mark, with NaN for a text that is no such number."""
 
+    def __init__(self, cells: pa.Array, missing: Sequence[str] = (), *, is_label: bool = False) -> None:
+        text = pc.replace_substring(
+            _null_if_missing(cells, [*MISSING_WORDS, *missing]), "\N{MINUS SIGN}", "-"
+        )
+        words = _LABEL_WORDS if is_label else _BOOLEANS
+        written = pa.array(list(words.values())).take(
+            pc.index_in(pc.ascii_lower(text), pa.array(list(words)))
+        )
+        self.text = pc.coalesce(written, text)
+        self.with_point = _parse_with_marks(self.text, ".", ",")
+        self.with_comma = _parse_with_marks(self.text, ",", ".")
+        self.only_point = np.isnan(self.with_comma) & ~np.isnan(self.with_point)
+        self.only_comma = np.isnan(self.with_point) & ~np.isnan(self.with_comma)
 
-def _tidy_numbers(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
-    return pc.replace_substring(_null_if_missing(cells, [*MISSING_WORDS, *missing]), "\N{MINUS SIGN}", "-")
+    def may_separate_thousands(self, mark: str) -> Array:
+        """Return which texts are like 1.234, in which this mark could separate decimals or thousands."""
+        return to_mask(pc.match_substring_regex(self.text, _AMBIGUOUS_NUMBER % mark))
 
 
 def _to_floats(cells: pa.Array) -> Array:
@@ -144,33 +154,24 @@ def _to_floats(cells: pa.Array) -> Array:
 def _parse_formatted(
     cells: pa.Array, notation: NumberFormat, missing: Sequence[str], is_label: bool
 ) -> ParsedNumbers:
-    text = _tidy_numbers(cells, missing)
-    words = _LABEL_WORDS if is_label else _BOOLEANS
-    written = pa.array(list(words.values())).take(pc.index_in(pc.ascii_lower(text), pa.array(list(words))))
-    text = pc.coalesce(written, text)
-    is_present = to_mask(text.is_valid())
-    with_point, with_comma = _parse_with_marks(text, ".", ","), _parse_with_marks(text, ",", ".")
+    readings = NumberReadings(cells, missing, is_label=is_label)
     if notation.decimal:
-        values = with_point if notation.decimal == "." else with_comma
-        is_ambiguous = np.zeros(len(text), bool)
+        values = readings.with_point if notation.decimal == "." else readings.with_comma
+        is_ambiguous = np.zeros(len(cells), bool)
     else:
-        values, is_ambiguous = _choose_decimal_mark(text, with_point, with_comma, notation.suggests_comma)
-    return ParsedNumbers(values, is_present & np.isnan(values), is_ambiguous)
+        values, is_ambiguous = _choose_decimal_mark(readings, notation.suggests_comma)
+    return ParsedNumbers(values, to_mask(readings.text.is_valid()) & np.isnan(values), is_ambiguous)
 
 
-def _choose_decimal_mark(
-    text: pa.Array, with_point: Array, with_comma: Array, suggests_comma: bool
-) -> tuple[Array, Array]:
+def _choose_decimal_mark(readings: NumberReadings, suggests_comma: bool) -> tuple[Array, Array]:
     """Choose the decimal mark that the column's other cells show. Also return the cells that stay ambiguous."""
-    only_point = np.isnan(with_comma) & ~np.isnan(with_point)
-    only_comma = np.isnan(with_point) & ~np.isnan(with_comma)
+    text, only_point, only_comma = readings.text, readings.only_point, readings.only_comma
     has_both_marks = to_mask(pc.and_(pc.match_substring(text, "."), pc.match_substring(text, ",")))
-    comma_cells = to_mask(pc.match_substring_regex(text, _AMBIGUOUS_NUMBER % ","))
-    point_cells = to_mask(pc.match_substring_regex(text, _AMBIGUOUS_NUMBER % "."))
+    comma_cells, point_cells = readings.may_separate_thousands(","), readings.may_separate_thousands(".")
     if only_comma.any() and not only_point.any():
-        values, is_ambiguous = with_comma, point_cells & ~(only_comma & has_both_marks).any()
+        values, is_ambiguous = readings.with_comma, point_cells & ~(only_comma & has_both_marks).any()
     else:
-        values = np.where(np.isnan(with_point), with_comma, with_point)
+        values = np.where(only_comma, readings.with_comma, readings.with_point)
         is_ambiguous = comma_cells & (only_comma.any() or not (only_point & has_both_marks).any())
         is_ambiguous |= point_cells & (only_comma.any() or (suggests_comma and not only_point.any()))
     return np.where(is_ambiguous, np.nan, values), is_ambiguous

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from evenkeel.jobs.data.arrow import to_mask
 from evenkeel.jobs.data.cache.column import Column
 from evenkeel.jobs.data.cache.parts import CachedFile, Examples
-from evenkeel.jobs.data.parsing import classify_decimal_marks
+from evenkeel.jobs.data.parsing import NumberReadings
 from evenkeel.jobs.data.readers.chunk import Chunk
 from evenkeel.jobs.spec.data import Files
 from evenkeel.monitor.common.errors import InputError
@@ -37,7 +37,9 @@ def find_mark_examples(chunk: Chunk, columns: Sequence[Column], options: Files) 
         if name in chunk.number_cells:
             texts = pc.if_else(chunk.number_cells[name], None, texts)
         if found := _find_mark(texts):
-            mark, row = "comma" if options.decimal else found[0], found[1]
+            mark, row = found
+            if options.decimal == ",":
+                mark = "comma"
             # Where the reader has seen a decimal comma, an ambiguous number is quarantined.
             if not (mark == "ambiguous" and chunk.decimal_comma):
                 examples[name] = {mark: (int(chunk.lines[row]), texts[row].as_py()[:60])}
@@ -58,11 +60,12 @@ def _find_mark(cells: pa.Array) -> tuple[_Mark, int] | None:
                 return "point", row
     marked = np.flatnonzero(to_mask(pc.or_(pc.match_substring(cells, "."), pc.match_substring(cells, ","))))
     for rows in (marked[:_COUNTED_CELLS], marked):
-        needs_point, needs_comma, is_ambiguous = classify_decimal_marks(cells.take(rows))
-        if needs_point.sum() > needs_comma.sum():
-            return "point", int(rows[needs_point.argmax()])
-        if needs_comma.any():
-            return "comma", int(rows[needs_comma.argmax()])
+        readings = NumberReadings(cells.take(rows))
+        if readings.only_point.sum() > readings.only_comma.sum():
+            return "point", int(rows[readings.only_point.argmax()])
+        if readings.only_comma.any():
+            return "comma", int(rows[readings.only_comma.argmax()])
+    is_ambiguous = readings.may_separate_thousands(".")
     return ("ambiguous", int(marked[is_ambiguous.argmax()])) if is_ambiguous.any() else None
 
 
