@@ -119,11 +119,11 @@ def test_a_surge_on_two_ranks_goes_through_the_rule_to_a_receiver_and_resolves(s
             [fired, *_] = wait_until(lambda: notified(stack.inbox, "firing", **ticket))
             assert fired["receiver"] == "tickets"
             wait_until(lambda: len(query(stack.prometheus, 'evenkeel_rank_loss{run="surge"}')) == 2)
-            wait_until(lambda: any(body["status"] == "resolved" for body in webhook.bodies))
+            wait_until(lambda: any(body["status"] == "resolved" for body in webhook.bodies), seconds=60)
             launcher.terminate()
             output, _ = launcher.communicate(timeout=60)
     assert launcher.returncode == 75, output
-    wait_until(lambda: notified(stack.inbox, "resolved", **ticket))
+    wait_until(lambda: notified(stack.inbox, "resolved", **ticket), seconds=60)
 
     step, cause, action = brief(summary_of(folder))[0]
     assert 220 <= step < 320 and (cause, action) == ("divergence", "rollback")

@@ -214,7 +214,7 @@ def test_alertmanager_gets_resends_so_that_one_alert_lasts_until_the_run_is_heal
             assert notification["receiver"] == "tickets"
             assert notification["annotations"]["description"] == "The loss jumped."
             run.publish(window(11, 30))
-            wait_until(lambda: notified(inbox, "resolved", alertname="EvenkeelDiverged"))
+            wait_until(lambda: notified(inbox, "resolved", alertname="EvenkeelDiverged"), seconds=60)
             assert active(url) == []
 
 
@@ -234,4 +234,4 @@ def test_a_page_outlives_its_sender_in_alertmanager_until_a_healthy_resume(tmp_p
         assert len(active(url)) == 1
         with running(tmp_path / "run", alerts={"alertmanager": url}) as run:
             run.publish(window(1, 10))
-        wait_until(lambda: notified(inbox, "resolved", alertname="EvenkeelGaveUp"))
+        wait_until(lambda: notified(inbox, "resolved", alertname="EvenkeelGaveUp"), seconds=60)

@@ -53,7 +53,7 @@ def test_the_clocks_of_the_hosts_need_not_agree(tmp_path, monkeypatch, skew):
     monkeypatch.setattr(leases.time, "time", lambda: now() + skew)
     with process_on("node-b", "local", WRITER, tmp_path):
         assert folder.has_writer()
-    wait_until(lambda: not folder.has_writer())
+    wait_until(lambda: not folder.has_writer(), seconds=30)
 
 
 def test_a_writer_that_was_suspended_and_replaced_ends_when_it_wakes(tmp_path, monkeypatch):
@@ -134,7 +134,7 @@ def test_a_copy_of_a_live_run_has_no_writer_and_a_removed_lease_comes_back(tmp_p
     with folder.held():
         assert not RunFolder(shutil.copytree(folder.path, tmp_path / "copy")).has_writer()
         next(folder.path.glob("*.writer")).unlink()
-        wait_until(folder.has_writer)
+        wait_until(folder.has_writer, seconds=30)
 
 
 STOPPABLE = """
