@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from queue import Empty, SimpleQueue
 
 from evenkeel.monitor.common.processes import PROCESS_TAG, is_running, own_tag
 from evenkeel.monitor.common.retries import MISSING, brief_retries, list_names, repeat, with_retries
@@ -62,9 +63,12 @@ class _LeaseFile:
     def __init__(self, path: Path, on_lost: Callable[[], None]) -> None:
         self._path, self._on_lost, self._pid = path, on_lost, os.getpid()
         self._lines: dict[str, None] = {}
-        self._lock, self._is_released = threading.RLock(), threading.Event()
+        self._lock, self._is_removed = threading.RLock(), False
+        # A finalizer may put into this queue while its own thread is using it. With an `Event` that would deadlock.
+        self._releases: SimpleQueue[None] = SimpleQueue()
         self._descriptor = repeat(path, self._create)
-        threading.Thread(target=self._keep_renewed, name="evenkeel-lease", daemon=True).start()
+        self._renewer = threading.Thread(target=self._keep_renewed, name="evenkeel-lease", daemon=True)
+        self._renewer.start()
 
     def add(self, line: str) -> None:
         with self._lock:
@@ -73,10 +77,18 @@ class _LeaseFile:
                 self._lines[line] = None
 
     def release(self) -> None:
+        """End the lease. The garbage collector may call this in any thread, in the middle of any other work."""
         # A forked child must not end its parent's lease.
         if os.getpid() == self._pid:
-            with self._lock:
-                self._is_released.set()
+            # The renewing thread may be halfway through a renewal, so it removes the file after that.
+            if threading.get_ident() != self._renewer.ident:
+                self._remove()
+            self._releases.put(None)
+
+    def _remove(self) -> None:
+        with self._lock:
+            if not self._is_removed:
+                self._is_removed = True
                 # Closed first, since NFS keeps an open file that is removed under another name.
                 with suppress(OSError):
                     os.close(self._descriptor)
@@ -95,10 +107,18 @@ class _LeaseFile:
             file.write("".join(f"\n{line}" for line in lines))
 
     def _keep_renewed(self) -> None:
-        while not self._is_released.wait(RENEW_SECONDS):
+        while not self._wait_for_release(RENEW_SECONDS):
             with self._lock, suppress(OSError):
-                if not self._is_released.is_set():
+                if not self._is_removed:
                     self._renew()
+        self._remove()
+
+    def _wait_for_release(self, seconds: float) -> bool:
+        try:
+            self._releases.get(timeout=seconds)
+        except Empty:
+            return False
+        return True
 
     def _renew(self) -> None:
         try:

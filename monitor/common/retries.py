@@ -7,9 +7,9 @@ about a run's files uses `exists` and `list_names` instead.
 import logging
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,7 +24,14 @@ RETRY_VARIABLE = "EVENKEEL_STORAGE_RETRY_SECONDS"
 MISSING = (FileNotFoundError, NotADirectoryError)
 _DEFAULT_SECONDS, _BRIEF_SECONDS, _MIN_ATTEMPTS = 60.0, 1.0, 2
 
-_is_brief = ContextVar("is_brief", default=False)
+
+# This is no context variable, because the garbage collector releases leases with brief retries. Python 3.11 may collect
+# while any library sets a context variable, and crashes if a finalizer then sets one too (CPython's gh-148891).
+class _ThreadState(threading.local):
+    is_brief = False
+
+
+_this_thread = _ThreadState()
 
 
 def retry_seconds(default: float) -> float:
@@ -37,11 +44,11 @@ def retry_seconds(default: float) -> float:
 @contextmanager
 def brief_retries() -> Iterator[None]:
     """Give up after a second in this block. It is for work that the run can go on without."""
-    token = _is_brief.set(True)
+    was_brief, _this_thread.is_brief = _this_thread.is_brief, True
     try:
         yield
     finally:
-        _is_brief.reset(token)
+        _this_thread.is_brief = was_brief
 
 
 def repeat(path: Path, work: Callable[[], T]) -> T:
@@ -54,7 +61,7 @@ def repeat(path: Path, work: Callable[[], T]) -> T:
     seconds = _seconds()
 
     def warn(state: tenacity.RetryCallState) -> None:
-        if state.attempt_number == 1 and state.outcome and not _is_brief.get():
+        if state.attempt_number == 1 and state.outcome and not _this_thread.is_brief:
             message = printable(f"{path}: {_describe(state.outcome.exception())}")
             logging.getLogger("evenkeel").warning("%s. Trying again for %g s.", message, seconds)
 
@@ -107,7 +114,7 @@ def list_names(folder: Path) -> list[str]:
 
 def _seconds() -> float:
     seconds = retry_seconds(_DEFAULT_SECONDS)
-    return min(seconds, _BRIEF_SECONDS) if _is_brief.get() else seconds
+    return min(seconds, _BRIEF_SECONDS) if _this_thread.is_brief else seconds
 
 
 def _describe(error: BaseException | None) -> str:
