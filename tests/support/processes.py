@@ -5,7 +5,7 @@ import shutil
 import socket
 import subprocess
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -18,14 +18,16 @@ def program(*names):
     return found or pytest.skip(f"{names[0]} is not installed")
 
 
-def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [own.getsockname()[1] for own in sockets]
-
-
 def free_port():
-    return free_ports(1)[0]
+    """Returns a port that Linux gives to nobody else for a minute. A server with SO_REUSEADDR can bind it."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        # The side that closes first stays in TIME_WAIT, which keeps the port from being chosen.
+        server.accept()[0].close()
+        return server.getsockname()[1]
+
+
+def free_ports(count):
+    return [free_port() for _ in range(count)]
 
 
 @contextmanager
