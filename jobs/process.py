@@ -1,12 +1,10 @@
 """Sets up a rank's process: its CPU affinity, its threads, and its end when its parent dies."""
 
 import ctypes
-import gc
 import os
 import signal
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from evenkeel.jobs import matmul
@@ -49,17 +47,6 @@ def use_threads(threads: int) -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     matmul.set_threads(int(os.environ["OPENBLAS_NUM_THREADS"]))
     os.environ["KERAS_BACKEND"] = "tensorflow"
-
-
-@contextmanager
-def gc_paused_for_imports() -> Iterator[None]:
-    """Pause the garbage collector, which would spend a second of TensorFlow's import on objects that all stay."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _topology_key(core: int) -> tuple[int, ...]:

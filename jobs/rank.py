@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, NoReturn
 
 from evenkeel.jobs.debug.injections import Injection
 from evenkeel.jobs.gpus import LocalRank, local_rank, take_gpu, visible_gpus
-from evenkeel.jobs.process import claim_cores, end_with_parent, gc_paused_for_imports
+from evenkeel.jobs.process import claim_cores, end_with_parent
 from evenkeel.jobs.spec.job import Job
 from evenkeel.jobs.spec.loading import as_run_began, load_stored_job, read_identity
 from evenkeel.monitor import InputError
 from evenkeel.monitor.common import leases
 from evenkeel.monitor.common.errors import EXIT_BAD_INPUT, EXIT_STATUS
+from evenkeel.monitor.common.garbage_collection import allow_gc_freeze, gc_paused_for_imports
 from evenkeel.monitor.common.rank_status import RankStatus
 from evenkeel.monitor.common.retries import exists
 from evenkeel.monitor.common.run_folder import RunFolder
@@ -128,6 +129,7 @@ def leave(status: int) -> NoReturn:
 
 
 def main() -> NoReturn:
+    allow_gc_freeze()
     sender = EventSender()
     folder, engine, *injections = sys.argv[1:]
     try:

@@ -31,6 +31,7 @@ from evenkeel.monitor.common.errors import (
     as_storage_error,
 )
 from evenkeel.monitor.common.formatting import printable
+from evenkeel.monitor.common.garbage_collection import allow_gc_freeze
 
 GROUPS: dict[str, list[Callable[..., None]]] = {
     "Getting started": [examples.demo, examples.examples, data.init, data.check],
@@ -110,6 +111,7 @@ def _evenkeel(
 
 
 def main() -> None:
+    allow_gc_freeze()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

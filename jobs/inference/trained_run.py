@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from evenkeel.jobs.data.artifacts.features import StoredFeatures
 from evenkeel.jobs.inference.stored_weights import StoredWeights
-from evenkeel.jobs.process import gc_paused_for_imports
 from evenkeel.jobs.spec.loading import load_stored_job
 from evenkeel.jobs.stored_code import code_digest, describe_unused_changes, with_trained_code
 from evenkeel.monitor.checkpoints.selection import choose_checkpoint
 from evenkeel.monitor.common.errors import InputError
+from evenkeel.monitor.common.garbage_collection import gc_paused_for_imports
 from evenkeel.monitor.common.retries import exists
 from evenkeel.monitor.common.run_folder import RunFolder
 from evenkeel.monitor.journal.reader import read_state
