@@ -5,6 +5,7 @@ in three ways that its process lives. The file is locked where that is possible,
 process up, and for other hosts a thread renews its modification time.
 """
 
+import atexit
 import fcntl
 import os
 import re
@@ -43,20 +44,20 @@ class Lease:
         self.path = folder.absolute() / f"{own_tag()}-{inode}-{secrets.token_hex(4)}{suffix}"
         self._file = _LeaseFile(self.path, on_lost)
         self.release = weakref.finalize(self, self._file.release)
-        _leases.add(self)
 
     def add(self, line: str) -> None:
         """Add a line that says what the lease is for."""
         self._file.add(line)
 
 
-_leases: weakref.WeakSet[Lease] = weakref.WeakSet()
+_unremoved_files: set["_LeaseFile"] = set()
 
 
+@atexit.register
 def release_all() -> None:
-    """Release this process's leases before `os._exit`. Other hosts would otherwise wait for them to expire."""
-    for lease in list(_leases):
-        lease.release()
+    """Release this process's leases, so that other hosts need not wait for their expiry. Call it before `os._exit`."""
+    for file in _unremoved_files.copy():
+        file.release()
 
 
 class _LeaseFile:
@@ -69,6 +70,7 @@ class _LeaseFile:
         self._descriptor = repeat(path, self._create)
         self._renewer = threading.Thread(target=self._keep_renewed, name="evenkeel-lease", daemon=True)
         self._renewer.start()
+        _unremoved_files.add(self)
 
     def add(self, line: str) -> None:
         with self._lock:
@@ -94,6 +96,7 @@ class _LeaseFile:
                     os.close(self._descriptor)
                 with suppress(OSError), brief_retries():
                     repeat(self._path, self._path.unlink)
+                _unremoved_files.discard(self)
 
     def _create(self) -> int:
         descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)

@@ -64,10 +64,34 @@ def test_a_lease_may_be_collected_in_the_thread_that_renews_it(tmp_path, monkeyp
     threading.settrace(drop_at_the_line)
     try:
         held.append(Lease(tmp_path, ".lease", on_lost=lambda: losses.append(line)))
-    finally:
-        threading.settrace(earlier_trace)
         is_held.set()
-    assert is_dropped.wait(20), "the thread is deadlocked"
+        assert is_dropped.wait(20), "the thread is deadlocked"
+    finally:
+        # A thread looks for the trace function only after `start` has returned.
+        threading.settrace(earlier_trace)
     lines[0].join(20)
     assert not lines[0].is_alive()
     assert (losses, list(tmp_path.iterdir())) == ([], [])
+
+
+EXIT_DURING_THE_LAST_RENEWAL = """
+import os, sys, threading
+from pathlib import Path
+from evenkeel.monitor.common import leases
+
+def drop_and_stall(path):
+    if held:
+        held.clear()
+        is_dropped.set()
+        threading.Event().wait(0.5)
+
+held, is_dropped = [], threading.Event()
+leases.RENEW_SECONDS, os.utime = 0.001, drop_and_stall
+held.append(leases.Lease(Path(sys.argv[1]), ".lease"))
+is_dropped.wait()
+"""
+
+
+def test_a_lease_that_its_own_thread_has_collected_is_gone_after_the_exit(tmp_path):
+    subprocess.run([sys.executable, "-c", EXIT_DURING_THE_LAST_RENEWAL, tmp_path], check=True, timeout=120)
+    assert not list(tmp_path.iterdir())
