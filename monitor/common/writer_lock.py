@@ -39,7 +39,8 @@ _own_leases: dict[Path, str] = {}
 @contextmanager
 def hold(lock: Path, logs: Path) -> Iterator[None]:
     """Make the run folder with its folder of `logs`, and hold its lock until the block ends."""
-    name = f"process {os.getpid()} on {socket.gethostname()}"
+    pid = os.getpid()
+    name = f"process {pid} on {socket.gethostname()}"
     # A script may change its working directory later.
     key, folder = lock.absolute(), f"The run folder {lock.parent}"
     with writing_to(folder):
@@ -62,6 +63,10 @@ def hold(lock: Path, logs: Path) -> Iterator[None]:
             _own_leases.pop(key, None)
             lease.release()
     finally:
+        # A forked child shares the lock. It must neither keep it after the block, nor end it for its parent.
+        if os.getpid() == pid:
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
         with suppress(OSError):
             os.close(descriptor)
 

@@ -22,7 +22,7 @@ def local_flock(descriptor, kind):
     """No other host's lock is seen, so every request is granted."""
 
 
-FLOCKS = {"missing": no_flock, "local": local_flock}
+FLOCKS = {"working": fcntl.flock, "missing": no_flock, "local": local_flock}
 
 
 def pretend(set_attribute, flock, host=None):

@@ -33,8 +33,13 @@ class CacheLease:
 
     def __init__(self, cache: Path) -> None:
         self._folder = cache / _LEASES
+        self._watch = RenewalWatch()
+        self.reset()
+
+    def reset(self) -> None:
+        """Begin without entries. A forked child does, since it cannot add to its parent's lease or keep it alive."""
         self._lease: Lease | None = None
-        self._lock, self._watch = threading.Lock(), RenewalWatch()
+        self._lock = threading.Lock()
 
     def protect(self, entry: Path) -> None:
         """Protect an entry from eviction, before looking for it. A read-only cache is still usable."""
@@ -57,6 +62,14 @@ class CacheLease:
 
 
 _leases: weakref.WeakValueDictionary[Path, CacheLease] = weakref.WeakValueDictionary()
+
+
+def _reset_leases() -> None:
+    for lease in list(_leases.values()):
+        lease.reset()
+
+
+os.register_at_fork(after_in_child=_reset_leases)
 
 
 def get_lease(cache: Path) -> CacheLease:

@@ -25,6 +25,23 @@ sys.stdin.read()
 """
 
 
+FORKED_HOLDER = """
+import os
+from evenkeel.jobs.data.cache.store import Cache
+cache = Cache(sys.argv[1])
+cache.entry("files", "idle", None)
+is_used, say_used = os.pipe()
+if os.fork() == 0:
+    cache.entry("files", "held", None)
+    os.write(say_used, b".")
+else:
+    os.read(is_used, 1)
+    del cache
+    print("only the child is holding")
+sys.stdin.read()
+"""
+
+
 def fill(folder):
     (folder / "rows").write_bytes(bytes(10_000))
     return {}
@@ -59,6 +76,13 @@ def test_an_entry_stays_while_another_process_uses_it_and_goes_once_that_is_kill
         holder.kill()
     assert Cache(str(tmp_path)).trim(0) == 0
     assert not held.exists() and not list(tmp_path.rglob("*.lease"))
+
+
+def test_an_entry_stays_while_a_forked_child_uses_it(tmp_path):
+    held, idle = entries(tmp_path, "held", "idle")
+    with process_on(None, "working", FORKED_HOLDER, tmp_path):
+        Cache(str(tmp_path)).trim(0)
+        assert held.exists() and not idle.exists()
 
 
 def test_a_launch_removes_its_users_dead_leases_and_no_others(tmp_path):

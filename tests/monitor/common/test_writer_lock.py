@@ -1,5 +1,6 @@
 """A run folder has one writer, and readers know of it, also where `flock` is missing or binds one host only."""
 
+import fcntl
 import os
 import shutil
 import signal
@@ -160,3 +161,29 @@ def test_stop_reaches_a_run_on_another_host_whose_flock_is_local(tmp_path, monke
         assert read_state(RunFolder(tmp_path)).state == "running"
         stop(tmp_path)
     assert "not running" not in capsys.readouterr().out and read_state(RunFolder(tmp_path)).state == "stopped"
+
+
+FORKING_WRITER = """
+import os
+from pathlib import Path
+from evenkeel.monitor.common.run_folder import RunFolder
+with RunFolder(Path(sys.argv[1])).held():
+    if os.fork() == 0:
+        {child}
+    {parent}
+print("released")
+sys.stdin.read()
+"""
+
+
+def test_a_forked_child_that_outlives_the_writer_does_not_keep_the_folder(tmp_path):
+    code = FORKING_WRITER.format(child="sys.stdin.read(); os._exit(0)", parent="pass")
+    with process_on(None, "working", code, tmp_path):
+        assert not RunFolder(tmp_path).has_writer()
+
+
+def test_a_forked_child_that_exits_leaves_the_writers_lock_alone(tmp_path):
+    code = FORKING_WRITER.format(child="sys.exit()", parent="os.wait(); print('holding'); sys.stdin.read()")
+    with process_on(None, "working", code, tmp_path), (tmp_path / "lock").open() as lock:
+        assert not leases.try_flock(lock.fileno(), fcntl.LOCK_SH)
+        assert len(list(tmp_path.glob("*.writer"))) == 1
