@@ -256,8 +256,7 @@ class ModelGuard:
             log,
         )
         if threading.current_thread() is threading.main_thread():
-            handler = signal.signal(signal.SIGUSR1, lambda number, frame: self._status.request_stop())
-            self._stack.callback(signal.signal, signal.SIGUSR1, handler or signal.SIG_DFL)
+            self._stack.callback(self._restore_signal_handler, signal.signal(signal.SIGUSR1, self._on_signal))
         is_built = all(model.built for model in self._models) and keras_api.trainable_variables(self._models)
         if is_built and log.record and log.record.kind != "fit" and self._loop_optimizers():
             self._loop = GuardedLoop(session, self._loop_optimizers())
@@ -268,6 +267,14 @@ class ModelGuard:
                 variable.assign(values)
         if self._launch and (self._sections["metrics"] or self._sections["alerts"]):
             session.notify("The launcher serves metrics and sends alerts: give it those settings with --set.")
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self._status.request_stop()
+
+    def _restore_signal_handler(self, earlier: Any) -> None:
+        # A guard that was entered later may still be running.
+        if signal.getsignal(signal.SIGUSR1) == self._on_signal:
+            signal.signal(signal.SIGUSR1, earlier or signal.SIG_DFL)
 
     def _open_folder(self) -> int:
         """Open the journal unless the launcher has, and return this guard's number in the run folder."""

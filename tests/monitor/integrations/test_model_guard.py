@@ -1,5 +1,8 @@
 """One process. The examples in test_scripts.py have real ranks."""
 
+import signal
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
@@ -251,3 +254,23 @@ def test_a_script_that_cannot_read_its_checkpoint_exits_with_a_message_and_loses
         Script(tmp_path, compiled=False).train(2)
     assert faults.fired and "no sign of damage" in capsys.readouterr().err
     assert contents(tmp_path / "checkpoints") == before
+
+
+def test_a_guard_that_is_closed_late_leaves_the_next_ones_signal_handler_in_place(tmp_path, request):
+    def hold(run_dir):
+        with Script(run_dir, compiled=False).guard:
+            yield
+
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, signal.SIG_IGN))
+    )
+    abandoned = hold(tmp_path / "first")
+    next(abandoned)
+
+    def close_and_signal(step):
+        if step == 2:
+            abandoned.close()
+            signal.raise_signal(signal.SIGUSR1)
+
+    with pytest.raises(SystemExit, match="75"):
+        Script(tmp_path / "second", compiled=False).train(5, before_step=close_and_signal)
