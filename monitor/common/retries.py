@@ -25,8 +25,8 @@ MISSING = (FileNotFoundError, NotADirectoryError)
 _DEFAULT_SECONDS, _BRIEF_SECONDS, _MIN_ATTEMPTS = 60.0, 1.0, 2
 
 
-# This is no context variable, because the garbage collector releases leases with brief retries. Python 3.11 may collect
-# while any library sets a context variable, and crashes if a finalizer then sets one too (CPython's gh-148891).
+# A `ContextVar` would be unsafe, because a lease's finalizer calls `brief_retries`. Python 3.11 may run a finalizer
+# while any library is setting a `ContextVar`, and can crash if the finalizer sets one too (CPython's gh-148891).
 class _ThreadState(threading.local):
     is_brief = False
 

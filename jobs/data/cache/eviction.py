@@ -37,7 +37,7 @@ class CacheLease:
         self.reset()
 
     def reset(self) -> None:
-        """Begin without entries. A forked child does, since it cannot add to its parent's lease or keep it alive."""
+        """Forget the lease, so that `protect` takes a new one. A forked child needs a lease of its own."""
         self._lease: Lease | None = None
         self._lock = threading.Lock()
 
